@@ -1,0 +1,83 @@
+# `make run` and `make test` each do all their own set-up. CONTRIBUTING.md lists the other targets.
+
+PYTHON ?= python3
+RANKS ?= 2
+VENV := .venv
+UV_INSTALL := $(VENV)/bin/uv pip install --quiet --python $(VENV)
+MPIRUN := mpirun --allow-run-as-root --oversubscribe --bind-to none
+CPP_SOURCES = $(shell git ls-files '*.cpp' '*.h')
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+
+.NOTPARALLEL:
+.PHONY: run build test test-cpp test-python test-full bench lint format wheel clean
+
+run: build
+	$(MPIRUN) -np $(RANKS) $(VENV)/bin/ringfuse cnn $(if $(DATA),--data "$(DATA)") --timeline timeline.json
+
+build: $(VENV)/has-build
+	@echo "Building Ringfuse; the first time takes a few minutes."
+	$(UV_INSTALL) --no-build-isolation --reinstall-package ringfuse --config-setting build-dir=build/python .
+
+test: test-cpp test-python
+
+test-cpp: test-cpp-thread test-cpp-address
+
+# The C++ tests under one sanitizer. Address-space randomisation is off, because older sanitizer
+# runtimes cannot start under the amount that newer kernels apply.
+test-cpp-%: $(VENV)/has-test
+	$(VENV)/bin/cmake -S . -B build/$* -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
+	  -DCMAKE_CXX_FLAGS="-O1 -g1 -D_GLIBCXX_ASSERTIONS" -DRINGFUSE_BUILD_TESTS=ON \
+	  -DRINGFUSE_WITH_MPI=OFF -DRINGFUSE_WITH_ONEDNN=OFF \
+	  -DRINGFUSE_SANITIZE=$(subst address,address$(comma)undefined,$*)
+	$(VENV)/bin/cmake --build build/$* --target ringfuse_tests
+	$(shell setarch -R true 2>/dev/null && echo setarch -R) build/$*/tests/cpp/ringfuse_tests --gtest_brief=1
+comma := ,
+
+test-python: build $(VENV)/has-test
+	$(VENV)/bin/pytest
+
+test-full: test
+	$(VENV)/bin/pytest -m full
+
+bench: build $(VENV)/has-test
+	mpirun --allow-run-as-root --oversubscribe -np $(RANKS) $(VENV)/bin/ringfuse bench
+	mpirun --allow-run-as-root --oversubscribe -np $(RANKS) $(VENV)/bin/python benchmarks/numpy_allreduce.py
+	mpirun --allow-run-as-root --oversubscribe -np $(RANKS) $(VENV)/bin/python benchmarks/cnn_throughput.py
+
+lint: $(VENV)/has-lint
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+	clang-format --dry-run --Werror $(CPP_SOURCES)
+	$(VENV)/bin/cmake -S . -B build/lint -G Ninja --log-level=WARNING -DRINGFUSE_BUILD_TESTS=ON \
+	  -DRINGFUSE_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/$(VENV)/bin/python" \
+	  -Dpybind11_DIR="$$($(VENV)/bin/pybind11-config --cmakedir)"
+	printf '%s\n' $(filter %.cpp,$(CPP_SOURCES)) | xargs -n 1 -P "$$(nproc)" clang-tidy --quiet -p build/lint
+
+format: $(VENV)/has-lint
+	$(VENV)/bin/ruff format
+	$(VENV)/bin/ruff check --fix
+	clang-format -i $(CPP_SOURCES)
+
+wheel: $(VENV)/has-build
+	$(VENV)/bin/uv build --wheel --no-build-isolation --python $(VENV) --config-setting build-dir=build/python
+
+clean:
+	rm -rf build dist $(VENV)
+
+$(VENV)/has-build: pyproject.toml tools/system-packages
+	tools/system-packages build
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet "uv>=0.7"
+	$(UV_INSTALL) --group build --requirement pyproject.toml
+	touch $@
+
+$(VENV)/has-test: $(VENV)/has-build
+	tools/system-packages test
+	$(UV_INSTALL) --group test
+	touch $@
+
+$(VENV)/has-lint: $(VENV)/has-test
+	tools/system-packages lint
+	$(UV_INSTALL) --group lint
+	touch $@

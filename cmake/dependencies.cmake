@@ -1,0 +1,52 @@
+# Installed copies win. What the core needs is downloaded otherwise; what is optional is left out.
+include(FetchContent)
+
+set(HWY_ENABLE_CONTRIB OFF CACHE BOOL "")
+set(HWY_ENABLE_EXAMPLES OFF CACHE BOOL "")
+set(HWY_ENABLE_INSTALL OFF CACHE BOOL "")
+set(HWY_ENABLE_TESTS OFF CACHE BOOL "")
+set(JSON_SystemInclude ON CACHE BOOL "")
+set(INSTALL_GTEST OFF CACHE BOOL "")
+FetchContent_Declare(hwy
+  GIT_REPOSITORY https://github.com/google/highway.git GIT_TAG 1.2.0 GIT_SHALLOW ON
+  FIND_PACKAGE_ARGS CONFIG)
+FetchContent_Declare(nlohmann_json
+  GIT_REPOSITORY https://github.com/nlohmann/json.git GIT_TAG v3.11.3 GIT_SHALLOW ON
+  FIND_PACKAGE_ARGS 3.9 CONFIG)
+FetchContent_Declare(googletest
+  GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.15.2 GIT_SHALLOW ON
+  FIND_PACKAGE_ARGS NAMES GTest)
+
+find_package(Threads REQUIRED)
+FetchContent_MakeAvailable(hwy nlohmann_json)
+if(NOT TARGET hwy::hwy)
+  add_library(hwy::hwy ALIAS hwy)
+endif()
+if(RINGFUSE_BUILD_TESTS)
+  FetchContent_MakeAvailable(googletest)
+endif()
+
+if(RINGFUSE_WITH_MPI)
+  set(MPI_CXX_SKIP_MPICXX ON CACHE BOOL "Ringfuse uses MPI's C interface")
+  find_package(MPI COMPONENTS CXX)
+  if(NOT MPI_CXX_FOUND)
+    message(WARNING "MPI was not found. This build runs jobs of one rank only, and has no benchmark.")
+  endif()
+endif()
+
+if(RINGFUSE_WITH_ONEDNN)
+  # Not find_package(dnnl): Debian's package file fails without OpenCL's headers, which no CPU
+  # program needs.
+  find_path(ONEDNN_INCLUDE_DIR oneapi/dnnl/dnnl.hpp)
+  find_library(ONEDNN_LIBRARY dnnl)
+  find_package(OpenMP COMPONENTS CXX)
+  if(ONEDNN_INCLUDE_DIR AND ONEDNN_LIBRARY AND OpenMP_CXX_FOUND)
+    add_library(onednn::onednn UNKNOWN IMPORTED)
+    set_target_properties(onednn::onednn PROPERTIES
+      IMPORTED_LOCATION ${ONEDNN_LIBRARY}
+      INTERFACE_INCLUDE_DIRECTORIES ${ONEDNN_INCLUDE_DIR}
+      INTERFACE_LINK_LIBRARIES OpenMP::OpenMP_CXX)
+  else()
+    message(WARNING "oneDNN or OpenMP was not found. This build has no reference model.")
+  endif()
+endif()

@@ -1,0 +1,11 @@
+include(CMakePackageConfigHelpers)
+
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/ringfuse)
+install(TARGETS ringfuse EXPORT ringfuse)
+install(DIRECTORY csrc/include/ringfuse TYPE INCLUDE)
+install(EXPORT ringfuse NAMESPACE ringfuse:: FILE ringfuse-config.cmake DESTINATION ${package_dir})
+write_basic_package_version_file(ringfuse-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/ringfuse-config-version.cmake DESTINATION ${package_dir})
+if(TARGET ringfuse_mpi)
+  install(TARGETS ringfuse_mpi LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endif()

@@ -1,0 +1,71 @@
+# The tests link these objects directly, to reach what the shared library hides.
+add_library(ringfuse_objects OBJECT
+  collectives/algorithm.cpp
+  collectives/allgather.cpp
+  collectives/allreduce.cpp
+  collectives/broadcast.cpp
+  collectives/direct_allreduce.cpp
+  collectives/fused.cpp
+  collectives/host_steps.cpp
+  collectives/pipeline.cpp
+  collectives/recursive_doubling.cpp
+  collectives/ring_allreduce.cpp
+  collectives/side_channel.cpp
+  collectives/topology.cpp
+  control/control_plane.cpp
+  control/local_socket.cpp
+  control/socket.cpp
+  control/tcp_socket.cpp
+  core/file_descriptor.cpp
+  core/settings.cpp
+  core/strided.cpp
+  core/tensor.cpp
+  core/text.cpp
+  engine/clock_sync.cpp
+  engine/communicator.cpp
+  engine/driver.cpp
+  engine/engine.cpp
+  engine/executor.cpp
+  engine/fabric.cpp
+  engine/ledger.cpp
+  engine/mismatch.cpp
+  engine/operation.cpp
+  engine/plan.cpp
+  engine/rounds.cpp
+  engine/timeline_events.cpp
+  engine/timeline_observer.cpp
+  engine/timeline_session.cpp
+  kernels/reduce.cpp
+  kernels/reduce_float.cpp
+  kernels/reduce_integer.cpp
+  shm/host_group.cpp
+  shm/segment.cpp
+  shm/waiter.cpp
+  transport/in_process.cpp
+  transport/launcher.cpp
+)
+target_include_directories(ringfuse_objects PUBLIC . include)
+target_compile_definitions(ringfuse_objects PRIVATE RINGFUSE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(ringfuse_objects
+  PUBLIC ringfuse_timeline hwy::hwy Threads::Threads ${CMAKE_DL_LIBS})
+# A fused multiply-add would round differently from the instruction sets that have none.
+set_source_files_properties(kernels/reduce_float.cpp kernels/reduce_integer.cpp
+  PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+
+add_library(ringfuse SHARED)
+add_library(ringfuse::ringfuse ALIAS ringfuse)
+target_link_libraries(ringfuse PRIVATE ringfuse_objects)
+target_compile_features(ringfuse PUBLIC cxx_std_20)
+target_include_directories(ringfuse PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
+  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+
+if(MPI_CXX_FOUND)
+  add_library(ringfuse_mpi MODULE transport/mpi_module.cpp)
+  target_include_directories(ringfuse_mpi PRIVATE . include)
+  target_link_libraries(ringfuse_mpi PRIVATE MPI::MPI_CXX)
+endif()
+
+if(TARGET onednn::onednn)
+  add_subdirectory(cnn)
+endif()

@@ -1,0 +1,21 @@
+find_package(Python 3.9 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+function(ringfuse_add_extension name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  pybind11_add_module(${name} NO_EXTRAS ${arg_SOURCES})
+  target_include_directories(${name} PRIVATE ..)
+  target_link_libraries(${name} PRIVATE ringfuse ${arg_LIBRARIES})
+  set_target_properties(${name} PROPERTIES INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR}")
+  install(TARGETS ${name} DESTINATION .)
+endfunction()
+
+ringfuse_add_extension(_core
+  SOURCES arrays.cpp collectives.cpp core_module.cpp dlpack.cpp interpreter.cpp)
+target_compile_definitions(_core PRIVATE RINGFUSE_VERSION="${PROJECT_VERSION}")
+if(TARGET ringfuse_cnn)
+  ringfuse_add_extension(_cnn SOURCES cnn_module.cpp LIBRARIES ringfuse_cnn)
+endif()
+if(TARGET ringfuse_bench)
+  ringfuse_add_extension(_bench SOURCES bench_module.cpp LIBRARIES ringfuse_bench)
+endif()

@@ -1,0 +1,82 @@
+#include "bindings/arrays.h"
+
+#include <pybind11/numpy.h>
+#include <pybind11/stl.h>
+
+#include <string>
+
+#include "bindings/dlpack.h"
+#include "bindings/interpreter.h"
+#include "bindings/numpy_view.h"
+
+namespace ringfuse::bindings {
+namespace {
+
+std::optional<TypeCode> type_code_of(const py::dtype& dtype) {
+  switch (dtype.kind()) {
+    case 'b':
+      return TypeCode::kBool;
+    case 'i':
+      return TypeCode::kInt;
+    case 'u':
+      return TypeCode::kUInt;
+    case 'f':
+      return TypeCode::kFloat;
+    case 'c':
+      return TypeCode::kComplex;
+    default:
+      // NumPy has no bfloat16 of its own; ml_dtypes registers one.
+      if (dtype.attr("name").cast<std::string>() == "bfloat16") return TypeCode::kBFloat;
+      return std::nullopt;
+  }
+}
+
+DType dtype_from(const py::dtype& dtype) {
+  constexpr char kForeignOrder = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? '>' : '<';
+  const std::optional<TypeCode> code = type_code_of(dtype);
+  const auto found = code ? find_dtype(*code, 8 * std::size_t(dtype.itemsize())) : std::nullopt;
+  if (found && dtype.byteorder() != kForeignOrder) return *found;
+  throw py::value_error("unsupported dtype " + std::string(py::str(dtype)) +
+                        (found ? ": convert it to this machine's byte order" : ""));
+}
+
+// NumPy's own struct is several times quicker to read than its DLPack export.
+TensorView import_numpy(const py::array& array, bool writable) {
+  if (writable && !array.writeable()) {
+    throw py::value_error("an in-place operation cannot write to a read-only array");
+  }
+  TensorView view{const_cast<void*>(array.data()),
+                  dtype_from(array.dtype()),
+                  {array.shape(), array.shape() + array.ndim()}};
+  if ((array.flags() & py::array::c_style) == 0) {
+    view.strides.assign(array.strides(), array.strides() + array.ndim());
+  }
+  view.owner = hold(array);
+  return view;
+}
+
+}  // namespace
+
+TensorView import_array(py::handle array, bool writable) {
+  if (py::isinstance<py::array>(array)) {
+    return import_numpy(py::reinterpret_borrow<py::array>(array), writable);
+  }
+  if (py::hasattr(array, "__dlpack__")) return import_dlpack(array, writable);
+  throw py::type_error(std::string("expected a NumPy array or an array with __dlpack__, not ") +
+                       Py_TYPE(array.ptr())->tp_name);
+}
+
+void bind_result(py::module_& module) {
+  py::class_<TensorView>(module, "Result")
+      .def("numpy", &numpy_view)
+      .def("__dlpack_device__", [](const TensorView& /*self*/) { return py::make_tuple(1, 0); })
+      .def(
+          "__dlpack__",
+          [](const TensorView& self, std::optional<std::pair<int, int>> max_version,
+             const py::kwargs& /*stream, device and copy: the memory is new, and on the CPU*/) {
+            return export_dlpack(self, max_version && max_version->first >= 1);
+          },
+          py::arg("max_version") = py::none());
+}
+
+}  // namespace ringfuse::bindings

@@ -1,0 +1,61 @@
+#include <pybind11/pybind11.h>
+
+#include "bindings/arrays.h"
+#include "bindings/collectives.h"
+#include "bindings/gil.h"
+#include "bindings/interpreter.h"
+
+namespace ringfuse::bindings {
+namespace {
+
+void bind_errors(py::module_& module) {
+  // pybind11 tries the last one registered first.
+  const py::handle base =
+      py::register_exception<Error>(module, "RingfuseError", PyExc_RuntimeError);
+  for (const py::handle type : std::initializer_list<py::handle>{
+           base, py::register_exception<MismatchError>(module, "MismatchError", base),
+           py::register_exception<ShutdownError>(module, "ShutdownError", base)}) {
+    type.attr("__module__") = "ringfuse";
+  }
+}
+
+void bind_lifecycle(CommunicatorClass& communicator) {
+  communicator
+      .def(py::init([] {
+        const std::shared_ptr<Interrupter> interrupter = make_interrupter();
+        return without_gil([&] { return Communicator::from_environment(interrupter); });
+      }))
+      .def("rank", &Communicator::rank)
+      .def("size", &Communicator::size)
+      .def("local_rank", &Communicator::local_rank)
+      .def("local_size", &Communicator::local_size)
+      .def("shutdown", [](Communicator& self) {
+        without_gil([&] { self.shutdown(); });
+        release_dropped_objects();
+      });
+}
+
+void bind_timeline(CommunicatorClass& communicator) {
+  communicator
+      .def("start_timeline",
+           [](Communicator& self, const std::string& path, bool mark_cycles) {
+             without_gil([&] { self.start_timeline(path, mark_cycles); });
+           })
+      .def("stop_timeline", [](Communicator& self) { without_gil([&] { self.stop_timeline(); }); })
+      .def("begin_span", &Communicator::begin_span)
+      .def("end_span", &Communicator::end_span);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_core, module) {
+  module.attr("__version__") = RINGFUSE_VERSION;
+  bind_errors(module);
+  bind_result(module);
+  CommunicatorClass communicator(module, "Communicator");
+  bind_lifecycle(communicator);
+  bind_collectives(module, communicator);
+  bind_timeline(communicator);
+}
+
+}  // namespace ringfuse::bindings

@@ -1,0 +1,149 @@
+#include "bindings/dlpack.h"
+
+#include <algorithm>
+#include <array>
+#include <string>
+
+#include "bindings/interpreter.h"
+
+namespace ringfuse::bindings {
+namespace {
+
+// DLPack 1.0's ABI, declared here because distributions still ship headers that predate it.
+struct DlTensor {
+  void* data;
+  std::int32_t device_type;
+  std::int32_t device_id;
+  std::int32_t ndim;
+  TypeCode code;
+  std::uint8_t bits;
+  std::uint16_t lanes;
+  std::int64_t* shape;
+  std::int64_t* strides;  // In elements; null means dense.
+  std::uint64_t byte_offset;
+};
+
+struct LegacyTensor {
+  static constexpr const char* kCapsule = "dltensor";
+  DlTensor tensor;
+  void* context;
+  void (*deleter)(LegacyTensor*);
+};
+
+struct VersionedTensor {
+  static constexpr const char* kCapsule = "dltensor_versioned";
+  std::uint32_t major = 1;
+  std::uint32_t minor = 0;
+  void* context;
+  void (*deleter)(VersionedTensor*);
+  std::uint64_t flags;
+  DlTensor tensor;
+};
+
+constexpr std::int32_t kCpu = 1;
+constexpr std::int32_t kPinnedHostMemory = 3;
+constexpr std::uint64_t kReadOnlyFlag = 1;
+constexpr std::uint64_t kCopiedFlag = 2;
+
+// By `DType`.
+constexpr std::array kTypeCodes{
+    TypeCode::kBool,   TypeCode::kInt,   TypeCode::kUInt,  TypeCode::kInt,     TypeCode::kUInt,
+    TypeCode::kInt,    TypeCode::kUInt,  TypeCode::kInt,   TypeCode::kUInt,    TypeCode::kFloat,
+    TypeCode::kBFloat, TypeCode::kFloat, TypeCode::kFloat, TypeCode::kComplex, TypeCode::kComplex};
+
+py::object request_capsule(py::handle array) {
+  const py::object request = array.attr("__dlpack__");
+  try {
+    return request(py::arg("max_version") = py::make_tuple(1, 0));
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_TypeError)) throw;
+  }
+  return request();  // A producer from before DLPack 1.0.
+}
+
+template <class Managed>
+Managed* contents(PyObject* capsule) {
+  if (PyCapsule_IsValid(capsule, Managed::kCapsule) == 0) return nullptr;
+  return static_cast<Managed*>(PyCapsule_GetPointer(capsule, Managed::kCapsule));
+}
+
+const DlTensor& unwrap(const py::object& capsule, bool writable) {
+  if (const auto* legacy = contents<LegacyTensor>(capsule.ptr())) return legacy->tensor;
+  const auto* versioned = contents<VersionedTensor>(capsule.ptr());
+  if (versioned == nullptr || versioned->major != 1) {
+    throw py::type_error("the array's __dlpack__ did not return a DLPack 1 capsule");
+  }
+  if (writable && (versioned->flags & (kReadOnlyFlag | kCopiedFlag)) != 0) {
+    throw py::value_error("an in-place operation cannot write to a read-only array");
+  }
+  return versioned->tensor;
+}
+
+template <class Managed>
+py::capsule make_capsule(const TensorView& tensor) {
+  struct Export {
+    Managed managed;
+    TensorView view;
+  };
+  auto* exported = new Export{{}, tensor};
+  std::vector<std::int64_t>& shape = exported->view.shape;
+  std::vector<std::int64_t>& strides = exported->view.strides;
+  strides.assign(shape.size(), 1);
+  for (std::size_t d = shape.size(); d-- > 1;) strides[d - 1] = strides[d] * shape[d];
+  exported->managed.tensor = {tensor.data,
+                              kCpu,
+                              0,
+                              std::int32_t(shape.size()),
+                              kTypeCodes.at(std::size_t(tensor.dtype)),
+                              std::uint8_t(8 * size_of(tensor.dtype)),
+                              1,
+                              shape.data(),
+                              strides.data(),
+                              0};
+  exported->managed.context = exported;
+  exported->managed.deleter = [](Managed* self) { delete static_cast<Export*>(self->context); };
+  // A consumer renames the capsule when it takes the tensor over.
+  return py::capsule(&exported->managed, Managed::kCapsule, [](PyObject* capsule) {
+    if (auto* unclaimed = contents<Managed>(capsule)) unclaimed->deleter(unclaimed);
+  });
+}
+
+}  // namespace
+
+std::optional<DType> find_dtype(TypeCode code, std::size_t bits) {
+  for (std::size_t i = 0; i < kTypeCodes.size(); ++i) {
+    if (kTypeCodes[i] == code && 8 * size_of(DType(i)) == bits) return DType(i);
+  }
+  return std::nullopt;
+}
+
+TensorView import_dlpack(py::handle array, bool writable) {
+  // The capsule is left unclaimed, so that dropping it runs the producer's deleter.
+  py::object capsule = request_capsule(array);
+  const DlTensor& tensor = unwrap(capsule, writable);
+  if (tensor.device_type != kCpu && tensor.device_type != kPinnedHostMemory) {
+    throw py::value_error("the tensor is on a device (DLPack device type " +
+                          std::to_string(tensor.device_type) +
+                          "), and Ringfuse takes CPU tensors only");
+  }
+  const std::optional<DType> dtype = find_dtype(tensor.code, tensor.bits);
+  if (!dtype || tensor.lanes != 1) {
+    throw py::value_error("unsupported dtype: DLPack type code " +
+                          std::to_string(int(tensor.code)) + " with " +
+                          std::to_string(tensor.bits) + " bits");
+  }
+  TensorView view{static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
+                  *dtype,
+                  {tensor.shape, tensor.shape + tensor.ndim}};
+  for (int d = 0; d < tensor.ndim && tensor.strides != nullptr; ++d) {
+    view.strides.push_back(tensor.strides[d] * (tensor.bits / 8));
+  }
+  view.owner = hold(std::move(capsule));
+  return view;
+}
+
+py::capsule export_dlpack(const TensorView& tensor, bool versioned) {
+  return versioned ? make_capsule<VersionedTensor>(tensor) : make_capsule<LegacyTensor>(tensor);
+}
+
+}  // namespace ringfuse::bindings

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <cstdint>
+#include <optional>
+
+#include "ringfuse/tensor.h"
+
+namespace ringfuse::bindings {
+
+namespace py = pybind11;
+
+// DLPack's type codes.
+enum class TypeCode : std::uint8_t {
+  kInt = 0,
+  kUInt = 1,
+  kFloat = 2,
+  kBFloat = 4,
+  kComplex = 5,
+  kBool = 6,
+};
+
+std::optional<DType> find_dtype(TypeCode code, std::size_t bits);
+
+// Views an object that has `__dlpack__`, and keeps it alive.
+TensorView import_dlpack(py::handle array, bool writable);
+
+// A capsule for a dense tensor that owns its memory.
+py::capsule export_dlpack(const TensorView& tensor, bool versioned);
+
+}  // namespace ringfuse::bindings

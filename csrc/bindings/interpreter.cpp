@@ -1,0 +1,58 @@
+#include "bindings/interpreter.h"
+
+#include <atomic>
+
+namespace ringfuse::bindings {
+namespace {
+
+struct Held {
+  py::object object;
+  Held* next = nullptr;
+};
+
+// A list with no lock, which a fork therefore cannot leave locked.
+std::atomic<Held*> dropped{nullptr};
+
+class PythonInterrupter final : public Interrupter {
+ public:
+  void handle_signals() override {
+    if (!on_main_thread()) return;
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  }
+
+  bool interrupt_pending() override {
+    if (!on_main_thread()) return false;
+    const py::gil_scoped_acquire gil;
+    if (PyOS_InterruptOccurred() == 0) return false;
+    PyErr_SetInterrupt();  // Looking cleared it, and its handler has yet to run.
+    return true;
+  }
+
+ private:
+  // Python runs signal handlers on no other.
+  [[nodiscard]] bool on_main_thread() const { return PyThread_get_thread_ident() == main_thread_; }
+
+  unsigned long main_thread_ =
+      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
+};
+
+}  // namespace
+
+std::shared_ptr<void> hold(py::object object) {
+  return std::shared_ptr<Held>(new Held{std::move(object)}, [](Held* held) {
+    held->next = dropped.load();
+    while (!dropped.compare_exchange_weak(held->next, held)) {
+    }
+  });
+}
+
+void release_dropped_objects() {
+  for (Held* held = dropped.exchange(nullptr); held != nullptr;) {
+    delete std::exchange(held, held->next);
+  }
+}
+
+std::shared_ptr<Interrupter> make_interrupter() { return std::make_shared<PythonInterrupter>(); }
+
+}  // namespace ringfuse::bindings

@@ -1,0 +1,153 @@
+#include "cnn/model.h"
+
+#include <omp.h>
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+#include <stdexcept>
+
+#include "cnn/layers.h"
+
+namespace ringfuse::cnn {
+namespace {
+
+std::span<float> floats(const TensorView& tensor) {
+  return {static_cast<float*>(tensor.data), tensor.count()};
+}
+
+float* floats(const dnnl::memory& tensor) { return static_cast<float*>(tensor.get_data_handle()); }
+
+Parameter zeros(const std::vector<std::int64_t>& shape) {
+  Parameter parameter;
+  for (TensorView* tensor : {&parameter.value, &parameter.gradient, &parameter.velocity}) {
+    *tensor = TensorView::allocate(DType::kFloat32, shape);
+    std::fill_n(floats(*tensor).data(), tensor->count(), 0.F);
+  }
+  return parameter;
+}
+
+// He's uniform initialisation. The standard fixes the generator's output, but not a distribution's.
+Layer make_layer(std::string name, const std::vector<std::int64_t>& shape,
+                 std::mt19937_64& random) {
+  Layer layer{std::move(name), zeros(shape), zeros({shape[0]})};
+  const double bound = std::sqrt(6.0 * double(shape[0]) / double(layer.weight.value.count()));
+  for (float& weight : floats(layer.weight.value)) {
+    weight = float((double(random() >> 11) * 0x1p-52 - 1) * bound);
+  }
+  return layer;
+}
+
+// Writes the gradient of one example's cross-entropy times `weight`, and returns that product.
+double cross_entropy(const float* logits, int label, double weight, float* gradient) {
+  const float top = *std::max_element(logits, logits + kClasses);
+  double total = 0;
+  for (int c = 0; c < kClasses; ++c) total += gradient[c] = std::exp(logits[c] - top);
+  for (int c = 0; c < kClasses; ++c) {
+    const double error = gradient[c] / total - (c == label ? 1 : 0);
+    // Far below rounding, and the subnormals that it would breed are slow.
+    gradient[c] = std::abs(error) < 1e-20 ? 0.F : float(error * weight);
+  }
+  return (std::log(total) - (logits[label] - top)) * weight;
+}
+
+}  // namespace
+
+struct Model::Graph {
+  dnnl::engine engine{dnnl::engine::kind::cpu, 0};
+  dnnl::stream stream{engine};
+  dnnl::memory images;
+  dnnl::memory logits;
+  dnnl::memory logits_gradient;
+  Program forward;
+  std::vector<Program> backward;  // By layer.
+};
+
+Model::Model(int batch_size, std::uint64_t seed, int threads)
+    : batch_size_(std::size_t(batch_size)), threads_(threads), graph_(std::make_unique<Graph>()) {
+  if (batch_size < 1) throw std::invalid_argument("the batch size must be at least 1");
+  limit_threads();
+  std::mt19937_64 random(seed);
+  layers_.push_back(make_layer("conv1", {32, 1, 3, 3}, random));
+  layers_.push_back(make_layer("conv2", {64, 32, 3, 3}, random));
+  layers_.push_back(make_layer("dense1", {1024, 1600}, random));
+  layers_.push_back(make_layer("dense2", {kClasses, 1024}, random));
+
+  Graph& graph = *graph_;
+  graph.images = {plain({batch_size, 1, kImageSide, kImageSide}), graph.engine};
+  std::vector<Built> built;
+  built.push_back(add_convolution_block(graph.forward, graph.images, layers_[0]));
+  built.push_back(add_convolution_block(graph.forward, built.back().output, layers_[1]));
+  built.push_back(add_dense(graph.forward, built.back().output, layers_[2], true));
+  built.push_back(add_dense(graph.forward, built.back().output, layers_[3], false));
+  graph.logits = built.back().output;
+  graph.logits_gradient = {graph.logits.get_desc(), graph.engine};
+
+  graph.backward.resize(built.size());
+  dnnl::memory gradient = graph.logits_gradient;
+  for (std::size_t i = built.size(); i-- > 0;) {
+    gradient = built[i].backward(graph.backward[i], gradient, i > 0);
+  }
+}
+
+Model::~Model() = default;
+
+// OpenMP keeps this setting for each calling thread.
+void Model::limit_threads() const {
+  if (threads_ > 0) omp_set_num_threads(threads_);
+}
+
+std::span<const float> Model::forward(Bytes images) {
+  const std::size_t count = images.size() / kImageBytes;
+  if (count > batch_size_ || images.size() % kImageBytes != 0) {
+    throw std::invalid_argument("the model takes up to " + std::to_string(batch_size_) +
+                                " images of 28x28 at a time");
+  }
+  limit_threads();
+  float* input = floats(graph_->images);
+  float* rest = std::transform(images.begin(), images.end(), input,
+                               [](std::uint8_t pixel) { return float(pixel) / 255; });
+  std::fill(rest, input + batch_size_ * kImageBytes, 0.F);
+  graph_->forward.run(graph_->stream);
+  images_seen_ = count;
+  return {floats(graph_->logits), count * kClasses};
+}
+
+double Model::backward(Bytes labels, std::size_t examples,
+                       const std::function<void(const Layer&)>& on_gradients) {
+  if (labels.size() != images_seen_ ||
+      std::any_of(labels.begin(), labels.end(), [](int label) { return label >= kClasses; })) {
+    throw std::invalid_argument("each image needs one label from 0 to 9");
+  }
+  float* gradient = floats(graph_->logits_gradient);
+  std::fill_n(gradient, batch_size_ * kClasses, 0.F);
+  double loss = 0;
+  for (std::size_t i = 0; i < labels.size(); ++i) {
+    loss += cross_entropy(floats(graph_->logits) + i * kClasses, labels[i], 1 / double(examples),
+                          gradient + i * kClasses);
+  }
+  for (std::size_t i = layers_.size(); i-- > 0;) {
+    graph_->backward[i].run(graph_->stream);
+    on_gradients(layers_[i]);
+  }
+  return loss;
+}
+
+void Model::update(const Layer& layer, float learning_rate, float momentum) const {
+  limit_threads();
+  for (const Parameter* parameter : {&layer.weight, &layer.bias}) {
+    float* value = floats(parameter->value).data();
+    float* velocity = floats(parameter->velocity).data();
+    const float* gradient = floats(parameter->gradient).data();
+    const std::size_t count = parameter->value.count();
+#pragma omp parallel for simd if (parallel : count > 100'000)
+    for (std::size_t i = 0; i < count; ++i) {
+      const float next = momentum * velocity[i] + gradient[i];
+      // A dead unit's velocity would decay into the subnormals, which are slow, and stay there.
+      velocity[i] = std::abs(next) < 1e-30F ? 0.F : next;
+      value[i] -= learning_rate * velocity[i];
+    }
+  }
+}
+
+}  // namespace ringfuse::cnn

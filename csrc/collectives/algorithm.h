@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+
+#include "collectives/context.h"
+#include "kernels/reduce.h"
+
+namespace ringfuse {
+
+enum class Algorithm {
+  // One rank.
+  kCopy,
+  // One host.
+  kWithHeader,
+  kOneShot,
+  kTwoShot,
+  // Between hosts.
+  kRecursiveDoubling,
+  kRing,
+  kDirect,
+  kTree,
+  kChain,
+  kBruck,
+};
+
+struct Route {
+  Algorithm algorithm;
+  // Shared memory within each host, and `algorithm` between them.
+  bool two_level = false;
+
+  [[nodiscard]] bool uses_network() const { return algorithm >= Algorithm::kRecursiveDoubling; }
+};
+
+std::string_view name_of(Algorithm algorithm);
+
+// Each depends only on what all ranks know alike. `bytes` is the size of the output.
+Route choose_allreduce(const Context& context, const Reduction& reduction, std::size_t bytes);
+Route choose_broadcast(const Context& context, std::size_t bytes);
+Route choose_allgather(const Context& context, std::size_t bytes);
+
+}  // namespace ringfuse

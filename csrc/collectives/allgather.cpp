@@ -1,0 +1,121 @@
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "collectives/bruck.h"
+#include "collectives/collectives.h"
+#include "collectives/pipeline.h"
+
+namespace ringfuse {
+namespace {
+
+std::size_t slices_of_longest(std::span<const Fused> outputs, std::size_t length) {
+  std::size_t longest = 0;
+  for (const Fused& output : outputs) longest = std::max(longest, output.count());
+  return divide_up(longest, length);
+}
+
+void through_windows(Context& context, std::span<const Fused> outputs) {
+  HostGroup& host = context.host;
+  const std::size_t length = kWindowBytes / outputs[0].element();
+  for (std::size_t index = 0, end = slices_of_longest(outputs, length); index < end; ++index) {
+    const auto slice_of = [&](int rank) { return outputs[rank].all().slice(index, length); };
+    outputs[host.index()].gather(slice_of(host.index()), host.window());
+    host.meet();
+    for (int peer = 0; peer < host.size(); ++peer) {
+      if (peer != host.index()) outputs[peer].scatter(slice_of(peer), host.shown_by(peer));
+    }
+  }
+}
+
+void by_bruck(Context& context, std::span<const Fused> outputs) {
+  const Team& team = context.topology.everyone();
+  Wire wire(context.transport, team, kFirstLaneTag);
+  const auto block = [&](int k) -> const Fused& {
+    return outputs[team.ranks[wire.wrap(team.index + k)]];
+  };
+  std::vector<std::size_t> offsets{0};
+  for (int k = 0; k < team.size(); ++k) offsets.push_back(offsets.back() + block(k).bytes());
+  std::byte* blocks = context.lanes.reserve(offsets.back());
+  block(0).gather(block(0).all(), blocks);
+  fly(bruck_allgather(wire, blocks, offsets), wire, context.host.waiter());
+  for (int k = 1; k < team.size(); ++k) block(k).scatter(block(k).all(), blocks + offsets[k]);
+}
+
+// Passes one slice of every rank's block round the ring, in p - 1 steps.
+Flight ring_allgather(Wire& wire, const Team& team, std::span<const Fused> outputs,
+                      std::size_t chunk, std::byte* lane) {
+  const std::size_t element = outputs[0].element();
+  const auto block = [&](int step) -> const Fused& {
+    return outputs[team.ranks[wire.wrap(team.index - step)]];
+  };
+  const auto slice = [&](int step) {
+    return block(step).all().slice(chunk, kMessageBytes / element);
+  };
+  const std::byte* outgoing = block(0).read(slice(0), lane);
+  for (int step = 1; step < team.size(); ++step) {
+    std::byte* spare = lane + step % 2 * kMessageBytes;
+    std::byte* incoming = block(step).prepare(slice(step), spare);
+    wire.receive(team.index - 1, {incoming, slice(step).count * element});
+    wire.send(team.index + 1, {outgoing, slice(step - 1).count * element});
+    co_await Settled();
+    block(step).commit(slice(step), spare);
+    outgoing = incoming;
+  }
+}
+
+void by_ring(Context& context, std::span<const Fused> outputs) {
+  const Team& team = context.topology.everyone();
+  Pipeline{
+      .chunks = slices_of_longest(outputs, kMessageBytes / outputs[0].element()),
+      .lane_bytes = 2 * kMessageBytes,
+      .launch = [&](std::size_t chunk, Wire& wire,
+                    std::byte* lane) { return ring_allgather(wire, team, outputs, chunk, lane); },
+      .land = [](std::size_t /*chunk*/, std::byte* /*lane*/) {},
+  }
+      .run(context, team);
+}
+
+// Gathers blocks of known sizes into `context.exchange`, one after another.
+const char* gather_blocks(Context& context, std::span<const std::byte> mine,
+                          std::span<const std::uint64_t> sizes) {
+  std::byte* all = context.exchange.reserve(std::reduce(sizes.begin(), sizes.end()));
+  Fused input(DType::kUInt8);
+  input.append(const_cast<std::byte*>(mine.data()), mine.size());
+  std::vector outputs(sizes.size(), Fused(DType::kUInt8));
+  for (std::size_t rank = 0, offset = 0; rank < sizes.size(); offset += sizes[rank++]) {
+    outputs[rank].append(all + offset, sizes[rank]);
+  }
+  allgather(context, input, outputs);
+  return reinterpret_cast<const char*>(all);
+}
+
+}  // namespace
+
+Route allgather(Context& context, const Fused& input, std::span<const Fused> outputs) {
+  std::size_t bytes = 0;
+  for (const Fused& output : outputs) bytes += output.bytes();
+  const Route route = choose_allgather(context, bytes);
+  input.copy_to(outputs[context.topology.rank()], context.spare.reserve(kWindowBytes),
+                kWindowBytes);
+  if (route.algorithm == Algorithm::kOneShot) through_windows(context, outputs);
+  if (route.algorithm == Algorithm::kBruck) by_bruck(context, outputs);
+  if (route.algorithm == Algorithm::kRing) by_ring(context, outputs);
+  return route;
+}
+
+std::vector<std::string> exchange(Context& context, std::span<const std::byte> mine) {
+  const std::uint64_t own_size = mine.size();
+  std::vector<std::uint64_t> sizes(context.topology.size(), sizeof own_size);
+  std::memcpy(sizes.data(), gather_blocks(context, std::as_bytes(std::span(&own_size, 1)), sizes),
+              sizes.size() * sizeof own_size);
+  const char* next = gather_blocks(context, mine, sizes);
+  std::vector<std::string> blocks;
+  for (const std::uint64_t size : sizes) {
+    blocks.emplace_back(next, next + size);
+    next += size;
+  }
+  return blocks;
+}
+
+}  // namespace ringfuse

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "core/range.h"
+#include "ringfuse/tensor.h"
+
+namespace ringfuse {
+
+// Many tensors of one dtype as one logical array. Nothing is ever packed whole: algorithms work
+// through it a slice at a time, in place where a slice lies in one dense tensor.
+class Fused {
+ public:
+  // Reads are multiplied by `scale`, and rounded to `dtype`.
+  explicit Fused(DType dtype, double scale = 1.0)
+      : dtype_(dtype), element_(size_of(dtype)), scale_(scale) {}
+
+  void append(const TensorView& tensor);  // `tensor` must outlive this object.
+  void append(std::byte* dense, std::size_t count);
+
+  [[nodiscard]] DType dtype() const { return dtype_; }
+  [[nodiscard]] std::size_t element() const { return element_; }
+  [[nodiscard]] std::size_t count() const { return count_; }
+  [[nodiscard]] std::size_t bytes() const { return count_ * element_; }
+  [[nodiscard]] Range all() const { return {0, count_}; }
+
+  void gather(Range range, std::byte* to) const;
+  void scatter(Range range, const std::byte* from) const;
+
+  // The range where it lies, or null if it is not one dense, unscaled run.
+  [[nodiscard]] std::byte* in_place(Range range) const;
+
+  // The range in place if possible, or else gathered into `spare`.
+  const std::byte* read(Range range, std::byte* spare) const;
+
+  // Where to write the range: in place if possible, or else `spare`. `commit` must follow.
+  std::byte* prepare(Range range, std::byte* spare) const;
+  void commit(Range range, const std::byte* spare) const;
+
+  // Copies all of it, a slice of `spare_bytes` at a time.
+  void copy_to(const Fused& output, std::byte* spare, std::size_t spare_bytes) const;
+
+ private:
+  struct Piece {
+    Range range;
+    std::byte* dense;           // Null if the tensor is strided.
+    const TensorView* strided;  // Null if it is dense.
+  };
+
+  [[nodiscard]] const Piece* piece_at(std::size_t index) const;
+  template <class Visit>
+  void for_each_piece(Range range, Visit visit) const;
+
+  DType dtype_;
+  std::size_t element_;
+  double scale_;
+  std::size_t count_ = 0;
+  std::vector<Piece> pieces_;
+};
+
+}  // namespace ringfuse

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstddef>
+
+#include "collectives/context.h"
+#include "collectives/fused.h"
+#include "kernels/reduce.h"
+
+// The steps that ranks of one host take through their shared windows.
+namespace ringfuse {
+
+// Each rank shows its input, and reduces all of them itself. One meeting a slice; a rank reads
+// S(p - 1) bytes from its peers.
+void one_shot_allreduce(Context& context, const Reduction& reduction, const Fused& input,
+                        const Fused& output);
+
+// Each rank reduces one part, and all gather the parts. Two meetings a slice; a rank reads
+// 2S(p - 1)/p bytes from its peers.
+void two_shot_allreduce(Context& context, const Reduction& reduction, const Fused& input,
+                        const Fused& output);
+
+// Reduces `range` from `context.sources`, one a local rank, into `output`.
+void reduce_sources(Context& context, const Reduction& reduction, Range range, const Fused& output);
+
+// `range` is cut into one part for each of the first `owners` local ranks. Only they use `part`.
+void host_reduce_scatter(Context& context, const Reduction& reduction, const Fused& input,
+                         Range range, int owners, std::byte* part);
+void host_allgather(Context& context, const std::byte* part, Range range, int owners,
+                    const Fused& output);
+
+// Copies `range` of `data` from the local rank `source` to the others.
+void host_broadcast(Context& context, int source, const Fused& data, Range range);
+
+}  // namespace ringfuse

@@ -1,0 +1,54 @@
+#include "collectives/pipeline.h"
+
+#include <deque>
+
+#include "core/range.h"
+
+namespace ringfuse {
+namespace {
+
+constexpr std::size_t kLanes = 8;
+
+struct Lane {
+  Lane(Transport& transport, const Team& team, int tag, std::byte* lane_memory)
+      : wire(transport, team, tag), memory(lane_memory) {}
+
+  Flight flight;
+  Wire wire;
+  std::byte* memory;
+};
+
+}  // namespace
+
+void Pipeline::run(Context& context, const Team& team) const {
+  const std::size_t depth = std::min(kLanes, chunks);
+  const std::size_t stride = divide_up(lane_bytes, kApart) * kApart;
+  std::byte* memory = context.lanes.reserve(depth * stride);
+  std::deque<Lane> lanes;
+  for (std::size_t i = 0; i < depth; ++i) {
+    lanes.emplace_back(context.transport, team, kFirstLaneTag + int(i), memory + i * stride);
+  }
+  const auto advance_any = [&] {
+    bool moved = false;
+    for (Lane& lane : lanes) moved |= lane.flight.advance(lane.wire);
+    return moved;
+  };
+
+  for (std::size_t step = 0; step < chunks + depth; ++step) {
+    Lane& lane = lanes[step % depth];
+    if (step >= depth) {
+      while (!lane.flight.done()) context.host.waiter().until(advance_any, {.network = true});
+      land(step - depth, lane.memory);
+    }
+    if (step < chunks) {
+      lane.flight = launch(step, lane.wire, lane.memory);
+      lane.flight.advance(lane.wire);
+    }
+  }
+}
+
+void fly(Flight flight, Wire& wire, Waiter& waiter) {
+  while (!flight.done()) waiter.until([&] { return flight.advance(wire); }, {.network = true});
+}
+
+}  // namespace ringfuse

@@ -1,0 +1,52 @@
+#include "collectives/side_channel.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "collectives/bruck.h"
+#include "collectives/pipeline.h"
+
+namespace ringfuse {
+
+SideChannel::SideChannel(Transport& transport, int tag, const Health& health,
+                         Interrupter* interrupter)
+    : transport_(transport),
+      team_{std::vector<int>(transport.size()), transport.rank()},
+      wire_(transport, team_, tag),
+      waiter_(health, interrupter) {
+  std::iota(team_.ranks.begin(), team_.ranks.end(), 0);
+}
+
+SideChannel::~SideChannel() {
+  wire_.cancel();
+  if (transport_.holds_buffers()) keep_for_ever(std::move(buffer_));
+}
+
+void SideChannel::send(int peer, std::span<const std::byte> message) {
+  buffer_->assign(message.begin(), message.end());
+  wire_.send(peer, *buffer_);
+  settle();
+}
+
+void SideChannel::receive(int peer, std::span<std::byte> message) {
+  buffer_->resize(message.size());
+  wire_.receive(peer, *buffer_);
+  settle();
+  std::copy(buffer_->begin(), buffer_->end(), message.begin());
+}
+
+void SideChannel::allgather(std::span<const std::byte> mine, std::span<std::byte> all) {
+  buffer_->assign(mine.begin(), mine.end());
+  buffer_->resize(all.size());
+  std::vector<std::size_t> offsets;
+  for (int k = 0; k <= size(); ++k) offsets.push_back(k * mine.size());
+  fly(bruck_allgather(wire_, buffer_->data(), offsets), wire_, waiter_);
+  std::rotate_copy(buffer_->data(), buffer_->data() + offsets[size() - rank()],
+                   buffer_->data() + all.size(), all.begin());
+}
+
+void SideChannel::settle() {
+  waiter_.until([&] { return wire_.settled(); }, {.network = true});
+}
+
+}  // namespace ringfuse

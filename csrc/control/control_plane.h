@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <string>
+#include <thread>
+
+#include "core/file_descriptor.h"
+#include "core/health.h"
+
+namespace ringfuse {
+
+// Sockets to a few other ranks, by rank. Over the whole job they form a tree.
+using Links = std::map<int, FileDescriptor>;
+
+// Spreads the news that a rank has left or failed. A stuck transfer shows only a silent neighbour,
+// so this runs on a thread of its own, asleep on sockets, outside MPI and the engine's locks. The
+// kernel closes a dead process's sockets, which is how its neighbours learn of it.
+class ControlPlane {
+ public:
+  // `on_news` runs, on any thread, after each change to `health`.
+  ControlPlane(int rank, Links links, Health& health, std::function<void()> on_news);
+  ControlPlane(const ControlPlane&) = delete;
+  ControlPlane& operator=(const ControlPlane&) = delete;
+  ~ControlPlane() { close(); }
+
+  void announce_leave(std::uint64_t last_round);
+  void announce_failure(const std::string& cause);
+
+  // Tells the neighbours that the silence to come is no death.
+  void close();
+
+ private:
+  struct News;
+
+  void listen();
+  void spread(const News& news, int source);
+
+  int rank_;
+  Health& health_;
+  std::function<void()> on_news_;
+  std::mutex mutex_;  // Serialises sends, and guards the closing of `links_`.
+  Links links_;
+  FileDescriptor stop_;
+  std::thread thread_;
+};
+
+}  // namespace ringfuse

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "control/socket.h"
+
+namespace ringfuse {
+
+// Unix sockets in the abstract namespace: they leave no file, and only this host can reach them.
+FileDescriptor listen_locally(const Secret& address);
+// Empty if nothing on this host listens there.
+FileDescriptor connect_locally(const Secret& address);
+
+}  // namespace ringfuse

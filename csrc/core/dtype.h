@@ -1,0 +1,15 @@
+#pragma once
+
+#include "ringfuse/tensor.h"
+
+namespace ringfuse {
+
+constexpr bool is_integer(DType dtype) { return dtype >= DType::kInt8 && dtype <= DType::kUInt64; }
+constexpr bool is_half(DType dtype) {
+  return dtype == DType::kFloat16 || dtype == DType::kBFloat16;
+}
+constexpr bool is_complex(DType dtype) {
+  return dtype == DType::kComplex64 || dtype == DType::kComplex128;
+}
+
+}  // namespace ringfuse

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <limits>
+#include <mutex>
+#include <string>
+
+namespace ringfuse {
+
+// How far the job can still go. A rank that leaves has done its part in every round that it
+// finished, so those rounds go on without it; a failure stops all rounds.
+class Health {
+ public:
+  // Each returns whether it told something new.
+  bool note_leave(std::uint64_t last_round, const std::string& reason) {
+    return limit(last_round + 1, reason);
+  }
+  bool note_failure(const std::string& reason) { return limit(0, reason); }
+
+  [[nodiscard]] bool allows(std::uint64_t round) const { return round < first_lost_round_; }
+  [[nodiscard]] bool whole() const { return first_lost_round_ == kNone; }
+  [[nodiscard]] bool failed() const { return !allows(0); }
+
+  [[nodiscard]] std::string reason() const {
+    const std::lock_guard lock(mutex_);
+    return "Ringfuse has been shut down: " + reason_;
+  }
+
+ private:
+  static constexpr std::uint64_t kNone = std::numeric_limits<std::uint64_t>::max();
+
+  bool limit(std::uint64_t round, const std::string& reason) {
+    const std::lock_guard lock(mutex_);
+    if (round >= first_lost_round_) return false;
+    reason_ = reason;
+    first_lost_round_ = round;
+    return true;
+  }
+
+  mutable std::mutex mutex_;
+  std::string reason_;
+  std::atomic<std::uint64_t> first_lost_round_{kNone};
+};
+
+}  // namespace ringfuse

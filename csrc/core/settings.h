@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "core/log.h"
+
+namespace ringfuse {
+
+// docs/settings.md describes these.
+struct Settings {
+  std::uint64_t fusion_threshold = std::uint64_t{128} << 20;
+  bool force_ring = false;
+  std::string timeline;
+  bool timeline_mark_cycles = false;
+  std::uint64_t timeline_max_bytes = 250'000'000;
+  LogLevel log_level = LogLevel::kWarning;
+  bool mpi_threads_disable = false;
+  std::string host_id;
+};
+
+// Gives a variable's value, or null.
+using Environment = std::function<const char*(const char*)>;
+
+// Throws `std::invalid_argument`, naming the variable and its allowed values.
+Settings read_settings(const Environment& environment);
+
+}  // namespace ringfuse

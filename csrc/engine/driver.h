@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "collectives/context.h"
+#include "core/settings.h"
+#include "engine/executor.h"
+#include "engine/ledger.h"
+#include "engine/rounds.h"
+
+namespace ringfuse {
+
+// Takes a rank through its rounds: publish, agree, run. It belongs to whichever thread has the
+// engine's wheel, and may change hands at any wait between transfers.
+class Driver {
+ public:
+  Driver(Transport& transport, const Topology& topology, HostGroup& host, const Settings& settings,
+         Observer& observer, Executor::Complete complete);
+
+  // Whether this rank has published work that is not complete.
+  [[nodiscard]] bool busy() const { return rounds_.open() || ledger_.waits_for_peers(); }
+  [[nodiscard]] bool in_round() const { return rounds_.open(); }
+  [[nodiscard]] bool peers_wait() const { return ledger_.peers_wait(); }
+  [[nodiscard]] std::uint64_t published_round() const { return rounds_.number(); }
+  [[nodiscard]] std::uint64_t finished_round() const { return finished_round_; }
+
+  // Outside a round: waits until a peer begins the next one, or until `stop()`. Returns false at
+  // the deadline.
+  bool await_next_round(const std::function<bool()>& stop, TimePoint deadline);
+
+  // Opens the next round with all of `submitted` added to this rank's work.
+  void publish(std::vector<OperationPtr>& submitted);
+
+  // Waits for the open round to conclude, and runs what it agreed on. Returns false, with the
+  // round still open, on `stop()` or at the deadline.
+  bool finish_round(const std::function<bool()>& stop, TimePoint deadline);
+
+  // Ends this rank's part in the rounds, and returns the operations that it had not completed.
+  std::vector<OperationPtr> abandon();
+
+ private:
+  void run_round();
+
+  Context context_;
+  Observer& observer_;
+  Rounds rounds_;
+  Ledger ledger_;
+  Executor executor_;
+  bool packed_in_header_ = false;
+  std::vector<OperationPtr> ready_;
+  std::uint64_t finished_round_ = 0;
+};
+
+}  // namespace ringfuse

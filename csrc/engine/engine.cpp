@@ -1,0 +1,284 @@
+#include "engine/engine.h"
+
+#include <sched.h>
+
+#include <stdexcept>
+
+#include "core/thread.h"
+
+namespace ringfuse {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kSignalInterval = 50ms;
+// A pause in submissions this long ends a burst.
+constexpr Duration kHoldBack = 200us;
+constexpr int kMostHoldBacks = 10;
+
+}  // namespace
+
+Engine::Engine(Fabric fabric, const Settings& settings, std::shared_ptr<Observer> observer,
+               std::shared_ptr<Interrupter> interrupter)
+    : fabric_(std::move(fabric)),
+      observer_(std::move(observer)),
+      interrupter_(std::move(interrupter)),
+      eager_(fabric_.topology.host_count() > 1 || fabric_.host_cores >= 2 * fabric_.local_size),
+      has_progress_thread_(fabric_.topology.host_count() > 1
+                               ? fabric_.transport->allows_background_thread()
+                               : fabric_.topology.size() > 1),
+      host_(fabric_.segment, fabric_.topology.local().index, fabric_.topology.local().size(),
+            health_, fabric_.local_size > fabric_.host_cores),
+      driver_(std::make_shared<Driver>(*fabric_.transport, fabric_.topology, host_, settings,
+                                       *observer_, [this](const auto& done) { complete(done); })),
+      control_(fabric_.topology.rank(), std::move(fabric_.links), health_, [this] {
+        if (health_.failed()) fabric_.transport->note_failure();
+        host_.mine().bed.bell.ring();
+      }) {
+  if (has_progress_thread_) {
+    progress_thread_ = start_thread("ringfuse-work", [this] { run_progress_thread(); });
+  }
+}
+
+Engine::~Engine() {
+  leave();
+  disconnect();
+  if (fabric_.transport->holds_buffers()) keep_for_ever(driver_);
+}
+
+Engine::Lock Engine::enter() {
+  if (in_forked_child()) {
+    throw Error("a forked child cannot use its parent's communicator; call it from the parent");
+  }
+  return Lock(mutex_);
+}
+
+void Engine::submit(const OperationPtr& operation) {
+  const Lock lock = enter();
+  enqueue(operation);
+  wake_progress_thread_if_useful();
+}
+
+void Engine::submit_and_wait(const OperationPtr& operation) {
+  Lock lock = enter();
+  enqueue(operation);
+  wait(lock, *operation);
+}
+
+void Engine::enqueue(const OperationPtr& operation) {
+  if (leaving_) throw ShutdownError("Ringfuse has been shut down on this rank");
+  if (ended_) throw ShutdownError(health_.reason());
+  if (operation->options.name.empty()) {
+    operation->identify(unnamed_counts_[std::size_t(operation->kind)]++);
+  } else {
+    operation->identify(0);
+    if (!names_in_use_.insert(operation->key).second) {
+      throw std::invalid_argument(operation->label() +
+                                  " has the same name as another tensor that is still in flight; "
+                                  "wait for that one first, or use another name");
+    }
+  }
+  observer_->on_submit(operation);
+  submitted_.push_back(operation);
+  has_submitted_ = true;
+  ++calls_;
+  if (driver_wants_submissions_) host_.mine().bed.bell.ring();
+}
+
+void Engine::wait(const Operation& operation) {
+  Lock lock = enter();
+  wait(lock, operation);
+}
+
+void Engine::wait(Lock& lock, const Operation& operation) {
+  ++calls_;
+  const auto finished = [&] { return operation.done || leaving_; };
+  while (!operation.done) {
+    const TimePoint deadline = interrupter_ ? Clock::now() + kSignalInterval : kNever;
+    if (!wheel_taken_ && !leaving_) {
+      host_.waiter().serve_program(interrupter_.get());
+      drive(lock, std::ref(finished), deadline);
+    } else {
+      ++passengers_;
+      host_.mine().bed.bell.ring();  // The progress thread gives the wheel up to us.
+      changed_.wait_until(lock, deadline,
+                          [&] { return operation.done || (!wheel_taken_ && !leaving_); });
+      --passengers_;
+    }
+    if (!operation.done && interrupter_ && Clock::now() >= deadline) {
+      wake_progress_thread_if_useful();  // In case the handler throws.
+      lock.unlock();
+      interrupter_->handle_signals();
+      lock.lock();
+    }
+  }
+  release_names();
+  wake_progress_thread_if_useful();
+}
+
+bool Engine::poll(const Operation& operation) {
+  Lock lock = enter();
+  const bool done = operation.done;
+  release_names();
+  if (done) return true;
+  polled_ = !submitted_.empty();
+  if (has_progress_thread_) {
+    wake_progress_thread_if_useful();
+    lock.unlock();
+    sched_yield();  // A loop of polls must not starve the thread that does the work.
+  } else if (!wheel_taken_ && !leaving_) {
+    host_.waiter().serve_program(interrupter_.get());
+    drive(
+        lock, [&] { return operation.done.load(); }, Clock::now());
+  }
+  return false;
+}
+
+// Holding a name until a wait or poll returns makes its reuse an error whatever the timing.
+void Engine::release_names() {
+  for (const std::uint64_t key : completed_names_) names_in_use_.erase(key);
+  completed_names_.clear();
+}
+
+void Engine::drive(Lock& lock, const std::function<bool()>& stop, TimePoint deadline) {
+  wheel_taken_ = true;
+  lock.unlock();
+  try {
+    drive_rounds(stop, deadline);
+  } catch (const ShutdownError&) {
+    fail_everything();
+  } catch (const std::exception& error) {
+    fail(error.what());
+    fail_everything();
+  }
+  lock.lock();
+  driver_wants_submissions_ = false;
+  wheel_taken_ = false;
+  if (passengers_ > 0 || leaving_) changed_.notify_all();
+}
+
+void Engine::drive_rounds(const std::function<bool()>& stop, TimePoint deadline) {
+  while (!stop()) {
+    if (!driver_->in_round()) {
+      if (!has_submitted_) {
+        driver_wants_submissions_ = true;
+        if (!driver_->await_next_round([&] { return has_submitted_ || stop(); }, deadline)) return;
+        driver_wants_submissions_ = false;
+        if (stop()) return;
+      }
+      if (!health_.allows(driver_->published_round() + 1)) throw ShutdownError(health_.reason());
+      {
+        const Lock lock(mutex_);
+        publishing_.swap(submitted_);
+        has_submitted_ = polled_ = false;
+      }
+      driver_->publish(publishing_);
+    }
+    if (!driver_->finish_round(stop, deadline)) return;
+  }
+}
+
+void Engine::complete(const OperationPtr& operation) {
+  observer_->on_complete(operation);
+  const bool still_in_use = operation->error && fabric_.transport->holds_buffers();
+  const auto release = [&](TensorView& tensor) {
+    if (still_in_use) keep_for_ever(tensor.owner);
+    tensor.owner.reset();
+  };
+  for (TensorView& input : operation->inputs) release(input);
+  if (operation->kind != Kind::kAllgather || operation->error) {
+    for (TensorView& output : operation->outputs) release(output);
+  }
+  const Lock lock(mutex_);
+  if (!operation->options.name.empty()) completed_names_.push_back(operation->key);
+  operation->done = true;
+  if (passengers_ > 0) changed_.notify_all();
+}
+
+void Engine::fail_everything() {
+  std::vector<OperationPtr> unfinished = driver_->abandon();
+  {
+    const Lock lock(mutex_);
+    ended_ = true;
+    unfinished.insert(unfinished.end(), submitted_.begin(), submitted_.end());
+    submitted_.clear();
+    has_submitted_ = false;
+  }
+  for (const OperationPtr& operation : unfinished) {
+    operation->error =
+        std::make_exception_ptr(ShutdownError(operation->label() + ": " + health_.reason()));
+    complete(operation);
+  }
+}
+
+void Engine::fail(const std::string& cause) { control_.announce_failure(cause); }
+
+void Engine::leave() {
+  Lock lock(mutex_);
+  if (leaving_) return;
+  leaving_ = true;
+  host_.mine().bed.bell.ring();
+  host_.mine().progress_bell.ring();
+  changed_.wait(lock, [&] { return !wheel_taken_; });
+  wheel_taken_ = true;  // For good.
+  lock.unlock();
+  if (has_progress_thread_) progress_thread_.join();
+  control_.announce_leave(driver_->finished_round());
+  fail_everything();
+}
+
+void Engine::disconnect() { control_.close(); }
+
+// With the wheel free. Published work needs a driver, since peers may be waiting on it. Work that
+// is only submitted is left for its own wait unless somebody needs it sooner.
+bool Engine::has_background_work() const {
+  if (driver_->busy()) return true;
+  const bool round_is_open = host_.mine().summoned_to_round > driver_->published_round();
+  return !submitted_.empty() && (eager_ || polled_ || round_is_open || driver_->peers_wait());
+}
+
+void Engine::wake_progress_thread_if_useful() {
+  if (progress_thread_awake_ || wheel_taken_ || !has_background_work()) return;
+  progress_thread_awake_ = true;
+  host_.mine().progress_bell.ring();
+}
+
+void Engine::run_progress_thread() {
+  Doorbell& bell = host_.mine().progress_bell;
+  const auto useful = [&] {
+    return !leaving_ && !wheel_taken_ && passengers_ == 0 && has_background_work();
+  };
+  Lock lock(mutex_);
+  while (!leaving_) {
+    const std::uint32_t ticket = bell.ticket();
+    progress_thread_awake_ = useful();
+    if (!progress_thread_awake_) {
+      lock.unlock();
+      bell.sleep(ticket);
+      lock.lock();
+      continue;
+    }
+    hold_back(lock);
+    if (!useful()) continue;
+    host_.waiter().serve_background();
+    const std::uint64_t first_round = driver_->finished_round();
+    const auto stop = [&] {
+      const bool caught_up = driver_->finished_round() > first_round && !driver_->busy();
+      return caught_up || passengers_ > 0 || leaving_;
+    };
+    drive(lock, std::ref(stop), kNever);
+  }
+}
+
+// Lets a burst of submissions end, so that it fuses, or so that its own thread comes to wait.
+void Engine::hold_back(Lock& lock) {
+  for (int pause = 0; pause < kMostHoldBacks && !polled_ && !leaving_; ++pause) {
+    const std::uint64_t calls_before = calls_;
+    lock.unlock();
+    std::this_thread::sleep_for(kHoldBack);
+    lock.lock();
+    if (calls_ == calls_before) return;
+  }
+}
+
+}  // namespace ringfuse

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <unordered_set>
+#include <vector>
+
+#include "control/control_plane.h"
+#include "core/health.h"
+#include "engine/driver.h"
+#include "engine/fabric.h"
+
+namespace ringfuse {
+
+// Takes operations from any thread, and decides which thread does the work: one that waits, if
+// there is one, and otherwise the progress thread, when that is of use. The thread that has the
+// wheel uses the driver, without holding the mutex.
+class Engine {
+ public:
+  Engine(Fabric fabric, const Settings& settings, std::shared_ptr<Observer> observer,
+         std::shared_ptr<Interrupter> interrupter);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  [[nodiscard]] const Fabric& fabric() const { return fabric_; }
+  [[nodiscard]] const Health& health() const { return health_; }
+  [[nodiscard]] Interrupter* interrupter() const { return interrupter_.get(); }
+  [[nodiscard]] bool in_forked_child() const { return fork_generation() != fork_generation_; }
+
+  void submit(const OperationPtr& operation);
+  // These two return once the operation is done, with or without an error.
+  void submit_and_wait(const OperationPtr& operation);
+  void wait(const Operation& operation);
+  bool poll(const Operation& operation);
+
+  // Fails the communicator on every rank.
+  void fail(const std::string& cause);
+  // Ends the rounds for all ranks. News of failures still spreads until `disconnect`.
+  void leave();
+  void disconnect();
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  Lock enter();
+  void enqueue(const OperationPtr& operation);
+  void wait(Lock& lock, const Operation& operation);
+  void release_names();
+
+  // Takes the wheel and goes through rounds until `stop()` or the deadline.
+  void drive(Lock& lock, const std::function<bool()>& stop, TimePoint deadline);
+  void drive_rounds(const std::function<bool()>& stop, TimePoint deadline);
+  void complete(const OperationPtr& operation);
+  void fail_everything();
+
+  [[nodiscard]] bool has_background_work() const;
+  void wake_progress_thread_if_useful();
+  void run_progress_thread();
+  void hold_back(Lock& lock);
+
+  Fabric fabric_;
+  std::shared_ptr<Observer> observer_;
+  std::shared_ptr<Interrupter> interrupter_;
+  const std::uint32_t fork_generation_ = fork_generation();
+  // Whether work starts in the background unasked: it overlaps a transfer, or a core is spare.
+  const bool eager_;
+  const bool has_progress_thread_;
+  Health health_;
+  HostGroup host_;
+  std::shared_ptr<Driver> driver_;
+  std::vector<OperationPtr> publishing_;  // The driver's.
+
+  std::mutex mutex_;
+  std::condition_variable changed_;  // The wheel is free, or an operation is done.
+  std::vector<OperationPtr> submitted_;
+  std::array<std::uint64_t, kKindCount> unnamed_counts_{};
+  std::unordered_set<std::uint64_t> names_in_use_;
+  std::vector<std::uint64_t> completed_names_;
+  std::uint64_t calls_ = 0;  // Submissions and waits: tells that a burst is still going on.
+  bool wheel_taken_ = false;
+  bool polled_ = false;
+  bool progress_thread_awake_ = false;
+  bool ended_ = false;  // Everything has been failed, and nothing more is accepted.
+  // Written under the mutex; the driver reads them without it.
+  std::atomic<bool> has_submitted_{false};
+  std::atomic<int> passengers_{0};  // Threads that wait while another has the wheel.
+  std::atomic<bool> leaving_{false};
+  std::atomic<bool> driver_wants_submissions_{false};
+
+  ControlPlane control_;
+  std::thread progress_thread_;
+};
+
+}  // namespace ringfuse

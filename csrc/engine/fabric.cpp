@@ -1,0 +1,220 @@
+#include "engine/fabric.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <numeric>
+#include <stdexcept>
+
+#include "collectives/side_channel.h"
+#include "control/local_socket.h"
+#include "control/tcp_socket.h"
+#include "core/hash.h"
+#include "core/text.h"
+#include "shm/host_group.h"
+
+namespace ringfuse {
+namespace {
+
+// All ranks are already running when a handshake starts.
+constexpr std::chrono::seconds kHandshakeLimit{60};
+
+// How a rank introduces itself to the others.
+struct Card {
+  std::uint64_t version;
+  std::uint64_t fusion_threshold;
+  std::uint64_t force_ring;
+  std::uint64_t host_id;
+  std::uint64_t network_stack;
+  Secret local_address;
+  Secret secret;   // Shown by whoever calls this rank.
+  Secret welcome;  // Shown by this rank to those that call it from other hosts.
+  cpu_set_t cores;
+};
+
+class Handshake {
+ public:
+  Handshake(Transport& transport, const Settings& settings)
+      : settings_(settings),
+        log_{settings.log_level, transport.rank()},
+        channel_(transport, kSetupTag, health_, nullptr),
+        rank_(transport.rank()) {}
+
+  // A host is the ranks that can reach each other's Unix sockets. Each calls the lowest.
+  Topology find_hosts() {
+    Card mine{Hash().add(RINGFUSE_VERSION).value(),
+              settings_.fusion_threshold,
+              settings_.force_ring ? 1U : 0U,
+              Hash().add(settings_.host_id).value(),
+              network_stack_id(),
+              make_secret(),
+              make_secret(),
+              make_secret(),
+              {}};
+    sched_getaffinity(0, sizeof mine.cores, &mine.cores);
+    const FileDescriptor listener = listen_locally(mine.local_address);
+    cards_ = channel_.allgather(mine);
+    require_equal_settings();
+
+    int leader = 0;
+    for (; leader < rank_; ++leader) {
+      if (cards_[leader].host_id != mine.host_id) continue;
+      FileDescriptor link = connect_locally(cards_[leader].local_address);
+      if (link && greet(link, cards_[leader].secret, rank_)) {
+        links_[leader] = std::move(link);
+        break;
+      }
+    }
+    Topology hosts(rank_, channel_.allgather(leader));
+    bool complete = true;
+    if (leader == rank_) {
+      const auto members = std::span(hosts.local().ranks).subspan(1);
+      links_ = admit(listener, mine.secret, members, deadline());
+      complete = links_.size() == members.size();
+    }
+    require_of_all(complete, "could not accept the other ranks of its host");
+    return hosts;
+  }
+
+  // Null on every rank if any cannot have one.
+  std::shared_ptr<Segment> share_segment(const Team& local) {
+    const std::size_t bytes = HostGroup::segment_bytes(local.size());
+    std::shared_ptr<Segment> segment;
+    FileDescriptor file;
+    try {
+      if (local.index > 0) {
+        file = receive_descriptor(links_.at(local.ranks[0]), deadline());
+      } else if (local.size() > 1) {
+        file = create_memory_file(bytes);
+      }
+      if (file || local.size() == 1) segment = std::make_shared<Segment>(file, bytes);
+    } catch (const Error& error) {
+      log_(LogLevel::kWarning, error.what());
+    }
+    if (local.index == 0) {
+      for (const auto& [member, link] : links_) send_descriptor(link, file);
+    }
+    const std::vector<int> without = ranks_where(segment == nullptr);
+    if (without.empty()) return segment;
+    if (rank_ == 0) {
+      log_(LogLevel::kWarning, "no shared memory on ", format_ranks(without),
+           "; all ranks will use the slower network path");
+    }
+    return nullptr;
+  }
+
+  // Links the leaders in a binary tree over TCP.
+  void link_hosts(const Team& leaders) {
+    if (leaders.size() == 1) return;
+    const auto on_my_stack = [&](int rank) {
+      return cards_[rank].network_stack == cards_[rank_].network_stack;
+    };
+    std::vector<int> children;
+    for (const int child : {2 * leaders.index + 1, 2 * leaders.index + 2}) {
+      if (leaders.includes_me() && child < leaders.size()) children.push_back(leaders.ranks[child]);
+    }
+    TcpEndpoint endpoint{};
+    FileDescriptor listener;
+    if (!children.empty()) {
+      listener =
+          listen_on_tcp(std::all_of(children.begin(), children.end(), on_my_stack), endpoint);
+    }
+    const std::vector<TcpEndpoint> endpoints = channel_.allgather(endpoint);
+
+    bool linked = true;
+    if (leaders.index > 0) {
+      const int parent = leaders.ranks[(leaders.index - 1) / 2];
+      links_[parent] = call_over_tcp(endpoints[parent], on_my_stack(parent), cards_[parent].secret,
+                                     rank_, cards_[parent].welcome, deadline());
+      linked = bool(links_[parent]);
+      if (!linked) {
+        log_(LogLevel::kError, "cannot reach rank ", parent, " at ", describe(endpoints[parent]));
+      }
+    }
+    const Card& mine = cards_[rank_];
+    Links admitted = admit(listener, mine.secret, children, deadline(), bytes_of(mine.welcome));
+    for (const auto& [child, link] : admitted) watch_for_silence(link);
+    links_.merge(admitted);
+    require_of_all(linked, "could not open a TCP connection to another host; check the firewall");
+  }
+
+  [[nodiscard]] int cores_of(const Team& local) const {
+    cpu_set_t all{};
+    for (const int member : local.ranks) CPU_OR(&all, &all, &cards_[member].cores);
+    return CPU_COUNT(&all);
+  }
+
+  Links take_links() { return std::move(links_); }
+
+ private:
+  static TimePoint deadline() { return Clock::now() + kHandshakeLimit; }
+
+  std::vector<int> ranks_where(bool condition) {
+    std::vector<int> ranks;
+    for (const int rank : channel_.allgather(condition ? rank_ : -1)) {
+      if (rank >= 0) ranks.push_back(rank);
+    }
+    return ranks;
+  }
+
+  void require_of_all(bool condition, std::string_view failure) {
+    const std::vector<int> failed = ranks_where(!condition);
+    if (!failed.empty()) throw Error(cat(format_ranks(failed), ' ', failure));
+  }
+
+  void require_equal_settings() const {
+    const auto require_equal = [&](std::string_view what, auto value_of) {
+      std::vector<std::string> values;
+      for (const Card& card : cards_) values.push_back(cat(value_of(card)));
+      const std::string disagreement = format_disagreement(values);
+      if (disagreement.empty()) return;
+      throw std::invalid_argument(cat(what, " must be the same on all ranks: ", disagreement));
+    };
+    require_equal("The version of Ringfuse", [&](const Card& card) {
+      return card.version == cards_[rank_].version ? RINGFUSE_VERSION : "another";
+    });
+    require_equal("HOROVOD_FUSION_THRESHOLD (or RINGFUSE_FUSION_THRESHOLD)",
+                  [](const Card& card) { return card.fusion_threshold; });
+    require_equal("RINGFUSE_ALGORITHM",
+                  [](const Card& card) { return card.force_ring != 0 ? "ring" : "auto"; });
+  }
+
+  const Settings& settings_;
+  Log log_;
+  Health health_;  // Stays whole: until the links exist, only the launcher sees a death.
+  SideChannel channel_;
+  int rank_;
+  std::vector<Card> cards_;
+  Links links_;
+};
+
+}  // namespace
+
+Fabric connect_ranks(std::unique_ptr<Transport> transport, const Settings& settings) {
+  const int rank = transport->rank();
+  std::vector<int> themselves(transport->size());
+  std::iota(themselves.begin(), themselves.end(), 0);
+  Fabric fabric{std::move(transport), Topology(rank, themselves), nullptr, {}, 0, 1, 1};
+
+  if (themselves.size() > 1) {
+    Handshake handshake(*fabric.transport, settings);
+    const Topology hosts = handshake.find_hosts();
+    if (!settings.force_ring) fabric.segment = handshake.share_segment(hosts.local());
+    if (fabric.segment) fabric.topology = hosts;
+    handshake.link_hosts(hosts.leaders());
+    fabric.links = handshake.take_links();
+    fabric.local_rank = hosts.local().index;
+    fabric.local_size = hosts.local().size();
+    fabric.host_cores = handshake.cores_of(hosts.local());
+  }
+  if (!fabric.segment) {
+    fabric.segment = std::make_shared<Segment>(FileDescriptor(), HostGroup::segment_bytes(1));
+  }
+  Log{settings.log_level, rank}(LogLevel::kInfo, "one of ", themselves.size(), " ranks, ",
+                                fabric.local_size, " of them on this host, which gives them ",
+                                fabric.host_cores, " cores; shares memory with ",
+                                format_ranks(fabric.topology.local().ranks));
+  return fabric;
+}
+
+}  // namespace ringfuse

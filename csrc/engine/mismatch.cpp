@@ -1,0 +1,79 @@
+#include "engine/mismatch.h"
+
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <sstream>
+
+#include "collectives/collectives.h"
+#include "core/text.h"
+
+namespace ringfuse {
+namespace {
+
+struct Fact {
+  std::string topic;  // In Horovod's words, which users' scripts may match on.
+  std::string value;  // One line.
+};
+
+std::string exactly(double value) {
+  std::array<char, 32> text{};
+  return {text.data(), std::to_chars(text.data(), text.data() + text.size(), value).ptr};
+}
+
+std::string shared_shape(const Operation& operation, const TensorView& input) {
+  std::string shape = format_shape(input.shape);
+  if (operation.kind != Kind::kAllgather || input.shape.empty()) return shape;
+  return shape.replace(1, shape.find_first_of(",]") - 1, "any");
+}
+
+// The first fact is the number of tensors: where that agrees, so does the number of facts.
+std::vector<Fact> facts_of(const Operation& operation) {
+  const AllreduceOptions& options = operation.options;
+  std::vector<Fact> facts{
+      {"numbers of tensors", std::to_string(operation.inputs.size())},
+      {"reduction operation", std::string(name_of(options.op))},
+      {"prescale and/or postscale factors",
+       cat("prescale ", exactly(options.prescale), " and postscale ", exactly(options.postscale))},
+      {"root ranks", cat("root ", operation.root)},
+      {"bucket options", options.bucket ? "a bucket" : "no bucket"},
+  };
+  std::string kind(name_of(operation.is_allreduce() ? Kind::kAllreduce : operation.kind));
+  for (char& letter : kind) letter = char(std::toupper(letter));
+  for (std::size_t i = 0; i < operation.inputs.size(); ++i) {
+    const TensorView& input = operation.inputs[i];
+    const std::string which = operation.kind == Kind::kGroupedAllreduce
+                                  ? cat(" in tensor ", i + 1, " of ", operation.inputs.size())
+                                  : "";
+    facts.push_back({cat("data types", which), std::string(name_of(input.dtype))});
+    facts.push_back({cat(kind, " tensor shapes", which), shared_shape(operation, input)});
+  }
+  return facts;
+}
+
+}  // namespace
+
+std::string explain_mismatch(Context& context, const Operation& operation) {
+  constexpr int kMostFindings = 4;
+  const std::vector<Fact> facts = facts_of(operation);
+  std::string lines;
+  for (const Fact& fact : facts) lines += fact.value + '\n';
+  std::vector<std::istringstream> readers;
+  for (const std::string& theirs : exchange(context, std::as_bytes(std::span(lines)))) {
+    readers.emplace_back(theirs);
+  }
+
+  std::string explanation = operation.label() + ':';
+  int findings = 0;
+  for (const Fact& fact : facts) {
+    std::vector<std::string> values;
+    for (std::istringstream& reader : readers) std::getline(reader, values.emplace_back());
+    const std::string disagreement = format_disagreement(values);
+    if (disagreement.empty()) continue;
+    explanation += cat(" Mismatched ", fact.topic, ": ", disagreement, '.');
+    if (&fact == facts.data() || ++findings == kMostFindings) break;
+  }
+  return explanation;
+}
+
+}  // namespace ringfuse

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "collectives/context.h"
+#include "transport/wire.h"
+
+namespace ringfuse {
+
+// Stands for a set of operations, whatever their order.
+using Digest = std::array<std::uint64_t, 2>;
+
+// Ranks meet in numbered rounds, in which each publishes one digest and all learn whether the
+// digests were equal. Nothing here blocks, so one thread may publish and another conclude.
+class Rounds {
+ public:
+  explicit Rounds(Context& context);
+
+  // The last round in which this rank published.
+  [[nodiscard]] std::uint64_t number() const { return number_; }
+  // Whether that round has yet to conclude here.
+  [[nodiscard]] bool open() const { return open_; }
+
+  // Bytes that travel with the next digest, and those that came with the last, on this host.
+  [[nodiscard]] std::byte* next_payload() const;
+  [[nodiscard]] const std::byte* payload_of(int local_peer) const;
+
+  void publish(const Digest& digest);
+  bool try_conclude();
+  [[nodiscard]] bool unanimous() const { return tally_.unanimous != 0; }
+
+  // Whether another rank has published in the next round. Between hosts, the news passes from
+  // each leader to the next as that one publishes too.
+  bool next_has_begun();
+
+  // Wakes the progress threads of the local ranks that the open round waits for.
+  void summon_late_peers();
+
+  // Whose step `try_conclude` needs next, and whether this rank listens to other hosts.
+  [[nodiscard]] int awaited_peer() const;
+  [[nodiscard]] bool polls_network() const { return spans_hosts_ && host_.index() == 0; }
+
+  // Gives up the open round's messages.
+  void abandon() noexcept {
+    wire_.cancel();
+    open_ = false;
+  }
+
+ private:
+  struct Tally {
+    Digest digest;
+    std::uint64_t unanimous;
+  };
+
+  [[nodiscard]] RoundHeader& header(int peer, std::uint64_t round) const {
+    return host_.block(peer).headers[round % 2];
+  }
+  bool tally_host();
+  Flight tally_hosts();
+
+  HostGroup& host_;
+  bool spans_hosts_;
+  std::uint64_t number_ = 0;
+  bool open_ = false;
+  int peers_tallied_ = 0;
+  Tally tally_{};
+  Tally incoming_{};
+  Flight flight_;
+  Wire wire_;
+};
+
+}  // namespace ringfuse

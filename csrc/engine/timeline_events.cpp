@@ -1,0 +1,141 @@
+#include "engine/timeline_events.h"
+
+#include <array>
+
+#include "core/text.h"
+
+namespace ringfuse {
+namespace {
+
+// Chrome shows tracks in this order, and slows down with very many.
+constexpr int kFirstThreadTrack = 1;
+constexpr int kEngineTrack = 10'000;
+constexpr int kFirstNamedTrack = kEngineTrack + 1;
+constexpr int kMostNamedTracks = 2'000;
+constexpr int kFirstSharedTrack = kFirstNamedTrack + kMostNamedTracks;
+
+// Horovod's names.
+std::string span_name(Kind kind) {
+  constexpr std::array<const char*, kKindCount> kNames{"ALLREDUCE", "ALLREDUCE", "BROADCAST",
+                                                       "ALLGATHER", "BARRIER"};
+  return kNames.at(std::size_t(kind));
+}
+
+std::string activity_name(Kind kind, Route route) {
+  return (route.uses_network() ? "MPI_" : "SHM_") +
+         (kind == Kind::kBroadcast ? "BCAST" : span_name(kind));
+}
+
+std::string message_of(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& caught) {
+    return caught.what();
+  }
+}
+
+}  // namespace
+
+TimelineEvents::TimelineEvents(timeline::TraceFile& file, bool mark_cycles)
+    : file_(file), mark_cycles_(mark_cycles) {
+  file_.name_track(kEngineTrack, "engine");
+}
+
+void TimelineEvents::submitted(const Operation& operation, TimePoint time) {
+  file_.begin({track_of(operation),
+               "negotiate",
+               "NEGOTIATE_" + span_name(operation.kind),
+               time,
+               {{"name", operation.label()}}});
+}
+
+void TimelineEvents::agreed(std::uint64_t round, std::span<const OperationPtr> operations,
+                            TimePoint published, TimePoint time) {
+  if (mark_cycles_) file_.instant({kEngineTrack, "round", "CYCLE_START", published});
+  file_.span({kEngineTrack,
+              "round",
+              "WAIT_FOR_PEERS",
+              published,
+              {{"round", round}, {"ready", operations.size()}}},
+             time);
+  for (const OperationPtr& operation : operations) file_.end(track_of(*operation), time);
+}
+
+void TimelineEvents::transferred(const Batch& batch, Route route, TimePoint begin, TimePoint end) {
+  const Kind kind = batch.first().kind;
+  const std::string algorithm = cat(route.two_level ? "shm+" : "", name_of(route.algorithm));
+  const std::uint64_t number = ++batches_;
+  timeline::Args tensors = timeline::Args::array();
+  for (std::size_t first = 0, next = 0; first < batch.members.size(); first = next) {
+    const Member& member = batch.members[first];
+    std::size_t bytes = 0;
+    for (; next < batch.members.size() && batch.members[next].operation == member.operation;
+         ++next) {
+      tensors.push_back(member.operation->label(batch.members[next].index));
+      bytes += batch.members[next].output().bytes();
+    }
+    timeline::Args args{{"name", member.operation->label()},
+                        {"dtype", name_of(batch.dtype())},
+                        {"bytes", bytes},
+                        {"algorithm", algorithm},
+                        {"batch", number}};
+    if (next == first + 1) args["shape"] = format_shape(member.output().shape);
+    file_.span({track_of(*member.operation), "operation", span_name(kind), begin, std::move(args)},
+               end);
+  }
+  file_.span({kEngineTrack,
+              "transfer",
+              activity_name(kind, route),
+              begin,
+              {{"batch", number},
+               {"algorithm", algorithm},
+               {"bytes", batch.bytes},
+               {"dtype", name_of(batch.dtype())},
+               {"tensors", std::move(tensors)}}},
+             end);
+}
+
+void TimelineEvents::completed(const Operation& operation, TimePoint time) {
+  const int track = track_of(operation);
+  file_.end(track, time);  // If it was never agreed.
+  if (operation.error) {
+    file_.instant({track, "error", "ERROR", time, {{"message", message_of(operation.error)}}});
+  }
+  if (borrowed_tracks_.erase(operation.key) > 0) free_tracks_.insert(track);
+}
+
+void TimelineEvents::span_began(int thread, const std::string& name, TimePoint time) {
+  file_.begin({track_of_thread(thread), "user", name, time});
+}
+
+void TimelineEvents::span_ended(int thread, TimePoint time) {
+  file_.end(track_of_thread(thread), time);
+}
+
+int TimelineEvents::track_of(const Operation& operation) {
+  if (const auto own = named_tracks_.find(operation.key); own != named_tracks_.end()) {
+    return own->second;
+  }
+  if (!operation.options.name.empty() && named_tracks_.size() < kMostNamedTracks) {
+    const int track = kFirstNamedTrack + int(named_tracks_.size());
+    file_.name_track(track, operation.label());
+    return named_tracks_[operation.key] = track;
+  }
+  const auto [borrowed, is_new] = borrowed_tracks_.try_emplace(operation.key);
+  if (is_new && free_tracks_.empty()) {
+    borrowed->second = kFirstSharedTrack + int(borrowed_tracks_.size()) - 1;
+    file_.name_track(borrowed->second, cat("other operations ", borrowed_tracks_.size()));
+  } else if (is_new) {
+    borrowed->second = free_tracks_.extract(free_tracks_.begin()).value();
+  }
+  return borrowed->second;
+}
+
+int TimelineEvents::track_of_thread(int thread) {
+  const int next = kFirstThreadTrack + int(thread_tracks_.size()) % (kEngineTrack - 1);
+  const auto [entry, is_new] = thread_tracks_.try_emplace(thread, next);
+  if (is_new) file_.name_track(next, cat("thread ", thread));
+  return entry->second;
+}
+
+}  // namespace ringfuse

@@ -1,0 +1,3 @@
+#pragma once
+
+#define RINGFUSE_API __attribute__((visibility("default")))

@@ -1,0 +1,161 @@
+// The floating-point reductions, compiled once for each instruction set.
+#include <bit>
+#include <type_traits>
+
+#include "kernels/typed.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/reduce_float.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include "kernels/codecs-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ringfuse::HWY_NAMESPACE {
+namespace {
+
+template <ReduceOp kOp, class V>
+HWY_INLINE V combine(V a, V b) {
+  if constexpr (kOp == ReduceOp::kSum) {
+    return hn::Add(a, b);
+  } else if constexpr (kOp == ReduceOp::kProduct) {
+    return hn::Mul(a, b);
+  } else {
+    // The hardware's min and max treat NaN and -0 differently on each architecture.
+    const auto better = kOp == ReduceOp::kMin ? hn::Lt(b, a) : hn::Gt(b, a);
+    return hn::IfThenElse(hn::Or(better, hn::IsNaN(b)), b, a);
+  }
+}
+
+enum class Finish { kNone, kMultiply, kDivideAndMultiply };
+
+template <class Codec, ReduceOp kOp>
+class Reducer {
+  using Stored = typename Codec::Stored;
+  using Wide = typename Codec::Wide;
+  // bfloat16 has float's range, so its sum needs room above it. A power of two loses no bits.
+  static constexpr bool kNeedsHeadroom = std::is_same_v<Codec, BFloat16> && kOp == ReduceOp::kSum;
+
+ public:
+  Reducer(const Reduction& reduction, Sources sources, std::byte* result)
+      : sources_(sources),
+        result_(reinterpret_cast<Stored*>(result)),
+        divisor_(Wide(reduction.divisor)),
+        scale_(Wide(reduction.scale)) {
+    if constexpr (kNeedsHeadroom) {
+      headroom_ = 1 / Wide(std::bit_ceil(sources.size()));
+      divisor_ *= headroom_;
+    }
+    if (!std::has_single_bit(unsigned(reduction.divisor))) {
+      finish_ = Finish::kDivideAndMultiply;  // A rounded reciprocal would not give 3x / 3 == x.
+    } else if (divisor_ != 1 || scale_ != 1) {
+      finish_ = Finish::kMultiply;
+      scale_ /= divisor_;
+    }
+  }
+
+  HWY_INLINE void run(std::size_t count) const {
+    const hn::ScalableTag<Wide> d;
+    const std::size_t lanes = hn::Lanes(d);
+    std::size_t at = 0;
+    for (; at + 4 * lanes <= count; at += 4 * lanes) four_vectors(d, at, lanes);
+    for (; at + lanes <= count; at += lanes) one_vector(d, at);
+    for (; at < count; ++at) one_vector(hn::CappedTag<Wide, 1>(), at);
+  }
+
+ private:
+  template <class D>
+  HWY_INLINE hn::Vec<D> load(D d, const std::byte* source, std::size_t at) const {
+    const auto value = Codec::load(d, reinterpret_cast<const Stored*>(source) + at);
+    if constexpr (kNeedsHeadroom) return hn::Mul(value, hn::Set(d, headroom_));
+    return value;
+  }
+
+  template <class D>
+  HWY_INLINE void store(D d, hn::Vec<D> value, std::size_t at) const {
+    if (finish_ == Finish::kDivideAndMultiply) value = hn::Div(value, hn::Set(d, divisor_));
+    if (finish_ != Finish::kNone) value = hn::Mul(value, hn::Set(d, scale_));
+    Codec::store(d, value, result_ + at);
+  }
+
+  template <class D>
+  HWY_INLINE void one_vector(D d, std::size_t at) const {
+    auto total = load(d, sources_[0], at);
+    for (const std::byte* source : sources_.subspan(1)) {
+      total = combine<kOp>(total, load(d, source, at));
+    }
+    store(d, total, at);
+  }
+
+  template <class D>
+  HWY_INLINE void four_vectors(D d, std::size_t at, std::size_t lanes) const {
+    auto total0 = load(d, sources_[0], at);
+    auto total1 = load(d, sources_[0], at + lanes);
+    auto total2 = load(d, sources_[0], at + 2 * lanes);
+    auto total3 = load(d, sources_[0], at + 3 * lanes);
+    for (const std::byte* source : sources_.subspan(1)) {
+      total0 = combine<kOp>(total0, load(d, source, at));
+      total1 = combine<kOp>(total1, load(d, source, at + lanes));
+      total2 = combine<kOp>(total2, load(d, source, at + 2 * lanes));
+      total3 = combine<kOp>(total3, load(d, source, at + 3 * lanes));
+    }
+    store(d, total0, at);
+    store(d, total1, at + lanes);
+    store(d, total2, at + 2 * lanes);
+    store(d, total3, at + 3 * lanes);
+  }
+
+  Sources sources_;
+  Stored* result_;
+  Wide divisor_;
+  Wide scale_;
+  Wide headroom_ = 1;
+  Finish finish_ = Finish::kNone;
+};
+
+template <class Codec>
+void reduce_as(const Reduction& reduction, Sources sources, std::byte* result, std::size_t count) {
+  switch (reduction.op) {
+    case ReduceOp::kMin:
+      return Reducer<Codec, ReduceOp::kMin>(reduction, sources, result).run(count);
+    case ReduceOp::kMax:
+      return Reducer<Codec, ReduceOp::kMax>(reduction, sources, result).run(count);
+    case ReduceOp::kProduct:
+      return Reducer<Codec, ReduceOp::kProduct>(reduction, sources, result).run(count);
+    default:
+      return Reducer<Codec, ReduceOp::kSum>(reduction, sources, result).run(count);
+  }
+}
+
+void reduce_floats(const Reduction& reduction, Sources sources, std::byte* result,
+                   std::size_t count) {
+  switch (reduction.dtype) {
+    case DType::kFloat16:
+      return reduce_as<Float16>(reduction, sources, result, count);
+    case DType::kBFloat16:
+      return reduce_as<BFloat16>(reduction, sources, result, count);
+    case DType::kFloat32:
+    case DType::kComplex64:
+      return reduce_as<Native<float>>(reduction, sources, result, count);
+    default:
+      return reduce_as<Native<double>>(reduction, sources, result, count);
+  }
+}
+
+}  // namespace
+}  // namespace ringfuse::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace ringfuse {
+
+HWY_EXPORT(reduce_floats);
+
+void dispatch_floats(const Reduction& reduction, Sources sources, std::byte* result,
+                     std::size_t count) {
+  HWY_DYNAMIC_DISPATCH(reduce_floats)(reduction, sources, result, count);
+}
+
+}  // namespace ringfuse
+#endif

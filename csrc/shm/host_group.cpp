@@ -1,0 +1,31 @@
+#include "shm/host_group.h"
+
+namespace ringfuse {
+
+HostGroup::HostGroup(std::shared_ptr<Segment> segment, int index, int size, const Health& health,
+                     bool crowded)
+    : segment_(std::move(segment)),
+      sleepers_(*reinterpret_cast<std::atomic<int>*>(segment_->data())),
+      blocks_(reinterpret_cast<RankBlock*>(segment_->data() + kPreamble)),
+      index_(index),
+      size_(size),
+      waiter_(health, blocks_[index].bed, sleepers_, crowded) {}
+
+void HostGroup::meet() {
+  signal(mine().meetings, ++meetings_);
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer == index_) continue;
+    waiter_.until([&] { return blocks_[peer].meetings >= meetings_; }, {.peer = peer});
+  }
+}
+
+void HostGroup::wake_peers() {
+  for (int peer = 0; peer < size_; ++peer) {
+    Bed& bed = blocks_[peer].bed;
+    if (peer == index_ || !bed.occupied) continue;
+    const int awaited = bed.awaited;
+    if (awaited == index_ || awaited == kAnyPeer) bed.bell.ring();
+  }
+}
+
+}  // namespace ringfuse

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "shm/segment.h"
+#include "shm/waiter.h"
+
+namespace ringfuse {
+
+// Two cache lines, because the hardware prefetches them in pairs.
+inline constexpr std::size_t kApart = 128;
+inline constexpr std::size_t kWindowBytes = std::size_t{256} << 10;
+inline constexpr std::size_t kHeaderPayloadBytes = std::size_t{8} << 10;
+
+// What a rank publishes in a round. A tiny payload shares the cache line of its flag.
+struct alignas(kApart) RoundHeader {
+  std::atomic<std::uint64_t> round;
+  std::array<std::uint64_t, 2> digest;
+  alignas(32) std::array<std::byte, kHeaderPayloadBytes> payload;
+};
+
+// One rank's part of its host's segment. All zeros is its first state. Whatever peers read comes
+// in two copies used by turns, so no step needs a closing barrier.
+struct RankBlock {
+  alignas(kApart) std::atomic<std::uint64_t> meetings;
+  alignas(kApart) Bed bed;
+  alignas(kApart) Doorbell progress_bell;
+  std::atomic<std::uint64_t> summoned_to_round;
+  // A leader's news from the other hosts: twice the round, plus one if all digests were equal.
+  alignas(kApart) std::atomic<std::uint64_t> verdict;
+  std::array<RoundHeader, 2> headers;
+  alignas(4096) std::array<std::array<std::byte, kWindowBytes>, 2> windows;
+};
+
+// The ranks that share one segment, as one of them sees it.
+class HostGroup {
+ public:
+  static std::size_t segment_bytes(int size) { return kPreamble + size * sizeof(RankBlock); }
+
+  HostGroup(std::shared_ptr<Segment> segment, int index, int size, const Health& health,
+            bool crowded);
+
+  [[nodiscard]] int index() const { return index_; }
+  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] RankBlock& block(int peer) const { return blocks_[peer]; }
+  [[nodiscard]] RankBlock& mine() const { return blocks_[index_]; }
+  [[nodiscard]] Waiter& waiter() { return waiter_; }
+
+  // Stores a flag of this rank's, and wakes the peers that sleep waiting for it.
+  void signal(std::atomic<std::uint64_t>& flag, std::uint64_t value) {
+    flag = value;
+    if (sleepers_ != 0) wake_peers();
+  }
+
+  // One step of a transfer: write to `window()`, `meet()`, then read any `shown_by(peer)`, which
+  // stays valid until the next meeting.
+  [[nodiscard]] std::byte* window() const { return mine().windows[(meetings_ + 1) % 2].data(); }
+  // What `window()` will be after the next meeting. Not to be written before that meeting.
+  [[nodiscard]] std::byte* window_after_next() const {
+    return mine().windows[meetings_ % 2].data();
+  }
+  void meet();
+  [[nodiscard]] const std::byte* shown_by(int peer) const {
+    return blocks_[peer].windows[meetings_ % 2].data();
+  }
+
+ private:
+  static constexpr std::size_t kPreamble = alignof(RankBlock);
+
+  void wake_peers();
+
+  std::shared_ptr<Segment> segment_;
+  std::atomic<int>& sleepers_;
+  RankBlock* blocks_;
+  int index_;
+  int size_;
+  std::uint64_t meetings_ = 0;
+  Waiter waiter_;
+};
+
+}  // namespace ringfuse

@@ -1,0 +1,117 @@
+#include "shm/waiter.h"
+
+#include <sched.h>
+
+#include <algorithm>
+
+#include "ringfuse/errors.h"
+
+namespace ringfuse {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr int kQuickSpins = 128;
+// A few times what it costs to sleep and be woken.
+constexpr Duration kSpin = 200us;
+// The progress thread takes its time from the program's own work.
+constexpr Duration kBackgroundSpin = 20us;
+// A poll comes at most this fraction of the wait so far too late.
+constexpr int kPollsPerWait = 16;
+constexpr Duration kShortestPoll = 20us;
+constexpr Duration kLongestPoll = 4ms;
+constexpr Duration kLongestSleep = 250ms;
+constexpr Duration kStalled = 1s;
+// Once a rank has left, news of a death may no longer reach everyone.
+constexpr Duration kStalledAfterLeave = 60s;
+
+class InBed {
+ public:
+  InBed(Bed& bed, std::atomic<int>& sleepers, int peer) : bed_(bed), sleepers_(sleepers) {
+    bed_.awaited = peer;
+    bed_.occupied = true;
+    ++sleepers_;
+  }
+  InBed(const InBed&) = delete;
+  InBed& operator=(const InBed&) = delete;
+  ~InBed() {
+    --sleepers_;
+    bed_.occupied = false;
+  }
+
+ private:
+  Bed& bed_;
+  std::atomic<int>& sleepers_;
+};
+
+}  // namespace
+
+Waiter::Waiter(const Health& health, Interrupter* interrupter)
+    : Waiter(health, own_bed_, own_sleepers_, true) {
+  interrupter_ = interrupter;
+}
+
+Waiter::Waiter(const Health& health, Bed& bed, std::atomic<int>& sleepers, bool crowded)
+    : health_(health),
+      bed_(bed),
+      sleepers_(sleepers),
+      crowded_(crowded),
+      quick_spins_(crowded ? 1 : kQuickSpins) {}
+
+void Waiter::serve_program(Interrupter* interrupter) {
+  background_ = false;
+  interrupter_ = interrupter;
+}
+
+void Waiter::serve_background() {
+  background_ = true;
+  interrupter_ = nullptr;
+}
+
+bool Waiter::keep_waiting(const std::function<bool()>& ready, const Awaited& awaited) {
+  const TimePoint start = Clock::now();
+  const bool peer_is_busy_with_us = !awaited.between_transfers && !awaited.network;
+  const Duration spin = background_ && !peer_is_busy_with_us ? kBackgroundSpin : kSpin;
+  for (TimePoint now = start; now < std::min(start + spin, awaited.deadline); now = Clock::now()) {
+    if (ready()) return true;
+    // Ranks of another "host" may share these cores too: containers, virtual machines.
+    if (crowded_ || (awaited.network && !background_)) {
+      sched_yield();
+    } else {
+      relax();
+    }
+  }
+  return sleep_until(ready, awaited, start);
+}
+
+bool Waiter::sleep_until(const std::function<bool()>& ready, const Awaited& awaited,
+                         TimePoint start) {
+  if (awaited.before_sleep) awaited.before_sleep();
+  const InBed in_bed(bed_, sleepers_, awaited.peer);
+  while (true) {
+    const std::uint32_t ticket = bed_.bell.ticket();
+    // Read first: a rank does its part before it leaves, so `ready` then sees that part.
+    const bool hopeless = !health_.allows(round_);
+    if (ready()) return true;
+    if (hopeless) throw ShutdownError(health_.reason());
+    const TimePoint now = Clock::now();
+    if (now >= awaited.deadline) return false;
+    if (!awaited.between_transfers) check_stalled_transfer(now - start);
+    const Duration nap =
+        awaited.network ? std::clamp((now - start) / kPollsPerWait, kShortestPoll, kLongestPoll)
+                        : kLongestSleep;
+    bed_.bell.sleep(ticket, std::min(nap, awaited.deadline - now));
+  }
+}
+
+void Waiter::check_stalled_transfer(Duration waited) const {
+  if (waited < kStalled) return;
+  if (interrupter_ != nullptr && interrupter_->interrupt_pending()) {
+    throw Error("it was interrupted in the middle of a transfer");
+  }
+  if (waited > kStalledAfterLeave && round_ > 0 && !health_.whole()) {
+    throw Error("its transfer stood still after another rank had left");
+  }
+}
+
+}  // namespace ringfuse

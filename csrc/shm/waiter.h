@@ -1,0 +1,84 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+
+#include "core/clock.h"
+#include "core/health.h"
+#include "ringfuse/communicator.h"
+#include "shm/doorbell.h"
+
+namespace ringfuse {
+
+inline constexpr int kNoPeer = -1;
+inline constexpr int kAnyPeer = -2;
+
+// Where a rank's peers look to see whether it sleeps, and for whom. All zeros is valid.
+struct Bed {
+  Doorbell bell;
+  std::atomic<bool> occupied{false};
+  std::atomic<int> awaited{0};
+};
+
+// What a wait is for.
+struct Awaited {
+  int peer = kNoPeer;    // The local rank whose next step should wake the waiter.
+  bool network = false;  // The transport cannot wake anyone, so the waiter polls it.
+  // Between transfers a wait may time out, to be taken up later or by another thread.
+  bool between_transfers = false;
+  TimePoint deadline = kNever;
+  std::function<void()> before_sleep = nullptr;
+};
+
+// Spins briefly, then sleeps, and throws `ShutdownError` if the wait can no longer end.
+class Waiter {
+ public:
+  // One that no peer wakes: for the network alone.
+  Waiter(const Health& health, Interrupter* interrupter);
+  // `sleepers` counts the occupied beds of the host. `crowded` says that ranks outnumber cores.
+  Waiter(const Health& health, Bed& bed, std::atomic<int>& sleepers, bool crowded);
+
+  // Says which thread waits from now on: the program's, or the one that competes with it.
+  void serve_program(Interrupter* interrupter);
+  void serve_background();
+
+  // Waits fail once a rank has left without finishing this round.
+  void enter_round(std::uint64_t round) { round_ = round; }
+
+  // Returns false at the deadline. `ready` is not called again after it has returned true.
+  template <class Ready>
+  bool until(Ready&& ready, const Awaited& awaited) {
+    for (int spin = awaited.network ? 1 : quick_spins_; spin > 0; --spin) {
+      if (ready()) return true;
+      relax();
+    }
+    return keep_waiting(std::ref(ready), awaited);
+  }
+
+ private:
+  static void relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+
+  bool keep_waiting(const std::function<bool()>& ready, const Awaited& awaited);
+  bool sleep_until(const std::function<bool()>& ready, const Awaited& awaited, TimePoint start);
+  void check_stalled_transfer(Duration waited) const;
+
+  const Health& health_;
+  Bed own_bed_;
+  std::atomic<int> own_sleepers_{0};
+  Bed& bed_;
+  std::atomic<int>& sleepers_;
+  bool crowded_;
+  int quick_spins_;
+  bool background_ = false;
+  Interrupter* interrupter_ = nullptr;
+  std::uint64_t round_ = 0;
+};
+
+}  // namespace ringfuse

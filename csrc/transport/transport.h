@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+namespace ringfuse {
+
+// Moves messages between two ranks without blocking. Messages from one rank with one tag arrive in
+// order, and the receiver knows each one's size, which is under 2 GiB. Thread-safe.
+class Transport {
+ public:
+  using Request = std::uintptr_t;
+
+  virtual ~Transport() = default;
+
+  [[nodiscard]] virtual int rank() const = 0;
+  [[nodiscard]] virtual int size() const = 0;
+
+  virtual Request send(int peer, int tag, std::span<const std::byte> message) = 0;
+  virtual Request receive(int peer, int tag, std::span<std::byte> message) = 0;
+  // A request is spent once `test` has returned true, or once it is cancelled.
+  virtual bool test(Request request) = 0;
+  virtual void cancel(Request request) noexcept = 0;
+  // Whether a message waits that no receive has asked for.
+  virtual bool probe(int peer, int tag) = 0;
+
+  // Whether a thread of ours may use the transport while the program's threads run.
+  [[nodiscard]] virtual bool allows_background_thread() const { return true; }
+  // Whether a cancelled request may still touch its buffer.
+  [[nodiscard]] virtual bool holds_buffers() const { return false; }
+  // Says that the job has failed, so nothing may wait for the other ranks again.
+  virtual void note_failure() noexcept {}
+};
+
+// For whatever owns a buffer that a transport `holds_buffers` of.
+inline void keep_for_ever(std::shared_ptr<void> owner) {
+  new std::shared_ptr<void>(std::move(owner));  // NOLINT(bugprone-unused-raii, clang-analyzer-*)
+}
+
+// Every tag in use.
+inline constexpr int kSetupTag = 0;
+inline constexpr int kTimelineTag = 1;
+inline constexpr int kRoundTag = 2;
+inline constexpr int kFirstLaneTag = 3;
+
+}  // namespace ringfuse

@@ -1,0 +1,28 @@
+"""The reduce ops: plain integers, with Horovod's values."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Final
+
+Average: Final = 0
+Sum: Final = 1
+Min: Final = 3
+Max: Final = 4
+Product: Final = 5
+
+
+def resolve_op(op: int | None, average: bool | None) -> int:
+    if average is not None:
+        if op is not None:
+            raise ValueError("give op, or the deprecated average, but not both")
+        if isinstance(average, str):
+            raise TypeError(f"the second argument is average; did you mean name={average!r}?")
+        message = "average is deprecated; use op=Average or op=Sum"
+        warnings.warn(message, DeprecationWarning, stacklevel=3)
+        return Average if average else Sum
+    if op is None:
+        return Average
+    if op not in (Average, Sum, Min, Max, Product):
+        raise ValueError(f"op is {op!r}, but it must be Average, Sum, Min, Max or Product")
+    return op

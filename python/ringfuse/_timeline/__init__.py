@@ -1,0 +1,1 @@
+"""Recording timelines, and reading them back."""

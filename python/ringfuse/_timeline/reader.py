@@ -1,0 +1,63 @@
+"""Reads timelines, whole or cut off by a kill."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 1
+
+Event = dict[str, Any]
+
+_BETWEEN_EVENTS = re.compile(r"[\s,]*")
+
+
+@dataclass
+class Timeline:
+    run: str
+    ranks: int
+    events_by_rank: dict[int, list[Event]]
+    damaged: bool  # Whether the text broke off before the array's end.
+
+    @property
+    def missing_ranks(self) -> list[int]:
+        return [rank for rank in range(self.ranks) if rank not in self.events_by_rank]
+
+
+def _parse_events(text: str) -> tuple[list[Event], bool]:
+    """The events of a JSON array up to the first that is torn, and whether any was."""
+    events: list[Event] = []
+    decoder, at = json.JSONDecoder(), 1
+    while text.startswith("["):
+        gap = _BETWEEN_EVENTS.match(text, at)
+        assert gap is not None
+        if text.startswith("]", gap.end()):
+            return events, False
+        try:
+            event, at = decoder.raw_decode(text, gap.end())
+        except (ValueError, RecursionError):
+            break
+        if not isinstance(event, dict) or not {"name", "ph", "pid"} <= event.keys():
+            break
+        events.append(event)
+    return events, True
+
+
+def read_timeline(path: Path) -> Timeline:
+    events, damaged = _parse_events(path.read_text("utf-8-sig", errors="replace").lstrip())
+    header = events[0].get("args") if events else None
+    if not isinstance(header, dict) or "ringfuse_timeline_version" not in header:
+        raise ValueError(f"{path} is not a Ringfuse timeline: it does not start with its header")
+    version = header["ringfuse_timeline_version"]
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has timeline format {version}, and this Ringfuse reads {FORMAT_VERSION}; "
+            "upgrade Ringfuse"
+        )
+    by_rank: dict[int, list[Event]] = {}
+    for event in events:
+        by_rank.setdefault(event["pid"], []).append(event)
+    return Timeline(header["run"], header["ranks"], by_rank, damaged)

@@ -1,0 +1,40 @@
+"""Starting and stopping a timeline, and adding the program's own spans to it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from .. import _job
+from .._names import encode_name
+
+
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """Records all ranks into the Chrome trace at rank 0's `file_path`. Every rank calls it.
+
+    The same path again changes nothing; another path ends the running timeline first.
+    """
+    path = os.fsencode(file_path)
+    if b"\0" in path:
+        raise ValueError(f"the timeline's path {file_path!r} holds a null character")
+    _job.communicator().start_timeline(path, bool(mark_cycles))
+
+
+def stop_timeline() -> None:
+    """Returns once the file is complete. Every rank calls it; harmless with no timeline."""
+    _job.communicator().stop_timeline()
+
+
+@contextlib.contextmanager
+def span(name: str) -> Iterator[None]:
+    """Shows a block, or a function that it decorates, in the timeline if one is running."""
+    encoded, running = encode_name(name), _job.current
+    if running is None:
+        yield
+        return
+    running.begin_span(encoded)
+    try:
+        yield
+    finally:
+        running.end_span()

@@ -1,0 +1,110 @@
+"""The model itself: a thin layer over the C++ one."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .. import _job
+from ._data import CLASSES, IMAGE_SHAPE
+
+try:
+    from .. import _cnn
+except ImportError as error:
+    raise ImportError(
+        f"the reference model did not load ({error}). Install oneDNN with its headers "
+        "(libdnnl-dev), then reinstall Ringfuse."
+    ) from None
+
+
+class Step(NamedTuple):
+    loss: float  # This rank's share: the shares add up to the batch's mean loss.
+    communication_seconds: float
+
+
+def _thread_count() -> int:
+    """This rank's share of the cores, or 0 if the user has chosen."""
+    if os.environ.get("OMP_NUM_THREADS"):
+        return 0
+    neighbours = _job.local_size() if _job.is_initialized() else 1
+    return max(1, len(os.sched_getaffinity(0)) // neighbours)
+
+
+def _images(images: ArrayLike) -> NDArray[np.uint8]:
+    array = np.asarray(images)
+    if array.dtype != np.uint8 or array.shape[1:] != IMAGE_SHAPE:
+        raise ValueError(
+            f"images must be uint8 of shape (N, 28, 28), not {array.dtype} of shape {array.shape}"
+        )
+    return array
+
+
+def _labels(labels: ArrayLike) -> NDArray[np.uint8]:
+    array = np.asarray(labels)
+    if array.dtype.kind not in "iu" or array.ndim != 1 or ((array < 0) | (array >= CLASSES)).any():
+        raise ValueError("labels must be a row of integers from 0 to 9")
+    return array.astype(np.uint8)
+
+
+class Model:
+    """conv 32x3x3, ReLU, pool, conv 64x3x3, ReLU, pool, dense 1024, ReLU, dense 10.
+
+    It takes up to `batch_size` images a step on this rank. Equal seeds give equal weights. Use it
+    from one thread at a time.
+    """
+
+    def __init__(self, batch_size: int, seed: int = 0) -> None:
+        if not 0 <= seed < 2**64:
+            raise ValueError(f"the seed is {seed}, but it must be from 0 to 2**64 - 1")
+        self._batch_size = batch_size
+        self._native = _cnn.Model(batch_size, seed, _thread_count())
+
+    @property
+    def parameters(self) -> dict[str, NDArray[np.float32]]:
+        """Writable views, from "conv1.weight" to "dense2.bias", in PyTorch's shapes."""
+        return self._native.parameters()
+
+    @property
+    def gradients(self) -> dict[str, NDArray[np.float32]]:
+        """Views of the last gradients, with the same keys."""
+        return self._native.gradients()
+
+    def weights_sha256(self) -> str:
+        """The digest of all the parameters' bytes, in order."""
+        return hashlib.sha256(b"".join(p.tobytes() for p in self.parameters.values())).hexdigest()
+
+    def predict(self, images: ArrayLike) -> NDArray[np.float32]:
+        """The logits of any number of images."""
+        array = _images(images)
+        batches = np.split(array, range(self._batch_size, len(array), self._batch_size))
+        return np.concatenate([self._native.forward(batch) for batch in batches])
+
+    def compute_gradients(self, images: ArrayLike, labels: ArrayLike) -> float:
+        """Sets `gradients` on this rank alone, and returns the mean cross-entropy."""
+        return self._native.compute_gradients(_images(images), _labels(labels))
+
+    def train_step(
+        self,
+        images: ArrayLike,
+        labels: ArrayLike,
+        global_batch_size: int,
+        learning_rate: float,
+        momentum: float = 0.9,
+    ) -> Step:
+        """One step of SGD on this rank's share of a batch. Every rank calls it."""
+        if global_batch_size < 1:
+            raise ValueError("global_batch_size must be at least 1")
+        return Step(
+            *self._native.train_step(
+                _job.communicator(),
+                _images(images),
+                _labels(labels),
+                global_batch_size,
+                learning_rate,
+                momentum,
+            )
+        )
