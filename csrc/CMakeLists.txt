@@ -35,6 +35,7 @@ add_library(ringfuse_objects OBJECT
   engine/timeline_events.cpp
   engine/timeline_observer.cpp
   engine/timeline_session.cpp
+  kernels/copy.cpp
   kernels/reduce.cpp
   kernels/reduce_float.cpp
   kernels/reduce_integer.cpp

@@ -1,14 +1,19 @@
 #include "cnn/layers.h"
 
+#include <algorithm>
+
 #include "cnn/onednn_compat.h"
+#include "cnn/unpool.h"
 
 namespace ringfuse::cnn {
 namespace {
 
 using dnnl::memory;
 
+constexpr auto kFloat = memory::data_type::f32;
+
 memory::desc any(const memory::dims& shape) {
-  return {shape, memory::data_type::f32, memory::format_tag::any};
+  return {shape, kFloat, memory::format_tag::any};
 }
 
 // Parameters stay in the plain layout, so that ranks with different CPUs agree on it.
@@ -90,10 +95,10 @@ Built add_convolution(Program& forward, const memory& input, const Layer& layer)
   const memory::desc bias = plain(layer.bias.value.shape);
   const memory::desc target = any({in[0], kernel[0], in[2] - kernel[2] + 1, in[3] - kernel[3] + 1});
   const auto description =
-      describe_forward<dnnl::convolution_forward>(input.get_engine(), with_relu(), kDirect, source,
+      describe_forward<dnnl::convolution_forward>(input.get_engine(), with_relu(), kTraining, kDirect, source,
                                                   weights, bias, target, stride, padding, padding);
   return {add_forward<dnnl::convolution_forward>(forward, description, input, layer),
-          [=, &layer](Program& backward, const memory& gradient, bool wants_input) {
+          [=](Program& backward, const memory& gradient, bool wants_input) {
             using Weights = dnnl::convolution_backward_weights;
             using Data = dnnl::convolution_backward_data;
             add_weights_gradient<Weights>(
@@ -110,27 +115,43 @@ Built add_convolution(Program& forward, const memory& input, const Layer& layer)
           }};
 }
 
-Built add_pooling(Program& forward, const memory& input) {
-  constexpr auto kMax = dnnl::algorithm::pooling_max;
+struct Blocking {
+  memory::format_tag tag;
+  std::int64_t block;
+};
+
+// The activations' own layout if `relu_pool_backward` knows it, or else nhwc.
+Blocking blocking_of(const memory& activations) {
+  const memory::dims shape = shape_of(activations);
+  for (const Blocking blocking :
+       {Blocking{memory::format_tag::nChw8c, 8}, Blocking{memory::format_tag::nChw16c, 16}}) {
+    if (activations.get_desc() == memory::desc(shape, kFloat, blocking.tag)) return blocking;
+  }
+  return {memory::format_tag::nhwc, shape[1]};
+}
+
+// Pools a ReLU's output. The backward pass goes through both.
+Built add_pooling(Program& forward, const memory& activations) {
   const memory::dims two{2, 2};
   const memory::dims none{0, 0};
-  const dnnl::engine engine = input.get_engine();
-  const memory::dims in = shape_of(input);
-  const auto description = describe_forward<PoolingForward>(
-      engine, {}, kMax, input.get_desc(), any({in[0], in[1], in[2] / 2, in[3] / 2}), two, two, none,
-      none, none);
-  const memory output(description.dst_desc(), engine);
-  const memory winners(description.workspace_desc(), engine);
-  forward.add(PoolingForward(description),
-              {{DNNL_ARG_SRC, input}, {DNNL_ARG_DST, output}, {DNNL_ARG_WORKSPACE, winners}});
-  return {output, [=](Program& backward, const memory& gradient, bool /*wants_input*/) {
+  const dnnl::engine engine = activations.get_engine();
+  const memory::dims in = shape_of(activations);
+  const Blocking blocking = blocking_of(activations);
+  const memory input = forward.in_layout(activations, {in, kFloat, blocking.tag});
+  const memory output({{in[0], in[1], in[2] / 2, in[3] / 2}, kFloat, blocking.tag}, engine);
+  forward.add(PoolingForward(describe_forward<PoolingForward>(
+                  engine, {}, dnnl::prop_kind::forward_inference, dnnl::algorithm::pooling_max,
+                  input.get_desc(), output.get_desc(), two, two, none, none, none)),
+              {{DNNL_ARG_SRC, input}, {DNNL_ARG_DST, output}});
+  return {output, [=](Program& backward, const memory& incoming, bool /*wants_input*/) {
+            const memory gradient = backward.in_layout(incoming, output.get_desc());
             memory result(input.get_desc(), engine);
-            backward.add(PoolingBackward(describe_backward<PoolingBackward>(
-                             description, kMax, input.get_desc(), output.get_desc(), two, two, none,
-                             none, none)),
-                         {{DNNL_ARG_DIFF_DST, gradient},
-                          {DNNL_ARG_WORKSPACE, winners},
-                          {DNNL_ARG_DIFF_SRC, result}});
+            std::fill_n(floats(result), result.get_desc().get_size() / sizeof(float), 0.F);
+            const Planes shape{in[0] * in[1] / blocking.block, in[2], in[3], blocking.block};
+            backward.add([=](dnnl::stream& stream) {
+              stream.wait();
+              relu_pool_backward(shape, floats(input), floats(gradient), floats(result));
+            });
             return result;
           }};
 }
@@ -140,11 +161,16 @@ Built add_pooling(Program& forward, const memory& input) {
 memory::desc plain(const memory::dims& shape) {
   memory::dims strides(shape.size(), 1);
   for (std::size_t d = shape.size() - 1; d > 0; --d) strides[d - 1] = strides[d] * shape[d];
-  return {shape, memory::data_type::f32, strides};
+  return {shape, kFloat, strides};
+}
+
+Layer with_kernel_shape(Layer layer, const memory::dims& shape) {
+  layer.weight.value.shape = layer.weight.gradient.shape = shape;
+  return layer;
 }
 
 void Program::add(dnnl::primitive primitive, Arguments arguments) {
-  steps_.emplace_back(std::move(primitive), std::move(arguments));
+  add([primitive = std::move(primitive), arguments = std::move(arguments)](dnnl::stream& stream) { primitive.execute(stream, arguments); });
 }
 
 void Program::add_copy(const memory& from, const memory& to) {
@@ -159,7 +185,7 @@ memory Program::in_layout(const memory& source, const memory::desc& layout) {
 }
 
 void Program::run(dnnl::stream& stream) const {
-  for (const auto& [primitive, arguments] : steps_) primitive.execute(stream, arguments);
+  for (const Step& step : steps_) step(stream);
   stream.wait();
 }
 
@@ -167,10 +193,7 @@ Built add_convolution_block(Program& forward, const memory& input, const Layer& 
   const Built convolution = add_convolution(forward, input, layer);
   const Built pooling = add_pooling(forward, convolution.output);
   return {pooling.output, [=](Program& backward, const memory& gradient, bool wants_input) {
-            // ReLU and max commute, and the pooled tensor is a quarter of the size.
-            const memory masked = add_relu_backward(backward, pooling.output, gradient);
-            return convolution.backward(backward, pooling.backward(backward, masked, true),
-                                        wants_input);
+            return convolution.backward(backward, pooling.backward(backward, gradient, true), wants_input);
           }};
 }
 
@@ -179,16 +202,15 @@ Built add_dense(Program& forward, const memory& blocked_input, const Layer& laye
   const memory input = forward.in_layout(blocked_input, plain(in));
   // The same bytes with the input's own dimensions. Naming the plain layout spares the largest
   // tensor of the model two reorders a step.
-  Layer shaped = layer;
   memory::dims kernel = in;
   kernel[0] = layer.weight.value.shape[0];
-  shaped.weight.value.shape = shaped.weight.gradient.shape = kernel;
+  const Layer shaped = with_kernel_shape(layer, kernel);
   const memory::desc source = input.get_desc();
   const memory::desc weights = plain(kernel);
   const memory::desc bias = plain({kernel[0]});
   const memory::desc target = plain({in[0], kernel[0]});
   const auto description = describe_forward<dnnl::inner_product_forward>(
-      input.get_engine(), relu ? with_relu() : dnnl::primitive_attr(), source, weights, bias,
+      input.get_engine(), relu ? with_relu() : dnnl::primitive_attr(), kTraining, source, weights, bias,
       target);
   const memory output =
       add_forward<dnnl::inner_product_forward>(forward, description, input, shaped);

@@ -14,7 +14,9 @@ namespace ringfuse::cnn {
 class Program {
  public:
   using Arguments = std::unordered_map<int, dnnl::memory>;
+  using Step = std::function<void(dnnl::stream&)>;
 
+  void add(Step step) { steps_.push_back(std::move(step)); }
   void add(dnnl::primitive primitive, Arguments arguments);
   void add_copy(const dnnl::memory& from, const dnnl::memory& to);
   // `source` itself if it has that layout, or else a copy that this program keeps up to date.
@@ -23,7 +25,7 @@ class Program {
   void run(dnnl::stream& stream) const;
 
  private:
-  std::vector<std::pair<dnnl::primitive, Arguments>> steps_;
+  std::vector<Step> steps_;
 };
 
 // A layer that has been added to the forward program.
@@ -38,6 +40,11 @@ struct Built {
 Built add_convolution_block(Program& forward, const dnnl::memory& input, const Layer& layer);
 Built add_dense(Program& forward, const dnnl::memory& input, const Layer& layer, bool relu);
 
+// The same parameters, with their bytes read as another shape.
+Layer with_kernel_shape(Layer layer, const dnnl::memory::dims& shape);
+
 dnnl::memory::desc plain(const dnnl::memory::dims& shape);
+
+inline float* floats(const dnnl::memory& tensor) { return static_cast<float*>(tensor.get_data_handle()); }
 
 }  // namespace ringfuse::cnn

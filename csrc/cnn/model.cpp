@@ -12,17 +12,21 @@
 namespace ringfuse::cnn {
 namespace {
 
-std::span<float> floats(const TensorView& tensor) {
+// oneDNN has quick kernels for a first layer of three channels, but pads a single one to eight. So
+// the 3x3 convolution runs as a 1x3 over three copies of the image, each starting a row further down.
+constexpr std::int64_t kCopies = 3;
+constexpr std::int64_t kCopyRows = kImageSide - kCopies + 1;
+constexpr std::size_t kCopyPixels = kCopyRows * kImageSide;
+
+std::span<float> elements(const TensorView& tensor) {
   return {static_cast<float*>(tensor.data), tensor.count()};
 }
-
-float* floats(const dnnl::memory& tensor) { return static_cast<float*>(tensor.get_data_handle()); }
 
 Parameter zeros(const std::vector<std::int64_t>& shape) {
   Parameter parameter;
   for (TensorView* tensor : {&parameter.value, &parameter.gradient, &parameter.velocity}) {
     *tensor = TensorView::allocate(DType::kFloat32, shape);
-    std::fill_n(floats(*tensor).data(), tensor->count(), 0.F);
+    std::fill_n(elements(*tensor).data(), tensor->count(), 0.F);
   }
   return parameter;
 }
@@ -32,7 +36,7 @@ Layer make_layer(std::string name, const std::vector<std::int64_t>& shape,
                  std::mt19937_64& random) {
   Layer layer{std::move(name), zeros(shape), zeros({shape[0]})};
   const double bound = std::sqrt(6.0 * double(shape[0]) / double(layer.weight.value.count()));
-  for (float& weight : floats(layer.weight.value)) {
+  for (float& weight : elements(layer.weight.value)) {
     weight = float((double(random() >> 11) * 0x1p-52 - 1) * bound);
   }
   return layer;
@@ -74,9 +78,9 @@ Model::Model(int batch_size, std::uint64_t seed, int threads)
   layers_.push_back(make_layer("dense2", {kClasses, 1024}, random));
 
   Graph& graph = *graph_;
-  graph.images = {plain({batch_size, 1, kImageSide, kImageSide}), graph.engine};
+  graph.images = {plain({batch_size, kCopies, kCopyRows, kImageSide}), graph.engine};
   std::vector<Built> built;
-  built.push_back(add_convolution_block(graph.forward, graph.images, layers_[0]));
+  built.push_back(add_convolution_block(graph.forward, graph.images, with_kernel_shape(layers_[0], {32, kCopies, 1, 3})));
   built.push_back(add_convolution_block(graph.forward, built.back().output, layers_[1]));
   built.push_back(add_dense(graph.forward, built.back().output, layers_[2], true));
   built.push_back(add_dense(graph.forward, built.back().output, layers_[3], false));
@@ -105,9 +109,13 @@ std::span<const float> Model::forward(Bytes images) {
   }
   limit_threads();
   float* input = floats(graph_->images);
-  float* rest = std::transform(images.begin(), images.end(), input,
-                               [](std::uint8_t pixel) { return float(pixel) / 255; });
-  std::fill(rest, input + batch_size_ * kImageBytes, 0.F);
+  for (std::size_t image = 0; image < count; ++image) {
+    for (std::size_t copy = 0; copy < kCopies; ++copy) {
+      const Bytes pixels = images.subspan(image * kImageBytes + copy * kImageSide, kCopyPixels);
+      input = std::transform(pixels.begin(), pixels.end(), input, [](std::uint8_t pixel) { return float(pixel) / 255; });
+    }
+  }
+  std::fill_n(input, (batch_size_ - count) * kCopies * kCopyPixels, 0.F);
   graph_->forward.run(graph_->stream);
   images_seen_ = count;
   return {floats(graph_->logits), count * kClasses};
@@ -136,9 +144,9 @@ double Model::backward(Bytes labels, std::size_t examples,
 void Model::update(const Layer& layer, float learning_rate, float momentum) const {
   limit_threads();
   for (const Parameter* parameter : {&layer.weight, &layer.bias}) {
-    float* value = floats(parameter->value).data();
-    float* velocity = floats(parameter->velocity).data();
-    const float* gradient = floats(parameter->gradient).data();
+    float* value = elements(parameter->value).data();
+    float* velocity = elements(parameter->velocity).data();
+    const float* gradient = elements(parameter->gradient).data();
     const std::size_t count = parameter->value.count();
 #pragma omp parallel for simd if (parallel : count > 100'000)
     for (std::size_t i = 0; i < count; ++i) {

@@ -5,10 +5,11 @@
 // The model is written to oneDNN 3. This is all that 2.6 needs besides.
 namespace ringfuse::cnn {
 
+inline constexpr auto kTraining = dnnl::prop_kind::forward_training;
+
 #if DNNL_VERSION_MAJOR >= 3
 
 using PoolingForward = dnnl::pooling_forward;
-using PoolingBackward = dnnl::pooling_backward;
 
 inline dnnl::memory::dims shape_of(const dnnl::memory& tensor) {
   return tensor.get_desc().get_dims();
@@ -17,7 +18,7 @@ inline dnnl::memory::dims shape_of(const dnnl::memory& tensor) {
 template <class Primitive, class... Args>
 auto describe_forward(const dnnl::engine& engine, const dnnl::primitive_attr& attributes,
                       const Args&... args) {
-  return typename Primitive::primitive_desc(engine, dnnl::prop_kind::forward_training, args...,
+  return typename Primitive::primitive_desc(engine, args...,
                                             attributes);
 }
 
@@ -34,7 +35,7 @@ auto describe_relu_backward(const Forward& forward, dnnl::algorithm relu,
 
 inline auto describe_relu(const dnnl::engine& engine, dnnl::algorithm relu,
                           const dnnl::memory::desc& data) {
-  return describe_forward<dnnl::eltwise_forward>(engine, {}, relu, data, data, 0.F, 0.F);
+  return describe_forward<dnnl::eltwise_forward>(engine, {}, kTraining, relu, data, data, 0.F, 0.F);
 }
 
 inline void append_relu(dnnl::post_ops& operations) {
@@ -44,14 +45,13 @@ inline void append_relu(dnnl::post_ops& operations) {
 #else
 
 using PoolingForward = dnnl::pooling_v2_forward;
-using PoolingBackward = dnnl::pooling_v2_backward;
 
 inline dnnl::memory::dims shape_of(const dnnl::memory& tensor) { return tensor.get_desc().dims(); }
 
 template <class Primitive, class... Args>
 auto describe_forward(const dnnl::engine& engine, const dnnl::primitive_attr& attributes,
                       const Args&... args) {
-  const typename Primitive::desc operation(dnnl::prop_kind::forward_training, args...);
+  const typename Primitive::desc operation(args...);
   return typename Primitive::primitive_desc(operation, attributes, engine);
 }
 
@@ -69,7 +69,7 @@ auto describe_relu_backward(const Forward& forward, dnnl::algorithm relu,
 
 inline auto describe_relu(const dnnl::engine& engine, dnnl::algorithm relu,
                           const dnnl::memory::desc& data) {
-  return describe_forward<dnnl::eltwise_forward>(engine, {}, relu, data, 0.F, 0.F);
+  return describe_forward<dnnl::eltwise_forward>(engine, {}, kTraining, relu, data, 0.F, 0.F);
 }
 
 inline void append_relu(dnnl::post_ops& operations) {

@@ -11,7 +11,7 @@ namespace {
 // Up to here a message's latency costs more than its bytes.
 constexpr std::size_t kSmallOnNetwork = std::size_t{32} << 10;
 // One-shot saves a meeting, but each rank reads every rank's whole input.
-constexpr std::size_t kOneShotReads = std::size_t{32} << 10;
+constexpr std::size_t kLargestOneShot = std::size_t{4} << 10;
 
 bool is_small(const Context& context, std::size_t bytes) {
   return bytes <= kSmallOnNetwork && !context.force_ring;
@@ -30,8 +30,7 @@ Route choose_allreduce(const Context& context, const Reduction& reduction, std::
   const Topology& topology = context.topology;
   if (topology.size() == 1) return {Algorithm::kCopy};
   if (topology.host_count() == 1) {
-    const bool one_shot = topology.size() == 2 || bytes * topology.size() <= kOneShotReads;
-    return {one_shot ? Algorithm::kOneShot : Algorithm::kTwoShot};
+    return {bytes <= kLargestOneShot ? Algorithm::kOneShot : Algorithm::kTwoShot};
   }
   // An exact integer average can be rounded nowhere on its way, not even once a host.
   if (is_integer(reduction.dtype) && reduction.divisor > 1) return {Algorithm::kDirect};

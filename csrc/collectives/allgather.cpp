@@ -17,7 +17,7 @@ std::size_t slices_of_longest(std::span<const Fused> outputs, std::size_t length
 
 void through_windows(Context& context, std::span<const Fused> outputs) {
   HostGroup& host = context.host;
-  const std::size_t length = kWindowBytes / outputs[0].element();
+  const std::size_t length = kSliceBytes / outputs[0].element();
   for (std::size_t index = 0, end = slices_of_longest(outputs, length); index < end; ++index) {
     const auto slice_of = [&](int rank) { return outputs[rank].all().slice(index, length); };
     outputs[host.index()].gather(slice_of(host.index()), host.window());
@@ -96,8 +96,8 @@ Route allgather(Context& context, const Fused& input, std::span<const Fused> out
   std::size_t bytes = 0;
   for (const Fused& output : outputs) bytes += output.bytes();
   const Route route = choose_allgather(context, bytes);
-  input.copy_to(outputs[context.topology.rank()], context.spare.reserve(kWindowBytes),
-                kWindowBytes);
+  input.copy_to(outputs[context.topology.rank()], context.spare(),
+                kSliceBytes);
   if (route.algorithm == Algorithm::kOneShot) through_windows(context, outputs);
   if (route.algorithm == Algorithm::kBruck) by_bruck(context, outputs);
   if (route.algorithm == Algorithm::kRing) by_ring(context, outputs);

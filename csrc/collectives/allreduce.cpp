@@ -29,9 +29,9 @@ Flight launch(Algorithm algorithm, Wire& wire, const Chunk& chunk) {
 }
 
 void alone(Context& context, const Reduction& reduction, const Fused& input, const Fused& output) {
-  std::byte* spare = context.spare.reserve(kWindowBytes);
-  if (reduction.scale == 1) return input.copy_to(output, spare, kWindowBytes);
-  for (const Range slice : input.all().slices(kWindowBytes / input.element())) {
+  std::byte* spare = context.spare();
+  if (reduction.scale == 1) return input.copy_to(output, spare, kSliceBytes);
+  for (const Range slice : input.all().slices(kSliceBytes / input.element())) {
     context.sources.assign(1, input.read(slice, spare));
     reduce_sources(context, reduction, slice, output);
   }

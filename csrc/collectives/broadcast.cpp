@@ -31,7 +31,7 @@ Route broadcast(Context& context, int root, const Fused& input, const Fused& out
   const Topology& topology = context.topology;
   const Route route = choose_broadcast(context, output.bytes());
   if (topology.rank() == root) {
-    input.copy_to(output, context.spare.reserve(kWindowBytes), kWindowBytes);
+    input.copy_to(output, context.spare(), kSliceBytes);
   }
   // The root speaks for its own host, and a leader for each of the others.
   const std::vector<int>& local = topology.local().ranks;

@@ -10,6 +10,9 @@
 
 namespace ringfuse {
 
+// A slice this long is still in the core's own cache when it is next used.
+inline constexpr std::size_t kSliceBytes = std::size_t{64} << 10;
+
 // Private memory that grows on demand, and forgets its contents when it does.
 class Scratch {
  public:
@@ -34,10 +37,14 @@ struct Context {
   HostGroup& host;
   bool force_ring = false;
 
+  // For a piece that is not in place, whether of a window or a slice.
+  std::byte* spare() { return spare_memory.reserve(kWindowBytes); }
+
   Scratch lanes{};
-  Scratch spare{};
+  Scratch spare_memory{};
   Scratch exchange{};
   std::vector<const std::byte*> sources{};
+  std::vector<std::byte*> results{};
 };
 
 }  // namespace ringfuse

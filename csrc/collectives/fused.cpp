@@ -1,9 +1,9 @@
 #include "collectives/fused.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "core/strided.h"
+#include "kernels/copy.h"
 #include "kernels/reduce.h"
 
 namespace ringfuse {
@@ -49,7 +49,7 @@ void Fused::gather(Range range, std::byte* to) const {
     if (scale_ != 1) {
       reduce({.dtype = dtype_, .scale = scale_}, {&source, 1}, target, inside.count);
     } else if (source != target) {
-      std::memcpy(target, source, inside.count * element_);
+      copy_bytes(target, source, inside.count * element_);
     }
   });
 }
@@ -58,7 +58,7 @@ void Fused::scatter(Range range, const std::byte* from) const {
   for_each_piece(range, [&](const Piece& piece, Range inside, std::size_t offset) {
     if (piece.dense == nullptr) return copy_to_strided(*piece.strided, inside, from + offset);
     std::byte* target = piece.dense + inside.begin * element_;
-    if (target != from + offset) std::memcpy(target, from + offset, inside.count * element_);
+    if (target != from + offset) copy_bytes(target, from + offset, inside.count * element_);
   });
 }
 

@@ -1,12 +1,9 @@
 #include "collectives/host_steps.h"
 
-#include <cstring>
+#include "kernels/copy.h"
 
 namespace ringfuse {
 namespace {
-
-// A slice of the input, of the window and of each peer's window stay in the core's own cache.
-constexpr std::size_t kSliceBytes = std::size_t{64} << 10;
 
 // A range cut into a part for each owner, as it passes through a window cut the same way.
 class Parts {
@@ -17,7 +14,7 @@ class Parts {
         element_(element),
         share_bytes_(kWindowBytes / owners / kApart * kApart) {}
 
-  [[nodiscard]] std::size_t window_count() const { return owners_ * share_bytes_ / element_; }
+  [[nodiscard]] int owners() const { return owners_; }
   [[nodiscard]] std::size_t passes() const {
     return divide_up(range_.part(0, owners_).count * element_, share_bytes_);
   }
@@ -41,24 +38,46 @@ void point_sources_at_windows(Context& context, std::size_t offset) {
   }
 }
 
+void show_pieces(HostGroup& host, const Fused& input, const Parts& parts, std::size_t pass) {
+  for (int owner = 0; owner < parts.owners(); ++owner) {
+    if (owner == host.index()) continue;
+    input.gather(parts.piece(owner, pass), host.window() + parts.offset(owner));
+  }
+}
+
+void point_sources_at_piece(Context& context, const Fused& input, const Parts& parts,
+                            std::size_t pass) {
+  const int me = context.host.index();
+  point_sources_at_windows(context, parts.offset(me));
+  context.sources[me] = input.read(parts.piece(me, pass), context.spare());
+}
+
+// Takes the result of one piece from a slot of the window, and puts the next piece's input there.
+void turn_over(std::byte* slot, const Fused& output, Range done, const Fused& input, Range next) {
+  std::byte* out = output.in_place(done);
+  const std::byte* in = input.in_place(next);
+  if (out != nullptr && in != nullptr && done.count == next.count) {
+    return drain_and_refill(slot, out, in, done.count * input.element());
+  }
+  output.scatter(done, slot);
+  input.gather(next, slot);
+}
+
 }  // namespace
 
 void reduce_sources(Context& context, const Reduction& reduction, Range range,
                     const Fused& output) {
-  std::byte* spare = context.spare.reserve(kWindowBytes);
+  std::byte* spare = context.spare();
   reduce(reduction, context.sources, output.prepare(range, spare), range.count);
   output.commit(range, spare);
 }
 
 void one_shot_allreduce(Context& context, const Reduction& reduction, const Fused& input,
                         const Fused& output) {
-  HostGroup& host = context.host;
-  const std::size_t length = kSliceBytes / input.element();
-  for (const Range slice : input.all().slices(length)) {
-    input.gather(slice, host.window());
-    host.meet();
+  for (const Range slice : input.all().slices(kSliceBytes / input.element())) {
+    input.gather(slice, context.host.window());
+    context.host.meet();
     point_sources_at_windows(context, 0);
-    if (const std::byte* own = input.in_place(slice)) context.sources[host.index()] = own;
     reduce_sources(context, reduction, slice, output);
   }
 }
@@ -66,30 +85,39 @@ void one_shot_allreduce(Context& context, const Reduction& reduction, const Fuse
 void two_shot_allreduce(Context& context, const Reduction& reduction, const Fused& input,
                         const Fused& output) {
   HostGroup& host = context.host;
-  const std::size_t length = Parts({}, host.size(), input.element()).window_count();
-  for (const Range slice : input.all().slices(length)) {
-    // The slice takes one pass, so its part can be reduced straight into the window after next.
-    std::byte* part = host.window_after_next();
-    host_reduce_scatter(context, reduction, input, slice, host.size(), part);
-    host_allgather(context, part, slice, host.size(), output);
+  const int me = host.index();
+  std::byte* spare = context.spare();
+  context.results.resize(host.size());
+  const Parts parts(input.all(), host.size(), input.element());
+  show_pieces(host, input, parts, 0);
+  for (std::size_t pass = 0; pass < parts.passes(); ++pass) {
+    host.meet();
+    point_sources_at_piece(context, input, parts, pass);
+    const Range mine = parts.piece(me, pass);
+    for (int peer = 0; peer < host.size(); ++peer) {
+      context.results[peer] =
+          peer == me ? output.prepare(mine, spare) : host.shown_by(peer) + parts.offset(me);
+    }
+    reduce(reduction, context.sources, context.results, mine.count);
+    output.commit(mine, spare);
+    host.meet();
+    for (int owner = 0; owner < host.size(); ++owner) {
+      if (owner == me) continue;
+      turn_over(host.window() + parts.offset(owner), output, parts.piece(owner, pass), input, parts.piece(owner, pass + 1));
+    }
   }
 }
 
 void host_reduce_scatter(Context& context, const Reduction& reduction, const Fused& input,
                          Range range, int owners, std::byte* part) {
-  HostGroup& host = context.host;
-  const int me = host.index();
+  const int me = context.host.index();
   const Parts parts(range, owners, input.element());
   for (std::size_t pass = 0; pass < parts.passes(); ++pass) {
-    for (int owner = 0; owner < owners; ++owner) {
-      if (owner != me) input.gather(parts.piece(owner, pass), host.window() + parts.offset(owner));
-    }
-    host.meet();
+    show_pieces(context.host, input, parts, pass);
+    context.host.meet();
     if (me >= owners) continue;
-    const Range piece = parts.piece(me, pass);
-    point_sources_at_windows(context, parts.offset(me));
-    context.sources[me] = input.read(piece, context.spare.reserve(kWindowBytes));
-    reduce(reduction, context.sources, part + parts.offset(pass), piece.count);
+    point_sources_at_piece(context, input, parts, pass);
+    reduce(reduction, context.sources, part + parts.offset(pass), parts.piece(me, pass).count);
   }
 }
 
@@ -98,8 +126,8 @@ void host_allgather(Context& context, const std::byte* part, Range range, int ow
   HostGroup& host = context.host;
   const Parts parts(range, owners, output.element());
   for (std::size_t pass = 0; pass < parts.passes(); ++pass) {
-    if (host.index() < owners && part != host.window()) {
-      std::memcpy(host.window(), part + parts.offset(pass),
+    if (host.index() < owners) {
+      copy_bytes(host.window(), part + parts.offset(pass),
                   parts.piece(host.index(), pass).count * output.element());
     }
     host.meet();

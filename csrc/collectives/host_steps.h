@@ -14,8 +14,10 @@ namespace ringfuse {
 void one_shot_allreduce(Context& context, const Reduction& reduction, const Fused& input,
                         const Fused& output);
 
-// Each rank reduces one part, and all gather the parts. Two meetings a slice; a rank reads
-// 2S(p - 1)/p bytes from its peers.
+// Each rank reduces one part, and writes the result over the values that it read. A cache line so
+// goes to one peer and comes back, and is never shared. Between cores with no common cache that is
+// more than twice as fast as one-shot, even for two ranks. Two meetings a slice; a rank reads
+// 2S(p - 1)/p bytes that its peers wrote.
 void two_shot_allreduce(Context& context, const Reduction& reduction, const Fused& input,
                         const Fused& output);
 

@@ -6,12 +6,12 @@
 
 namespace ringfuse {
 
-void reduce(const Reduction& reduction, Sources sources, std::byte* result, std::size_t count) {
+void reduce(const Reduction& reduction, Sources sources, Results results, std::size_t count) {
   const DefaultFloatMode mode;
   if (is_integer(reduction.dtype)) {
-    dispatch_integers(reduction, sources, result, count);
+    dispatch_integers(reduction, sources, results, count);
   } else {
-    dispatch_floats(reduction, sources, result, is_complex(reduction.dtype) ? 2 * count : count);
+    dispatch_floats(reduction, sources, results, is_complex(reduction.dtype) ? 2 * count : count);
   }
 }
 

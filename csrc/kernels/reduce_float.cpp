@@ -38,9 +38,9 @@ class Reducer {
   static constexpr bool kNeedsHeadroom = std::is_same_v<Codec, BFloat16> && kOp == ReduceOp::kSum;
 
  public:
-  Reducer(const Reduction& reduction, Sources sources, std::byte* result)
+  Reducer(const Reduction& reduction, Sources sources, Results results)
       : sources_(sources),
-        result_(reinterpret_cast<Stored*>(result)),
+        results_(results),
         divisor_(Wide(reduction.divisor)),
         scale_(Wide(reduction.scale)) {
     if constexpr (kNeedsHeadroom) {
@@ -73,10 +73,9 @@ class Reducer {
   }
 
   template <class D>
-  HWY_INLINE void store(D d, hn::Vec<D> value, std::size_t at) const {
+  HWY_INLINE hn::Vec<D> finish(D d, hn::Vec<D> value) const {
     if (finish_ == Finish::kDivideAndMultiply) value = hn::Div(value, hn::Set(d, divisor_));
-    if (finish_ != Finish::kNone) value = hn::Mul(value, hn::Set(d, scale_));
-    Codec::store(d, value, result_ + at);
+    return finish_ == Finish::kNone ? value : hn::Mul(value, hn::Set(d, scale_));
   }
 
   template <class D>
@@ -85,7 +84,8 @@ class Reducer {
     for (const std::byte* source : sources_.subspan(1)) {
       total = combine<kOp>(total, load(d, source, at));
     }
-    store(d, total, at);
+    total = finish(d, total);
+    for (std::byte* result : results_) Codec::store(d, total, reinterpret_cast<Stored*>(result) + at);
   }
 
   template <class D>
@@ -100,14 +100,21 @@ class Reducer {
       total2 = combine<kOp>(total2, load(d, source, at + 2 * lanes));
       total3 = combine<kOp>(total3, load(d, source, at + 3 * lanes));
     }
-    store(d, total0, at);
-    store(d, total1, at + lanes);
-    store(d, total2, at + 2 * lanes);
-    store(d, total3, at + 3 * lanes);
+    total0 = finish(d, total0);
+    total1 = finish(d, total1);
+    total2 = finish(d, total2);
+    total3 = finish(d, total3);
+    for (std::byte* result : results_) {
+      Stored* to = reinterpret_cast<Stored*>(result) + at;
+      Codec::store(d, total0, to);
+      Codec::store(d, total1, to + lanes);
+      Codec::store(d, total2, to + 2 * lanes);
+      Codec::store(d, total3, to + 3 * lanes);
+    }
   }
 
   Sources sources_;
-  Stored* result_;
+  Results results_;
   Wide divisor_;
   Wide scale_;
   Wide headroom_ = 1;
@@ -115,31 +122,31 @@ class Reducer {
 };
 
 template <class Codec>
-void reduce_as(const Reduction& reduction, Sources sources, std::byte* result, std::size_t count) {
+void reduce_as(const Reduction& reduction, Sources sources, Results results, std::size_t count) {
   switch (reduction.op) {
     case ReduceOp::kMin:
-      return Reducer<Codec, ReduceOp::kMin>(reduction, sources, result).run(count);
+      return Reducer<Codec, ReduceOp::kMin>(reduction, sources, results).run(count);
     case ReduceOp::kMax:
-      return Reducer<Codec, ReduceOp::kMax>(reduction, sources, result).run(count);
+      return Reducer<Codec, ReduceOp::kMax>(reduction, sources, results).run(count);
     case ReduceOp::kProduct:
-      return Reducer<Codec, ReduceOp::kProduct>(reduction, sources, result).run(count);
+      return Reducer<Codec, ReduceOp::kProduct>(reduction, sources, results).run(count);
     default:
-      return Reducer<Codec, ReduceOp::kSum>(reduction, sources, result).run(count);
+      return Reducer<Codec, ReduceOp::kSum>(reduction, sources, results).run(count);
   }
 }
 
-void reduce_floats(const Reduction& reduction, Sources sources, std::byte* result,
+void reduce_floats(const Reduction& reduction, Sources sources, Results results,
                    std::size_t count) {
   switch (reduction.dtype) {
     case DType::kFloat16:
-      return reduce_as<Float16>(reduction, sources, result, count);
+      return reduce_as<Float16>(reduction, sources, results, count);
     case DType::kBFloat16:
-      return reduce_as<BFloat16>(reduction, sources, result, count);
+      return reduce_as<BFloat16>(reduction, sources, results, count);
     case DType::kFloat32:
     case DType::kComplex64:
-      return reduce_as<Native<float>>(reduction, sources, result, count);
+      return reduce_as<Native<float>>(reduction, sources, results, count);
     default:
-      return reduce_as<Native<double>>(reduction, sources, result, count);
+      return reduce_as<Native<double>>(reduction, sources, results, count);
   }
 }
 
@@ -152,9 +159,9 @@ namespace ringfuse {
 
 HWY_EXPORT(reduce_floats);
 
-void dispatch_floats(const Reduction& reduction, Sources sources, std::byte* result,
+void dispatch_floats(const Reduction& reduction, Sources sources, Results results,
                      std::size_t count) {
-  HWY_DYNAMIC_DISPATCH(reduce_floats)(reduction, sources, result, count);
+  HWY_DYNAMIC_DISPATCH(reduce_floats)(reduction, sources, results, count);
 }
 
 }  // namespace ringfuse

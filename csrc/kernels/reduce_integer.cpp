@@ -43,7 +43,7 @@ HWY_INLINE T saturate(double value) {
 }
 
 template <class T, class Total, ReduceOp kOp>
-void reduce_blocks(const Reduction& reduction, Sources sources, T* result, std::size_t count) {
+void reduce_blocks(const Reduction& reduction, Sources sources, Results results, std::size_t count) {
   const int divisor = reduction.divisor;
   const double scale = reduction.scale;
   std::array<Total, kBlock> totals;  // NOLINT(*-member-init): written before it is read
@@ -55,7 +55,7 @@ void reduce_blocks(const Reduction& reduction, Sources sources, T* result, std::
       for (std::size_t i = 0; i < length; ++i)
         totals[i] = combine<kOp, Total>(totals[i], values[i]);
     }
-    T* out = result + at;
+    T* out = reinterpret_cast<T*>(results[0]) + at;
     if (scale != 1) {
       for (std::size_t i = 0; i < length; ++i) {
         out[i] = saturate<T>(double(totals[i]) / divisor * scale);
@@ -65,46 +65,48 @@ void reduce_blocks(const Reduction& reduction, Sources sources, T* result, std::
     } else {
       std::copy_n(totals.begin(), length, out);
     }
+    for (std::byte* result : results.subspan(1)) {
+      std::copy_n(out, length, reinterpret_cast<T*>(result) + at);
+    }
   }
 }
 
 template <class T>
-void reduce_as(const Reduction& reduction, Sources sources, std::byte* bytes, std::size_t count) {
+void reduce_as(const Reduction& reduction, Sources sources, Results results, std::size_t count) {
   using Wide = std::conditional_t<sizeof(T) == 8, Int128, std::int64_t>;
-  T* result = reinterpret_cast<T*>(bytes);
   switch (reduction.divisor > 1 ? ReduceOp::kAverage : reduction.op) {
     case ReduceOp::kAverage:
-      return reduce_blocks<T, Wide, ReduceOp::kAverage>(reduction, sources, result, count);
+      return reduce_blocks<T, Wide, ReduceOp::kAverage>(reduction, sources, results, count);
     case ReduceOp::kSum:
-      return reduce_blocks<T, T, ReduceOp::kSum>(reduction, sources, result, count);
+      return reduce_blocks<T, T, ReduceOp::kSum>(reduction, sources, results, count);
     case ReduceOp::kMin:
-      return reduce_blocks<T, T, ReduceOp::kMin>(reduction, sources, result, count);
+      return reduce_blocks<T, T, ReduceOp::kMin>(reduction, sources, results, count);
     case ReduceOp::kMax:
-      return reduce_blocks<T, T, ReduceOp::kMax>(reduction, sources, result, count);
+      return reduce_blocks<T, T, ReduceOp::kMax>(reduction, sources, results, count);
     case ReduceOp::kProduct:
-      return reduce_blocks<T, T, ReduceOp::kProduct>(reduction, sources, result, count);
+      return reduce_blocks<T, T, ReduceOp::kProduct>(reduction, sources, results, count);
   }
 }
 
-void reduce_integers(const Reduction& reduction, Sources sources, std::byte* result,
+void reduce_integers(const Reduction& reduction, Sources sources, Results results,
                      std::size_t count) {
   switch (reduction.dtype) {
     case DType::kInt8:
-      return reduce_as<std::int8_t>(reduction, sources, result, count);
+      return reduce_as<std::int8_t>(reduction, sources, results, count);
     case DType::kUInt8:
-      return reduce_as<std::uint8_t>(reduction, sources, result, count);
+      return reduce_as<std::uint8_t>(reduction, sources, results, count);
     case DType::kInt16:
-      return reduce_as<std::int16_t>(reduction, sources, result, count);
+      return reduce_as<std::int16_t>(reduction, sources, results, count);
     case DType::kUInt16:
-      return reduce_as<std::uint16_t>(reduction, sources, result, count);
+      return reduce_as<std::uint16_t>(reduction, sources, results, count);
     case DType::kInt32:
-      return reduce_as<std::int32_t>(reduction, sources, result, count);
+      return reduce_as<std::int32_t>(reduction, sources, results, count);
     case DType::kUInt32:
-      return reduce_as<std::uint32_t>(reduction, sources, result, count);
+      return reduce_as<std::uint32_t>(reduction, sources, results, count);
     case DType::kInt64:
-      return reduce_as<std::int64_t>(reduction, sources, result, count);
+      return reduce_as<std::int64_t>(reduction, sources, results, count);
     default:
-      return reduce_as<std::uint64_t>(reduction, sources, result, count);
+      return reduce_as<std::uint64_t>(reduction, sources, results, count);
   }
 }
 
@@ -117,9 +119,9 @@ namespace ringfuse {
 
 HWY_EXPORT(reduce_integers);
 
-void dispatch_integers(const Reduction& reduction, Sources sources, std::byte* result,
+void dispatch_integers(const Reduction& reduction, Sources sources, Results results,
                        std::size_t count) {
-  HWY_DYNAMIC_DISPATCH(reduce_integers)(reduction, sources, result, count);
+  HWY_DYNAMIC_DISPATCH(reduce_integers)(reduction, sources, results, count);
 }
 
 }  // namespace ringfuse

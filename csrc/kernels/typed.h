@@ -4,12 +4,10 @@
 
 namespace ringfuse {
 
-using Sources = std::span<const std::byte* const>;
-
 // The two halves of `reduce`. `count` is in scalars: two for a complex element.
-void dispatch_floats(const Reduction& reduction, Sources sources, std::byte* result,
+void dispatch_floats(const Reduction& reduction, Sources sources, Results results,
                      std::size_t count);
-void dispatch_integers(const Reduction& reduction, Sources sources, std::byte* result,
+void dispatch_integers(const Reduction& reduction, Sources sources, Results results,
                        std::size_t count);
 
 }  // namespace ringfuse

@@ -13,8 +13,8 @@ namespace ringfuse {
 
 // Two cache lines, because the hardware prefetches them in pairs.
 inline constexpr std::size_t kApart = 128;
-inline constexpr std::size_t kWindowBytes = std::size_t{256} << 10;
-inline constexpr std::size_t kHeaderPayloadBytes = std::size_t{8} << 10;
+inline constexpr std::size_t kWindowBytes = std::size_t{512} << 10;
+inline constexpr std::size_t kHeaderPayloadBytes = std::size_t{4} << 10;
 
 // What a rank publishes in a round. A tiny payload shares the cache line of its flag.
 struct alignas(kApart) RoundHeader {
@@ -56,15 +56,11 @@ class HostGroup {
     if (sleepers_ != 0) wake_peers();
   }
 
-  // One step of a transfer: write to `window()`, `meet()`, then read any `shown_by(peer)`, which
-  // stays valid until the next meeting.
+  // One step of a transfer: write to `window()`, `meet()`, and then use any `shown_by(peer)` until
+  // the next meeting. After that meeting it is the peer's `window()` again.
   [[nodiscard]] std::byte* window() const { return mine().windows[(meetings_ + 1) % 2].data(); }
-  // What `window()` will be after the next meeting. Not to be written before that meeting.
-  [[nodiscard]] std::byte* window_after_next() const {
-    return mine().windows[meetings_ % 2].data();
-  }
   void meet();
-  [[nodiscard]] const std::byte* shown_by(int peer) const {
+  [[nodiscard]] std::byte* shown_by(int peer) const {
     return blocks_[peer].windows[meetings_ % 2].data();
   }
 

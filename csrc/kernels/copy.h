@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstddef>
+
+namespace ringfuse {
+
+// `memcpy` for slices. glibc's uses `rep movsb` at these sizes, which on AMD's Zen 3 is five times
+// slower when the source lies a few bytes further into its page than the target, as a NumPy
+// array's data does.
+void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes);
+
+// Empties `window` into `out` and refills it from `in`, in one pass over its cache lines.
+void drain_and_refill(std::byte* window, std::byte* out, const std::byte* in, std::size_t bytes);
+
+}  // namespace ringfuse
