@@ -1,7 +1,5 @@
 #include "cnn/layers.h"
 
-#include <algorithm>
-
 #include "cnn/onednn_compat.h"
 #include "cnn/unpool.h"
 
@@ -46,7 +44,7 @@ template <class Primitive>
 memory add_forward(Program& program, const typename Primitive::primitive_desc& description,
                    const memory& input, const Layer& layer) {
   const dnnl::engine engine = input.get_engine();
-  memory output(description.dst_desc(), engine);
+  memory output = program.allocate(description.dst_desc(), engine);
   program.add(Primitive(description),
               {{DNNL_ARG_SRC, program.in_layout(input, description.src_desc())},
                {DNNL_ARG_WEIGHTS,
@@ -62,7 +60,7 @@ void add_weights_gradient(Program& program, const typename Primitive::primitive_
   const dnnl::engine engine = input.get_engine();
   const memory result = wrap(layer.weight.gradient, engine);
   const bool direct = description.diff_weights_desc() == result.get_desc();
-  const memory blocked = direct ? result : memory(description.diff_weights_desc(), engine);
+  const memory blocked = direct ? result : program.allocate(description.diff_weights_desc(), engine);
   program.add(Primitive(description),
               {{DNNL_ARG_SRC, program.in_layout(input, description.src_desc())},
                {DNNL_ARG_DIFF_DST, program.in_layout(gradient, description.diff_dst_desc())},
@@ -75,7 +73,7 @@ template <class Primitive>
 memory add_input_gradient(Program& program, const typename Primitive::primitive_desc& description,
                           const memory& gradient, const Layer& layer) {
   const dnnl::engine engine = gradient.get_engine();
-  memory result(description.diff_src_desc(), engine);
+  memory result = program.allocate(description.diff_src_desc(), engine);
   program.add(Primitive(description),
               {{DNNL_ARG_DIFF_DST, program.in_layout(gradient, description.diff_dst_desc())},
                {DNNL_ARG_WEIGHTS,
@@ -138,15 +136,14 @@ Built add_pooling(Program& forward, const memory& activations) {
   const memory::dims in = shape_of(activations);
   const Blocking blocking = blocking_of(activations);
   const memory input = forward.in_layout(activations, {in, kFloat, blocking.tag});
-  const memory output({{in[0], in[1], in[2] / 2, in[3] / 2}, kFloat, blocking.tag}, engine);
+  const memory output = forward.allocate({{in[0], in[1], in[2] / 2, in[3] / 2}, kFloat, blocking.tag}, engine);
   forward.add(PoolingForward(describe_forward<PoolingForward>(
                   engine, {}, dnnl::prop_kind::forward_inference, dnnl::algorithm::pooling_max,
                   input.get_desc(), output.get_desc(), two, two, none, none, none)),
               {{DNNL_ARG_SRC, input}, {DNNL_ARG_DST, output}});
   return {output, [=](Program& backward, const memory& incoming, bool /*wants_input*/) {
             const memory gradient = backward.in_layout(incoming, output.get_desc());
-            memory result(input.get_desc(), engine);
-            std::fill_n(floats(result), result.get_desc().get_size() / sizeof(float), 0.F);
+            memory result = backward.allocate(input.get_desc(), engine);
             const Planes shape{in[0] * in[1] / blocking.block, in[2], in[3], blocking.block};
             backward.add([=](dnnl::stream& stream) {
               stream.wait();
@@ -169,6 +166,11 @@ Layer with_kernel_shape(Layer layer, const memory::dims& shape) {
   return layer;
 }
 
+memory Program::allocate(const memory::desc& layout, const dnnl::engine& engine) {
+  const auto bytes = std::int64_t(layout.get_size());
+  return {layout, engine, buffers_.emplace_back(TensorView::allocate(DType::kUInt8, {bytes})).data};
+}
+
 void Program::add(dnnl::primitive primitive, Arguments arguments) {
   add([primitive = std::move(primitive), arguments = std::move(arguments)](dnnl::stream& stream) { primitive.execute(stream, arguments); });
 }
@@ -179,7 +181,7 @@ void Program::add_copy(const memory& from, const memory& to) {
 
 memory Program::in_layout(const memory& source, const memory::desc& layout) {
   if (source.get_desc() == layout) return source;
-  memory copy(layout, source.get_engine());
+  memory copy = allocate(layout, source.get_engine());
   add_copy(source, copy);
   return copy;
 }

@@ -16,6 +16,9 @@ class Program {
   using Arguments = std::unordered_map<int, dnnl::memory>;
   using Step = std::function<void(dnnl::stream&)>;
 
+  // Memory that lasts as long as this program, in huge pages if it is large.
+  dnnl::memory allocate(const dnnl::memory::desc& layout, const dnnl::engine& engine);
+
   void add(Step step) { steps_.push_back(std::move(step)); }
   void add(dnnl::primitive primitive, Arguments arguments);
   void add_copy(const dnnl::memory& from, const dnnl::memory& to);
@@ -26,6 +29,7 @@ class Program {
 
  private:
   std::vector<Step> steps_;
+  std::vector<TensorView> buffers_;
 };
 
 // A layer that has been added to the forward program.

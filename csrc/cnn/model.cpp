@@ -12,11 +12,23 @@
 namespace ringfuse::cnn {
 namespace {
 
+// The second pooling drops an odd last row and column, so the image's last two reach no logit.
+constexpr std::int64_t kUsedSide = kImageSide - 2;
 // oneDNN has quick kernels for a first layer of three channels, but pads a single one to eight. So
-// the 3x3 convolution runs as a 1x3 over three copies of the image, each starting a row further down.
+// the 3x3 convolution runs as a 1x3 over three copies of the image, each a row further down.
 constexpr std::int64_t kCopies = 3;
-constexpr std::int64_t kCopyRows = kImageSide - kCopies + 1;
-constexpr std::size_t kCopyPixels = kCopyRows * kImageSide;
+constexpr std::int64_t kCopyRows = kUsedSide - kCopies + 1;
+
+// Returns the end of what it wrote.
+float* write_copies(const std::uint8_t* image, float* to) {
+  for (std::int64_t copy = 0; copy < kCopies; ++copy) {
+    for (std::int64_t row = copy; row < copy + kCopyRows; ++row) {
+      const std::uint8_t* pixels = image + row * kImageSide;
+      to = std::transform(pixels, pixels + kUsedSide, to, [](std::uint8_t pixel) { return float(pixel) / 255; });
+    }
+  }
+  return to;
+}
 
 std::span<float> elements(const TensorView& tensor) {
   return {static_cast<float*>(tensor.data), tensor.count()};
@@ -78,7 +90,7 @@ Model::Model(int batch_size, std::uint64_t seed, int threads)
   layers_.push_back(make_layer("dense2", {kClasses, 1024}, random));
 
   Graph& graph = *graph_;
-  graph.images = {plain({batch_size, kCopies, kCopyRows, kImageSide}), graph.engine};
+  graph.images = {plain({batch_size, kCopies, kCopyRows, kUsedSide}), graph.engine};
   std::vector<Built> built;
   built.push_back(add_convolution_block(graph.forward, graph.images, with_kernel_shape(layers_[0], {32, kCopies, 1, 3})));
   built.push_back(add_convolution_block(graph.forward, built.back().output, layers_[1]));
@@ -110,12 +122,9 @@ std::span<const float> Model::forward(Bytes images) {
   limit_threads();
   float* input = floats(graph_->images);
   for (std::size_t image = 0; image < count; ++image) {
-    for (std::size_t copy = 0; copy < kCopies; ++copy) {
-      const Bytes pixels = images.subspan(image * kImageBytes + copy * kImageSide, kCopyPixels);
-      input = std::transform(pixels.begin(), pixels.end(), input, [](std::uint8_t pixel) { return float(pixel) / 255; });
-    }
+    input = write_copies(&images[image * kImageBytes], input);
   }
-  std::fill_n(input, (batch_size_ - count) * kCopies * kCopyPixels, 0.F);
+  std::fill_n(input, (batch_size_ - count) * kCopies * kCopyRows * kUsedSide, 0.F);
   graph_->forward.run(graph_->stream);
   images_seen_ = count;
   return {floats(graph_->logits), count * kClasses};

@@ -13,7 +13,7 @@ struct Planes {
 };
 
 // The gradient through ReLU and 2x2 max pooling: each of `gradient` goes to the first largest of
-// its four `activations`, if that is positive. An odd last row or column of `result` is untouched.
+// its four `activations`, if that is positive. The height and width are even.
 //
 // oneDNN's pooling can do this only if its forward pass records the winners, and with AVX2 the two
 // then take a quarter of the whole step.

@@ -20,7 +20,7 @@ bool Driver::await_next_round(const std::function<bool()>& stop, TimePoint deadl
 }
 
 void Driver::publish(std::vector<OperationPtr>& submitted) {
-  observer_.on_publish();
+  if (!ledger_.waits_for_peers()) observer_.on_wait_begin();
   ledger_.add(submitted);
   // Equal digests imply equal ledgers, so every rank then made the same choice here.
   packed_in_header_ = !ledger_.waits_for_peers() && !ledger_.peers_wait() &&
@@ -60,6 +60,7 @@ void Driver::run_round() {
   }
   ready_.clear();
   finished_round_ = rounds_.number();
+  if (ledger_.waits_for_peers()) observer_.on_wait_begin();
 }
 
 std::vector<OperationPtr> Driver::abandon() {

@@ -16,7 +16,8 @@ class Observer {
   virtual ~Observer() = default;
 
   virtual void on_submit(const OperationPtr& operation) = 0;
-  virtual void on_publish() = 0;
+  // This rank has published work that needs its peers, and does until the next agreement.
+  virtual void on_wait_begin() = 0;
   // A round has concluded, and all ranks have these operations.
   virtual void on_agreement(std::uint64_t round, std::span<const OperationPtr> operations) = 0;
   virtual void on_transfer_begin() = 0;

@@ -50,12 +50,12 @@ void TimelineEvents::submitted(const Operation& operation, TimePoint time) {
 }
 
 void TimelineEvents::agreed(std::uint64_t round, std::span<const OperationPtr> operations,
-                            TimePoint published, TimePoint time) {
-  if (mark_cycles_) file_.instant({kEngineTrack, "round", "CYCLE_START", published});
+                            TimePoint waiting_since, TimePoint time) {
+  if (mark_cycles_) file_.instant({kEngineTrack, "round", "CYCLE_START", time});
   file_.span({kEngineTrack,
               "round",
               "WAIT_FOR_PEERS",
-              published,
+              waiting_since,
               {{"round", round}, {"ready", operations.size()}}},
              time);
   for (const OperationPtr& operation : operations) file_.end(track_of(*operation), time);

@@ -72,7 +72,7 @@ void TimelineObserver::on_submit(const OperationPtr& operation) {
   record([operation](TimelineEvents& events, TimePoint now) { events.submitted(*operation, now); });
 }
 
-void TimelineObserver::on_publish() { mark_start(); }
+void TimelineObserver::on_wait_begin() { mark_start(); }
 
 void TimelineObserver::on_agreement(std::uint64_t round, std::span<const OperationPtr> operations) {
   if (!recording()) return;

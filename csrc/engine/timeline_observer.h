@@ -29,7 +29,7 @@ class TimelineObserver final : public Observer {
   void end_span();
 
   void on_submit(const OperationPtr& operation) override;
-  void on_publish() override;
+  void on_wait_begin() override;
   void on_agreement(std::uint64_t round, std::span<const OperationPtr> operations) override;
   void on_transfer_begin() override;
   void on_transfer_end(const Batch& batch, Route route) override;
