@@ -10,9 +10,7 @@ using dnnl::memory;
 
 constexpr auto kFloat = memory::data_type::f32;
 
-memory::desc any(const memory::dims& shape) {
-  return {shape, kFloat, memory::format_tag::any};
-}
+memory::desc any(const memory::dims& shape) { return {shape, kFloat, memory::format_tag::any}; }
 
 // Parameters stay in the plain layout, so that ranks with different CPUs agree on it.
 memory wrap(const TensorView& tensor, const dnnl::engine& engine) {
@@ -60,7 +58,8 @@ void add_weights_gradient(Program& program, const typename Primitive::primitive_
   const dnnl::engine engine = input.get_engine();
   const memory result = wrap(layer.weight.gradient, engine);
   const bool direct = description.diff_weights_desc() == result.get_desc();
-  const memory blocked = direct ? result : program.allocate(description.diff_weights_desc(), engine);
+  const memory blocked =
+      direct ? result : program.allocate(description.diff_weights_desc(), engine);
   program.add(Primitive(description),
               {{DNNL_ARG_SRC, program.in_layout(input, description.src_desc())},
                {DNNL_ARG_DIFF_DST, program.in_layout(gradient, description.diff_dst_desc())},
@@ -92,9 +91,9 @@ Built add_convolution(Program& forward, const memory& input, const Layer& layer)
   const memory::desc weights = any(kernel);
   const memory::desc bias = plain(layer.bias.value.shape);
   const memory::desc target = any({in[0], kernel[0], in[2] - kernel[2] + 1, in[3] - kernel[3] + 1});
-  const auto description =
-      describe_forward<dnnl::convolution_forward>(input.get_engine(), with_relu(), kTraining, kDirect, source,
-                                                  weights, bias, target, stride, padding, padding);
+  const auto description = describe_forward<dnnl::convolution_forward>(
+      input.get_engine(), with_relu(), kTraining, kDirect, source, weights, bias, target, stride,
+      padding, padding);
   return {add_forward<dnnl::convolution_forward>(forward, description, input, layer),
           [=](Program& backward, const memory& gradient, bool wants_input) {
             using Weights = dnnl::convolution_backward_weights;
@@ -136,7 +135,8 @@ Built add_pooling(Program& forward, const memory& activations) {
   const memory::dims in = shape_of(activations);
   const Blocking blocking = blocking_of(activations);
   const memory input = forward.in_layout(activations, {in, kFloat, blocking.tag});
-  const memory output = forward.allocate({{in[0], in[1], in[2] / 2, in[3] / 2}, kFloat, blocking.tag}, engine);
+  const memory output =
+      forward.allocate({{in[0], in[1], in[2] / 2, in[3] / 2}, kFloat, blocking.tag}, engine);
   forward.add(PoolingForward(describe_forward<PoolingForward>(
                   engine, {}, dnnl::prop_kind::forward_inference, dnnl::algorithm::pooling_max,
                   input.get_desc(), output.get_desc(), two, two, none, none, none)),
@@ -172,7 +172,9 @@ memory Program::allocate(const memory::desc& layout, const dnnl::engine& engine)
 }
 
 void Program::add(dnnl::primitive primitive, Arguments arguments) {
-  add([primitive = std::move(primitive), arguments = std::move(arguments)](dnnl::stream& stream) { primitive.execute(stream, arguments); });
+  add([primitive = std::move(primitive), arguments = std::move(arguments)](dnnl::stream& stream) {
+    primitive.execute(stream, arguments);
+  });
 }
 
 void Program::add_copy(const memory& from, const memory& to) {
@@ -195,7 +197,8 @@ Built add_convolution_block(Program& forward, const memory& input, const Layer& 
   const Built convolution = add_convolution(forward, input, layer);
   const Built pooling = add_pooling(forward, convolution.output);
   return {pooling.output, [=](Program& backward, const memory& gradient, bool wants_input) {
-            return convolution.backward(backward, pooling.backward(backward, gradient, true), wants_input);
+            return convolution.backward(backward, pooling.backward(backward, gradient, true),
+                                        wants_input);
           }};
 }
 
@@ -212,8 +215,8 @@ Built add_dense(Program& forward, const memory& blocked_input, const Layer& laye
   const memory::desc bias = plain({kernel[0]});
   const memory::desc target = plain({in[0], kernel[0]});
   const auto description = describe_forward<dnnl::inner_product_forward>(
-      input.get_engine(), relu ? with_relu() : dnnl::primitive_attr(), kTraining, source, weights, bias,
-      target);
+      input.get_engine(), relu ? with_relu() : dnnl::primitive_attr(), kTraining, source, weights,
+      bias, target);
   const memory output =
       add_forward<dnnl::inner_product_forward>(forward, description, input, shaped);
   return {output, [=](Program& backward, const memory& incoming, bool /*wants_input*/) {

@@ -49,6 +49,8 @@ Layer with_kernel_shape(Layer layer, const dnnl::memory::dims& shape);
 
 dnnl::memory::desc plain(const dnnl::memory::dims& shape);
 
-inline float* floats(const dnnl::memory& tensor) { return static_cast<float*>(tensor.get_data_handle()); }
+inline float* floats(const dnnl::memory& tensor) {
+  return static_cast<float*>(tensor.get_data_handle());
+}
 
 }  // namespace ringfuse::cnn

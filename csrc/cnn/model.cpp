@@ -24,7 +24,8 @@ float* write_copies(const std::uint8_t* image, float* to) {
   for (std::int64_t copy = 0; copy < kCopies; ++copy) {
     for (std::int64_t row = copy; row < copy + kCopyRows; ++row) {
       const std::uint8_t* pixels = image + row * kImageSide;
-      to = std::transform(pixels, pixels + kUsedSide, to, [](std::uint8_t pixel) { return float(pixel) / 255; });
+      to = std::transform(pixels, pixels + kUsedSide, to,
+                          [](std::uint8_t pixel) { return float(pixel) / 255; });
     }
   }
   return to;
@@ -92,7 +93,8 @@ Model::Model(int batch_size, std::uint64_t seed, int threads)
   Graph& graph = *graph_;
   graph.images = {plain({batch_size, kCopies, kCopyRows, kUsedSide}), graph.engine};
   std::vector<Built> built;
-  built.push_back(add_convolution_block(graph.forward, graph.images, with_kernel_shape(layers_[0], {32, kCopies, 1, 3})));
+  built.push_back(add_convolution_block(graph.forward, graph.images,
+                                        with_kernel_shape(layers_[0], {32, kCopies, 1, 3})));
   built.push_back(add_convolution_block(graph.forward, built.back().output, layers_[1]));
   built.push_back(add_dense(graph.forward, built.back().output, layers_[2], true));
   built.push_back(add_dense(graph.forward, built.back().output, layers_[3], false));

@@ -18,8 +18,7 @@ inline dnnl::memory::dims shape_of(const dnnl::memory& tensor) {
 template <class Primitive, class... Args>
 auto describe_forward(const dnnl::engine& engine, const dnnl::primitive_attr& attributes,
                       const Args&... args) {
-  return typename Primitive::primitive_desc(engine, args...,
-                                            attributes);
+  return typename Primitive::primitive_desc(engine, args..., attributes);
 }
 
 template <class Primitive, class Forward, class... Args>

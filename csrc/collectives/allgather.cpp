@@ -96,8 +96,7 @@ Route allgather(Context& context, const Fused& input, std::span<const Fused> out
   std::size_t bytes = 0;
   for (const Fused& output : outputs) bytes += output.bytes();
   const Route route = choose_allgather(context, bytes);
-  input.copy_to(outputs[context.topology.rank()], context.spare(),
-                kSliceBytes);
+  input.copy_to(outputs[context.topology.rank()], context.spare(), kSliceBytes);
   if (route.algorithm == Algorithm::kOneShot) through_windows(context, outputs);
   if (route.algorithm == Algorithm::kBruck) by_bruck(context, outputs);
   if (route.algorithm == Algorithm::kRing) by_ring(context, outputs);

@@ -103,7 +103,8 @@ void two_shot_allreduce(Context& context, const Reduction& reduction, const Fuse
     host.meet();
     for (int owner = 0; owner < host.size(); ++owner) {
       if (owner == me) continue;
-      turn_over(host.window() + parts.offset(owner), output, parts.piece(owner, pass), input, parts.piece(owner, pass + 1));
+      turn_over(host.window() + parts.offset(owner), output, parts.piece(owner, pass), input,
+                parts.piece(owner, pass + 1));
     }
   }
 }
@@ -128,7 +129,7 @@ void host_allgather(Context& context, const std::byte* part, Range range, int ow
   for (std::size_t pass = 0; pass < parts.passes(); ++pass) {
     if (host.index() < owners) {
       copy_bytes(host.window(), part + parts.offset(pass),
-                  parts.piece(host.index(), pass).count * output.element());
+                 parts.piece(host.index(), pass).count * output.element());
     }
     host.meet();
     for (int owner = 0; owner < owners; ++owner) {

@@ -18,8 +18,8 @@ class TimelineEvents {
   TimelineEvents(timeline::TraceFile& file, bool mark_cycles);
 
   void submitted(const Operation& operation, TimePoint time);
-  void agreed(std::uint64_t round, std::span<const OperationPtr> operations, TimePoint waiting_since,
-              TimePoint time);
+  void agreed(std::uint64_t round, std::span<const OperationPtr> operations,
+              TimePoint waiting_since, TimePoint time);
   void transferred(const Batch& batch, Route route, TimePoint begin, TimePoint end);
   void completed(const Operation& operation, TimePoint time);
 

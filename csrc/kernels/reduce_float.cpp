@@ -85,7 +85,8 @@ class Reducer {
       total = combine<kOp>(total, load(d, source, at));
     }
     total = finish(d, total);
-    for (std::byte* result : results_) Codec::store(d, total, reinterpret_cast<Stored*>(result) + at);
+    for (std::byte* result : results_)
+      Codec::store(d, total, reinterpret_cast<Stored*>(result) + at);
   }
 
   template <class D>

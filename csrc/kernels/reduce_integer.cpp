@@ -43,7 +43,8 @@ HWY_INLINE T saturate(double value) {
 }
 
 template <class T, class Total, ReduceOp kOp>
-void reduce_blocks(const Reduction& reduction, Sources sources, Results results, std::size_t count) {
+void reduce_blocks(const Reduction& reduction, Sources sources, Results results,
+                   std::size_t count) {
   const int divisor = reduction.divisor;
   const double scale = reduction.scale;
   std::array<Total, kBlock> totals;  // NOLINT(*-member-init): written before it is read

@@ -1,0 +1,17 @@
+add_executable(ringfuse_tests
+  collectives_test.cpp
+  control_test.cpp
+  failure_test.cpp
+  fusion_test.cpp
+  kernels_test.cpp
+  mismatch_test.cpp
+  numerics_test.cpp
+  progress_test.cpp
+  settings_test.cpp
+  support/job.cpp
+  support/oracle.cpp
+  timeline_test.cpp)
+target_include_directories(ringfuse_tests PRIVATE .)
+target_link_libraries(ringfuse_tests PRIVATE ringfuse_objects GTest::gmock GTest::gtest_main)
+target_compile_options(ringfuse_tests PRIVATE -ffp-contract=off)
+add_test(NAME ringfuse_tests COMMAND ringfuse_tests)

@@ -1,0 +1,162 @@
+// Programs that end only if the right thread does the work. A fault here shows as a hang.
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <atomic>
+#include <barrier>
+#include <optional>
+#include <random>
+#include <thread>
+
+#include "core/text.h"
+#include "support/job.h"
+
+namespace ringfuse::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+// An asynchronous sum of ones.
+class Ones {
+ public:
+  Ones(Communicator& communicator, const std::string& name)
+      : ranks_(communicator.size()),
+        handle_(communicator.allreduce_async(view(value_), view(value_),
+                                             {.name = name, .op = ReduceOp::kSum})) {}
+
+  [[nodiscard]] bool poll() const { return handle_.poll(); }
+  void check() const {
+    handle_.wait();
+    EXPECT_EQ(value_[0], ranks_);
+  }
+
+ private:
+  int ranks_;
+  std::vector<int> value_{1};
+  Handle handle_;
+};
+
+class Progress : public testing::TestWithParam<Job> {
+ protected:
+  static int ranks() { return int(GetParam().hosts.size()); }
+};
+
+TEST_P(Progress, ARankMaySubmitAndThenBlockElsewhere) {
+  std::barrier elsewhere(ranks());
+  GetParam().run([&](Communicator& communicator) {
+    for (int waiter = 0; waiter < ranks(); ++waiter) {
+      for (const bool waiter_comes_first : {true, false}) {
+        if ((communicator.rank() == waiter) != waiter_comes_first) std::this_thread::sleep_for(5ms);
+        const Ones sum(communicator, "x");
+        if (communicator.rank() == waiter) sum.check();
+        elsewhere.arrive_and_wait();
+        sum.check();
+      }
+    }
+  });
+}
+
+TEST_P(Progress, ALateSubmissionOfAnAnnouncedNameIsNoticed) {
+  std::barrier elsewhere(ranks());
+  GetParam().run([&](Communicator& communicator) {
+    std::optional<Ones> sum;
+    if (communicator.rank() != 1) sum.emplace(communicator, "x");
+    communicator.barrier();  // It must pass although "x" is pending, and it announces "x".
+    EXPECT_TRUE(!sum || !sum->poll());
+    elsewhere.arrive_and_wait();
+    if (!sum) sum.emplace(communicator, "x");
+    if (communicator.rank() == 0) sum->check();
+    elsewhere.arrive_and_wait();
+    sum->check();
+  });
+}
+
+TEST_P(Progress, PollingAloneFinishesAnOperation) {
+  GetParam().run([](Communicator& communicator) {
+    const Ones sum(communicator, "x");
+    while (!sum.poll()) {
+    }
+    sum.check();
+  });
+}
+
+TEST_P(Progress, ThreadsOfOneRankMayBlockInAnyOrder) {
+  GetParam().run([](Communicator& communicator) {
+    std::vector<std::jthread> threads;
+    for (int thread = 0; thread < 4; ++thread) {
+      threads.emplace_back([&, thread] {
+        for (int step = 0; step < 20; ++step) {
+          EXPECT_EQ(sum_of(communicator, thread + step, cat("thread ", thread)),
+                    (thread + step) * communicator.size());
+        }
+      });
+    }
+  });
+}
+
+TEST_P(Progress, RandomMixesOfWaitingPollingAndSleepingEnd) {
+  std::barrier elsewhere(ranks());
+  GetParam().run([&](Communicator& communicator) {
+    std::mt19937 random(communicator.rank());
+    std::array<int, 4> order{0, 1, 2, 3};
+    for (int repeat = 0; repeat < 60; ++repeat) {
+      std::shuffle(order.begin(), order.end(), random);
+      std::vector<Ones> sums;
+      for (const int name : order) {
+        sums.emplace_back(communicator, cat(name));
+        if (random() % 4 == 0) std::ignore = sums[random() % sums.size()].poll();
+        if (random() % 4 == 0) std::this_thread::sleep_for(random() % 600 * 1us);
+      }
+      if (random() % 2 == 0) sums[random() % sums.size()].check();
+      elsewhere.arrive_and_wait();
+      for (const Ones& sum : sums) sum.check();
+    }
+  });
+}
+
+TEST_P(Progress, ABarrierHoldsEveryRankUntilTheLastComes) {
+  std::atomic<int> arrived{0};
+  GetParam().run([&](Communicator& communicator) {
+    std::this_thread::sleep_for(communicator.rank() * 3ms);
+    ++arrived;
+    communicator.barrier();
+    EXPECT_EQ(arrived, ranks());
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(, Progress, testing::ValuesIn(every_route()),
+                         testing::PrintToStringParamName());
+
+TEST(Names, StayInUseUntilAWaitOrPollReturns) {
+  std::barrier elsewhere(2);
+  one_host(2).run([&](Communicator& communicator) {
+    const Ones first(communicator, "x");
+    if (communicator.rank() == 0) first.check();
+    elsewhere.arrive_and_wait();
+    if (communicator.rank() == 1) {
+      EXPECT_THAT(message_of<std::invalid_argument>([&] { Ones(communicator, "x").check(); }),
+                  testing::HasSubstr("allreduce.x has the same name as another tensor"));
+      first.check();
+    }
+    Ones(communicator, "x").check();
+  });
+}
+
+TEST(Owners, AreHeldUntilCompletionAndNoLonger) {
+  one_host(2).run([](Communicator& communicator) {
+    TensorView tensor = TensorView::allocate(DType::kInt8, {0});
+    const std::weak_ptr<void> memory = tensor.owner;
+    if (communicator.rank() == 1) communicator.barrier();
+    const Handle handle = communicator.allreduce_async(tensor, tensor);
+    tensor = {};
+    if (communicator.rank() == 0) {
+      EXPECT_FALSE(memory.expired());
+      communicator.barrier();
+    }
+    handle.wait();
+    EXPECT_TRUE(memory.expired());
+  });
+}
+
+}  // namespace
+}  // namespace ringfuse::test

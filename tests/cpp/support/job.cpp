@@ -1,0 +1,65 @@
+#include "support/job.h"
+
+#include <gtest/gtest.h>
+
+#include <barrier>
+#include <thread>
+
+#include "engine/communicator_factory.h"
+#include "transport/in_process.h"
+
+namespace ringfuse::test {
+
+void Job::run(const std::function<void(Communicator&)>& body) const {
+  const int size = int(hosts.size());
+  std::vector<std::unique_ptr<Transport>> transports = make_in_process_transports(size);
+  std::vector<std::shared_ptr<Segment>> segments(size);
+  std::barrier connected(size);
+  std::vector<std::jthread> threads;
+  for (int rank = 0; rank < size; ++rank) {
+    threads.emplace_back([&, rank] {
+      Settings own = settings;
+      own.host_id = hosts.substr(rank, 1);
+      Fabric fabric = connect_ranks(std::move(transports[rank]), own);
+      // ThreadSanitizer knows memory by its address, so a host's ranks must use one mapping.
+      segments[rank] = fabric.segment;
+      connected.arrive_and_wait();
+      fabric.segment = segments[fabric.topology.local().ranks[0]];
+      if (before_start) before_start(fabric);
+      try {
+        Communicator communicator =
+            CommunicatorFactory::make(std::move(fabric), own, rank == 0 ? interrupter : nullptr);
+        body(communicator);
+      } catch (const std::exception& error) {
+        ADD_FAILURE() << "rank " << rank << " threw: " << error.what();
+      }
+    });
+  }
+}
+
+Job one_host(int ranks) { return {std::string(ranks, 'a')}; }
+
+Job host_each(int ranks) {
+  Job job;
+  for (int rank = 0; rank < ranks; ++rank) job.hosts += char('0' + rank);
+  return job;
+}
+
+Job forced_ring(int ranks) { return {std::string(ranks, 'a'), {.force_ring = true}}; }
+
+std::vector<Job> every_route() { return {one_host(3), host_each(3), {"aabbb"}, forced_ring(3)}; }
+
+std::string name_of(const Job& job) {
+  const std::string ranks = std::to_string(job.hosts.size());
+  if (job.settings.force_ring) return "ring_of_" + ranks;
+  if (job.hosts[0] == '0') return "hosts_" + ranks;
+  return job.hosts == one_host(int(job.hosts.size())).hosts ? "one_host_" + ranks : job.hosts;
+}
+
+int sum_of(Communicator& communicator, int value, const std::string& name) {
+  const TensorView tensor = TensorView::of(&value, 1);
+  communicator.allreduce(tensor, tensor, {.name = name, .op = ReduceOp::kSum});
+  return value;
+}
+
+}  // namespace ringfuse::test

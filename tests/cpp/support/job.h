@@ -1,0 +1,55 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "core/settings.h"
+#include "engine/fabric.h"
+#include "ringfuse/ringfuse.h"
+
+namespace ringfuse::test {
+
+// A job whose ranks are threads, with the real handshake, sockets and shared memory.
+struct Job {
+  std::string hosts;  // A letter a rank: "aab" is two ranks on one host and one on another.
+  Settings settings{};
+  std::shared_ptr<Interrupter> interrupter{};           // Rank 0's.
+  std::function<void(Fabric&)> before_start = nullptr;  // On each rank.
+
+  // Each rank shuts down when its body returns.
+  void run(const std::function<void(Communicator&)>& body) const;
+};
+
+Job one_host(int ranks);
+Job host_each(int ranks);
+Job forced_ring(int ranks);
+
+// One of each way that bytes can travel.
+std::vector<Job> every_route();
+
+std::string name_of(const Job& job);
+inline std::ostream& operator<<(std::ostream& out, const Job& job) { return out << name_of(job); }
+
+template <class T>
+TensorView view(std::vector<T>& values) {
+  return TensorView::of(values.data(), values.size());
+}
+
+// The sum of one value from each rank.
+int sum_of(Communicator& communicator, int value, const std::string& name = "");
+
+// The message of the `Exception` that `call` throws.
+template <class Exception>
+std::string message_of(const std::function<void()>& call) {
+  try {
+    call();
+  } catch (const Exception& error) {
+    return error.what();
+  }
+  return "nothing was thrown";
+}
+
+}  // namespace ringfuse::test
