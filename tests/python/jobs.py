@@ -1,0 +1,146 @@
+"""Real `mpirun` jobs for tests. One job runs many functions, since starting one takes a second."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import traceback
+from multiprocessing.connection import Client, Connection
+from pathlib import Path
+
+import cloudpickle
+
+HERE = Path(__file__).parent
+ROOT = HERE.parent.parent
+RINGFUSE = str(Path(sys.executable).with_name("ringfuse"))
+TIMEOUT = 120
+DIED = "the rank died"
+
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+ON_LOOPBACK = ["--mca", "btl_tcp_if_include", "lo", "--mca", "oob_tcp_if_include", "lo"]
+
+
+def environment(**variables):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HOROVOD_", "RINGFUSE_"))}
+    return {**inherited, "OMP_NUM_THREADS": "1", **variables}
+
+
+def run(*command, ranks=None, timeout=TIMEOUT, cwd=None, **variables):
+    """Runs a command to its end, under `mpirun` if `ranks` is given."""
+    launcher = [] if ranks is None else [*MPIRUN, *ON_LOOPBACK, "-np", ranks]
+    arguments = [str(argument) for argument in (*launcher, *command)]
+    with subprocess.Popen(
+        arguments,
+        env=environment(**variables),
+        cwd=cwd,
+        text=True,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    ) as process:
+        try:
+            stdout, stderr = process.communicate(timeout=timeout)
+        finally:
+            process.terminate()  # Unlike a kill, this lets mpirun end its ranks.
+    return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
+
+def succeed(*command, **options):
+    finished = run(*command, **options)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return finished.stdout
+
+
+class Job:
+    """Ranks that run the functions that they are sent.
+
+    `hosts` has a letter a rank: ranks with different letters share no memory, and talk over MPI.
+    """
+
+    def __init__(self, hosts, init=True, launcher=(*MPIRUN, *ON_LOOPBACK), **variables):
+        self.size = len(hosts)
+        self._directory = tempfile.TemporaryDirectory(prefix="ringfuse-")
+        address = f"{self._directory.name}/socket"
+        command = [*launcher, "-np", str(self.size), sys.executable, __file__, address, hosts]
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(address)
+            listener.listen(self.size)
+            listener.settimeout(TIMEOUT)
+            self.process = subprocess.Popen(
+                command, env=environment(**variables), stdin=subprocess.DEVNULL
+            )
+            callers = [Connection(listener.accept()[0].detach()) for _ in hosts]
+        introduced = sorted((caller.recv(), caller) for caller in callers)
+        self.pids = [pid for (_, pid), _ in introduced]
+        self._ranks = [caller for _, caller in introduced]
+        if init:
+            self.run(lambda rank: __import__("ringfuse").init())
+
+    def start(self, function, ranks=None):
+        for rank in range(self.size) if ranks is None else ranks:
+            self._ranks[rank].send_bytes(cloudpickle.dumps(function))
+
+    def results(self, ranks=None):
+        """What `function(rank)` returned on each rank, or DIED."""
+        replies = [self._reply(rank) for rank in (range(self.size) if ranks is None else ranks)]
+        failures = [value for succeeded, value in replies if not succeeded]
+        assert not failures, failures[0]
+        return [value for _, value in replies]
+
+    def run(self, function, ranks=None):
+        self.start(function, ranks)
+        return self.results(ranks)
+
+    def _reply(self, rank):
+        if not self._ranks[rank].poll(TIMEOUT):
+            self.process.terminate()
+            return False, f"rank {rank} hangs"
+        try:
+            return cloudpickle.loads(self._ranks[rank].recv_bytes())
+        except (EOFError, ConnectionResetError):
+            return True, DIED
+
+    def close(self):
+        """Lets the ranks reach the end of their program, and returns the job's exit status."""
+        for rank in self._ranks:
+            rank.close()
+        try:
+            return self.process.wait(TIMEOUT)
+        finally:
+            self.process.terminate()
+            self._directory.cleanup()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        if kind is not None:
+            self.process.terminate()
+        self.close()
+
+
+def serve(address, hosts):
+    rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
+    os.environ["RINGFUSE_HOST_ID"] = hosts[rank]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell ignores it.
+    test = Client(address, "AF_UNIX")
+    test.send((rank, os.getpid()))
+    while True:
+        try:
+            function = cloudpickle.loads(test.recv_bytes())
+        except EOFError:
+            return
+        try:
+            reply = True, function(rank)
+        except SystemExit:
+            test.close()
+            raise
+        except BaseException:
+            reply = False, f"on rank {rank}: {traceback.format_exc()}"
+        test.send_bytes(cloudpickle.dumps(reply))
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])

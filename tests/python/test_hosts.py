@@ -1,0 +1,77 @@
+"""Jobs across network namespaces, which are separate hosts to MPI and to Ringfuse."""
+
+import json
+import os
+import time
+
+import numpy as np
+import pytest
+
+import ringfuse as rf
+from jobs import MPIRUN, ROOT, Job, run, succeed
+
+TESTHOSTS = str(ROOT / "tools" / "testhosts")
+NAME = {"TESTHOSTS": f"ringfuse{os.getpid()}"}
+
+
+@pytest.fixture(scope="module")
+def launch():
+    if os.geteuid() != 0 or run("unshare", "--net", "--mount", "true").returncode != 0:
+        assert not os.environ.get("CI"), "CI must be able to make network namespaces"
+        pytest.skip("network namespaces need root, with CAP_SYS_ADMIN")
+
+    def start(ranks_on_hosts, *options, **variables):
+        slots = ",".join(f"host{i + 1}:{ranks}" for i, ranks in enumerate(ranks_on_hosts))
+        agent = ["--mca", "plm_rsh_agent", TESTHOSTS]
+        launcher = [TESTHOSTS, "host1", *MPIRUN, *agent, "-H", slots, *options]
+        return Job("a" * sum(ranks_on_hosts), launcher=launcher, **NAME, **variables)
+
+    try:
+        succeed(TESTHOSTS, "up", 3, **NAME)
+        yield start
+    finally:
+        succeed(TESTHOSTS, "down", **NAME)
+
+
+def sums_exactly(rank):
+    for count in (1, 1000, 3_000_001):
+        everyone = [np.random.default_rng(r).integers(-99, 99, count) for r in range(rf.size())]
+        for dtype in ("f4", "f2", "i8"):
+            assert (rf.allreduce(everyone[rank].astype(dtype), op=rf.Sum) == sum(everyone)).all()
+        assert (rf.broadcast(everyone[rank], rf.size() - 1) == everyone[-1]).all()
+    gathered = rf.allgather(np.full(50_000 * rank, rank))
+    assert np.bincount(gathered).tolist() == [50_000 * r for r in range(rf.size())]
+    return rf.local_size()
+
+
+@pytest.mark.parametrize(
+    ("ranks_on_hosts", "algorithms"),
+    [
+        ((2, 3), {"shm+ring", "shm+recursive_doubling", "shm+direct"}),
+        ((1, 1, 1), {"ring", "recursive_doubling", "direct"}),
+    ],
+)
+def test_results_are_exact(launch, tmp_path, ranks_on_hosts, algorithms):
+    trace = tmp_path / "trace.json"
+    with launch(ranks_on_hosts, HOROVOD_TIMELINE=str(trace)) as job:
+        assert job.run(sums_exactly) == [n for n in ranks_on_hosts for _ in range(n)]
+        assert job.close() == 0
+    transfers = [e for e in json.loads(trace.read_text()) if e["name"] == "MPI_ALLREDUCE"]
+    assert {event["args"]["algorithm"] for event in transfers} == algorithms
+    assert {event["pid"] for event in transfers} == set(range(job.size))
+
+
+@pytest.mark.full
+def test_a_host_that_falls_silent_is_an_error(launch):
+    def case(_):
+        time.sleep(1)
+        with pytest.raises(rf.ShutdownError, match="lost the connection"):
+            rf.barrier()
+
+    with launch((1, 1)) as job:
+        job.start(case)
+        succeed(TESTHOSTS, "cut", "host2", **NAME)
+        try:
+            assert job.results() == [None, None]
+        finally:
+            succeed(TESTHOSTS, "mend", "host2", **NAME)
