@@ -30,7 +30,7 @@ test-cpp-%: $(VENV)/has-test
 	  -DRINGFUSE_WITH_MPI=OFF -DRINGFUSE_WITH_ONEDNN=OFF \
 	  -DRINGFUSE_SANITIZE=$(subst address,address$(comma)undefined,$*)
 	$(VENV)/bin/cmake --build build/$* --target ringfuse_tests
-	$(shell setarch -R true 2>/dev/null && echo setarch -R) build/$*/tests/cpp/ringfuse_tests --gtest_brief=1
+	timeout 1200 $(shell setarch -R true 2>/dev/null && echo setarch -R) build/$*/tests/cpp/ringfuse_tests --gtest_brief=1
 comma := ,
 
 test-python: build $(VENV)/has-test

@@ -81,7 +81,9 @@ def main() -> None:
         torch.distributed.init_process_group("gloo", store, rank=rank, world_size=size)
         rates = race(
             {
-                "ringfuse": lambda x, y: model.train_step(x, y, BATCH_SIZE, LEARNING_RATE)[0] * size,
+                "ringfuse": lambda x, y: (
+                    model.train_step(x, y, BATCH_SIZE, LEARNING_RATE)[0] * size
+                ),
                 "torch, contiguous": torch_step(weights, torch.contiguous_format),
                 "torch, channels_last": torch_step(weights, torch.channels_last),
             }

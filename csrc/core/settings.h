@@ -8,7 +8,7 @@
 
 namespace ringfuse {
 
-// docs/settings.md describes these.
+// docs/running.md describes these.
 struct Settings {
   std::uint64_t fusion_threshold = std::uint64_t{128} << 20;
   bool force_ring = false;

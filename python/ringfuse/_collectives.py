@@ -85,7 +85,9 @@ def allreduce(
     """
     op = resolve_op(op, average)
     tensor, context = compression.compress(as_array(tensor))
-    reduced = _allreduce(tensor, _NEW, _BLOCKING, name, op, prescale_factor, postscale_factor, process_set)
+    reduced = _allreduce(
+        tensor, _NEW, _BLOCKING, name, op, prescale_factor, postscale_factor, process_set
+    )
     return compression.decompress(reduced, context)
 
 
@@ -100,7 +102,9 @@ def allreduce_(
 ) -> Tensor:
     """`allreduce` in place. Returns `tensor`."""
     op = resolve_op(op, average)
-    _allreduce(tensor, _IN_PLACE, _BLOCKING, name, op, prescale_factor, postscale_factor, process_set)
+    _allreduce(
+        tensor, _IN_PLACE, _BLOCKING, name, op, prescale_factor, postscale_factor, process_set
+    )
     return tensor
 
 
@@ -115,7 +119,9 @@ def allreduce_async(
 ) -> int:
     """Starts an `allreduce`."""
     op = resolve_op(op, average)
-    handle: int = _allreduce(as_array(tensor), _NEW, _ASYNC, name, op, prescale_factor, postscale_factor, process_set)
+    handle: int = _allreduce(
+        as_array(tensor), _NEW, _ASYNC, name, op, prescale_factor, postscale_factor, process_set
+    )
     return handle
 
 
@@ -130,7 +136,9 @@ def allreduce_async_(
 ) -> int:
     """Starts an `allreduce` in place."""
     op = resolve_op(op, average)
-    handle: int = _allreduce(tensor, _IN_PLACE, _ASYNC, name, op, prescale_factor, postscale_factor, process_set)
+    handle: int = _allreduce(
+        tensor, _IN_PLACE, _ASYNC, name, op, prescale_factor, postscale_factor, process_set
+    )
     return handle
 
 
@@ -148,7 +156,9 @@ def grouped_allreduce(
     op = resolve_op(op, average)
     packed = [compression.compress(as_array(tensor)) for tensor in tensors]
     arrays = [array for array, _ in packed]
-    reduced = _grouped_allreduce(arrays, _NEW, _BLOCKING, name, op, prescale_factor, postscale_factor, process_set)
+    reduced = _grouped_allreduce(
+        arrays, _NEW, _BLOCKING, name, op, prescale_factor, postscale_factor, process_set
+    )
     return [compression.decompress(array, context) for array, (_, context) in zip(reduced, packed)]
 
 
@@ -164,7 +174,9 @@ def grouped_allreduce_(
     """`grouped_allreduce` in place. Returns the tensors."""
     op = resolve_op(op, average)
     arrays = list(tensors)
-    _grouped_allreduce(arrays, _IN_PLACE, _BLOCKING, name, op, prescale_factor, postscale_factor, process_set)
+    _grouped_allreduce(
+        arrays, _IN_PLACE, _BLOCKING, name, op, prescale_factor, postscale_factor, process_set
+    )
     return tuple(arrays)
 
 
@@ -180,7 +192,9 @@ def grouped_allreduce_async(
     """Starts a `grouped_allreduce`, whose output is a tuple."""
     op = resolve_op(op, average)
     arrays = list(map(as_array, tensors))
-    handle: int = _grouped_allreduce(arrays, _NEW, _ASYNC, name, op, prescale_factor, postscale_factor, process_set)
+    handle: int = _grouped_allreduce(
+        arrays, _NEW, _ASYNC, name, op, prescale_factor, postscale_factor, process_set
+    )
     return handle
 
 
@@ -195,40 +209,66 @@ def grouped_allreduce_async_(
 ) -> int:
     """Starts a `grouped_allreduce` in place."""
     op = resolve_op(op, average)
-    handle: int = _grouped_allreduce(list(tensors), _IN_PLACE, _ASYNC, name, op, prescale_factor, postscale_factor, process_set)
+    handle: int = _grouped_allreduce(
+        list(tensors), _IN_PLACE, _ASYNC, name, op, prescale_factor, postscale_factor, process_set
+    )
     return handle
 
 
-def broadcast(tensor: Any, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set) -> Any:
+def broadcast(
+    tensor: Any,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
     """Returns a copy of the root's tensor. All ranks pass the same shape and dtype."""
     return _broadcast(as_array(tensor), _NEW, _BLOCKING, root_rank, name, process_set)
 
 
-def broadcast_(tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set) -> Tensor:
+def broadcast_(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
     """`broadcast` in place. Returns `tensor`."""
     _broadcast(tensor, _IN_PLACE, _BLOCKING, root_rank, name, process_set)
     return tensor
 
 
-def broadcast_async(tensor: Any, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set) -> int:
+def broadcast_async(
+    tensor: Any,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> int:
     """Starts a `broadcast`."""
     handle: int = _broadcast(as_array(tensor), _NEW, _ASYNC, root_rank, name, process_set)
     return handle
 
 
-def broadcast_async_(tensor: Any, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set) -> int:
+def broadcast_async_(
+    tensor: Any,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> int:
     """Starts a `broadcast` in place."""
     handle: int = _broadcast(tensor, _IN_PLACE, _ASYNC, root_rank, name, process_set)
     return handle
 
 
-def allgather(tensor: Any, name: str | None = None, process_set: ProcessSet = global_process_set) -> Any:
+def allgather(
+    tensor: Any, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Any:
     """Joins all ranks' tensors along their first dimension, whose length may differ."""
     tensor = as_array(tensor)
     return output_for(tensor, communicator_of(process_set).allgather(tensor, encode_name(name)))
 
 
-def allgather_async(tensor: Any, name: str | None = None, process_set: ProcessSet = global_process_set) -> int:
+def allgather_async(
+    tensor: Any, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> int:
     """Starts an `allgather`."""
     tensor = as_array(tensor)
     started = communicator_of(process_set).allgather_async(tensor, encode_name(name))

@@ -63,7 +63,9 @@ def test_gradients_match_with_other_kernels_and_threads():
 
 
 def test_training_steps_match_pytorchs_sgd(pair, fashion):
-    batches = [(fashion.train_images[i : i + 7], fashion.train_labels[i : i + 7]) for i in (0, 7, 14)]
+    batches = [
+        (fashion.train_images[i : i + 7], fashion.train_labels[i : i + 7]) for i in (0, 7, 14)
+    ]
 
     def case(rank):
         model = cnn.Model(4)

@@ -162,7 +162,10 @@ def test_objects(job):
         assert rf.allgather_object("x" * rank, "texts") == ["x" * r for r in range(rf.size())]
 
         awkward = threading.Lock() if rank == last else None
-        for call in (lambda: rf.broadcast_object(awkward, last), lambda: rf.allgather_object(awkward)):
+        for call in (
+            lambda: rf.broadcast_object(awkward, last),
+            lambda: rf.allgather_object(awkward),
+        ):
             with pytest.raises(TypeError if rank == last else rf.RingfuseError, match="pickle"):
                 call()
 

@@ -14,7 +14,9 @@ DATA = cnn.synthetic_dataset(5, 3)
 
 
 def idx(array):
-    return struct.pack(f">3sB{array.ndim}I", b"\0\0\x08", array.ndim, *array.shape) + array.tobytes()
+    return (
+        struct.pack(f">3sB{array.ndim}I", b"\0\0\x08", array.ndim, *array.shape) + array.tobytes()
+    )
 
 
 def write_dataset(directory, rename=str, encode=bytes):

@@ -14,7 +14,9 @@ BUILD_SECONDS = 1800
 
 def test_a_cpp_program_finds_the_package_and_runs(tmp_path):
     package = succeed(RINGFUSE, "cmake-dir").strip()
-    succeed("cmake", "-S", ROOT / "examples/cpp", "-B", tmp_path, "-GNinja", f"-Dringfuse_DIR={package}")
+    succeed(
+        "cmake", "-S", ROOT / "examples/cpp", "-B", tmp_path, "-GNinja", f"-Dringfuse_DIR={package}"
+    )
     succeed("cmake", "--build", tmp_path)
     assert succeed(tmp_path / "average", ranks=4) == "the average is 1.5\n"
 

@@ -166,7 +166,9 @@ def test_a_timeline_saved_by_an_editor_reads_the_same(trace, tmp_path):
 
 @pytest.mark.parametrize("command", ["summary", "merge"])
 def test_other_files_are_refused_and_left_alone(trace, tmp_path, command):
-    newer = trace.read_text().replace('"ringfuse_timeline_version":1', '"ringfuse_timeline_version":2')
+    newer = trace.read_text().replace(
+        '"ringfuse_timeline_version":1', '"ringfuse_timeline_version":2'
+    )
     for text, cause in [("", "not a Ringfuse"), ("[1]", "not a Ringfuse"), (newer, "format 2")]:
         path = tmp_path / "other.json"
         path.write_text(text)

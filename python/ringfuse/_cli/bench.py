@@ -81,14 +81,24 @@ def _heading(ranks: int, mpi: str) -> str:
         [
             f"# Ringfuse on {ranks} ranks, beside {mpi}",
             f"#{'':35}{'out-of-place':^51}{'in-place':^51}",
-            line("      size     count  type redop root", "time", "algbw", "busbw", "#wrong", "MPI", "speedup"),
+            line(
+                "      size     count  type redop root",
+                "time",
+                "algbw",
+                "busbw",
+                "#wrong",
+                "MPI",
+                "speedup",
+            ),
             line("       (B)", "(us)", "(GB/s)", "(GB/s)", "", "(us)", ""),
         ]
     )
 
 
 def _line(row: dict[str, Any]) -> str:
-    cells = " {time_us:10.2f} {algbw:6.2f} {busbw:6.2f} {wrong:6} {mpi_time_us:10.2f} {speedup:6.2f}x"
+    cells = (
+        " {time_us:10.2f} {algbw:6.2f} {busbw:6.2f} {wrong:6} {mpi_time_us:10.2f} {speedup:6.2f}x"
+    )
     return f"{row['size']:11} {row['count']:9} float   sum   -1" + "".join(
         cells.format(**row[place]) for place in _PLACES
     )

@@ -34,7 +34,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _progress_bar() -> Iterator[Callable[[int, int, float], None]]:
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
     # Redrawn from the loop itself: a refresh thread would compete with it.
-    with Progress(*columns, TimeRemainingColumn(elapsed_when_finished=True), auto_refresh=False) as bar:
+    with Progress(
+        *columns, TimeRemainingColumn(elapsed_when_finished=True), auto_refresh=False
+    ) as bar:
         task, losses, drawn = bar.add_task("steps", total=None), [], time.monotonic()
 
         def on_step(done: int, steps: int, loss: float) -> None:

@@ -73,7 +73,9 @@ def _add(summary: RankSummary, event: Event, args: Event) -> None:
         total.add(event["dur"], args["bytes"], len(args["tensors"]))
     elif event["cat"] == "operation":
         kind, unnamed, _ = args["name"].partition(".noname.")
-        summary.operations[f"{kind} (unnamed)" if unnamed else kind].add(event["dur"], args["bytes"])
+        summary.operations[f"{kind} (unnamed)" if unnamed else kind].add(
+            event["dur"], args["bytes"]
+        )
     elif event["name"] == "ERROR":
         summary.errors.append(args["message"])
     elif event["name"] == "TIMELINE_CUT":
