@@ -9,7 +9,7 @@ set(JSON_SystemInclude ON CACHE BOOL "")
 set(INSTALL_GTEST OFF CACHE BOOL "")
 FetchContent_Declare(hwy
   GIT_REPOSITORY https://github.com/google/highway.git GIT_TAG 1.2.0 GIT_SHALLOW ON
-  FIND_PACKAGE_ARGS CONFIG)
+  FIND_PACKAGE_ARGS 1.0.3 CONFIG)
 FetchContent_Declare(nlohmann_json
   GIT_REPOSITORY https://github.com/nlohmann/json.git GIT_TAG v3.11.3 GIT_SHALLOW ON
   FIND_PACKAGE_ARGS 3.9 CONFIG)

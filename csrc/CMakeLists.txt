@@ -62,7 +62,7 @@ target_include_directories(ringfuse PUBLIC
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 
 if(MPI_CXX_FOUND)
-  add_library(ringfuse_mpi MODULE transport/mpi_module.cpp)
+  add_library(ringfuse_mpi MODULE transport/mpi_module.cpp transport/mpi_process.cpp)
   target_include_directories(ringfuse_mpi PRIVATE . include)
   target_link_libraries(ringfuse_mpi PRIVATE MPI::MPI_CXX)
 endif()

@@ -118,6 +118,10 @@ std::optional<DType> find_dtype(TypeCode code, std::size_t bits) {
 }
 
 TensorView import_dlpack(py::handle array, bool writable) {
+  // PyTorch exports a lazily negated view without its sign.
+  if (py::hasattr(array, "is_neg") && array.attr("is_neg")().cast<bool>()) {
+    throw py::value_error("the tensor is a negated view; call resolve_neg() on it first");
+  }
   // The capsule is left unclaimed, so that dropping it runs the producer's deleter.
   py::object capsule = request_capsule(array);
   const DlTensor& tensor = unwrap(capsule, writable);

@@ -1,6 +1,7 @@
 #include "ringfuse/communicator.h"
 
 #include <cstdlib>
+#include <mutex>
 
 #include "engine/communicator_factory.h"
 #include "engine/engine.h"
@@ -18,6 +19,21 @@ OperationPtr run(Engine& engine, OperationPtr operation) {
   engine.submit_and_wait(operation);
   throw_if_failed(*operation);
   return operation;
+}
+
+// Comes before work on the timeline's own channel, which keeps no rounds going and takes no
+// signals.
+void gather_for_timeline(Engine& engine, const char* call) {
+  const OperationPtr barrier = make_barrier(call);
+  engine.submit(barrier);
+  try {
+    engine.wait(*barrier);
+  } catch (...) {
+    // The barrier would pass in the background, and leave the peers waiting for the rest.
+    engine.fail(std::string("it was interrupted in ") + call);
+    throw;
+  }
+  throw_if_failed(*barrier);
 }
 
 }  // namespace
@@ -53,6 +69,7 @@ struct Communicator::State {
   std::shared_ptr<TimelineObserver> observer = std::make_shared<TimelineObserver>();
   std::shared_ptr<Engine> engine;
   TimelineSession timeline;
+  std::mutex shutdown_mutex;
 };
 
 Communicator CommunicatorFactory::make(Fabric fabric, const Settings& settings,
@@ -136,13 +153,13 @@ Handle Communicator::barrier_async() { return start(make_barrier()); }
 
 void Communicator::start_timeline(const std::string& path, bool mark_cycles) {
   if (path.empty()) throw std::invalid_argument("the timeline's path is empty");
-  run(*state_->engine, make_barrier("start_timeline"));
+  gather_for_timeline(*state_->engine, "start_timeline");
   state_->timeline.start(path, mark_cycles);
 }
 
 void Communicator::stop_timeline() {
   if (!state_->observer->recording()) return;
-  run(*state_->engine, make_barrier("stop_timeline"));
+  gather_for_timeline(*state_->engine, "stop_timeline");
   state_->timeline.stop();
 }
 
@@ -156,6 +173,7 @@ void Communicator::end_span() {
 
 void Communicator::shutdown() {
   if (state_->engine->in_forked_child()) return;
+  const std::lock_guard lock(state_->shutdown_mutex);
   state_->engine->leave();
   state_->timeline.stop_or_warn();
   state_->engine->disconnect();

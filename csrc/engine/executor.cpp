@@ -41,7 +41,7 @@ bool Executor::pack_into_header(std::vector<OperationPtr>& operations, const Rou
   if (context_.topology.host_count() > 1 || context_.topology.size() == 1) return false;
   std::size_t bytes = 0;
   for (const OperationPtr& operation : operations) {
-    if (!operation->is_allreduce() || operation->inputs.empty()) return false;
+    if (!operation->is_allreduce() || operation->inputs.empty() || operation->error) return false;
     for (const TensorView& input : operation->inputs) bytes += input.bytes();
     if (bytes > kHeaderPayloadBytes) return false;
   }
@@ -86,14 +86,8 @@ void Executor::allocate_gathered(std::span<const OperationPtr> operations) {
   std::vector<std::int64_t> own_rows;
   for (const OperationPtr& operation : operations) {
     if (operation->kind != Kind::kAllgather || operation->error) continue;
-    const auto& shape = operation->inputs[0].shape;
-    if (shape.empty()) {
-      operation->error = std::make_exception_ptr(
-          Error(operation->label() + ": cannot gather a rank-zero tensor; give it a dimension"));
-      continue;
-    }
     gathers.push_back(operation.get());
-    own_rows.push_back(shape[0]);
+    own_rows.push_back(operation->inputs[0].shape[0]);
   }
   if (gathers.empty()) return;
 

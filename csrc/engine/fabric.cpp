@@ -188,6 +188,18 @@ class Handshake {
   Links links_;
 };
 
+void shake_hands(Fabric& fabric, const Settings& settings) {
+  Handshake handshake(*fabric.transport, settings);
+  const Topology hosts = handshake.find_hosts();
+  if (!settings.force_ring) fabric.segment = handshake.share_segment(hosts.local());
+  if (fabric.segment) fabric.topology = hosts;
+  handshake.link_hosts(hosts.leaders());
+  fabric.links = handshake.take_links();
+  fabric.local_rank = hosts.local().index;
+  fabric.local_size = hosts.local().size();
+  fabric.host_cores = handshake.cores_of(hosts.local());
+}
+
 }  // namespace
 
 Fabric connect_ranks(std::unique_ptr<Transport> transport, const Settings& settings) {
@@ -196,16 +208,11 @@ Fabric connect_ranks(std::unique_ptr<Transport> transport, const Settings& setti
   std::iota(themselves.begin(), themselves.end(), 0);
   Fabric fabric{std::move(transport), Topology(rank, themselves), nullptr, {}, 0, 1, 1};
 
-  if (themselves.size() > 1) {
-    Handshake handshake(*fabric.transport, settings);
-    const Topology hosts = handshake.find_hosts();
-    if (!settings.force_ring) fabric.segment = handshake.share_segment(hosts.local());
-    if (fabric.segment) fabric.topology = hosts;
-    handshake.link_hosts(hosts.leaders());
-    fabric.links = handshake.take_links();
-    fabric.local_rank = hosts.local().index;
-    fabric.local_size = hosts.local().size();
-    fabric.host_cores = handshake.cores_of(hosts.local());
+  try {
+    if (themselves.size() > 1) shake_hands(fabric, settings);
+  } catch (const Error&) {
+    fabric.transport->note_failure();  // The peers may still be waiting for this rank.
+    throw;
   }
   if (!fabric.segment) {
     fabric.segment = std::make_shared<Segment>(FileDescriptor(), HostGroup::segment_bytes(1));

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <stdexcept>
+#include <unordered_map>
 
 #include "core/dtype.h"
 #include "core/hash.h"
@@ -15,10 +16,21 @@ namespace ringfuse {
 namespace {
 
 template <class... Parts>
-[[noreturn]] void reject(const Operation& operation, const Parts&... parts) {
+std::string complaint(const Operation& operation, const Parts&... parts) {
   const std::string& name = operation.options.name;
-  throw std::invalid_argument(
-      cat(name_of(operation.kind), name.empty() ? "" : ".", name, ": ", parts...));
+  return cat(name_of(operation.kind), name.empty() ? "" : ".", name, ": ", parts...);
+}
+
+template <class... Parts>
+[[noreturn]] void reject(const Operation& operation, const Parts&... parts) {
+  throw std::invalid_argument(complaint(operation, parts...));
+}
+
+// For a fault in what the ranks must agree on. The operation still goes through agreement: if only
+// some ranks have the fault, all get a mismatch, and none goes on to pair with the wrong operation.
+template <class Exception = std::invalid_argument, class... Parts>
+void doom(Operation& operation, const Parts&... parts) {
+  operation.error = std::make_exception_ptr(Exception(complaint(operation, parts...)));
 }
 
 void check_view(const Operation& operation, const TensorView& view) {
@@ -52,20 +64,33 @@ void check_inputs_and_outputs(const Operation& operation) {
   }
 }
 
-void check_reduction(const Operation& operation) {
+// Slices stream through one after another, so the second copy would read the first one's result.
+void check_outputs_differ(const Operation& operation) {
+  if (operation.outputs.size() < 2) return;
+  std::unordered_map<void*, std::size_t> seen;
+  for (std::size_t i = 0; i < operation.outputs.size(); ++i) {
+    if (operation.outputs[i].count() == 0) continue;
+    const auto [first, is_new] = seen.try_emplace(operation.outputs[i].data, i);
+    if (!is_new)
+      reject(operation, "tensors ", first->second + 1, " and ", i + 1,
+             " are the same memory; list it once");
+  }
+}
+
+void check_reduction(Operation& operation) {
   const AllreduceOptions& options = operation.options;
   const std::string_view op = name_of(options.op);
   if (!std::isfinite(options.prescale) || !std::isfinite(options.postscale)) {
-    reject(operation, "the scale factors must be finite, not ", options.prescale, " and ",
-           options.postscale);
+    doom(operation, "the scale factors must be finite, not ", options.prescale, " and ",
+         options.postscale);
   }
   const bool adds = options.op == ReduceOp::kSum || options.op == ReduceOp::kAverage;
   for (const TensorView& input : operation.inputs) {
     if (input.dtype == DType::kBool) {
-      reject(operation, "bool tensors cannot be reduced; convert them to an integer type");
+      doom(operation, "bool tensors cannot be reduced; convert them to an integer type");
     }
     if (is_complex(input.dtype) && !adds) {
-      reject(operation, name_of(input.dtype), " tensors support Sum and Average, not ", op);
+      doom(operation, name_of(input.dtype), " tensors support Sum and Average, not ", op);
     }
   }
 }
@@ -122,6 +147,7 @@ OperationPtr make_allreduce(Kind kind, std::vector<TensorView> inputs,
   operation->inputs = std::move(inputs);
   operation->outputs = std::move(outputs);
   check_inputs_and_outputs(*operation);
+  check_outputs_differ(*operation);
   check_reduction(*operation);
   return operation;
 }
@@ -133,7 +159,7 @@ OperationPtr make_broadcast(TensorView input, TensorView output, int root, int s
   operation->inputs = only(std::move(input));
   operation->outputs = only(std::move(output));
   if (root < 0 || root >= size) {
-    reject(*operation, "invalid root rank ", root, "; the ranks are 0 to ", size - 1);
+    doom(*operation, "invalid root rank ", root, "; the ranks are 0 to ", size - 1);
   }
   check_inputs_and_outputs(*operation);
   return operation;
@@ -143,6 +169,9 @@ OperationPtr make_allgather(TensorView input, std::string name) {
   OperationPtr operation = make(Kind::kAllgather, std::move(name));
   operation->inputs = only(std::move(input));
   check_view(*operation, operation->inputs[0]);
+  if (operation->inputs[0].shape.empty()) {
+    doom<Error>(*operation, "cannot gather a scalar (a rank-zero tensor); give it a dimension");
+  }
   return operation;
 }
 

@@ -45,7 +45,8 @@ struct Operation {
 
 using OperationPtr = std::shared_ptr<Operation>;
 
-// These check their arguments, and throw `std::invalid_argument`.
+// These throw `std::invalid_argument` for a malformed tensor. A dtype, scale or root that cannot
+// work sets `error` instead.
 OperationPtr make_allreduce(Kind kind, std::vector<TensorView> inputs,
                             std::vector<TensorView> outputs, AllreduceOptions options);
 OperationPtr make_broadcast(TensorView input, TensorView output, int root, int size,

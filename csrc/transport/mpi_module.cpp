@@ -2,63 +2,26 @@
 #include "transport/mpi_module.h"
 
 #include <mpi.h>
-#include <unistd.h>
 
-#include <array>
 #include <atomic>
-#include <cstdlib>
 #include <cstring>
 #include <mutex>
-#include <string>
 
 #include "ringfuse/errors.h"
+#include "transport/mpi_process.h"
 
 namespace ringfuse {
 namespace {
 
-// MPI can be initialised once in a process, so these outlive any one transport.
-pid_t initialising_process = 0;
-std::atomic<bool> job_failed{false};
-
-bool finalized() {
-  int flag = 0;
-  MPI_Finalized(&flag);
-  return flag != 0;
-}
-
-void check(int status, const char* call) {
-  if (status == MPI_SUCCESS) return;
-  std::array<char, MPI_MAX_ERROR_STRING> text{};
-  int length = 0;
-  MPI_Error_string(status, text.data(), &length);
-  throw Error(std::string(call) + " failed: " + text.data());
-}
-
-void initialise_once(bool request_threads) {
-  if (finalized()) throw Error("MPI has been finalized, and cannot be initialised again");
-  int initialised = 0;
-  MPI_Initialized(&initialised);
-  if (initialised != 0) return;
-  int level = 0;
-  check(MPI_Init_thread(nullptr, nullptr,
-                        request_threads ? MPI_THREAD_MULTIPLE : MPI_THREAD_SERIALIZED, &level),
-        "MPI_Init_thread");
-  initialising_process = getpid();
-  std::atexit([] {
-    // MPI_Finalize waits for every rank, which would be for ever if one has died.
-    if (getpid() == initialising_process && !job_failed && !finalized()) MPI_Finalize();
-  });
-}
+using mpi::check;
+using mpi::finalized;
 
 class MpiTransport final : public Transport {
  public:
-  // The duplicate is never freed. MPI would give its context to a later communicator, which would
-  // then receive the messages that an unfinished round left behind.
   MpiTransport() {
     MPI_Query_thread(&thread_level_);
     const auto lock = enter();
-    check(MPI_Comm_dup(MPI_COMM_WORLD, &communicator_), "MPI_Comm_dup");
-    MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN);
+    communicator_ = mpi::duplicate_world();
     MPI_Comm_rank(communicator_, &rank_);
     MPI_Comm_size(communicator_, &size_);
   }
@@ -121,7 +84,7 @@ class MpiTransport final : public Transport {
     return thread_level_ == MPI_THREAD_MULTIPLE;
   }
   [[nodiscard]] bool holds_buffers() const override { return holds_buffers_; }
-  void note_failure() noexcept override { job_failed = true; }
+  void note_failure() noexcept override { mpi::note_failure(); }
 
  private:
   static_assert(sizeof(MPI_Request) <= sizeof(Request));
@@ -167,6 +130,6 @@ class MpiTransport final : public Transport {
 }  // namespace ringfuse
 
 ringfuse::Transport* ringfuse_open_mpi_transport(bool request_threads) {
-  ringfuse::initialise_once(request_threads);
+  ringfuse::mpi::initialise_once(request_threads);
   return new ringfuse::MpiTransport();
 }

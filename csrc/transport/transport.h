@@ -43,6 +43,7 @@ inline void keep_for_ever(std::shared_ptr<void> owner) {
 inline constexpr int kSetupTag = 0;
 inline constexpr int kTimelineTag = 1;
 inline constexpr int kRoundTag = 2;
-inline constexpr int kFirstLaneTag = 3;
+inline constexpr int kFarewellTag = 3;
+inline constexpr int kFirstLaneTag = 4;
 
 }  // namespace ringfuse

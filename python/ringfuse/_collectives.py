@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from ._arrays import as_array, output_for
-from ._compression import Compression, Compressor
+from ._compression import Compression, Compressor, compress
 from ._handles import conclude
 from ._names import encode_name
 from ._process_sets import ProcessSet, communicator_of, global_process_set
@@ -63,6 +63,8 @@ def _broadcast(
     name: str | None,
     process_set: ProcessSet,
 ) -> Any:
+    if abs(operator.index(root_rank)) >= 1 << 31:
+        raise ValueError(f"invalid root rank {root_rank}")
     handle, result = communicator_of(process_set).broadcast(
         tensor, in_place, blocking, encode_name(name), operator.index(root_rank)
     )
@@ -84,7 +86,7 @@ def allreduce(
     `op` is Average unless given. Ranks pair their operations by `name`, or else by order.
     """
     op = resolve_op(op, average)
-    tensor, context = compression.compress(as_array(tensor))
+    tensor, context = compress(compression, tensor)
     reduced = _allreduce(
         tensor, _NEW, _BLOCKING, name, op, prescale_factor, postscale_factor, process_set
     )
@@ -154,7 +156,7 @@ def grouped_allreduce(
 ) -> list[Any]:
     """`allreduce` of many tensors as one operation. They may differ in dtype."""
     op = resolve_op(op, average)
-    packed = [compression.compress(as_array(tensor)) for tensor in tensors]
+    packed = [compress(compression, tensor) for tensor in tensors]
     arrays = [array for array, _ in packed]
     reduced = _grouped_allreduce(
         arrays, _NEW, _BLOCKING, name, op, prescale_factor, postscale_factor, process_set

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from typing import Any, Protocol
 
-from ._arrays import namespace_of
+from ._arrays import as_array, namespace_of
 
 
 class Compressor(Protocol):
     def compress(self, tensor: Any) -> tuple[Any, Any]: ...
     def decompress(self, tensor: Any, ctx: Any) -> Any: ...
+
+
+def compress(compression: Compressor, tensor: Any) -> tuple[Any, Any]:
+    if not hasattr(compression, "compress"):
+        raise TypeError(f"compression is {compression!r}; use Compression.none or Compression.fp16")
+    return compression.compress(as_array(tensor))
 
 
 class NoneCompressor:

@@ -38,7 +38,7 @@ def synchronize(handle: int) -> Any:
         return None
     try:
         entry[0].wait()
-    except RingfuseError:
+    except (RingfuseError, ValueError):
         _pending.pop(handle, None)
         raise
     _pending.pop(handle, None)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import warnings
 from typing import Final
 
+import numpy as np
+
 Average: Final = 0
 Sum: Final = 1
 Min: Final = 3
@@ -12,12 +14,13 @@ Max: Final = 4
 Product: Final = 5
 
 
-def resolve_op(op: int | None, average: bool | None) -> int:
+def resolve_op(op: int | None, average: object) -> int:
     if average is not None:
         if op is not None:
             raise ValueError("give op, or the deprecated average, but not both")
-        if isinstance(average, str):
-            raise TypeError(f"the second argument is average; did you mean name={average!r}?")
+        if not isinstance(average, (bool, np.bool_)):  # Sum, passed by position, would be true.
+            meant = f"name={average!r}" if isinstance(average, str) else "op="
+            raise TypeError(f"the second argument is average, a bool; did you mean {meant}?")
         message = "average is deprecated; use op=Average or op=Sum"
         warnings.warn(message, DeprecationWarning, stacklevel=3)
         return Average if average else Sum

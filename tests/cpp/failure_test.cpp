@@ -105,6 +105,7 @@ TEST_P(Leaving, ReleasesThisRanksOwnWaitingThreads) {
       });
     }
     std::this_thread::sleep_for(5ms);
+    threads.emplace_back([&] { communicator.shutdown(); });
     communicator.shutdown();
   });
 }
@@ -152,6 +153,22 @@ TEST(Interrupt, BetweenTransfersLeavesTheOperationRunning) {
       EXPECT_EQ(value[0], 2);
     });
   }
+}
+
+TEST(Interrupt, InStartingATimelineLeavesNoPeerWaiting) {
+  const auto keyboard = std::make_shared<Keyboard>();
+  keyboard->pressed = true;
+  std::latch interrupted(2);
+  Job{.hosts = "aa", .interrupter = keyboard}.run([&](Communicator& communicator) {
+    if (communicator.rank() == 0) {
+      EXPECT_THROW(communicator.start_timeline("/dev/null"), Interrupted);
+    }
+    interrupted.arrive_and_wait();
+    if (communicator.rank() == 1) {
+      EXPECT_THAT(message_of<ShutdownError>([&] { communicator.start_timeline("/dev/null"); }),
+                  HasSubstr("rank 0 failed: it was interrupted in start_timeline"));
+    }
+  });
 }
 
 TEST(Interrupt, InAFrozenTransferFailsTheCommunicator) {

@@ -13,8 +13,10 @@ using testing::ElementsAre;
 
 OperationPtr sum_of_bytes(std::int64_t bytes, AllreduceOptions options = {},
                           DType dtype = DType::kInt8, std::size_t tensors = 1) {
-  const std::vector group(tensors,
-                          TensorView::allocate(dtype, {bytes / std::int64_t(size_of(dtype))}));
+  std::vector<TensorView> group(tensors);
+  for (TensorView& tensor : group) {
+    tensor = TensorView::allocate(dtype, {bytes / std::int64_t(size_of(dtype))});
+  }
   return make_allreduce(Kind::kGroupedAllreduce, group, group, std::move(options));
 }
 

@@ -51,6 +51,13 @@ TEST_P(Mismatch, OfDtypes) {
          });
 }
 
+TEST_P(Mismatch, WithADtypeThatCannotBeReduced) {
+  expect("float32; rank 1 has bool", [](Communicator& communicator, TensorView x, bool odd) {
+    if (odd) x.dtype = DType::kBool;
+    communicator.allreduce(x, x);
+  });
+}
+
 TEST_P(Mismatch, OfReduceOpsAndScales) {
   expect("Mismatched reduction operation: " + others() +
              "Sum; rank 1 has Max. Mismatched prescale and/or postscale factors: " + others() +
@@ -62,9 +69,9 @@ TEST_P(Mismatch, OfReduceOpsAndScales) {
 }
 
 TEST_P(Mismatch, OfRoots) {
-  expect("broadcast.x: Mismatched root ranks: " + others() + "root 0; rank 1 has root 1",
+  expect("broadcast.x: Mismatched root ranks: " + others() + "root 0; rank 1 has root 99",
          [](Communicator& communicator, const TensorView& x, bool odd) {
-           communicator.broadcast(x, x, odd ? 1 : 0, "x");
+           communicator.broadcast(x, x, odd ? 99 : 0, "x");
          });
 }
 
@@ -97,29 +104,47 @@ TEST_P(Mismatch, OfOneGroupMember) {
 INSTANTIATE_TEST_SUITE_P(, Mismatch, testing::ValuesIn(every_route()),
                          testing::PrintToStringParamName());
 
-TEST(BadArguments, AreRefusedAtOnceAndUseUpNoNumber) {
+std::string refusal(Communicator& communicator, const TensorView& in, const TensorView& out,
+                    const AllreduceOptions& options = {}) {
+  return message_of<std::invalid_argument>([&] { communicator.allreduce(in, out, options); });
+}
+
+TEST(BadArguments, MalformedTensorsAreRefusedAtOnce) {
   one_host(2).run([](Communicator& communicator) {
-    const auto refused = [&](const TensorView& in, const TensorView& out,
-                             AllreduceOptions options) {
-      return message_of<std::invalid_argument>([&] { communicator.allreduce(in, out, options); });
-    };
-    const auto make = [](DType dtype) { return TensorView::allocate(dtype, {4}); };
-    const TensorView floats = make(DType::kFloat32);
+    const TensorView floats = TensorView::allocate(DType::kFloat32, {4});
     TensorView expanded = floats;
     expanded.strides = {0};
     if (communicator.rank() == 0) {
-      EXPECT_THAT(refused(make(DType::kBool), make(DType::kBool), {.name = "mask"}),
-                  HasSubstr("allreduce.mask: bool tensors cannot be reduced"));
-      EXPECT_THAT(refused(make(DType::kComplex64), make(DType::kComplex64), {.op = ReduceOp::kMax}),
-                  HasSubstr("Sum and Average, not Max"));
-      EXPECT_THAT(refused(floats, make(DType::kInt8), {}), HasSubstr("the output is int8[4]"));
-      EXPECT_THAT(refused(floats, expanded, {}), HasSubstr("expanded"));
-      EXPECT_THAT(refused(floats, floats, {.prescale = HUGE_VAL}), HasSubstr("finite"));
-      EXPECT_THAT(refused(floats, floats, {.op = ReduceOp(2)}), HasSubstr("unknown reduce op"));
+      EXPECT_THAT(refusal(communicator, floats, TensorView::allocate(DType::kInt8, {4})),
+                  HasSubstr("the output is int8[4]"));
+      EXPECT_THAT(refusal(communicator, floats, expanded), HasSubstr("expanded"));
+      EXPECT_THAT(refusal(communicator, floats, floats, {.op = ReduceOp(2)}),
+                  HasSubstr("unknown reduce op"));
+      const std::vector twice(2, floats);
       EXPECT_THAT(
-          message_of<std::invalid_argument>([&] { communicator.broadcast(floats, floats, 2); }),
-          HasSubstr("invalid root rank 2"));
+          message_of<std::invalid_argument>([&] { communicator.grouped_allreduce(twice, twice); }),
+          HasSubstr("tensors 1 and 2 are the same memory"));
     }
+    EXPECT_EQ(sum_of(communicator, 2), 4);
+  });
+}
+
+TEST(BadArguments, ThatAllRanksShareFailOnAll) {
+  one_host(2).run([](Communicator& communicator) {
+    std::vector<float> values(4);
+    const TensorView floats = view(values);
+    const TensorView mask = TensorView::allocate(DType::kBool, {4});
+    const TensorView complex = TensorView::allocate(DType::kComplex64, {4});
+    const Handle bystander = communicator.allreduce_async(floats, floats, {.name = "bystander"});
+    EXPECT_THAT(refusal(communicator, mask, mask, {.name = "mask"}),
+                HasSubstr("allreduce.mask: bool tensors cannot be reduced"));
+    bystander.wait();
+    EXPECT_THAT(refusal(communicator, complex, complex, {.op = ReduceOp::kMax}),
+                HasSubstr("Sum and Average, not Max"));
+    EXPECT_THAT(refusal(communicator, floats, floats, {.prescale = HUGE_VAL}), HasSubstr("finite"));
+    EXPECT_THAT(
+        message_of<std::invalid_argument>([&] { communicator.broadcast(floats, floats, 2); }),
+        HasSubstr("invalid root rank 2"));
     EXPECT_THAT(
         message_of<Error>([&] { communicator.allgather(TensorView::allocate(DType::kInt8, {})); }),
         HasSubstr("rank-zero tensor"));

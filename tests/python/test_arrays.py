@@ -40,6 +40,8 @@ def test_torch_tensors_cross_without_a_copy_and_come_back_as_torch(pair):
         assert rf.allreduce(torch.ones(2), compression=rf.Compression.fp16).dtype == torch.float32
         with pytest.raises(BufferError, match="detach"):
             rf.allreduce(torch.ones(1, requires_grad=True))
+        with pytest.raises(ValueError, match="resolve_neg"):
+            rf.allreduce(torch.tensor([2j]).conj().imag)
         with pytest.raises(ValueError, match="unsupported dtype"):
             rf.allreduce(torch.ones(1).to(torch.float8_e5m2))
 
@@ -84,6 +86,11 @@ def test_bad_arguments_name_their_cause_and_spoil_nothing(pair):
             (TypeError, "not list", lambda: rf.allreduce_([1.0])),
             (TypeError, "not NoneType", lambda: rf.allreduce(None)),
             (TypeError, "did you mean name='loss'", lambda: rf.allreduce(ones, "loss")),
+            (TypeError, "did you mean op=", lambda: rf.allreduce(ones, rf.Sum)),
+            (TypeError, "Compression.fp16", lambda: rf.allreduce(ones, compression="fp16")),
+            (TypeError, "not function", lambda: rf.span(lambda: None)),
+            (ValueError, "same memory", lambda: rf.grouped_allreduce_([ones, ones])),
+            (ValueError, "invalid root rank", lambda: rf.broadcast(ones, 2**40)),
             (TypeError, "name must be a string", lambda: rf.allgather(ones, name=3)),
             (ValueError, "read-only", lambda: rf.broadcast_(frozen, 0)),
             (ValueError, "unsupported dtype object", lambda: rf.allreduce(ones.astype(object))),
@@ -95,7 +102,7 @@ def test_bad_arguments_name_their_cause_and_spoil_nothing(pair):
             (ValueError, "does not exist", lambda: rf.barrier(process_set=[0])),
             (ValueError, "unknown", lambda: rf.poll(-1)),
         ]
-        for error, text, call in refusals if rank == 0 else []:
+        for error, text, call in refusals:
             with pytest.raises(error, match=text):
                 call()
         with pytest.warns(DeprecationWarning, match="average"):

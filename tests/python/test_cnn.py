@@ -134,3 +134,21 @@ def test_bad_options_name_their_cause(argument, cause):
     assert finished.returncode != 0
     assert cause in finished.stderr
     assert "Traceback" not in finished.stderr
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"test_labels": np.zeros(1, "u1")}, "test_images has 9 images, but test_labels has 1"),
+        ({"train_images": np.zeros((9, 28, 28))}, "must be uint8"),
+        ({"train_labels": np.full(9, -1)}, "from 0 to 9"),
+    ],
+)
+def test_a_bad_dataset_is_refused_before_training(pair, changes, cause):
+    dataset = cnn.synthetic_dataset(9, 9)._replace(**changes)
+
+    def case(_):
+        with pytest.raises(ValueError, match=cause):
+            cnn.train(dataset, batch_size=4)
+
+    pair.run(case)

@@ -66,6 +66,19 @@ def test_a_rank_killed_in_mid_transfer_is_an_error_for_the_others(hosts, victim)
             assert f"rank {victim} died" in message
 
 
+def test_starting_again_after_a_rank_has_exited_is_an_error():
+    def restart(_):
+        assert "shut down" in reduce_until_it_fails(0)
+        rf.shutdown()
+        with pytest.raises(rf.ShutdownError, match="another rank has reached the end"):
+            rf.init()
+        return "told"
+
+    with Job("aaa") as job:
+        job.start(lambda _: sys.exit(0), [1])
+        assert job.run(restart, [0, 2]) == ["told", "told"]
+
+
 def test_a_forked_child_cannot_communicate_and_does_not_hide_a_death():
     def fork(_):
         reading, writing = os.pipe()
@@ -137,8 +150,8 @@ def test_ctrl_c_gets_out_of_a_transfer_with_a_frozen_peer():
         assert "rank 0" in job.results([1])[0]
 
 
-def test_an_uncaught_exception_ends_the_job_with_its_own_message():
-    program = "import ringfuse as rf; rf.init(); rf.rank() == 1 and 1 / 0; rf.barrier()"
+def test_an_uncaught_exception_ends_the_job_although_the_other_ranks_are_busy():
+    program = "import ringfuse as rf; rf.init(); 1 / (rf.rank() - 1); __import__('time').sleep(600)"
     finished = run(sys.executable, "-c", program, ranks=3)
     assert finished.returncode != 0
     assert "ZeroDivisionError" in finished.stderr

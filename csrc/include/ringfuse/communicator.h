@@ -41,8 +41,8 @@ class RINGFUSE_API Interrupter {
 /// An asynchronous operation. Dropping the handle does not cancel it.
 class RINGFUSE_API Handle {
  public:
-  /// Whether the operation had completed, or failed, on entry. Makes progress without waiting for
-  /// other ranks.
+  /// Whether the operation had completed, or failed, on entry. It makes progress without
+  /// blocking, unless MPI's thread level leaves the transfers between hosts to this call.
   bool poll() const;  // NOLINT(modernize-use-nodiscard): progress alone is a reason to call it
   /// Blocks until the operation completes, and throws its error if it failed.
   void wait() const;

@@ -29,8 +29,12 @@ def _byte_count(text: str) -> int:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = "Times float32 sums beside MPI_Allreduce. Run it under mpirun."
-    parser.add_argument("--min-bytes", type=_byte_count, default="8", metavar="SIZE")
-    parser.add_argument("--max-bytes", type=_byte_count, default="256M", metavar="SIZE")
+    parser.add_argument(
+        "--min-bytes", type=_byte_count, default="8", metavar="SIZE", help="default: 8"
+    )
+    parser.add_argument(
+        "--max-bytes", type=_byte_count, default="256M", metavar="SIZE", help="default: 256M"
+    )
     parser.add_argument("--no-resnet", action="store_true", help="skip ResNet-50's gradients")
     parser.add_argument("--json", action="store_true", help="print one line of JSON instead")
     parser.set_defaults(run=run)
@@ -106,7 +110,7 @@ def _line(row: dict[str, Any]) -> str:
 
 def run(options: argparse.Namespace) -> int:
     if options.min_bytes > options.max_bytes:
-        raise ValueError("--min-bytes is larger than --max-bytes")
+        raise ValueError(f"--max-bytes is below --min-bytes, which is {options.min_bytes}")
     # MPI_THREAD_MULTIPLE would slow the peer down, and blocking calls have no use for it.
     os.environ.setdefault("RINGFUSE_MPI_THREADS_DISABLE", "1")
     _job.init()

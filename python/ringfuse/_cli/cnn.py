@@ -37,14 +37,16 @@ def _progress_bar() -> Iterator[Callable[[int, int, float], None]]:
     with Progress(
         *columns, TimeRemainingColumn(elapsed_when_finished=True), auto_refresh=False
     ) as bar:
-        task, losses, drawn = bar.add_task("steps", total=None), [], time.monotonic()
+        task, losses, drawn = bar.add_task("", visible=False), [], 0.0
 
         def on_step(done: int, steps: int, loss: float) -> None:
             nonlocal drawn
             losses.append(loss)
             if done == steps or time.monotonic() - drawn > _REDRAW_SECONDS:
                 text = f"steps, loss {sum(losses) / len(losses):.3f}"
-                bar.update(task, completed=done, total=steps, description=text, refresh=True)
+                bar.update(
+                    task, completed=done, total=steps, description=text, visible=True, refresh=True
+                )
                 losses.clear()
                 drawn = time.monotonic()
 

@@ -67,7 +67,7 @@ def _ranks_table(summaries: dict[int, RankSummary]) -> Table:
 
 
 def _totals_table(heading: str, by_rank: list[defaultdict[str, Total]], duration: float) -> Table:
-    """The longest items, as means over the ranks."""
+    """The longest items, as means over the ranks; a count is over the ranks that have any."""
     by_name: defaultdict[str, list[Total]] = defaultdict(list)
     for totals in by_rank:
         for name, total in totals.items():
@@ -77,7 +77,7 @@ def _totals_table(heading: str, by_rank: list[defaultdict[str, Total]], duration
         time, count = sum(t.time for t in each), sum(t.count for t in each)
         size, tensors = sum(t.bytes for t in each), sum(t.tensors for t in each)
         cells = {
-            "count": f"{count / len(by_rank):.0f}",
+            "count": f"{count / len(each):.0f}",
             "ms each": f"{time / count / 1e3:.3f}",
             "of the run": _share(time, duration),
             "MB each": f"{size / count / 1e6:.3f}" if size else "",

@@ -26,14 +26,18 @@ def stop_timeline() -> None:
     _job.communicator().stop_timeline()
 
 
-@contextlib.contextmanager
-def span(name: str) -> Iterator[None]:
+def span(name: str) -> contextlib._GeneratorContextManager[None]:
     """Shows a block, or a function that it decorates, in the timeline if one is running."""
-    encoded, running = encode_name(name), _job.current
+    return _span(encode_name(name))
+
+
+@contextlib.contextmanager
+def _span(name: bytes) -> Iterator[None]:
+    running = _job.current
     if running is None:
         yield
         return
-    running.begin_span(encoded)
+    running.begin_span(name)
     try:
         yield
     finally:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ._idx import read_idx
 
@@ -25,6 +25,37 @@ class Dataset(NamedTuple):
     test_labels: NDArray[np.uint8]
 
 
+def as_images(images: ArrayLike) -> NDArray[np.uint8]:
+    array = np.asarray(images)
+    if array.dtype != np.uint8 or array.shape[1:] != IMAGE_SHAPE:
+        raise ValueError(
+            f"images must be uint8 of shape (N, 28, 28), not {array.dtype} of shape {array.shape}"
+        )
+    return array
+
+
+def as_labels(labels: ArrayLike) -> NDArray[np.uint8]:
+    array = np.asarray(labels)
+    if array.dtype.kind not in "iu" or array.ndim != 1 or ((array < 0) | (array >= CLASSES)).any():
+        raise ValueError("labels must be a row of integers from 0 to 9")
+    return array.astype(np.uint8)
+
+
+def check_split(
+    images: ArrayLike, labels: ArrayLike, images_name: object, labels_name: object
+) -> None:
+    counts, values = (len(as_images(images)), np.size(labels)), np.asarray(labels)
+    if counts[0] != counts[1]:
+        raise ValueError(
+            f"{images_name} has {counts[0]} images, but {labels_name} has {counts[1]} labels"
+        )
+    if counts[0] == 0:
+        raise ValueError(f"{images_name} has no images")
+    if values.max() >= CLASSES:
+        raise ValueError(f"{labels_name} has the label {values.max()}; labels go from 0 to 9")
+    as_labels(labels)
+
+
 def _find(directory: Path, name: str) -> Path:
     # Archive tools restore the name inside the gzip file, which may have a dot before "idx".
     for path in sorted(directory.iterdir()):
@@ -37,14 +68,7 @@ def _read_split(directory: Path, split: str) -> tuple[NDArray[np.uint8], NDArray
     images_path = _find(directory, f"{split}-images-idx3-ubyte")
     labels_path = _find(directory, f"{split}-labels-idx1-ubyte")
     images, labels = read_idx(images_path, IMAGE_SHAPE), read_idx(labels_path, ())
-    if len(images) != len(labels):
-        raise ValueError(
-            f"{images_path} has {len(images)} images, but {labels_path} has {len(labels)} labels"
-        )
-    if len(images) == 0:
-        raise ValueError(f"{images_path} has no images")
-    if labels.max() >= CLASSES:
-        raise ValueError(f"{labels_path} has the label {labels.max()}; labels go from 0 to 9")
+    check_split(images, labels, images_path, labels_path)
     return images, labels
 
 

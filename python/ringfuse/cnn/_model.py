@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import os
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .. import _job
-from ._data import CLASSES, IMAGE_SHAPE
+from ._data import as_images, as_labels
 
 try:
     from .. import _cnn
@@ -32,22 +33,6 @@ def _thread_count() -> int:
         return 0
     neighbours = _job.local_size() if _job.is_initialized() else 1
     return max(1, len(os.sched_getaffinity(0)) // neighbours)
-
-
-def _images(images: ArrayLike) -> NDArray[np.uint8]:
-    array = np.asarray(images)
-    if array.dtype != np.uint8 or array.shape[1:] != IMAGE_SHAPE:
-        raise ValueError(
-            f"images must be uint8 of shape (N, 28, 28), not {array.dtype} of shape {array.shape}"
-        )
-    return array
-
-
-def _labels(labels: ArrayLike) -> NDArray[np.uint8]:
-    array = np.asarray(labels)
-    if array.dtype.kind not in "iu" or array.ndim != 1 or ((array < 0) | (array >= CLASSES)).any():
-        raise ValueError("labels must be a row of integers from 0 to 9")
-    return array.astype(np.uint8)
 
 
 class Model:
@@ -79,13 +64,13 @@ class Model:
 
     def predict(self, images: ArrayLike) -> NDArray[np.float32]:
         """The logits of any number of images."""
-        array = _images(images)
+        array = as_images(images)
         batches = np.split(array, range(self._batch_size, len(array), self._batch_size))
         return np.concatenate([self._native.forward(batch) for batch in batches])
 
     def compute_gradients(self, images: ArrayLike, labels: ArrayLike) -> float:
         """Sets `gradients` on this rank alone, and returns the mean cross-entropy."""
-        return self._native.compute_gradients(_images(images), _labels(labels))
+        return self._native.compute_gradients(as_images(images), as_labels(labels))
 
     def train_step(
         self,
@@ -98,11 +83,13 @@ class Model:
         """One step of SGD on this rank's share of a batch. Every rank calls it."""
         if global_batch_size < 1:
             raise ValueError("global_batch_size must be at least 1")
+        if not (math.isfinite(learning_rate) and math.isfinite(momentum)):
+            raise ValueError("learning_rate and momentum must be finite")
         return Step(
             *self._native.train_step(
                 _job.communicator(),
-                _images(images),
-                _labels(labels),
+                as_images(images),
+                as_labels(labels),
                 global_batch_size,
                 learning_rate,
                 momentum,

@@ -15,7 +15,7 @@ from .. import _job
 from .._collectives import allreduce, barrier
 from .._reduce_ops import Sum
 from .._timeline.recording import span
-from ._data import Dataset
+from ._data import Dataset, check_split
 from ._model import Model
 
 DEFAULT_EPOCHS = 4
@@ -69,6 +69,8 @@ def train(
     step, with the mean loss of this rank's share.
     """
     rank, ranks, examples = _job.rank(), _job.size(), len(dataset.train_labels)
+    check_split(*dataset[:2], *dataset._fields[:2])
+    check_split(*dataset[2:], *dataset._fields[2:])
     if epochs < 1:
         raise ValueError(f"the number of epochs is {epochs}, but it must be at least 1")
     if not ranks <= batch_size <= examples:

@@ -1,0 +1,135 @@
+#include "transport/mpi_process.h"
+
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstdlib>
+#include <string>
+#include <thread>
+
+#include "ringfuse/errors.h"
+#include "transport/transport.h"
+
+namespace ringfuse::mpi {
+namespace {
+
+pid_t initialising_process = 0;
+std::atomic<bool> job_failed{false};
+
+bool is_complete(MPI_Request& request) {
+  int done = 0;
+  return MPI_Test(&request, &done, MPI_STATUS_IGNORE) != MPI_SUCCESS || done != 0;
+}
+
+void pause_between_polls() { std::this_thread::sleep_for(std::chrono::milliseconds(1)); }
+
+// A rank in MPI_Finalize waits for the others in silence, so one that calls `init` again would
+// wait for it for ever. Each rank therefore tells the next when it will make no more calls.
+class Farewell {
+ public:
+  [[nodiscard]] bool armed() const { return communicator_ != MPI_COMM_NULL; }
+
+  void arm(MPI_Comm communicator) {
+    communicator_ = communicator;
+    MPI_Comm_rank(communicator, &rank_);
+    MPI_Comm_size(communicator, &size_);
+    MPI_Irecv(nullptr, 0, MPI_BYTE, (rank_ + size_ - 1) % size_, kFarewellTag, communicator,
+              &heard_);
+    // MPI_Finalize begins by deleting MPI_COMM_SELF's attributes, whoever calls it.
+    int key = 0;
+    MPI_Comm_create_keyval(
+        MPI_COMM_NULL_COPY_FN,
+        [](MPI_Comm, int, void* self, void*) {
+          static_cast<Farewell*>(self)->finish();
+          return MPI_SUCCESS;
+        },
+        &key, nullptr);
+    MPI_Comm_set_attr(MPI_COMM_SELF, key, this);
+  }
+
+  bool heard() { return armed() && is_complete(heard_); }
+
+  void say() {
+    if (said_) return;
+    said_ = true;
+    MPI_Send(nullptr, 0, MPI_BYTE, (rank_ + 1) % size_, kFarewellTag, communicator_);
+  }
+
+ private:
+  void finish() {
+    if (job_failed) return;
+    say();
+    while (!heard()) pause_between_polls();
+  }
+
+  MPI_Comm communicator_ = MPI_COMM_NULL;
+  MPI_Request heard_ = MPI_REQUEST_NULL;
+  int rank_ = 0;
+  int size_ = 1;
+  bool said_ = false;
+};
+
+Farewell farewell;
+
+// MPI_Finalize waits for every rank. After a failure that could be for ever, whereas an exit
+// without it makes the launcher end the job.
+void finalize_at_exit(int status, void* /*unused*/) {
+  if (getpid() == initialising_process && status == 0 && !job_failed && !finalized())
+    MPI_Finalize();
+}
+
+}  // namespace
+
+void check(int status, const char* call) {
+  if (status == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(status, text.data(), &length);
+  throw Error(std::string(call) + " failed: " + text.data());
+}
+
+bool finalized() {
+  int flag = 0;
+  MPI_Finalized(&flag);
+  return flag != 0;
+}
+
+void initialise_once(bool request_threads) {
+  if (finalized()) throw Error("MPI has been finalized, and cannot be initialised again");
+  int initialised = 0;
+  MPI_Initialized(&initialised);
+  if (initialised != 0) return;
+  int level = 0;
+  check(MPI_Init_thread(nullptr, nullptr,
+                        request_threads ? MPI_THREAD_MULTIPLE : MPI_THREAD_SERIALIZED, &level),
+        "MPI_Init_thread");
+  initialising_process = getpid();
+  on_exit(finalize_at_exit, nullptr);
+}
+
+// The duplicate is never freed. MPI would give its context to a later communicator, which would
+// then receive the messages that an unfinished round left behind.
+MPI_Comm duplicate_world() {
+  if (job_failed)
+    throw ShutdownError("an MPI job cannot start again after one of its ranks failed");
+  static MPI_Comm duplicate = MPI_COMM_NULL;  // An abandoned request may still write here.
+  MPI_Request request = MPI_REQUEST_NULL;
+  check(MPI_Comm_idup(MPI_COMM_WORLD, &duplicate, &request), "MPI_Comm_idup");
+  // A rank that takes part here cannot end before the handshake that follows.
+  for (; !is_complete(request); pause_between_polls()) {
+    if (!farewell.heard()) continue;
+    farewell.say();
+    note_failure();
+    throw ShutdownError(
+        "the job cannot start again: another rank has reached the end of its program");
+  }
+  MPI_Comm_set_errhandler(duplicate, MPI_ERRORS_RETURN);
+  if (!farewell.armed()) farewell.arm(duplicate);
+  return duplicate;
+}
+
+void note_failure() noexcept { job_failed = true; }
+
+}  // namespace ringfuse::mpi
