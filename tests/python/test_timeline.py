@@ -169,7 +169,13 @@ def test_other_files_are_refused_and_left_alone(trace, tmp_path, command):
     newer = trace.read_text().replace(
         '"ringfuse_timeline_version":1', '"ringfuse_timeline_version":2'
     )
-    for text, cause in [("", "not a Ringfuse"), ("[1]", "not a Ringfuse"), (newer, "format 2")]:
+    bent = trace.read_text().replace('"ranks":3', '"ranks":3.0')
+    for text, cause in [
+        ("", "not a Ringfuse"),
+        ("[1]", "not a Ringfuse"),
+        (newer, "format 2"),
+        (bent, "malformed"),
+    ]:
         path = tmp_path / "other.json"
         path.write_text(text)
         finished = run(RINGFUSE, "timeline", command, path)

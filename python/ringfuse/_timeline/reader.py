@@ -54,9 +54,12 @@ def read_timeline(path: Path) -> Timeline:
     version = header["ringfuse_timeline_version"]
     if version != FORMAT_VERSION:
         raise ValueError(
-            f"{path} has timeline format {version}, and this Ringfuse reads {FORMAT_VERSION}; "
+            f"{path} has timeline format {version!r}, and this Ringfuse reads {FORMAT_VERSION}; "
             "upgrade Ringfuse"
         )
+    numbers = [header.get("ranks"), *(event["pid"] for event in events)]
+    if "run" not in header or not all(isinstance(number, int) for number in numbers):
+        raise ValueError(f"{path} is malformed: its run is missing, or a rank is not an integer")
     by_rank: dict[int, list[Event]] = {}
     for event in events:
         by_rank.setdefault(event["pid"], []).append(event)
