@@ -1,4 +1,5 @@
 // The floating-point reductions, compiled once for each instruction set.
+#include <array>
 #include <bit>
 #include <type_traits>
 
@@ -30,7 +31,8 @@ HWY_INLINE V combine(V a, V b) {
 
 enum class Finish { kNone, kMultiply, kDivideAndMultiply };
 
-template <class Codec, ReduceOp kOp>
+// `From` and `To` are spans of pointers, or arrays, whose pointers then stay in registers.
+template <class Codec, ReduceOp kOp, class From = Sources, class To = Results>
 class Reducer {
   using Stored = typename Codec::Stored;
   using Wide = typename Codec::Wide;
@@ -38,7 +40,7 @@ class Reducer {
   static constexpr bool kNeedsHeadroom = std::is_same_v<Codec, BFloat16> && kOp == ReduceOp::kSum;
 
  public:
-  Reducer(const Reduction& reduction, Sources sources, Results results)
+  Reducer(const Reduction& reduction, From sources, To results)
       : sources_(sources),
         results_(results),
         divisor_(Wide(reduction.divisor)),
@@ -81,7 +83,8 @@ class Reducer {
   template <class D>
   HWY_INLINE void one_vector(D d, std::size_t at) const {
     auto total = load(d, sources_[0], at);
-    for (const std::byte* source : sources_.subspan(1)) {
+    for (std::size_t i = 1; i < sources_.size(); ++i) {
+      const std::byte* source = sources_[i];
       total = combine<kOp>(total, load(d, source, at));
     }
     total = finish(d, total);
@@ -95,7 +98,8 @@ class Reducer {
     auto total1 = load(d, sources_[0], at + lanes);
     auto total2 = load(d, sources_[0], at + 2 * lanes);
     auto total3 = load(d, sources_[0], at + 3 * lanes);
-    for (const std::byte* source : sources_.subspan(1)) {
+    for (std::size_t i = 1; i < sources_.size(); ++i) {
+      const std::byte* source = sources_[i];
       total0 = combine<kOp>(total0, load(d, source, at));
       total1 = combine<kOp>(total1, load(d, source, at + lanes));
       total2 = combine<kOp>(total2, load(d, source, at + 2 * lanes));
@@ -114,8 +118,8 @@ class Reducer {
     }
   }
 
-  Sources sources_;
-  Results results_;
+  From sources_;
+  To results_;
   Wide divisor_;
   Wide scale_;
   Wide headroom_ = 1;
@@ -124,6 +128,11 @@ class Reducer {
 
 template <class Codec>
 void reduce_as(const Reduction& reduction, Sources sources, Results results, std::size_t count) {
+  if (reduction.op == ReduceOp::kSum && sources.size() == 2 && results.size() == 2) {
+    using Pair =
+        Reducer<Codec, ReduceOp::kSum, std::array<const std::byte*, 2>, std::array<std::byte*, 2>>;
+    return Pair(reduction, {sources[0], sources[1]}, {results[0], results[1]}).run(count);
+  }
   switch (reduction.op) {
     case ReduceOp::kMin:
       return Reducer<Codec, ReduceOp::kMin>(reduction, sources, results).run(count);

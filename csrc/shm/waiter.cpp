@@ -14,6 +14,9 @@ using namespace std::chrono_literals;
 constexpr int kQuickSpins = 128;
 // A few times what it costs to sleep and be woken.
 constexpr Duration kSpin = 200us;
+// In a transfer the peer is at work, or soon will be. A rank that slept would make it sleep in
+// turn, and come back to cold caches.
+constexpr Duration kTransferSpin = 2ms;
 // The progress thread takes its time from the program's own work.
 constexpr Duration kBackgroundSpin = 20us;
 // A poll comes at most this fraction of the wait so far too late.
@@ -68,10 +71,14 @@ void Waiter::serve_background() {
   interrupter_ = nullptr;
 }
 
+Duration Waiter::spin_for(const Awaited& awaited) const {
+  if (awaited.between_transfers || awaited.network) return background_ ? kBackgroundSpin : kSpin;
+  return background_ || crowded_ ? kSpin : kTransferSpin;
+}
+
 bool Waiter::keep_waiting(const std::function<bool()>& ready, const Awaited& awaited) {
   const TimePoint start = Clock::now();
-  const bool peer_is_busy_with_us = !awaited.between_transfers && !awaited.network;
-  const Duration spin = background_ && !peer_is_busy_with_us ? kBackgroundSpin : kSpin;
+  const Duration spin = spin_for(awaited);
   for (TimePoint now = start; now < std::min(start + spin, awaited.deadline); now = Clock::now()) {
     if (ready()) return true;
     // Ranks of another "host" may share these cores too: containers, virtual machines.

@@ -65,6 +65,7 @@ class Waiter {
 #endif
   }
 
+  [[nodiscard]] Duration spin_for(const Awaited& awaited) const;
   bool keep_waiting(const std::function<bool()>& ready, const Awaited& awaited);
   bool sleep_until(const std::function<bool()>& ready, const Awaited& awaited, TimePoint start);
   void check_stalled_transfer(Duration waited) const;
