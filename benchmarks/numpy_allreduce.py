@@ -30,6 +30,7 @@ def main() -> None:
     }
 
     def microseconds(call: Callable[[np.ndarray], object], array: np.ndarray, calls: int) -> float:
+        call(array)  # Otherwise each pays for the caches as its rival left them.
         world.Barrier()
         start = time.perf_counter()
         for _ in range(calls):

@@ -78,6 +78,7 @@ class Workload {
 };
 
 double seconds_per_call(const std::function<void()>& call, int calls) {
+  call();  // Otherwise each pays for the caches as its rival left them.
   MPI_Barrier(MPI_COMM_WORLD);
   const double start = MPI_Wtime();
   for (int i = 0; i < calls; ++i) call();
