@@ -17,6 +17,8 @@ constexpr Duration kSpin = 200us;
 // In a transfer the peer is at work, or soon will be. A rank that slept would make it sleep in
 // turn, and come back to cold caches.
 constexpr Duration kTransferSpin = 2ms;
+// Ranks of another "host" may share these cores unseen: containers, virtual machines.
+constexpr Duration kSpinWithoutYielding = 20us;
 // The progress thread takes its time from the program's own work.
 constexpr Duration kBackgroundSpin = 20us;
 // A poll comes at most this fraction of the wait so far too late.
@@ -81,8 +83,7 @@ bool Waiter::keep_waiting(const std::function<bool()>& ready, const Awaited& awa
   const Duration spin = spin_for(awaited);
   for (TimePoint now = start; now < std::min(start + spin, awaited.deadline); now = Clock::now()) {
     if (ready()) return true;
-    // Ranks of another "host" may share these cores too: containers, virtual machines.
-    if (crowded_ || (awaited.network && !background_)) {
+    if (crowded_ || (!background_ && (awaited.network || now - start > kSpinWithoutYielding))) {
       sched_yield();
     } else {
       relax();
