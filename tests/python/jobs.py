@@ -1,5 +1,6 @@
 """Real `mpirun` jobs for tests. One job runs many functions, since starting one takes a second."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -19,7 +20,7 @@ TIMEOUT = 120
 DIED = "the rank died"
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-ON_LOOPBACK = ["--mca", "btl_tcp_if_include", "lo", "--mca", "oob_tcp_if_include", "lo"]
+ON_LOOPBACK = ["--mca", "btl_tcp_if_include", "lo"]
 
 
 def environment(**variables):
@@ -67,16 +68,24 @@ class Job:
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(address)
             listener.listen(self.size)
-            listener.settimeout(TIMEOUT)
+            listener.settimeout(1)
             self.process = subprocess.Popen(
                 command, env=environment(**variables), stdin=subprocess.DEVNULL
             )
-            callers = [Connection(listener.accept()[0].detach()) for _ in hosts]
+            callers = [self._accept(listener) for _ in hosts]
         introduced = sorted((caller.recv(), caller) for caller in callers)
         self.pids = [pid for (_, pid), _ in introduced]
         self._ranks = [caller for _, caller in introduced]
         if init:
             self.run(lambda rank: __import__("ringfuse").init())
+
+    def _accept(self, listener):
+        for _ in range(TIMEOUT):
+            with contextlib.suppress(socket.timeout):
+                return Connection(listener.accept()[0].detach())
+            assert self.process.poll() is None, "mpirun ended before its ranks started"
+        self.process.terminate()
+        raise AssertionError("the ranks did not start")
 
     def start(self, function, ranks=None):
         for rank in range(self.size) if ranks is None else ranks:
