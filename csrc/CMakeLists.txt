@@ -1,8 +1,10 @@
 # The tests link these objects directly, to reach what the shared library hides.
 add_library(ringfuse_objects OBJECT
+  collectives/adasum.cpp
   collectives/algorithm.cpp
   collectives/allgather.cpp
   collectives/allreduce.cpp
+  collectives/alltoall.cpp
   collectives/broadcast.cpp
   collectives/direct_allreduce.cpp
   collectives/fused.cpp
@@ -17,24 +19,32 @@ add_library(ringfuse_objects OBJECT
   control/socket.cpp
   control/tcp_socket.cpp
   core/file_descriptor.cpp
+  core/identity.cpp
   core/settings.cpp
   core/strided.cpp
   core/tensor.cpp
   core/text.cpp
   engine/clock_sync.cpp
   engine/communicator.cpp
+  engine/communicator_calls.cpp
   engine/driver.cpp
   engine/engine.cpp
   engine/executor.cpp
   engine/fabric.cpp
+  engine/handle.cpp
+  engine/host_transfer.cpp
   engine/ledger.cpp
   engine/mismatch.cpp
   engine/operation.cpp
   engine/plan.cpp
+  engine/requests.cpp
   engine/rounds.cpp
+  engine/stand_in.cpp
   engine/timeline_events.cpp
   engine/timeline_observer.cpp
+  engine/timeline_recorder.cpp
   engine/timeline_session.cpp
+  kernels/convert.cpp
   kernels/copy.cpp
   kernels/reduce.cpp
   kernels/reduce_float.cpp

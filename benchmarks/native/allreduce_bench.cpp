@@ -131,7 +131,7 @@ Timings time_allreduce(Communicator& communicator, std::size_t count, bool in_pl
 Timings time_gradients(Communicator& communicator, const std::vector<std::size_t>& counts) {
   const Workload workload(communicator, counts, true);
   const auto options = [](std::size_t t) {
-    return AllreduceOptions{.name = "gradient." + std::to_string(t), .op = ReduceOp::kSum};
+    return ReduceOptions{.name = "gradient." + std::to_string(t), .op = ReduceOp::kSum};
   };
   const auto fused = [&] {
     std::vector<Handle> handles;

@@ -61,7 +61,10 @@ TensorView import_array(py::handle array, bool writable) {
   if (py::isinstance<py::array>(array)) {
     return import_numpy(py::reinterpret_borrow<py::array>(array), writable);
   }
-  if (py::hasattr(array, "__dlpack__")) return import_dlpack(array, writable);
+  if (PyCapsule_CheckExact(array.ptr())) {
+    return import_capsule(py::reinterpret_borrow<py::object>(array), writable);
+  }
+  if (py::hasattr(array, "__dlpack__")) return import_capsule(request_capsule(array), writable);
   throw py::type_error(std::string("expected a NumPy array or an array with __dlpack__, not ") +
                        Py_TYPE(array.ptr())->tp_name);
 }

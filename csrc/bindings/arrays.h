@@ -8,7 +8,7 @@ namespace ringfuse::bindings {
 
 namespace py = pybind11;
 
-// Views a NumPy or DLPack array without a copy, and keeps it alive.
+// Views a NumPy array, a DLPack array or a DLPack capsule without a copy, and keeps it alive.
 TensorView import_array(py::handle array, bool writable);
 
 // `Result`: an output that Ringfuse allocated, to be viewed by NumPy or through DLPack.

@@ -11,94 +11,122 @@
 namespace ringfuse::bindings {
 namespace {
 
-struct Operands {
-  Operands(py::handle array, bool in_place)
-      : input(import_array(array, in_place)),
-        output(in_place ? input : TensorView::allocate(input.dtype, input.shape)),
-        result(in_place ? py::none() : py::cast(output, py::return_value_policy::copy)) {}
+// The tensors of one call.
+class Operands {
+ public:
+  explicit Operands(Communicator& communicator, bool scatters = false)
+      : communicator_(communicator), scatters_(scatters) {}
 
-  TensorView input;
-  TensorView output;
-  py::object result;  // None in place.
-};
-
-// Lets go of finished operations' arrays on the way out of a call, whichever way that is.
-template <class Call>
-auto then_release(Call call) {
-  try {
-    auto result = call();
-    release_dropped_objects();
-    return result;
-  } catch (const std::exception&) {
-    release_dropped_objects();
-    throw;
+  // `target` is the output, True for the source itself, or None to have one allocated. Returns
+  // the `Result` in that last case, and otherwise None.
+  py::object add(py::handle source, py::handle target) {
+    const bool in_place = target.ptr() == Py_True;
+    const TensorView& input = inputs.emplace_back(import_array(source, in_place));
+    if (!target.is_none()) {
+      outputs.push_back(in_place ? input : import_array(target, true));
+      return py::none();
+    }
+    std::vector<std::int64_t> shape = input.shape;
+    if (scatters_ && !shape.empty()) shape[0] = communicator_.share_of(shape[0]);
+    outputs.push_back(TensorView::allocate(input.dtype, std::move(shape)));
+    return py::cast(outputs.back(), py::return_value_policy::copy);
   }
-}
 
-// Runs one of the two forms of a collective. Gives the handle, or None for the blocking form.
-template <class Blocking, class Async>
-py::object launch(bool blocking, Blocking run, Async submit) {
-  return then_release([&]() -> py::object {
-    if (!blocking) return py::cast(submit());
-    without_gil(run);
-    return py::none();
-  });
-}
+  // Runs the blocking or the asynchronous form of a collective. Gives None or the handle.
+  template <class Blocking, class Async>
+  py::object launch(bool blocking, Blocking run, Async submit) {
+    return then_release([&]() -> py::object {
+      if (!blocking) return py::cast(submit());
+      without_gil(run);
+      return py::none();
+    });
+  }
 
-py::tuple allreduce(Communicator& self, py::handle array, bool in_place, bool blocking,
-                    std::string name, std::uint8_t op, double prescale, double postscale) {
-  Operands operands(array, in_place);
-  AllreduceOptions options{std::move(name), ReduceOp(op), prescale, postscale};
-  const auto call = [&](auto method) {
-    return (self.*method)(std::move(operands.input), std::move(operands.output),
-                          std::move(options));
-  };
-  return py::make_tuple(launch(
-                            blocking, [&] { call(&Communicator::allreduce); },
-                            [&] { return call(&Communicator::allreduce_async); }),
-                        operands.result);
-}
+  template <class Async>
+  py::object launch(bool blocking, Async submit) {
+    return launch(
+        blocking, [&] { submit().wait(); }, submit);
+  }
 
-py::tuple grouped_allreduce(Communicator& self, const py::list& arrays, bool in_place,
-                            bool blocking, std::string name, std::uint8_t op, double prescale,
-                            double postscale) {
   std::vector<TensorView> inputs;
   std::vector<TensorView> outputs;
-  py::list results;
-  for (const py::handle array : arrays) {
-    Operands operands(array, in_place);
-    inputs.push_back(std::move(operands.input));
-    outputs.push_back(std::move(operands.output));
-    results.append(operands.result);
-  }
-  AllreduceOptions options{std::move(name), ReduceOp(op), prescale, postscale};
-  const auto call = [&](auto method) {
-    return (self.*method)(std::move(inputs), std::move(outputs), std::move(options));
-  };
-  return py::make_tuple(launch(
-                            blocking, [&] { call(&Communicator::grouped_allreduce); },
-                            [&] { return call(&Communicator::grouped_allreduce_async); }),
-                        results);
+
+ private:
+  Communicator& communicator_;
+  bool scatters_;
+};
+
+// Python passes these as one tuple.
+using Options = std::tuple<std::string, std::uint8_t, double, double, std::uint8_t, bool>;
+
+ReduceOptions unpack(Options options) {
+  auto& [name, op, prescale, postscale, compression, bucket] = options;
+  return {std::move(name), ReduceOp(op), prescale, postscale, bucket, Compression(compression)};
 }
 
-py::tuple broadcast(Communicator& self, py::handle array, bool in_place, bool blocking,
-                    std::string name, int root) {
-  Operands operands(array, in_place);
+template <bool kScatters>
+py::tuple reduce(Communicator& self, py::handle source, py::handle target, bool blocking,
+                 Options options) {
+  Operands operands(self, kScatters);
+  const py::object result = operands.add(source, target);
   const auto call = [&](auto method) {
-    return (self.*method)(std::move(operands.input), std::move(operands.output), root,
+    return (self.*method)(std::move(operands.inputs[0]), std::move(operands.outputs[0]),
+                          unpack(std::move(options)));
+  };
+  const py::object handle = operands.launch(
+      blocking, [&] { call(kScatters ? &Communicator::reducescatter : &Communicator::allreduce); },
+      [&] {
+        return call(kScatters ? &Communicator::reducescatter_async
+                              : &Communicator::allreduce_async);
+      });
+  return py::make_tuple(handle, result);
+}
+
+template <bool kScatters>
+py::tuple reduce_group(Communicator& self, const py::list& sources, const py::list& targets,
+                       bool blocking, Options options) {
+  Operands operands(self, kScatters);
+  py::list results;
+  for (std::size_t i = 0; i < sources.size(); ++i) {
+    results.append(operands.add(sources[i], targets[i]));
+  }
+  const auto method = kScatters ? &Communicator::grouped_reducescatter_async
+                                : &Communicator::grouped_allreduce_async;
+  const py::object handle = operands.launch(blocking, [&] {
+    return (self.*method)(std::move(operands.inputs), std::move(operands.outputs),
+                          unpack(std::move(options)));
+  });
+  return py::make_tuple(handle, results);
+}
+
+py::tuple broadcast(Communicator& self, py::handle source, py::handle target, bool blocking,
+                    std::string name, int root) {
+  Operands operands(self);
+  const py::object result = operands.add(source, target);
+  const auto call = [&](auto method) {
+    return (self.*method)(std::move(operands.inputs[0]), std::move(operands.outputs[0]), root,
                           std::move(name));
   };
-  return py::make_tuple(launch(
-                            blocking, [&] { call(&Communicator::broadcast); },
-                            [&] { return call(&Communicator::broadcast_async); }),
-                        operands.result);
+  const py::object handle = operands.launch(
+      blocking, [&] { call(&Communicator::broadcast); },
+      [&] { return call(&Communicator::broadcast_async); });
+  return py::make_tuple(handle, result);
 }
 
-TensorView allgather(Communicator& self, py::handle array, std::string name) {
-  TensorView input = import_array(array, false);
-  return then_release([&] {
-    return without_gil([&] { return self.allgather(std::move(input), std::move(name)); });
-  });
+Handle allgather(Communicator& self, py::handle source, std::string name) {
+  return self.allgather_async(import_array(source, false), std::move(name));
+}
+
+Handle grouped_allgather(Communicator& self, const py::list& sources, std::string name,
+                         bool allow_join) {
+  std::vector<TensorView> inputs;
+  for (const py::handle source : sources) inputs.push_back(import_array(source, false));
+  return self.grouped_allgather_async(std::move(inputs), {std::move(name), allow_join});
+}
+
+Handle alltoall(Communicator& self, py::handle source,
+                std::optional<std::vector<std::int64_t>> splits, std::string name) {
+  return self.alltoall_async(import_array(source, false), std::move(splits), std::move(name));
 }
 
 }  // namespace
@@ -116,17 +144,22 @@ void bind_collectives(py::module_& module, CommunicatorClass& communicator) {
                return true;
              });
            })
-      .def("result", &Handle::result);
+      .def("result", &Handle::result)
+      .def("rows_by_rank", &Handle::rows_by_rank);
 
-  communicator.def("allreduce", &allreduce)
-      .def("grouped_allreduce", &grouped_allreduce)
+  communicator.def("allreduce", &reduce<false>)
+      .def("grouped_allreduce", &reduce_group<false>)
+      .def("reducescatter", &reduce<true>)
+      .def("grouped_reducescatter", &reduce_group<true>)
+      .def("share_of", &Communicator::share_of)
       .def("broadcast", &broadcast)
       .def("allgather", &allgather)
-      .def("allgather_async",
-           [](Communicator& self, py::handle array, std::string name) {
-             return self.allgather_async(import_array(array, false), std::move(name));
-           })
-      .def("barrier", [](Communicator& self) { without_gil([&] { self.barrier(); }); });
+      .def("grouped_allgather", &grouped_allgather)
+      .def("alltoall", &alltoall)
+      .def("barrier", [](Communicator& self) { without_gil([&] { self.barrier(); }); })
+      .def("barrier_async", &Communicator::barrier_async)
+      .def("join",
+           [](Communicator& self, int gpu) { return without_gil([&] { return self.join(gpu); }); });
 }
 
 }  // namespace ringfuse::bindings

@@ -1,4 +1,5 @@
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include "bindings/arrays.h"
 #include "bindings/collectives.h"
@@ -17,6 +18,8 @@ void bind_errors(py::module_& module) {
            py::register_exception<ShutdownError>(module, "ShutdownError", base)}) {
     type.attr("__module__") = "ringfuse";
   }
+  py::register_exception<UnsupportedError>(
+      module, "UnsupportedError", py::make_tuple(base, py::handle(PyExc_NotImplementedError)));
 }
 
 void bind_lifecycle(CommunicatorClass& communicator) {
@@ -29,6 +32,13 @@ void bind_lifecycle(CommunicatorClass& communicator) {
       .def("size", &Communicator::size)
       .def("local_rank", &Communicator::local_rank)
       .def("local_size", &Communicator::local_size)
+      .def("cross_rank", &Communicator::cross_rank)
+      .def("cross_size", &Communicator::cross_size)
+      .def("is_homogeneous", &Communicator::is_homogeneous)
+      .def("subset",
+           [](Communicator& self, const std::vector<int>& ranks) {
+             return without_gil([&] { return self.subset(ranks); });
+           })
       .def("shutdown", [](Communicator& self) {
         without_gil([&] { self.shutdown(); });
         release_dropped_objects();

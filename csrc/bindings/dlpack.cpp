@@ -51,16 +51,6 @@ constexpr std::array kTypeCodes{
     TypeCode::kInt,    TypeCode::kUInt,  TypeCode::kInt,   TypeCode::kUInt,    TypeCode::kFloat,
     TypeCode::kBFloat, TypeCode::kFloat, TypeCode::kFloat, TypeCode::kComplex, TypeCode::kComplex};
 
-py::object request_capsule(py::handle array) {
-  const py::object request = array.attr("__dlpack__");
-  try {
-    return request(py::arg("max_version") = py::make_tuple(1, 0));
-  } catch (const py::error_already_set& error) {
-    if (!error.matches(PyExc_TypeError)) throw;
-  }
-  return request();  // A producer from before DLPack 1.0.
-}
-
 template <class Managed>
 Managed* contents(PyObject* capsule) {
   if (PyCapsule_IsValid(capsule, Managed::kCapsule) == 0) return nullptr;
@@ -117,13 +107,18 @@ std::optional<DType> find_dtype(TypeCode code, std::size_t bits) {
   return std::nullopt;
 }
 
-TensorView import_dlpack(py::handle array, bool writable) {
-  // PyTorch exports a lazily negated view without its sign.
-  if (py::hasattr(array, "is_neg") && array.attr("is_neg")().cast<bool>()) {
-    throw py::value_error("the tensor is a negated view; call resolve_neg() on it first");
+py::object request_capsule(py::handle array) {
+  const py::object request = array.attr("__dlpack__");
+  try {
+    return request(py::arg("max_version") = py::make_tuple(1, 0));
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_TypeError)) throw;
   }
-  // The capsule is left unclaimed, so that dropping it runs the producer's deleter.
-  py::object capsule = request_capsule(array);
+  return request();  // A producer from before DLPack 1.0.
+}
+
+// The capsule is left unclaimed, so that dropping it runs the producer's deleter.
+TensorView import_capsule(py::object capsule, bool writable) {
   const DlTensor& tensor = unwrap(capsule, writable);
   if (tensor.device_type != kCpu && tensor.device_type != kPinnedHostMemory) {
     throw py::value_error("the tensor is on a device (DLPack device type " +

@@ -23,8 +23,11 @@ enum class TypeCode : std::uint8_t {
 
 std::optional<DType> find_dtype(TypeCode code, std::size_t bits);
 
-// Views an object that has `__dlpack__`, and keeps it alive.
-TensorView import_dlpack(py::handle array, bool writable);
+// Calls `__dlpack__`.
+py::object request_capsule(py::handle array);
+
+// Views the capsule's tensor, and keeps it alive.
+TensorView import_capsule(py::object capsule, bool writable);
 
 // A capsule for a dense tensor that owns its memory.
 py::capsule export_dlpack(const TensorView& tensor, bool versioned);

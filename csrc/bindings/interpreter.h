@@ -16,6 +16,19 @@ namespace py = pybind11;
 std::shared_ptr<void> hold(py::object object);
 void release_dropped_objects();
 
+// Lets go of finished operations' arrays on the way out of a call, whichever way that is.
+template <class Call>
+auto then_release(Call call) {
+  try {
+    auto result = call();
+    release_dropped_objects();
+    return result;
+  } catch (const std::exception&) {
+    release_dropped_objects();
+    throw;
+  }
+}
+
 // Runs Python's signal handlers during waits.
 std::shared_ptr<Interrupter> make_interrupter();
 

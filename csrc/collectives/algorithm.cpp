@@ -58,4 +58,9 @@ Route choose_allgather(const Context& context, std::size_t bytes) {
   return {small ? Algorithm::kBruck : Algorithm::kRing};
 }
 
+Route choose_alltoall(const Context& context) {
+  if (context.topology.size() == 1) return {Algorithm::kCopy};
+  return {context.topology.host_count() == 1 ? Algorithm::kOneShot : Algorithm::kDirect};
+}
+
 }  // namespace ringfuse

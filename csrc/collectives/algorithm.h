@@ -38,5 +38,6 @@ std::string_view name_of(Algorithm algorithm);
 Route choose_allreduce(const Context& context, const Reduction& reduction, std::size_t bytes);
 Route choose_broadcast(const Context& context, std::size_t bytes);
 Route choose_allgather(const Context& context, std::size_t bytes);
+Route choose_alltoall(const Context& context);
 
 }  // namespace ringfuse

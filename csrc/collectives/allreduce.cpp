@@ -11,15 +11,9 @@
 namespace ringfuse {
 namespace {
 
-// With many hosts, messages shrink so that the lanes' memory does not grow.
-constexpr std::size_t kLargestChunkBytes = std::size_t{1} << 20;
-constexpr std::size_t kSmallestMessageBytes = std::size_t{4} << 10;
-
 // The elements in a chunk: a full message for each member, or fewer if that covers `count`.
 std::size_t chunk_length(const Team& team, std::size_t element, std::size_t count) {
-  const std::size_t message =
-      std::clamp(kLargestChunkBytes / team.size(), kSmallestMessageBytes, kMessageBytes);
-  return std::min(message / element, divide_up(count, team.size())) * team.size();
+  return std::min(message_bytes_for(team) / element, divide_up(count, team.size())) * team.size();
 }
 
 Flight launch(Algorithm algorithm, Wire& wire, const Chunk& chunk) {

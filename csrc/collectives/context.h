@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "collectives/topology.h"
@@ -35,6 +36,7 @@ struct Context {
   Transport& transport;
   const Topology& topology;
   HostGroup& host;
+  std::span<const int> job_ranks;  // What messages call each rank.
   bool force_ring = false;
 
   // For a piece that is not in place, whether of a window or a slice.
@@ -43,6 +45,7 @@ struct Context {
   Scratch lanes{};
   Scratch spare_memory{};
   Scratch exchange{};
+  Scratch shards{};
   std::vector<const std::byte*> sources{};
   std::vector<std::byte*> results{};
 };

@@ -13,10 +13,14 @@ namespace ringfuse {
 class Fused {
  public:
   // Reads are multiplied by `scale`, and rounded to `dtype`.
-  explicit Fused(DType dtype, double scale = 1.0)
-      : dtype_(dtype), element_(size_of(dtype)), scale_(scale) {}
+  explicit Fused(DType dtype, double scale = 1.0, ReduceOp op = ReduceOp::kSum)
+      : dtype_(dtype), op_(op), element_(size_of(dtype)), scale_(scale) {}
 
-  void append(const TensorView& tensor);  // `tensor` must outlive this object.
+  // `tensor` must outlive this object, and is converted if it has another floating-point type. One
+  // with no data stands in for a rank that has joined: it reads as the identity of `op`, and drops
+  // what is written.
+  void append(const TensorView& tensor) { append(tensor, {0, tensor.count()}); }
+  void append(const TensorView& tensor, Range elements);
   void append(std::byte* dense, std::size_t count);
 
   [[nodiscard]] DType dtype() const { return dtype_; }
@@ -24,6 +28,8 @@ class Fused {
   [[nodiscard]] std::size_t count() const { return count_; }
   [[nodiscard]] std::size_t bytes() const { return count_ * element_; }
   [[nodiscard]] Range all() const { return {0, count_}; }
+
+  [[nodiscard]] Fused part(Range range) const;
 
   void gather(Range range, std::byte* to) const;
   void scatter(Range range, const std::byte* from) const;
@@ -44,15 +50,18 @@ class Fused {
  private:
   struct Piece {
     Range range;
-    std::byte* dense;           // Null if the tensor is strided.
-    const TensorView* strided;  // Null if it is dense.
+    std::byte* dense;          // If the piece is a plain array of `dtype_`. Otherwise it is
+    const TensorView* tensor;  // this tensor's elements
+    std::size_t first;         // from this one on.
   };
 
   [[nodiscard]] const Piece* piece_at(std::size_t index) const;
   template <class Visit>
   void for_each_piece(Range range, Visit visit) const;
+  void fill_with_identity(std::byte* to, std::size_t count) const;
 
   DType dtype_;
+  ReduceOp op_;
   std::size_t element_;
   double scale_;
   std::size_t count_ = 0;

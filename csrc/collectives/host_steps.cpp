@@ -74,12 +74,10 @@ void reduce_sources(Context& context, const Reduction& reduction, Range range,
 
 void one_shot_allreduce(Context& context, const Reduction& reduction, const Fused& input,
                         const Fused& output) {
-  for (const Range slice : input.all().slices(kSliceBytes / input.element())) {
-    input.gather(slice, context.host.window());
-    context.host.meet();
-    point_sources_at_windows(context, 0);
-    reduce_sources(context, reduction, slice, output);
-  }
+  input.gather(input.all(), context.host.window());
+  context.host.meet();
+  point_sources_at_windows(context, 0);
+  reduce_sources(context, reduction, input.all(), output);
 }
 
 void two_shot_allreduce(Context& context, const Reduction& reduction, const Fused& input,

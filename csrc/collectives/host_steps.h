@@ -9,8 +9,8 @@
 // The steps that ranks of one host take through their shared windows.
 namespace ringfuse {
 
-// Each rank shows its input, and reduces all of them itself. One meeting a slice; a rank reads
-// S(p - 1) bytes from its peers.
+// Each rank shows its input, which fits a window, and reduces all of them itself. One meeting; a
+// rank reads S(p - 1) bytes from its peers.
 void one_shot_allreduce(Context& context, const Reduction& reduction, const Fused& input,
                         const Fused& output);
 

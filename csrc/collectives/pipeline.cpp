@@ -8,6 +8,7 @@ namespace ringfuse {
 namespace {
 
 constexpr std::size_t kLanes = 8;
+static_assert(kFirstLaneTag + kLanes <= kTagsPerSet);
 
 struct Lane {
   Lane(Transport& transport, const Team& team, int tag, std::byte* lane_memory)

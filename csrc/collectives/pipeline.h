@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <functional>
 
@@ -10,6 +11,14 @@ namespace ringfuse {
 
 // Under the 64 KiB up to which Open MPI sends over TCP without first asking the receiver.
 inline constexpr std::size_t kMessageBytes = std::size_t{60} << 10;
+
+// For a chunk with a message for each member. In a large team they shrink, so that the lanes'
+// memory does not grow.
+inline std::size_t message_bytes_for(const Team& team) {
+  constexpr std::size_t kLargestChunkBytes = std::size_t{1} << 20;
+  constexpr std::size_t kSmallestMessageBytes = std::size_t{4} << 10;
+  return std::clamp(kLargestChunkBytes / team.size(), kSmallestMessageBytes, kMessageBytes);
+}
 
 // A transfer between hosts, cut into chunks. Each chunk flies on a lane with memory of its own,
 // and several fly at once, so packing, reducing and the links all overlap.

@@ -31,6 +31,11 @@ Topology::Topology(int rank, std::span<const int> leader_of_rank)
   counterparts_ = one_from_each_host(std::min(local_.index, smallest_host_ - 1));
 }
 
+int Topology::hosts_with_place(int place, int hosts) const {
+  return int(std::count_if(hosts_.begin(), hosts_.begin() + hosts,
+                           [&](const auto& host) { return int(host.size()) > place; }));
+}
+
 Team Topology::team_of(std::vector<int> ranks) const {
   const auto me = std::find(ranks.begin(), ranks.end(), rank_);
   const int index = me == ranks.end() ? -1 : int(me - ranks.begin());

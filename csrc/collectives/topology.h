@@ -19,6 +19,9 @@ class Topology {
   [[nodiscard]] int smallest_host() const { return smallest_host_; }
   [[nodiscard]] int largest_host() const { return largest_host_; }
 
+  // The hosts, of the first `hosts`, that have a rank at local place `place`.
+  [[nodiscard]] int hosts_with_place(int place, int hosts) const;
+
   [[nodiscard]] const Team& local() const { return local_; }
   // Host by host, so that a ring enters and leaves each host once.
   [[nodiscard]] const Team& everyone() const { return everyone_; }

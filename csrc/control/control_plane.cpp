@@ -29,8 +29,13 @@ struct ControlPlane::News {
   std::array<char, 496> reason;
 };
 
-ControlPlane::ControlPlane(int rank, Links links, Health& health, std::function<void()> on_news)
-    : rank_(rank), health_(health), on_news_(std::move(on_news)), links_(std::move(links)) {
+ControlPlane::ControlPlane(int rank, std::span<const int> job_ranks, Links links, Health& health,
+                           std::function<void()> on_news)
+    : rank_(rank),
+      job_ranks_(job_ranks),
+      health_(health),
+      on_news_(std::move(on_news)),
+      links_(std::move(links)) {
   if (links_.empty()) return;
   stop_ = FileDescriptor(eventfd(0, EFD_CLOEXEC));
   if (!stop_) throw Error(with_errno("cannot create an eventfd"));
@@ -38,16 +43,22 @@ ControlPlane::ControlPlane(int rank, Links links, Health& health, std::function<
 }
 
 void ControlPlane::announce_leave(std::uint64_t last_round) {
-  spread(News::of(News::Kind::kLeave, last_round,
-                  cat("rank ", rank_, " called shutdown or reached the end of its program")),
+  spread(News::of(
+             News::Kind::kLeave, last_round,
+             cat("rank ", job_ranks_[rank_], " called shutdown or reached the end of its program")),
          rank_);
 }
 
 void ControlPlane::announce_failure(const std::string& cause) {
-  spread(News::of(News::Kind::kFailure, 0, cat("rank ", rank_, " failed: ", cause)), rank_);
+  relay_failure(cat("rank ", job_ranks_[rank_], " failed: ", cause));
+}
+
+void ControlPlane::relay_failure(const std::string& reason) {
+  spread(News::of(News::Kind::kFailure, 0, reason), rank_);
 }
 
 void ControlPlane::close() {
+  const std::lock_guard closing(closing_mutex_);
   if (!thread_.joinable()) return;
   eventfd_write(stop_.get(), 1);
   thread_.join();
@@ -73,7 +84,8 @@ void ControlPlane::listen() {
       if (!receive_all(socket, writable_bytes_of(news), deadline)) {
         entry.fd = -1;
         spread(News::of(News::Kind::kFailure, 0,
-                        cat("rank ", rank, " died, or rank ", rank_, " lost the connection to it")),
+                        cat("rank ", job_ranks_[rank], " died, or rank ", job_ranks_[rank_],
+                            " lost the connection to it")),
                rank);
       } else if (news.kind == News::Kind::kGoodbye) {
         entry.fd = -1;

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <span>
 #include <string>
 #include <thread>
 
@@ -20,14 +21,18 @@ using Links = std::map<int, FileDescriptor>;
 // kernel closes a dead process's sockets, which is how its neighbours learn of it.
 class ControlPlane {
  public:
-  // `on_news` runs, on any thread, after each change to `health`.
-  ControlPlane(int rank, Links links, Health& health, std::function<void()> on_news);
+  // `on_news` runs, on any thread, after each change to `health`. Messages call the ranks by their
+  // `job_ranks`.
+  ControlPlane(int rank, std::span<const int> job_ranks, Links links, Health& health,
+               std::function<void()> on_news);
   ControlPlane(const ControlPlane&) = delete;
   ControlPlane& operator=(const ControlPlane&) = delete;
   ~ControlPlane() { close(); }
 
   void announce_leave(std::uint64_t last_round);
   void announce_failure(const std::string& cause);
+  // For one that another set of ranks has heard of.
+  void relay_failure(const std::string& reason);
 
   // Tells the neighbours that the silence to come is no death.
   void close();
@@ -39,10 +44,12 @@ class ControlPlane {
   void spread(const News& news, int source);
 
   int rank_;
+  std::span<const int> job_ranks_;
   Health& health_;
   std::function<void()> on_news_;
   std::mutex mutex_;  // Serialises sends, and guards the closing of `links_`.
   Links links_;
+  std::mutex closing_mutex_;
   FileDescriptor stop_;
   std::thread thread_;
 };

@@ -8,6 +8,11 @@
 
 namespace ringfuse {
 
+// It ends in Horovod's words, which users' scripts may match on.
+inline std::string shut_down_because(const std::string& cause) {
+  return "Ringfuse has been shut down: " + cause + " (Horovod has been shut down)";
+}
+
 // How far the job can still go. A rank that leaves has done its part in every round that it
 // finished, so those rounds go on without it; a failure stops all rounds.
 class Health {
@@ -22,9 +27,10 @@ class Health {
   [[nodiscard]] bool whole() const { return first_lost_round_ == kNone; }
   [[nodiscard]] bool failed() const { return !allows(0); }
 
-  [[nodiscard]] std::string reason() const {
+  [[nodiscard]] std::string reason() const { return shut_down_because(cause()); }
+  [[nodiscard]] std::string cause() const {
     const std::lock_guard lock(mutex_);
-    return "Ringfuse has been shut down: " + reason_;
+    return reason_;
   }
 
  private:

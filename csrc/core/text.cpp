@@ -28,19 +28,19 @@ std::string format_ranks(std::span<const int> ranks) {
   return text;
 }
 
-std::string format_disagreement(std::span<const std::string> values) {
-  std::vector<std::vector<int>> camps;
-  for (int rank = 0; rank < int(values.size()); ++rank) {
+std::string format_disagreement(std::span<const std::string> values, std::span<const int> ranks) {
+  std::vector<std::pair<std::string_view, std::vector<int>>> camps;
+  for (std::size_t i = 0; i < values.size(); ++i) {
     auto camp = std::find_if(camps.begin(), camps.end(),
-                             [&](const auto& ranks) { return values[ranks[0]] == values[rank]; });
-    if (camp == camps.end()) camp = camps.emplace(camps.end());
-    camp->push_back(rank);
+                             [&](const auto& known) { return known.first == values[i]; });
+    if (camp == camps.end()) camp = camps.insert(camps.end(), {values[i], {}});
+    camp->second.push_back(ranks[i]);
   }
   std::string text;
   if (camps.size() < 2) return text;
-  for (const auto& ranks : camps) {
-    text += cat(text.empty() ? "" : "; ", format_ranks(ranks),
-                ranks.size() == 1 ? " has " : " have ", values[ranks[0]]);
+  for (const auto& [value, members] : camps) {
+    text += cat(text.empty() ? "" : "; ", format_ranks(members),
+                members.size() == 1 ? " has " : " have ", value);
   }
   return text;
 }

@@ -22,7 +22,7 @@ std::string format_shape(std::span<const std::int64_t> shape);
 std::string format_ranks(std::span<const int> ranks);
 
 // "rank 0 has a; ranks 1-3 have b" for one value a rank, or "" if they are all equal.
-std::string format_disagreement(std::span<const std::string> values);
+std::string format_disagreement(std::span<const std::string> values, std::span<const int> ranks);
 
 // What failed, followed by the text for `errno`.
 std::string with_errno(std::string_view what);

@@ -1,25 +1,17 @@
+// A communicator's life: its start, its subsets, its timeline and its end.
 #include "ringfuse/communicator.h"
 
+#include <algorithm>
 #include <cstdlib>
-#include <mutex>
 
 #include "engine/communicator_factory.h"
-#include "engine/engine.h"
-#include "engine/timeline_session.h"
+#include "engine/communicator_state.h"
+#include "engine/requests.h"
+#include "engine/timeline_observer.h"
 #include "transport/launcher.h"
 
 namespace ringfuse {
 namespace {
-
-void throw_if_failed(const Operation& operation) {
-  if (operation.error) std::rethrow_exception(operation.error);
-}
-
-OperationPtr run(Engine& engine, OperationPtr operation) {
-  engine.submit_and_wait(operation);
-  throw_if_failed(*operation);
-  return operation;
-}
 
 // Comes before work on the timeline's own channel, which keeps no rounds going and takes no
 // signals.
@@ -33,49 +25,38 @@ void gather_for_timeline(Engine& engine, const char* call) {
     engine.fail(std::string("it was interrupted in ") + call);
     throw;
   }
-  throw_if_failed(*barrier);
+  barrier->throw_if_failed();
+}
+
+void require_whole_job(const Engine& engine, const char* call) {
+  if (engine.fabric().set == 0) return;
+  throw std::invalid_argument(cat("call ", call, " on the whole job, not on a subset"));
+}
+
+void check_members(const std::vector<int>& sorted, int rank, int size) {
+  if (!std::binary_search(sorted.begin(), sorted.end(), rank)) {
+    throw std::invalid_argument(cat("rank ", rank, " is not a member of the subset it asks for"));
+  }
+  if (sorted.front() < 0 || sorted.back() >= size ||
+      std::adjacent_find(sorted.begin(), sorted.end()) != sorted.end()) {
+    throw std::invalid_argument(cat("a subset has different ranks from 0 to ", size - 1));
+  }
 }
 
 }  // namespace
 
-Handle::Handle(std::weak_ptr<Engine> engine, std::shared_ptr<Operation> operation)
-    : engine_(std::move(engine)), operation_(std::move(operation)) {}
-
-// An engine completes all its operations before it goes.
-bool Handle::poll() const {
-  const std::shared_ptr<Engine> engine = engine_.lock();
-  return !engine || engine->poll(*operation_);
+Communicator::State::State(Fabric fabric, std::shared_ptr<JobServices> job_services)
+    : services(std::move(job_services)) {
+  const int set = fabric.set;
+  engine = std::make_shared<Engine>(std::move(fabric), services,
+                                    std::make_unique<TimelineObserver>(services->recorder, set));
+  if (set == 0) timeline.emplace(*engine, services->recorder, services->settings);
 }
-
-void Handle::wait() const {
-  if (const std::shared_ptr<Engine> engine = engine_.lock()) engine->wait(*operation_);
-  throw_if_failed(*operation_);
-}
-
-TensorView Handle::result() const {
-  wait();
-  if (operation_->kind != Kind::kAllgather) {
-    throw std::invalid_argument(operation_->label() + " has no result: it wrote to its outputs");
-  }
-  return operation_->outputs[0];
-}
-
-struct Communicator::State {
-  State(Fabric fabric, const Settings& settings, std::shared_ptr<Interrupter> interrupter)
-      : engine(std::make_shared<Engine>(std::move(fabric), settings, observer,
-                                        std::move(interrupter))),
-        timeline(*engine, *observer, settings) {}
-
-  std::shared_ptr<TimelineObserver> observer = std::make_shared<TimelineObserver>();
-  std::shared_ptr<Engine> engine;
-  TimelineSession timeline;
-  std::mutex shutdown_mutex;
-};
 
 Communicator CommunicatorFactory::make(Fabric fabric, const Settings& settings,
                                        std::shared_ptr<Interrupter> interrupter) {
-  return Communicator(
-      std::make_unique<Communicator::State>(std::move(fabric), settings, std::move(interrupter)));
+  return Communicator(std::make_unique<Communicator::State>(
+      std::move(fabric), std::make_shared<JobServices>(settings, std::move(interrupter))));
 }
 
 Communicator Communicator::from_environment(std::shared_ptr<Interrupter> interrupter) {
@@ -95,88 +76,77 @@ Communicator::~Communicator() {
   if (state_->engine->in_forked_child()) keep_for_ever(std::move(state_));
 }
 
-int Communicator::rank() const { return state_->engine->fabric().topology.rank(); }
-int Communicator::size() const { return state_->engine->fabric().topology.size(); }
-int Communicator::local_rank() const { return state_->engine->fabric().local_rank; }
-int Communicator::local_size() const { return state_->engine->fabric().local_size; }
+int Communicator::rank() const { return state_->hosts().rank(); }
+int Communicator::size() const { return state_->hosts().size(); }
+int Communicator::local_rank() const { return state_->hosts().local().index; }
+int Communicator::local_size() const { return state_->hosts().local().size(); }
 
-Handle Communicator::start(std::shared_ptr<Operation> operation) {
-  state_->engine->submit(operation);
-  return {state_->engine, std::move(operation)};
+int Communicator::cross_rank() const {
+  return state_->hosts().hosts_with_place(local_rank(), state_->hosts().host_of(rank()));
 }
 
-void Communicator::allreduce(TensorView input, TensorView output, AllreduceOptions options) {
-  run(*state_->engine, make_allreduce(Kind::kAllreduce, only(std::move(input)),
-                                      only(std::move(output)), std::move(options)));
+int Communicator::cross_size() const {
+  return state_->hosts().hosts_with_place(local_rank(), state_->hosts().host_count());
 }
 
-Handle Communicator::allreduce_async(TensorView input, TensorView output,
-                                     AllreduceOptions options) {
-  return start(make_allreduce(Kind::kAllreduce, only(std::move(input)), only(std::move(output)),
-                              std::move(options)));
+bool Communicator::is_homogeneous() const {
+  return state_->hosts().smallest_host() == state_->hosts().largest_host();
 }
 
-void Communicator::grouped_allreduce(std::vector<TensorView> inputs,
-                                     std::vector<TensorView> outputs, AllreduceOptions options) {
-  run(*state_->engine, make_allreduce(Kind::kGroupedAllreduce, std::move(inputs),
-                                      std::move(outputs), std::move(options)));
+Communicator Communicator::subset(std::vector<int> ranks) {
+  Engine& job = *state_->engine;
+  require_whole_job(job, "subset");
+  std::sort(ranks.begin(), ranks.end());
+  check_members(ranks, rank(), size());
+  job.require_running();
+  const std::lock_guard lock(state_->subsets_mutex);
+  try {
+    Fabric fabric = connect_subset(job.fabric(), ranks, state_->last_set,
+                                   state_->services->settings, job.health(), job.interrupter());
+    state_->last_set = fabric.set;
+    Communicator part(std::make_unique<State>(std::move(fabric), state_->services));
+    std::erase_if(state_->subsets, [](const auto& engine) { return engine.expired(); });
+    state_->subsets.push_back(part.state_->engine);
+    return part;
+  } catch (const Error& error) {
+    job.fail(error.what());  // The other members would wait for this rank.
+    throw;
+  }
 }
-
-Handle Communicator::grouped_allreduce_async(std::vector<TensorView> inputs,
-                                             std::vector<TensorView> outputs,
-                                             AllreduceOptions options) {
-  return start(make_allreduce(Kind::kGroupedAllreduce, std::move(inputs), std::move(outputs),
-                              std::move(options)));
-}
-
-void Communicator::broadcast(TensorView input, TensorView output, int root, std::string name) {
-  run(*state_->engine,
-      make_broadcast(std::move(input), std::move(output), root, size(), std::move(name)));
-}
-
-Handle Communicator::broadcast_async(TensorView input, TensorView output, int root,
-                                     std::string name) {
-  return start(make_broadcast(std::move(input), std::move(output), root, size(), std::move(name)));
-}
-
-TensorView Communicator::allgather(TensorView input, std::string name) {
-  return run(*state_->engine, make_allgather(std::move(input), std::move(name)))->outputs[0];
-}
-
-Handle Communicator::allgather_async(TensorView input, std::string name) {
-  return start(make_allgather(std::move(input), std::move(name)));
-}
-
-void Communicator::barrier() { run(*state_->engine, make_barrier()); }
-
-Handle Communicator::barrier_async() { return start(make_barrier()); }
 
 void Communicator::start_timeline(const std::string& path, bool mark_cycles) {
+  require_whole_job(*state_->engine, "start_timeline");
   if (path.empty()) throw std::invalid_argument("the timeline's path is empty");
   gather_for_timeline(*state_->engine, "start_timeline");
-  state_->timeline.start(path, mark_cycles);
+  state_->timeline->start(path, mark_cycles);
 }
 
 void Communicator::stop_timeline() {
-  if (!state_->observer->recording()) return;
+  require_whole_job(*state_->engine, "stop_timeline");
+  if (!state_->services->recorder.recording()) return;
   gather_for_timeline(*state_->engine, "stop_timeline");
-  state_->timeline.stop();
+  state_->timeline->stop();
 }
 
 void Communicator::begin_span(std::string_view name) {
-  if (!state_->engine->in_forked_child()) state_->observer->begin_span(name);
+  if (!state_->engine->in_forked_child()) state_->services->recorder.begin_span(name);
 }
 
 void Communicator::end_span() {
-  if (!state_->engine->in_forked_child()) state_->observer->end_span();
+  if (!state_->engine->in_forked_child()) state_->services->recorder.end_span();
 }
 
 void Communicator::shutdown() {
   if (state_->engine->in_forked_child()) return;
-  const std::lock_guard lock(state_->shutdown_mutex);
-  state_->engine->leave();
-  state_->timeline.stop_or_warn();
-  state_->engine->disconnect();
+  const std::scoped_lock lock(state_->shutdown_mutex, state_->subsets_mutex);
+  std::vector<std::shared_ptr<Engine>> engines;
+  for (const std::weak_ptr<Engine>& subset : state_->subsets) {
+    if (auto engine = subset.lock()) engines.push_back(std::move(engine));
+  }
+  engines.push_back(state_->engine);
+  for (const auto& engine : engines) engine->leave();
+  if (state_->timeline) state_->timeline->stop_or_warn();
+  for (const auto& engine : engines) engine->disconnect();
 }
 
 }  // namespace ringfuse

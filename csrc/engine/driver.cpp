@@ -2,11 +2,12 @@
 
 namespace ringfuse {
 
-Driver::Driver(Transport& transport, const Topology& topology, HostGroup& host,
-               const Settings& settings, Observer& observer, Executor::Complete complete)
-    : context_{transport, topology, host, settings.force_ring},
+Driver::Driver(const Fabric& fabric, HostGroup& host, const Settings& settings, Observer& observer,
+               Executor::Complete complete)
+    : context_{*fabric.transport, fabric.topology, host, fabric.job_ranks, settings.force_ring},
       observer_(observer),
       rounds_(context_),
+      ledger_(context_),
       executor_(context_, settings.fusion_threshold, observer, std::move(complete)) {}
 
 bool Driver::await_next_round(const std::function<bool()>& stop, TimePoint deadline) {
@@ -50,7 +51,7 @@ void Driver::run_round() {
   if (rounds_.unanimous()) {
     ledger_.take_all(ready_);
   } else {
-    ledger_.reconcile(context_, ready_);
+    ledger_.reconcile(ready_);
   }
   observer_.on_agreement(rounds_.number(), ready_);
   if (rounds_.unanimous() && packed_in_header_) {

@@ -18,23 +18,24 @@ constexpr int kMostHoldBacks = 10;
 
 }  // namespace
 
-Engine::Engine(Fabric fabric, const Settings& settings, std::shared_ptr<Observer> observer,
-               std::shared_ptr<Interrupter> interrupter)
+Engine::Engine(Fabric fabric, std::shared_ptr<JobServices> services,
+               std::unique_ptr<Observer> observer)
     : fabric_(std::move(fabric)),
+      services_(std::move(services)),
       observer_(std::move(observer)),
-      interrupter_(std::move(interrupter)),
-      eager_(fabric_.topology.host_count() > 1 || fabric_.host_cores >= 2 * fabric_.local_size),
+      interrupter_(services_->interrupter.get()),
+      eager_(fabric_.topology.host_count() > 1 ||
+             fabric_.host_cores >= 2 * fabric_.hosts.local().size()),
       has_progress_thread_(fabric_.topology.host_count() > 1
                                ? fabric_.transport->allows_background_thread()
                                : fabric_.topology.size() > 1),
       host_(fabric_.segment, fabric_.topology.local().index, fabric_.topology.local().size(),
-            health_, fabric_.local_size > fabric_.host_cores),
-      driver_(std::make_shared<Driver>(*fabric_.transport, fabric_.topology, host_, settings,
-                                       *observer_, [this](const auto& done) { complete(done); })),
-      control_(fabric_.topology.rank(), std::move(fabric_.links), health_, [this] {
-        if (health_.failed()) fabric_.transport->note_failure();
-        host_.mine().bed.bell.ring();
-      }) {
+            health_, fabric_.hosts.local().size() > fabric_.host_cores),
+      driver_(std::make_shared<Driver>(fabric_, host_, services_->settings, *observer_,
+                                       [this](const auto& done) { complete(done); })),
+      control_(fabric_.topology.rank(), fabric_.job_ranks, std::move(fabric_.links), health_,
+               [this] { hear_news(); }) {
+  services_->failures.subscribe(this, [this](const auto& why) { control_.relay_failure(why); });
   if (has_progress_thread_) {
     progress_thread_ = start_thread("ringfuse-work", [this] { run_progress_thread(); });
   }
@@ -42,6 +43,7 @@ Engine::Engine(Fabric fabric, const Settings& settings, std::shared_ptr<Observer
 
 Engine::~Engine() {
   leave();
+  services_->failures.unsubscribe(this);
   disconnect();
   if (fabric_.transport->holds_buffers()) keep_for_ever(driver_);
 }
@@ -65,13 +67,22 @@ void Engine::submit_and_wait(const OperationPtr& operation) {
   wait(lock, *operation);
 }
 
-void Engine::enqueue(const OperationPtr& operation) {
-  if (leaving_) throw ShutdownError("Ringfuse has been shut down on this rank");
+void Engine::require_running() {
+  const Lock lock = enter();
+  throw_if_ended();
+}
+
+void Engine::throw_if_ended() const {
+  if (leaving_) throw ShutdownError(shut_down_because("this rank called shutdown"));
   if (ended_) throw ShutdownError(health_.reason());
+}
+
+void Engine::enqueue(const OperationPtr& operation) {
+  throw_if_ended();
   if (operation->options.name.empty()) {
-    operation->identify(unnamed_counts_[std::size_t(operation->kind)]++);
+    operation->identify(fabric_.set, unnamed_counts_[operation->series()]++);
   } else {
-    operation->identify(0);
+    operation->identify(fabric_.set, 0);
     if (!names_in_use_.insert(operation->key).second) {
       throw std::invalid_argument(operation->label() +
                                   " has the same name as another tensor that is still in flight; "
@@ -94,9 +105,9 @@ void Engine::wait(Lock& lock, const Operation& operation) {
   ++calls_;
   const auto finished = [&] { return operation.done || leaving_; };
   while (!operation.done) {
-    const TimePoint deadline = interrupter_ ? Clock::now() + kSignalInterval : kNever;
+    const TimePoint deadline = interrupter_ != nullptr ? Clock::now() + kSignalInterval : kNever;
     if (!wheel_taken_ && !leaving_) {
-      host_.waiter().serve_program(interrupter_.get());
+      host_.waiter().serve_program(interrupter_);
       drive(lock, std::ref(finished), deadline);
     } else {
       ++passengers_;
@@ -105,7 +116,7 @@ void Engine::wait(Lock& lock, const Operation& operation) {
                           [&] { return operation.done || (!wheel_taken_ && !leaving_); });
       --passengers_;
     }
-    if (!operation.done && interrupter_ && Clock::now() >= deadline) {
+    if (!operation.done && interrupter_ != nullptr && Clock::now() >= deadline) {
       wake_progress_thread_if_useful();  // In case the handler throws.
       lock.unlock();
       interrupter_->handle_signals();
@@ -127,7 +138,7 @@ bool Engine::poll(const Operation& operation) {
     lock.unlock();
     sched_yield();  // A loop of polls must not starve the thread that does the work.
   } else if (!wheel_taken_ && !leaving_) {
-    host_.waiter().serve_program(interrupter_.get());
+    host_.waiter().serve_program(interrupter_);
     drive(
         lock, [&] { return operation.done.load(); }, Clock::now());
   }
@@ -186,13 +197,25 @@ void Engine::complete(const OperationPtr& operation) {
     tensor.owner.reset();
   };
   for (TensorView& input : operation->inputs) release(input);
-  if (operation->kind != Kind::kAllgather || operation->error) {
+  if (!operation->allocates_outputs() || operation->error) {
     for (TensorView& output : operation->outputs) release(output);
   }
   const Lock lock(mutex_);
-  if (!operation->options.name.empty()) completed_names_.push_back(operation->key);
+  if (!operation->options.name.empty() && !operation->stands_in) {
+    completed_names_.push_back(operation->key);
+  }
+  // The ranks that joined early have submitted fewer.
+  if (operation->kind == Kind::kJoin) unnamed_counts_ = {};
   operation->done = true;
   if (passengers_ > 0) changed_.notify_all();
+}
+
+void Engine::hear_news() {
+  if (health_.failed()) {
+    fabric_.transport->note_failure();
+    services_->failures.report(health_.cause());
+  }
+  host_.mine().bed.bell.ring();
 }
 
 void Engine::fail_everything() {

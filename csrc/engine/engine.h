@@ -13,6 +13,7 @@
 #include "core/health.h"
 #include "engine/driver.h"
 #include "engine/fabric.h"
+#include "engine/job_services.h"
 
 namespace ringfuse {
 
@@ -21,16 +22,18 @@ namespace ringfuse {
 // wheel uses the driver, without holding the mutex.
 class Engine {
  public:
-  Engine(Fabric fabric, const Settings& settings, std::shared_ptr<Observer> observer,
-         std::shared_ptr<Interrupter> interrupter);
+  Engine(Fabric fabric, std::shared_ptr<JobServices> services, std::unique_ptr<Observer> observer);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();
 
   [[nodiscard]] const Fabric& fabric() const { return fabric_; }
   [[nodiscard]] const Health& health() const { return health_; }
-  [[nodiscard]] Interrupter* interrupter() const { return interrupter_.get(); }
+  [[nodiscard]] Interrupter* interrupter() const { return interrupter_; }
   [[nodiscard]] bool in_forked_child() const { return fork_generation() != fork_generation_; }
+
+  // Throws what a submission would, if the rounds are over.
+  void require_running();
 
   void submit(const OperationPtr& operation);
   // These two return once the operation is done, with or without an error.
@@ -48,6 +51,7 @@ class Engine {
   using Lock = std::unique_lock<std::mutex>;
 
   Lock enter();
+  void throw_if_ended() const;
   void enqueue(const OperationPtr& operation);
   void wait(Lock& lock, const Operation& operation);
   void release_names();
@@ -56,6 +60,7 @@ class Engine {
   void drive(Lock& lock, const std::function<bool()>& stop, TimePoint deadline);
   void drive_rounds(const std::function<bool()>& stop, TimePoint deadline);
   void complete(const OperationPtr& operation);
+  void hear_news();
   void fail_everything();
 
   [[nodiscard]] bool has_background_work() const;
@@ -64,8 +69,9 @@ class Engine {
   void hold_back(Lock& lock);
 
   Fabric fabric_;
-  std::shared_ptr<Observer> observer_;
-  std::shared_ptr<Interrupter> interrupter_;
+  std::shared_ptr<JobServices> services_;
+  std::unique_ptr<Observer> observer_;
+  Interrupter* interrupter_;
   const std::uint32_t fork_generation_ = fork_generation();
   // Whether work starts in the background unasked: it overlaps a transfer, or a core is spare.
   const bool eager_;
@@ -78,7 +84,7 @@ class Engine {
   std::mutex mutex_;
   std::condition_variable changed_;  // The wheel is free, or an operation is done.
   std::vector<OperationPtr> submitted_;
-  std::array<std::uint64_t, kKindCount> unnamed_counts_{};
+  std::array<std::uint64_t, 2 * kKindCount> unnamed_counts_{};
   std::unordered_set<std::uint64_t> names_in_use_;
   std::vector<std::uint64_t> completed_names_;
   std::uint64_t calls_ = 0;  // Submissions and waits: tells that a burst is still going on.

@@ -2,30 +2,18 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "collectives/collectives.h"
 #include "collectives/host_steps.h"
+#include "engine/host_transfer.h"
 
 namespace ringfuse {
 namespace {
 
-Fused inputs_of(const Batch& batch) {
-  Fused fused(batch.dtype(), batch.first().options.prescale);
-  for (const Member& member : batch.members) fused.append(member.input());
-  return fused;
-}
-
-Fused outputs_of(const Batch& batch) {
-  Fused fused(batch.dtype());
-  for (const Member& member : batch.members) fused.append(member.output());
-  return fused;
-}
-
-Reduction reduction_of(const Batch& batch, int size) {
-  const AllreduceOptions& options = batch.first().options;
-  const bool average = options.op == ReduceOp::kAverage;
-  return {batch.dtype(), average ? ReduceOp::kSum : options.op, average ? size : 1,
-          options.postscale};
+bool may_ride_header(const Operation& operation) {
+  return operation.kind == Kind::kAllreduce && operation.options.op != ReduceOp::kAdasum &&
+         operation.gpu == kHost && !operation.inputs.empty() && !operation.error;
 }
 
 }  // namespace
@@ -41,7 +29,7 @@ bool Executor::pack_into_header(std::vector<OperationPtr>& operations, const Rou
   if (context_.topology.host_count() > 1 || context_.topology.size() == 1) return false;
   std::size_t bytes = 0;
   for (const OperationPtr& operation : operations) {
-    if (!operation->is_allreduce() || operation->inputs.empty() || operation->error) return false;
+    if (!may_ride_header(*operation)) return false;
     for (const TensorView& input : operation->inputs) bytes += input.bytes();
     if (bytes > kHeaderPayloadBytes) return false;
   }
@@ -61,76 +49,75 @@ void Executor::run_from_headers(const Rounds& rounds) {
     context_.sources[peer] = rounds.payload_of(peer);
   }
   const Fused output = outputs_of(batch);
-  reduce_sources(context_, reduction_of(batch, context_.host.size()), output.all(), output);
+  reduce_sources(context_, batch.reduction(context_.host.size()), output.all(), output);
   finish(batch, {Algorithm::kWithHeader});
   batches_.clear();
 }
 
 void Executor::run(std::vector<OperationPtr>& operations) {
   sort_by_key(operations);
-  allocate_gathered(operations);
+  shape_outputs(operations);
   batches_ = plan_batches(operations, fusion_threshold_);
   for (const Batch& batch : batches_) {
     observer_.on_transfer_begin();
-    finish(batch, transfer(batch));
+    for (const auto& [operation, index] : batch.members) {
+      TensorView& output = operation->outputs[index];
+      if (operation->allocates_outputs()) output = TensorView::allocate(output.dtype, output.shape);
+    }
+    finish(batch, transfer_on_host(context_, batch));
   }
   batches_.clear();
-  // What remains moves nothing: failures, empty groups, and barriers, which thus come last.
+  // What remains moves nothing: failures, empty groups, barriers and joins, which thus come last.
   for (const OperationPtr& operation : operations) {
+    if (operation->kind == Kind::kJoin) find_last_to_join(*operation);
     if (!operation->done) complete_(operation);
   }
 }
 
-void Executor::allocate_gathered(std::span<const OperationPtr> operations) {
-  std::vector<Operation*> gathers;
-  std::vector<std::int64_t> own_rows;
+// Row counts may differ between ranks, so they travel after agreement.
+void Executor::shape_outputs(std::span<const OperationPtr> operations) {
+  std::vector<Operation*> shaped;
+  std::vector<std::int64_t> own;
   for (const OperationPtr& operation : operations) {
-    if (operation->kind != Kind::kAllgather || operation->error) continue;
-    gathers.push_back(operation.get());
-    own_rows.push_back(operation->inputs[0].shape[0]);
+    if (!operation->allocates_outputs() || operation->error) continue;
+    shaped.push_back(operation.get());
+    own.insert(own.end(), operation->splits.begin(), operation->splits.end());
+    if (operation->kind == Kind::kAlltoall) continue;
+    for (const TensorView& input : operation->inputs) own.push_back(input.shape[0]);
   }
-  if (gathers.empty()) return;
+  if (own.empty()) return;
 
-  const std::vector<std::string> rows_by_rank =
-      exchange(context_, std::as_bytes(std::span(own_rows)));
-  gathered_counts_.clear();
-  for (std::size_t i = 0; i < gathers.size(); ++i) {
-    const TensorView& input = gathers[i]->inputs[0];
-    std::vector<std::int64_t> shape = input.shape;
-    std::size_t row_length = 1;
-    for (const std::int64_t extent : std::span(shape).subspan(1)) row_length *= std::size_t(extent);
-    shape[0] = 0;
-    for (const std::string& block : rows_by_rank) {
-      std::int64_t rows = 0;
-      std::memcpy(&rows, block.data() + i * sizeof rows, sizeof rows);
-      gathered_counts_[gathers[i]].push_back(std::size_t(rows) * row_length);
-      shape[0] += rows;
+  std::vector<std::vector<std::int64_t>> by_rank;
+  for (const std::string& block : exchange(context_, std::as_bytes(std::span(own)))) {
+    std::memcpy(by_rank.emplace_back(own.size()).data(), block.data(), block.size());
+  }
+  std::size_t at = 0;
+  for (Operation* operation : shaped) {
+    const bool deals = operation->kind == Kind::kAlltoall;
+    const std::size_t width = deals ? by_rank.size() : 1;
+    for (const TensorView& input : operation->inputs) {
+      std::vector<std::int64_t>& rows = operation->rows_by_rank.emplace_back();
+      for (const auto& theirs : by_rank) {
+        const auto counts = std::span(theirs).subspan(at, width);
+        rows.push_back(counts[deals ? context_.topology.rank() : 0]);
+        operation->longest_split =
+            std::max(operation->longest_split, *std::max_element(counts.begin(), counts.end()));
+      }
+      operation->outputs.push_back({nullptr, input.dtype, input.shape});
+      operation->outputs.back().shape[0] = std::reduce(rows.begin(), rows.end());
+      at += width;
     }
-    gathers[i]->outputs = only(TensorView::allocate(input.dtype, std::move(shape)));
   }
 }
 
-Route Executor::transfer(const Batch& batch) {
-  const Operation& first = batch.first();
-  if (first.kind == Kind::kAllgather) return gather(batch);
-  if (first.kind == Kind::kBroadcast) {
-    return broadcast(context_, first.root, inputs_of(batch), outputs_of(batch));
-  }
-  return allreduce(context_, reduction_of(batch, context_.topology.size()), inputs_of(batch),
-                   outputs_of(batch));
-}
-
-Route Executor::gather(const Batch& batch) {
-  std::vector blocks(context_.topology.size(), Fused(batch.dtype()));
-  for (const Member& member : batch.members) {
-    auto* next = static_cast<std::byte*>(member.output().data);
-    const std::vector<std::size_t>& counts = gathered_counts_.at(member.operation.get());
-    for (std::size_t rank = 0; rank < blocks.size(); ++rank) {
-      blocks[rank].append(next, counts[rank]);
-      next += counts[rank] * blocks[rank].element();
-    }
-  }
-  return allgather(context_, inputs_of(batch), blocks);
+// Of the ranks that joined in this round, it is the one that has waited least.
+void Executor::find_last_to_join(Operation& join) {
+  std::vector<std::int64_t> waits(context_.topology.size());
+  waits[context_.topology.rank()] =
+      (join.joined_at == TimePoint() ? Duration::max() : Clock::now() - join.joined_at).count();
+  allreduce_values(context_, ReduceOp::kMax, std::span(waits));
+  join.last_to_join =
+      context_.job_ranks[std::min_element(waits.begin(), waits.end()) - waits.begin()];
 }
 
 void Executor::finish(const Batch& batch, Route route) {

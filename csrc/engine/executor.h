@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <functional>
 #include <span>
-#include <unordered_map>
 #include <vector>
 
 #include "collectives/context.h"
@@ -30,9 +29,8 @@ class Executor {
   void run(std::vector<OperationPtr>& operations);
 
  private:
-  void allocate_gathered(std::span<const OperationPtr> operations);
-  Route transfer(const Batch& batch);
-  Route gather(const Batch& batch);
+  void shape_outputs(std::span<const OperationPtr> operations);
+  void find_last_to_join(Operation& join);
   void finish(const Batch& batch, Route route);
 
   Context& context_;
@@ -40,8 +38,6 @@ class Executor {
   Observer& observer_;
   Complete complete_;
   std::vector<Batch> batches_;
-  // Each rank's element count, for the allgathers of the round.
-  std::unordered_map<const Operation*, std::vector<std::size_t>> gathered_counts_;
 };
 
 }  // namespace ringfuse

@@ -12,6 +12,7 @@
 #include "core/hash.h"
 #include "core/text.h"
 #include "shm/host_group.h"
+#include "transport/subset_transport.h"
 
 namespace ringfuse {
 namespace {
@@ -34,11 +35,13 @@ struct Card {
 
 class Handshake {
  public:
-  Handshake(Transport& transport, const Settings& settings)
+  Handshake(const Fabric& fabric, const Settings& settings, const Health& health,
+            Interrupter* interrupter)
       : settings_(settings),
-        log_{settings.log_level, transport.rank()},
-        channel_(transport, kSetupTag, health_, nullptr),
-        rank_(transport.rank()) {}
+        job_ranks_(fabric.job_ranks),
+        log_{settings.log_level, fabric.job_rank()},
+        channel_(*fabric.transport, kSetupTag, health, interrupter),
+        rank_(fabric.transport->rank()) {}
 
   // A host is the ranks that can reach each other's Unix sockets. Each calls the lowest.
   Topology find_hosts() {
@@ -128,7 +131,8 @@ class Handshake {
                                      rank_, cards_[parent].welcome, deadline());
       linked = bool(links_[parent]);
       if (!linked) {
-        log_(LogLevel::kError, "cannot reach rank ", parent, " at ", describe(endpoints[parent]));
+        log_(LogLevel::kError, "cannot reach rank ", job_ranks_[parent], " at ",
+             describe(endpoints[parent]));
       }
     }
     const Card& mine = cards_[rank_];
@@ -152,7 +156,7 @@ class Handshake {
   std::vector<int> ranks_where(bool condition) {
     std::vector<int> ranks;
     for (const int rank : channel_.allgather(condition ? rank_ : -1)) {
-      if (rank >= 0) ranks.push_back(rank);
+      if (rank >= 0) ranks.push_back(job_ranks_[rank]);
     }
     return ranks;
   }
@@ -166,7 +170,7 @@ class Handshake {
     const auto require_equal = [&](std::string_view what, auto value_of) {
       std::vector<std::string> values;
       for (const Card& card : cards_) values.push_back(cat(value_of(card)));
-      const std::string disagreement = format_disagreement(values);
+      const std::string disagreement = format_disagreement(values, job_ranks_);
       if (disagreement.empty()) return;
       throw std::invalid_argument(cat(what, " must be the same on all ranks: ", disagreement));
     };
@@ -180,36 +184,34 @@ class Handshake {
   }
 
   const Settings& settings_;
+  std::span<const int> job_ranks_;
   Log log_;
-  Health health_;  // Stays whole: until the links exist, only the launcher sees a death.
   SideChannel channel_;
   int rank_;
   std::vector<Card> cards_;
   Links links_;
 };
 
-void shake_hands(Fabric& fabric, const Settings& settings) {
-  Handshake handshake(*fabric.transport, settings);
-  const Topology hosts = handshake.find_hosts();
-  if (!settings.force_ring) fabric.segment = handshake.share_segment(hosts.local());
-  if (fabric.segment) fabric.topology = hosts;
-  handshake.link_hosts(hosts.leaders());
-  fabric.links = handshake.take_links();
-  fabric.local_rank = hosts.local().index;
-  fabric.local_size = hosts.local().size();
-  fabric.host_cores = handshake.cores_of(hosts.local());
+std::vector<int> all_ranks_of(const Transport& transport) {
+  std::vector<int> ranks(transport.size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
 }
 
-}  // namespace
-
-Fabric connect_ranks(std::unique_ptr<Transport> transport, const Settings& settings) {
-  const int rank = transport->rank();
-  std::vector<int> themselves(transport->size());
-  std::iota(themselves.begin(), themselves.end(), 0);
-  Fabric fabric{std::move(transport), Topology(rank, themselves), nullptr, {}, 0, 1, 1};
-
+Fabric connect(std::shared_ptr<Transport> transport, std::vector<int> job_ranks,
+               const Settings& settings, const Health& health, Interrupter* interrupter) {
+  const Topology apart(transport->rank(), all_ranks_of(*transport));
+  Fabric fabric{std::move(transport), std::move(job_ranks), apart, apart, nullptr, {}, 1};
   try {
-    if (themselves.size() > 1) shake_hands(fabric, settings);
+    if (apart.size() > 1) {
+      Handshake handshake(fabric, settings, health, interrupter);
+      fabric.hosts = handshake.find_hosts();
+      if (!settings.force_ring) fabric.segment = handshake.share_segment(fabric.hosts.local());
+      if (fabric.segment) fabric.topology = fabric.hosts;
+      handshake.link_hosts(fabric.hosts.leaders());
+      fabric.links = handshake.take_links();
+      fabric.host_cores = handshake.cores_of(fabric.hosts.local());
+    }
   } catch (const Error&) {
     fabric.transport->note_failure();  // The peers may still be waiting for this rank.
     throw;
@@ -217,10 +219,33 @@ Fabric connect_ranks(std::unique_ptr<Transport> transport, const Settings& setti
   if (!fabric.segment) {
     fabric.segment = std::make_shared<Segment>(FileDescriptor(), HostGroup::segment_bytes(1));
   }
-  Log{settings.log_level, rank}(LogLevel::kInfo, "one of ", themselves.size(), " ranks, ",
-                                fabric.local_size, " of them on this host, which gives them ",
-                                fabric.host_cores, " cores; shares memory with ",
-                                format_ranks(fabric.topology.local().ranks));
+  return fabric;
+}
+
+}  // namespace
+
+Fabric connect_ranks(std::unique_ptr<Transport> transport, const Settings& settings) {
+  const Health health;  // Stays whole: until the links exist, only the launcher sees a death.
+  const std::vector<int> ranks = all_ranks_of(*transport);
+  Fabric fabric = connect(std::move(transport), ranks, settings, health, nullptr);
+  Log{settings.log_level, fabric.job_rank()}(
+      LogLevel::kInfo, "one of ", ranks.size(), " ranks, ", fabric.hosts.local().size(),
+      " of them on this host, which gives them ", fabric.host_cores, " cores; shares memory with ",
+      format_ranks(fabric.topology.local().ranks));
+  return fabric;
+}
+
+Fabric connect_subset(const Fabric& job, const std::vector<int>& ranks, int last_set,
+                      const Settings& settings, const Health& health, Interrupter* interrupter) {
+  SubsetTransport members(job.transport, ranks, 0);
+  const std::vector<int> used =
+      SideChannel(members, kSubsetTag, health, interrupter).allgather(last_set);
+  const int set = *std::max_element(used.begin(), used.end()) + 1;
+  Fabric fabric = connect(std::make_shared<SubsetTransport>(job.transport, ranks, set), ranks,
+                          settings, health, interrupter);
+  fabric.set = set;
+  // The ranks outside the subset use their cores too.
+  fabric.host_cores = job.host_cores * fabric.hosts.local().size() / job.hosts.local().size();
   return fabric;
 }
 

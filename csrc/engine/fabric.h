@@ -1,10 +1,12 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "collectives/topology.h"
 #include "control/control_plane.h"
 #include "core/settings.h"
+#include "ringfuse/communicator.h"
 #include "shm/segment.h"
 #include "transport/transport.h"
 
@@ -12,18 +14,26 @@ namespace ringfuse {
 
 // Everything that connects one rank to the others.
 struct Fabric {
-  std::unique_ptr<Transport> transport;
-  // Who shares memory. Without shared memory each rank is a host of its own here, though not in
-  // `local_rank` and `local_size`.
+  std::shared_ptr<Transport> transport;
+  std::vector<int> job_ranks;  // Each rank's number in the whole job, in ascending order.
+  Topology hosts;
+  // Who shares memory: `hosts`, or without shared memory each rank by itself.
   Topology topology;
   std::shared_ptr<Segment> segment;
   Links links;
-  int local_rank;
-  int local_size;
   int host_cores;  // That the ranks of this host may run on, together.
+  // 0 for the whole job. No two subsets with a rank in common have the same.
+  int set = 0;
+
+  [[nodiscard]] int job_rank() const { return job_ranks[hosts.rank()]; }
 };
 
 // Finds the hosts, shares their segments, and links the ranks in a tree. Collective.
 Fabric connect_ranks(std::unique_ptr<Transport> transport, const Settings& settings);
+
+// The same for some of `job`'s ranks, who alone call it. `health` is the job's, and `last_set` is
+// the highest set number that this rank has used.
+Fabric connect_subset(const Fabric& job, const std::vector<int>& ranks, int last_set,
+                      const Settings& settings, const Health& health, Interrupter* interrupter);
 
 }  // namespace ringfuse

@@ -14,6 +14,8 @@ namespace ringfuse {
 // rank keeps the same account, so each finds the same ones ready with no coordinator.
 class Ledger {
  public:
+  explicit Ledger(Context& context) : context_(context) {}
+
   // Takes all of `submitted`, leaving it empty.
   void add(std::vector<OperationPtr>& submitted);
 
@@ -28,22 +30,32 @@ class Ledger {
   // For a round with equal digests: all of this rank's operations are ready.
   void take_all(std::vector<OperationPtr>& ready);
 
-  // For any other round: announces the fresh operations, and takes those that every rank now has.
-  // One that the ranks disagree on comes with its error set. Collective.
-  void reconcile(Context& context, std::vector<OperationPtr>& ready);
+  // For any other round: announces the fresh operations, and takes those that every rank now has
+  // or has joined. One that cannot run comes with its error set. Collective.
+  void reconcile(std::vector<OperationPtr>& ready);
 
  private:
   struct Entry {
     std::uint64_t signature;
+    std::vector<bool> announced;  // By rank.
     int ranks = 0;
     bool mismatched = false;
     OperationPtr mine = nullptr;
   };
 
+  Entry& entry_for(std::uint64_t key, std::uint64_t signature);
+  std::vector<std::uint64_t> exchange_announcements();
+  [[nodiscard]] bool is_ready(std::uint64_t key) const;
+  void stand_in_where_missing(std::span<const std::uint64_t> keys);
+  void check(Entry& entry);
+
+  Context& context_;
   std::vector<OperationPtr> fresh_;
   std::unordered_map<std::uint64_t, Entry> entries_;
   std::size_t own_entries_ = 0;
   Digest digest_{};
+  std::vector<int> joined_;
+  std::uint64_t join_key_ = 0;
 };
 
 }  // namespace ringfuse

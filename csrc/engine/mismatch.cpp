@@ -1,7 +1,8 @@
 #include "engine/mismatch.h"
 
+#include <algorithm>
 #include <array>
-#include <cctype>
+
 #include <charconv>
 #include <sstream>
 
@@ -23,13 +24,26 @@ std::string exactly(double value) {
 
 std::string shared_shape(const Operation& operation, const TensorView& input) {
   std::string shape = format_shape(input.shape);
-  if (operation.kind != Kind::kAllgather || input.shape.empty()) return shape;
+  if (!operation.allocates_outputs() || input.shape.empty()) return shape;
   return shape.replace(1, shape.find_first_of(",]") - 1, "any");
+}
+
+std::string device_of(const Operation& operation) {
+  if (operation.gpu_slot == kHost) return "the CPU";
+  return operation.gpu_slot == 0 ? "a GPU"
+                                 : cat("GPU ", operation.gpu_slot + 1, " of those it used");
+}
+
+std::string arguments_of(const Operation& operation) {
+  std::string fault = operation.error_message();
+  std::replace(fault.begin(), fault.end(), '\n', ' ');
+  return fault.empty() ? "valid ones" : cat("invalid ones (", fault, ')');
 }
 
 // The first fact is the number of tensors: where that agrees, so does the number of facts.
 std::vector<Fact> facts_of(const Operation& operation) {
-  const AllreduceOptions& options = operation.options;
+  const ReduceOptions& options = operation.options;
+  constexpr std::array kCompressions{"none", "fp16", "bf16"};
   std::vector<Fact> facts{
       {"numbers of tensors", std::to_string(operation.inputs.size())},
       {"reduction operation", std::string(name_of(options.op))},
@@ -37,17 +51,19 @@ std::vector<Fact> facts_of(const Operation& operation) {
        cat("prescale ", exactly(options.prescale), " and postscale ", exactly(options.postscale))},
       {"root ranks", cat("root ", operation.root)},
       {"bucket options", options.bucket ? "a bucket" : "no bucket"},
+      {"compression", kCompressions.at(std::size_t(options.compression))},
+      {"join options", operation.allows_join ? "allow_join" : "no allow_join"},
+      {"CPU/GPU device selection", device_of(operation)},
   };
-  std::string kind(name_of(operation.is_allreduce() ? Kind::kAllreduce : operation.kind));
-  for (char& letter : kind) letter = char(std::toupper(letter));
+  const std::string kind = capital_name_of(operation.kind);
   for (std::size_t i = 0; i < operation.inputs.size(); ++i) {
     const TensorView& input = operation.inputs[i];
-    const std::string which = operation.kind == Kind::kGroupedAllreduce
-                                  ? cat(" in tensor ", i + 1, " of ", operation.inputs.size())
-                                  : "";
+    const std::string which =
+        operation.grouped ? cat(" in tensor ", i + 1, " of ", operation.inputs.size()) : "";
     facts.push_back({cat("data types", which), std::string(name_of(input.dtype))});
     facts.push_back({cat(kind, " tensor shapes", which), shared_shape(operation, input)});
   }
+  facts.push_back({"arguments", arguments_of(operation)});
   return facts;
 }
 
@@ -68,8 +84,9 @@ std::string explain_mismatch(Context& context, const Operation& operation) {
   for (const Fact& fact : facts) {
     std::vector<std::string> values;
     for (std::istringstream& reader : readers) std::getline(reader, values.emplace_back());
-    const std::string disagreement = format_disagreement(values);
-    if (disagreement.empty()) continue;
+    const std::string disagreement = format_disagreement(values, context.job_ranks);
+    // Any other difference is the likely reason why only some ranks' arguments are invalid.
+    if (disagreement.empty() || (&fact == &facts.back() && findings > 0)) continue;
     explanation += cat(" Mismatched ", fact.topic, ": ", disagreement, '.');
     if (&fact == facts.data() || ++findings == kMostFindings) break;
   }

@@ -7,53 +7,89 @@
 #include <string>
 #include <vector>
 
+#include "core/clock.h"
+#include "core/range.h"
 #include "ringfuse/communicator.h"
 
 namespace ringfuse {
 
-enum class Kind : std::uint8_t { kAllreduce, kGroupedAllreduce, kBroadcast, kAllgather, kBarrier };
-inline constexpr std::size_t kKindCount = 5;
+enum class Kind : std::uint8_t {
+  kAllreduce,
+  kReducescatter,
+  kAllgather,
+  kAlltoall,
+  kBroadcast,
+  kBarrier,
+  kJoin,
+};
+inline constexpr std::size_t kKindCount = 7;
 
 std::string_view name_of(Kind kind);
+std::string capital_name_of(Kind kind);
+
+// What all ranks must agree on, apart from the tensors and `ReduceOptions`.
+struct Terms {
+  Kind kind = Kind::kBarrier;
+  bool grouped = false;
+  bool allows_join = false;  // Whether it may run without the ranks that have joined.
+  int root = 0;              // A rank of the job.
+  int gpu_slot = kHost;      // Which of a rank's GPUs, in the order of their first use in the set.
+};
 
 // One submitted collective.
-struct Operation {
-  Kind kind = Kind::kBarrier;
-  AllreduceOptions options;  // Other kinds use only the name.
-  int root = 0;
+struct Operation : Terms {
+  ReduceOptions options;  // Kinds that do not reduce use only the name.
   std::vector<TensorView> inputs;
-  std::vector<TensorView> outputs;  // An allgather's is filled in when it runs.
+  std::vector<TensorView> outputs;   // Filled in when it runs, if `allocates_outputs`.
+  std::vector<std::int64_t> splits;  // An alltoall's rows for each rank.
+  int gpu = kHost;
+  TimePoint joined_at{};  // Of a join; zero once a round has ended with it still waiting.
+  // Made by the engine for a rank that has joined. Its tensors have no data.
+  bool stands_in = false;
 
   // Set by `identify`. Ranks pair operations by key, and require equal signatures.
   std::uint64_t number = 0;
   std::uint64_t key = 0;
   std::uint64_t signature = 0;
 
+  // Known once it is agreed.
+  std::vector<std::vector<std::int64_t>> rows_by_rank;  // Of each output that is allocated.
+  std::int64_t longest_split = 0;                       // Of an alltoall, over all ranks.
+  int last_to_join = 0;
+
   std::size_t finished_tensors = 0;
   std::exception_ptr error;
   std::atomic<bool> done{false};
 
-  [[nodiscard]] bool is_allreduce() const { return kind <= Kind::kGroupedAllreduce; }
+  [[nodiscard]] bool reduces() const { return kind <= Kind::kReducescatter; }
+  // These are also the kinds whose inputs may differ in their number of rows.
+  [[nodiscard]] bool allocates_outputs() const {
+    return kind == Kind::kAllgather || kind == Kind::kAlltoall;
+  }
+  // Unnamed operations are numbered apart for each value of this.
+  [[nodiscard]] std::size_t series() const { return 2 * std::size_t(kind) + (grouped ? 1 : 0); }
 
-  // `unnamed_number` counts this kind's unnamed operations, and matters only without a name.
-  void identify(std::uint64_t unnamed_number);
+  // `unnamed_number` counts the series' unnamed operations, and matters only without a name.
+  void identify(int set, std::uint64_t unnamed_number);
 
-  // As in Horovod: "allreduce.loss", "allreduce.noname.3", "grouped_allreduce.g_1of2".
+  // As in Horovod: "grouped_allreduce"; and "allreduce.loss", "allreduce.noname.3",
+  // "grouped_allreduce.g_1of2".
+  [[nodiscard]] std::string title() const;
   [[nodiscard]] std::string label() const;
   [[nodiscard]] std::string label(std::size_t tensor) const;
+  [[nodiscard]] std::string error_message() const;
+
+  void throw_if_failed() const {
+    if (error) std::rethrow_exception(error);
+  }
 };
 
 using OperationPtr = std::shared_ptr<Operation>;
 
-// These throw `std::invalid_argument` for a malformed tensor. A dtype, scale or root that cannot
-// work sets `error` instead.
-OperationPtr make_allreduce(Kind kind, std::vector<TensorView> inputs,
-                            std::vector<TensorView> outputs, AllreduceOptions options);
-OperationPtr make_broadcast(TensorView input, TensorView output, int root, int size,
-                            std::string name);
-OperationPtr make_allgather(TensorView input, std::string name);
-OperationPtr make_barrier(std::string name = {});
+// The elements in one row of a tensor with at least one dimension.
+std::size_t row_length(const TensorView& tensor);
 
-std::vector<TensorView> only(TensorView tensor);
+// The rows of a reducescatter that go to `rank`.
+Range share_of_rows(std::int64_t rows, int rank, int size);
 
 }  // namespace ringfuse

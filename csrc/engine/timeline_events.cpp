@@ -1,7 +1,5 @@
 #include "engine/timeline_events.h"
 
-#include <array>
-
 #include "core/text.h"
 
 namespace ringfuse {
@@ -10,49 +8,40 @@ namespace {
 // Chrome shows tracks in this order, and slows down with very many.
 constexpr int kFirstThreadTrack = 1;
 constexpr int kEngineTrack = 10'000;
-constexpr int kFirstNamedTrack = kEngineTrack + 1;
+constexpr int kMostEngineTracks = 1'000;
+constexpr int kFirstNamedTrack = kEngineTrack + kMostEngineTracks;
 constexpr int kMostNamedTracks = 2'000;
 constexpr int kFirstSharedTrack = kFirstNamedTrack + kMostNamedTracks;
 
 // Horovod's names.
-std::string span_name(Kind kind) {
-  constexpr std::array<const char*, kKindCount> kNames{"ALLREDUCE", "ALLREDUCE", "BROADCAST",
-                                                       "ALLGATHER", "BARRIER"};
-  return kNames.at(std::size_t(kind));
+std::string span_name(const Operation& operation) {
+  return operation.options.op == ReduceOp::kAdasum ? "ADASUM" : capital_name_of(operation.kind);
 }
 
-std::string activity_name(Kind kind, Route route) {
+std::string activity_name(const Operation& operation, Route route) {
   return (route.uses_network() ? "MPI_" : "SHM_") +
-         (kind == Kind::kBroadcast ? "BCAST" : span_name(kind));
-}
-
-std::string message_of(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const std::exception& caught) {
-    return caught.what();
-  }
+         (operation.kind == Kind::kBroadcast ? "BCAST" : span_name(operation));
 }
 
 }  // namespace
 
 TimelineEvents::TimelineEvents(timeline::TraceFile& file, bool mark_cycles)
     : file_(file), mark_cycles_(mark_cycles) {
-  file_.name_track(kEngineTrack, "engine");
+  track_of_engine(0);
 }
 
 void TimelineEvents::submitted(const Operation& operation, TimePoint time) {
   file_.begin({track_of(operation),
                "negotiate",
-               "NEGOTIATE_" + span_name(operation.kind),
+               "NEGOTIATE_" + span_name(operation),
                time,
                {{"name", operation.label()}}});
 }
 
-void TimelineEvents::agreed(std::uint64_t round, std::span<const OperationPtr> operations,
+void TimelineEvents::agreed(int set, std::uint64_t round, std::span<const OperationPtr> operations,
                             TimePoint waiting_since, TimePoint time) {
-  if (mark_cycles_) file_.instant({kEngineTrack, "round", "CYCLE_START", time});
-  file_.span({kEngineTrack,
+  if (mark_cycles_) file_.instant({track_of_engine(set), "round", "CYCLE_START", time});
+  file_.span({track_of_engine(set),
               "round",
               "WAIT_FOR_PEERS",
               waiting_since,
@@ -61,8 +50,8 @@ void TimelineEvents::agreed(std::uint64_t round, std::span<const OperationPtr> o
   for (const OperationPtr& operation : operations) file_.end(track_of(*operation), time);
 }
 
-void TimelineEvents::transferred(const Batch& batch, Route route, TimePoint begin, TimePoint end) {
-  const Kind kind = batch.first().kind;
+void TimelineEvents::transferred(int set, const Batch& batch, Route route, TimePoint begin,
+                                 TimePoint end) {
   const std::string algorithm = cat(route.two_level ? "shm+" : "", name_of(route.algorithm));
   const std::uint64_t number = ++batches_;
   timeline::Args tensors = timeline::Args::array();
@@ -72,7 +61,7 @@ void TimelineEvents::transferred(const Batch& batch, Route route, TimePoint begi
     for (; next < batch.members.size() && batch.members[next].operation == member.operation;
          ++next) {
       tensors.push_back(member.operation->label(batch.members[next].index));
-      bytes += batch.members[next].output().bytes();
+      bytes += batch.members[next].bytes();
     }
     timeline::Args args{{"name", member.operation->label()},
                         {"dtype", name_of(batch.dtype())},
@@ -80,12 +69,13 @@ void TimelineEvents::transferred(const Batch& batch, Route route, TimePoint begi
                         {"algorithm", algorithm},
                         {"batch", number}};
     if (next == first + 1) args["shape"] = format_shape(member.output().shape);
-    file_.span({track_of(*member.operation), "operation", span_name(kind), begin, std::move(args)},
+    file_.span({track_of(*member.operation), "operation", span_name(batch.first()), begin,
+                std::move(args)},
                end);
   }
-  file_.span({kEngineTrack,
+  file_.span({track_of_engine(set),
               "transfer",
-              activity_name(kind, route),
+              activity_name(batch.first(), route),
               begin,
               {{"batch", number},
                {"algorithm", algorithm},
@@ -99,7 +89,7 @@ void TimelineEvents::completed(const Operation& operation, TimePoint time) {
   const int track = track_of(operation);
   file_.end(track, time);  // If it was never agreed.
   if (operation.error) {
-    file_.instant({track, "error", "ERROR", time, {{"message", message_of(operation.error)}}});
+    file_.instant({track, "error", "ERROR", time, {{"message", operation.error_message()}}});
   }
   if (borrowed_tracks_.erase(operation.key) > 0) free_tracks_.insert(track);
 }
@@ -129,6 +119,13 @@ int TimelineEvents::track_of(const Operation& operation) {
     borrowed->second = free_tracks_.extract(free_tracks_.begin()).value();
   }
   return borrowed->second;
+}
+
+int TimelineEvents::track_of_engine(int set) {
+  const int next = kEngineTrack + int(engine_tracks_.size()) % kMostEngineTracks;
+  const auto [entry, is_new] = engine_tracks_.try_emplace(set, next);
+  if (is_new) file_.name_track(next, set == 0 ? "engine" : cat("engine of subset ", set));
+  return entry->second;
 }
 
 int TimelineEvents::track_of_thread(int thread) {

@@ -18,9 +18,9 @@ class TimelineEvents {
   TimelineEvents(timeline::TraceFile& file, bool mark_cycles);
 
   void submitted(const Operation& operation, TimePoint time);
-  void agreed(std::uint64_t round, std::span<const OperationPtr> operations,
+  void agreed(int set, std::uint64_t round, std::span<const OperationPtr> operations,
               TimePoint waiting_since, TimePoint time);
-  void transferred(const Batch& batch, Route route, TimePoint begin, TimePoint end);
+  void transferred(int set, const Batch& batch, Route route, TimePoint begin, TimePoint end);
   void completed(const Operation& operation, TimePoint time);
 
   void span_began(int thread, const std::string& name, TimePoint time);
@@ -28,11 +28,13 @@ class TimelineEvents {
 
  private:
   int track_of(const Operation& operation);
+  int track_of_engine(int set);
   int track_of_thread(int thread);
 
   timeline::TraceFile& file_;
   bool mark_cycles_;
   std::uint64_t batches_ = 0;
+  std::unordered_map<int, int> engine_tracks_;
   std::unordered_map<int, int> thread_tracks_;
   std::unordered_map<std::uint64_t, int> named_tracks_;
   // Unnamed operations, and names past a limit, borrow a track while they are in flight.

@@ -70,10 +70,10 @@ struct FileError : Error {
 
 }  // namespace
 
-TimelineSession::TimelineSession(Engine& engine, TimelineObserver& observer,
+TimelineSession::TimelineSession(Engine& engine, TimelineRecorder& recorder,
                                  const Settings& settings)
     : engine_(engine),
-      observer_(observer),
+      recorder_(recorder),
       max_bytes_(settings.timeline_max_bytes),
       log_{settings.log_level, engine.fabric().topology.rank()} {
   start(settings.timeline, settings.timeline_mark_cycles);
@@ -124,7 +124,7 @@ void TimelineSession::start(const std::string& own_path, bool mark_cycles) {
     }
     stop(channel);
     file_ = std::move(file);
-    observer_.start(*file_, order.mark_cycles);
+    recorder_.start(*file_, order.mark_cycles);
   });
 }
 
@@ -160,7 +160,7 @@ void TimelineSession::stop(SideChannel& channel) {
   if (!file_) return;
   const std::unique_ptr<timeline::TraceFile> file = std::move(file_);
   std::string error;
-  keep_first_error(error, [&] { observer_.stop(); });
+  keep_first_error(error, [&] { recorder_.stop(); });
   if (engine_.health().failed()) throw ShutdownError(engine_.health().reason());
   if (error = first_text(channel, error); !error.empty()) throw FileError(error);
 

@@ -7,7 +7,7 @@
 #include "collectives/side_channel.h"
 #include "core/settings.h"
 #include "engine/engine.h"
-#include "engine/timeline_observer.h"
+#include "engine/timeline_recorder.h"
 
 namespace ringfuse {
 
@@ -17,7 +17,7 @@ namespace ringfuse {
 class TimelineSession {
  public:
   // Starts the timeline that rank 0's settings ask for, if any. All of these are collective.
-  TimelineSession(Engine& engine, TimelineObserver& observer, const Settings& settings);
+  TimelineSession(Engine& engine, TimelineRecorder& recorder, const Settings& settings);
   ~TimelineSession();
 
   void start(const std::string& path, bool mark_cycles);
@@ -32,7 +32,7 @@ class TimelineSession {
   void on_channel(Work work);
 
   Engine& engine_;
-  TimelineObserver& observer_;
+  TimelineRecorder& recorder_;
   std::uint64_t max_bytes_;
   Log log_;
   std::mutex mutex_;

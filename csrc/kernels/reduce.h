@@ -8,7 +8,8 @@
 namespace ringfuse {
 
 // Computes `(source[0] op source[1] op ...) / divisor * scale` for each element, from left to
-// right, and rounds to `dtype` once. `op` is never Average: that is a Sum with a divisor.
+// right, and rounds to `dtype` once. `op` is never Adasum, nor Average: that is a Sum with a
+// divisor.
 struct Reduction {
   DType dtype = DType::kFloat32;
   ReduceOp op = ReduceOp::kSum;

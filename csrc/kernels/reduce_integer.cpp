@@ -78,14 +78,15 @@ void reduce_as(const Reduction& reduction, Sources sources, Results results, std
   switch (reduction.divisor > 1 ? ReduceOp::kAverage : reduction.op) {
     case ReduceOp::kAverage:
       return reduce_blocks<T, Wide, ReduceOp::kAverage>(reduction, sources, results, count);
-    case ReduceOp::kSum:
-      return reduce_blocks<T, T, ReduceOp::kSum>(reduction, sources, results, count);
+
     case ReduceOp::kMin:
       return reduce_blocks<T, T, ReduceOp::kMin>(reduction, sources, results, count);
     case ReduceOp::kMax:
       return reduce_blocks<T, T, ReduceOp::kMax>(reduction, sources, results, count);
     case ReduceOp::kProduct:
       return reduce_blocks<T, T, ReduceOp::kProduct>(reduction, sources, results, count);
+    default:
+      return reduce_blocks<T, T, ReduceOp::kSum>(reduction, sources, results, count);
   }
 }
 

@@ -39,11 +39,13 @@ inline void keep_for_ever(std::shared_ptr<void> owner) {
   new std::shared_ptr<void>(std::move(owner));  // NOLINT(bugprone-unused-raii, clang-analyzer-*)
 }
 
-// Every tag in use.
+// Every tag in use. Each subset of the ranks has `kTagsPerSet` of its own.
 inline constexpr int kSetupTag = 0;
 inline constexpr int kTimelineTag = 1;
 inline constexpr int kRoundTag = 2;
 inline constexpr int kFarewellTag = 3;
-inline constexpr int kFirstLaneTag = 4;
+inline constexpr int kSubsetTag = 4;
+inline constexpr int kFirstLaneTag = 5;
+inline constexpr int kTagsPerSet = 16;
 
 }  // namespace ringfuse

@@ -11,9 +11,12 @@ _numbers = itertools.count(1)
 _pending: dict[int, tuple[Handle, Callable[[], Any]]] = {}
 
 
-def conclude(handle: Handle | None, output: Callable[[], Any]) -> Any:
-    """The output of an operation that blocked, or the number of one that did not."""
+def conclude(handle: Handle | None, blocking: bool, output: Callable[[], Any]) -> Any:
+    """The operation's output if `blocking`, or else its number. No handle means that it is done."""
     if handle is None:
+        return output()
+    if blocking:
+        handle.wait()
         return output()
     number = next(_numbers)
     _pending[number] = handle, output

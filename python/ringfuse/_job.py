@@ -6,6 +6,7 @@ import atexit
 import threading
 from typing import Any
 
+from . import _process_sets
 from ._core import Communicator
 
 current: Communicator | None = None
@@ -16,15 +17,21 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     """Joins the job that `mpirun` or `srun` started; with no launcher, the job has one rank.
 
     Every rank calls it. It reads the settings from the environment, and does nothing the second
-    time. `comm` and `process_sets` must be empty: a job is always all of its ranks.
+    time. `process_sets` is a list of `ProcessSet`, the same on all ranks.
     """
     global current
-    if comm not in (None, [], ()) or process_sets:
-        raise NotImplementedError("Ringfuse runs on all ranks only: omit comm and process_sets")
+    if comm not in (None, [], ()):
+        raise NotImplementedError("Ringfuse runs on all ranks only: omit comm")
     with _lock:
-        if current is None:
-            current = Communicator()
-            atexit.register(shutdown)
+        if current is not None:
+            return
+        current = Communicator()
+        atexit.register(shutdown)
+        try:
+            _process_sets.start(current, process_sets, comm)
+        except BaseException:
+            shutdown()
+            raise
 
 
 def shutdown() -> None:
@@ -35,6 +42,7 @@ def shutdown() -> None:
         if ending is not None:
             atexit.unregister(shutdown)
             ending.shutdown()
+            _process_sets.stop()
 
 
 def is_initialized() -> bool:
@@ -45,7 +53,7 @@ def is_initialized() -> bool:
 def communicator() -> Communicator:
     running = current
     if running is None:
-        raise ValueError("Ringfuse has not been initialized; call ringfuse.init() first")
+        raise _process_sets.NotInitializedError
     return running
 
 
@@ -67,3 +75,18 @@ def local_rank() -> int:
 def local_size() -> int:
     """The number of processes on this host."""
     return communicator().local_size()
+
+
+def cross_rank() -> int:
+    """This process's number among those with its `local_rank()`."""
+    return communicator().cross_rank()
+
+
+def cross_size() -> int:
+    """The number of processes with this one's `local_rank()`."""
+    return communicator().cross_size()
+
+
+def is_homogeneous() -> bool:
+    """Whether all hosts have the same number of processes."""
+    return communicator().is_homogeneous()

@@ -41,7 +41,7 @@ def broadcast_object(
     process_set: ProcessSet = global_process_set,
 ) -> Value:
     """Returns the root's object on every rank. What the others pass is ignored."""
-    is_root = communicator_of(process_set).rank() == root_rank
+    is_root = communicator_of(global_process_set).rank() == root_rank
     data, error = _pickle(obj if is_root else None)
     size = broadcast(data.size, root_rank, _part(name, "sz"), process_set)
     if not is_root:

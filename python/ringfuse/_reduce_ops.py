@@ -9,6 +9,7 @@ import numpy as np
 
 Average: Final = 0
 Sum: Final = 1
+Adasum: Final = 2
 Min: Final = 3
 Max: Final = 4
 Product: Final = 5
@@ -26,6 +27,6 @@ def resolve_op(op: int | None, average: object) -> int:
         return Average if average else Sum
     if op is None:
         return Average
-    if op not in (Average, Sum, Min, Max, Product):
-        raise ValueError(f"op is {op!r}, but it must be Average, Sum, Min, Max or Product")
+    if op not in (Average, Sum, Adasum, Min, Max, Product):
+        raise ValueError(f"op is {op!r}, but it must be Average, Sum, Adasum, Min, Max or Product")
     return op

@@ -24,7 +24,7 @@ struct Step {
   std::int64_t rows;
   std::int64_t columns;
   int root;
-  AllreduceOptions options;
+  ReduceOptions options;
 
   [[nodiscard]] std::int64_t rows_on(int rank) const {
     return call == Call::kAllgather ? rows * ((rank + root) % 3) : rows;

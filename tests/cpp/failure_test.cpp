@@ -18,7 +18,7 @@ using testing::HasSubstr;
 // Calls `before_send` ahead of each message of a transfer.
 class HookedTransport final : public Transport {
  public:
-  HookedTransport(std::unique_ptr<Transport> inner, std::function<void()> before_send)
+  HookedTransport(std::shared_ptr<Transport> inner, std::function<void()> before_send)
       : inner_(std::move(inner)), before_send_(std::move(before_send)) {}
 
   [[nodiscard]] int rank() const override { return inner_->rank(); }
@@ -35,7 +35,7 @@ class HookedTransport final : public Transport {
   bool probe(int peer, int tag) override { return inner_->probe(peer, tag); }
 
  private:
-  std::unique_ptr<Transport> inner_;
+  std::shared_ptr<Transport> inner_;
   std::function<void()> before_send_;
 };
 

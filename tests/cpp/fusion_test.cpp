@@ -4,6 +4,7 @@
 
 #include "collectives/fused.h"
 #include "engine/plan.h"
+#include "engine/requests.h"
 #include "support/job.h"
 
 namespace ringfuse::test {
@@ -11,13 +12,14 @@ namespace {
 
 using testing::ElementsAre;
 
-OperationPtr sum_of_bytes(std::int64_t bytes, AllreduceOptions options = {},
+OperationPtr sum_of_bytes(std::int64_t bytes, ReduceOptions options = {},
                           DType dtype = DType::kInt8, std::size_t tensors = 1) {
   std::vector<TensorView> group(tensors);
   for (TensorView& tensor : group) {
     tensor = TensorView::allocate(dtype, {bytes / std::int64_t(size_of(dtype))});
   }
-  return make_allreduce(Kind::kGroupedAllreduce, group, group, std::move(options));
+  return make_reduction({Kind::kAllreduce, true}, group, group, std::move(options),
+                        Topology(0, std::array{0}));
 }
 
 std::vector<std::size_t> batch_bytes(const std::vector<OperationPtr>& operations,

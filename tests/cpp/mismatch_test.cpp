@@ -105,7 +105,7 @@ INSTANTIATE_TEST_SUITE_P(, Mismatch, testing::ValuesIn(every_route()),
                          testing::PrintToStringParamName());
 
 std::string refusal(Communicator& communicator, const TensorView& in, const TensorView& out,
-                    const AllreduceOptions& options = {}) {
+                    const ReduceOptions& options = {}) {
   return message_of<std::invalid_argument>([&] { communicator.allreduce(in, out, options); });
 }
 
@@ -118,7 +118,7 @@ TEST(BadArguments, MalformedTensorsAreRefusedAtOnce) {
       EXPECT_THAT(refusal(communicator, floats, TensorView::allocate(DType::kInt8, {4})),
                   HasSubstr("the output is int8[4]"));
       EXPECT_THAT(refusal(communicator, floats, expanded), HasSubstr("expanded"));
-      EXPECT_THAT(refusal(communicator, floats, floats, {.op = ReduceOp(2)}),
+      EXPECT_THAT(refusal(communicator, floats, floats, {.op = ReduceOp(6)}),
                   HasSubstr("unknown reduce op"));
       const std::vector twice(2, floats);
       EXPECT_THAT(

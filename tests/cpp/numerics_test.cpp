@@ -15,7 +15,7 @@ constexpr std::array<std::int64_t, 2> kLengths{5, 20'000};
 
 // Reduces tensors that hold `value` throughout, and returns the one value that they then hold.
 Scalar reduce_value(Communicator& communicator, DType dtype, Scalar value,
-                    const AllreduceOptions& options = {}) {
+                    const ReduceOptions& options = {}) {
   std::vector<Scalar> results;
   for (const std::int64_t length : kLengths) {
     const TensorView tensor = TensorView::allocate(dtype, {length});
@@ -78,7 +78,7 @@ TEST_P(Numerics, SixteenBitFloatsDoNotRoundAtEachHop) {
 
 TEST_P(Numerics, PrescaledValuesRoundToTheDtype) {
   GetParam().run([](Communicator& communicator) {
-    const AllreduceOptions halve{.op = ReduceOp::kSum, .prescale = 0.5};
+    const ReduceOptions halve{.op = ReduceOp::kSum, .prescale = 0.5};
     EXPECT_EQ(reduce_value(communicator, DType::kInt32, 3, halve), communicator.size());
     EXPECT_EQ(reduce_value(communicator, DType::kFloat16, 0x1p-24L, halve), 0);
   });
@@ -90,7 +90,7 @@ TEST_P(Numerics, AllRanksGetTheSameBitsAndABucketAlwaysDoes) {
       std::vector<float> alone = noise(communicator.rank(), length);
       std::vector<float> in_company = alone;
       std::vector<float> company(12'345);
-      const AllreduceOptions bucket{.name = "bucket", .bucket = true};
+      const ReduceOptions bucket{.name = "bucket", .bucket = true};
       communicator.allreduce(view(alone), view(alone), bucket);
       const Handle other = communicator.allreduce_async(view(company), view(company));
       communicator.allreduce(view(in_company), view(in_company), bucket);

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,8 +16,11 @@ namespace ringfuse {
 class Engine;
 struct Operation;
 
+/// The 16-bit type that float32 and float64 tensors travel as.
+enum class Compression : std::uint8_t { kNone, kFloat16, kBFloat16 };
+
 /// The result is `postscale * reduce(prescale * x)`.
-struct AllreduceOptions {
+struct ReduceOptions {
   /// Pairs the operation across ranks. Unnamed operations pair in the order of their submission.
   std::string name;
   ReduceOp op = ReduceOp::kAverage;
@@ -24,6 +29,13 @@ struct AllreduceOptions {
   /// A bucket is never fused with another operation, so its rounding does not depend on timing,
   /// even between hosts.
   bool bucket = false;
+  Compression compression = Compression::kNone;
+};
+
+struct GatherOptions {
+  std::string name;
+  /// Whether ranks that have joined give no rows. Otherwise they make the operation fail.
+  bool allow_join = false;
 };
 
 /// Lets an embedding program, such as an interpreter, break into waits.
@@ -46,8 +58,10 @@ class RINGFUSE_API Handle {
   bool poll() const;  // NOLINT(modernize-use-nodiscard): progress alone is a reason to call it
   /// Blocks until the operation completes, and throws its error if it failed.
   void wait() const;
-  /// Waits, and returns the output that an allgather allocated.
-  [[nodiscard]] TensorView result() const;
+  /// Waits, and returns an output that an allgather or alltoall allocated.
+  [[nodiscard]] TensorView result(std::size_t index = 0) const;
+  /// Waits, and returns how many rows of that output came from each rank.
+  [[nodiscard]] std::vector<std::int64_t> rows_by_rank(std::size_t index = 0) const;
 
  private:
   friend class Communicator;
@@ -57,8 +71,9 @@ class RINGFUSE_API Handle {
   std::shared_ptr<Operation> operation_;
 };
 
-/// One rank's end of a job. Any thread may call any method, and ranks may submit named operations
-/// in any order. An output is either the input itself or does not overlap it.
+/// One rank's end of a job, or of a subset of its ranks. Any thread may call any method, and ranks
+/// may submit named operations in any order. An output is either the input itself or does not
+/// overlap it.
 class RINGFUSE_API Communicator {
  public:
   /// Joins the job that `mpirun` or `srun` started, or makes a job of one rank. Reads the
@@ -73,19 +88,40 @@ class RINGFUSE_API Communicator {
   [[nodiscard]] int size() const;
   [[nodiscard]] int local_rank() const;
   [[nodiscard]] int local_size() const;
+  /// Among the ranks that have this rank's `local_rank`.
+  [[nodiscard]] int cross_rank() const;
+  [[nodiscard]] int cross_size() const;
+  /// Whether all hosts have the same number of ranks.
+  [[nodiscard]] bool is_homogeneous() const;
 
-  void allreduce(TensorView input, TensorView output, AllreduceOptions options = {});
+  /// A communicator for some of the job's ranks, which it numbers from 0 in ascending order. Its
+  /// members all call this, and no others; ranks make the subsets that they share in one order.
+  /// Subsets may overlap, and make progress independently. They end with the job.
+  [[nodiscard]] Communicator subset(std::vector<int> ranks);
+
+  void allreduce(TensorView input, TensorView output, ReduceOptions options = {});
   [[nodiscard]] Handle allreduce_async(TensorView input, TensorView output,
-                                       AllreduceOptions options = {});
+                                       ReduceOptions options = {});
 
   /// One operation over many tensors, which may differ in dtype.
   void grouped_allreduce(std::vector<TensorView> inputs, std::vector<TensorView> outputs,
-                         AllreduceOptions options = {});
+                         ReduceOptions options = {});
   [[nodiscard]] Handle grouped_allreduce_async(std::vector<TensorView> inputs,
                                                std::vector<TensorView> outputs,
-                                               AllreduceOptions options = {});
+                                               ReduceOptions options = {});
 
-  /// Copies the root's `input` to every rank's `output`.
+  /// Reduces the inputs, and gives each rank its `share_of` their rows.
+  void reducescatter(TensorView input, TensorView output, ReduceOptions options = {});
+  [[nodiscard]] Handle reducescatter_async(TensorView input, TensorView output,
+                                           ReduceOptions options = {});
+  [[nodiscard]] Handle grouped_reducescatter_async(std::vector<TensorView> inputs,
+                                                   std::vector<TensorView> outputs,
+                                                   ReduceOptions options = {});
+  /// The first `rows % size()` ranks get one row more than the others.
+  [[nodiscard]] std::int64_t share_of(std::int64_t rows) const;
+
+  /// Copies the root's `input` to every rank's `output`. In a subset too, `root` is a rank of the
+  /// whole job.
   void broadcast(TensorView input, TensorView output, int root, std::string name = {});
   [[nodiscard]] Handle broadcast_async(TensorView input, TensorView output, int root,
                                        std::string name = {});
@@ -93,9 +129,22 @@ class RINGFUSE_API Communicator {
   /// Joins the inputs along their first dimension, which may differ between ranks.
   TensorView allgather(TensorView input, std::string name = {});
   [[nodiscard]] Handle allgather_async(TensorView input, std::string name = {});
+  [[nodiscard]] Handle grouped_allgather_async(std::vector<TensorView> inputs,
+                                               GatherOptions options = {});
+
+  /// Sends the first `splits[0]` rows to rank 0, the next `splits[1]` to rank 1, and so on; equal
+  /// shares without `splits`. The result is what arrived, in rank order.
+  [[nodiscard]] Handle alltoall_async(TensorView input,
+                                      std::optional<std::vector<std::int64_t>> splits = {},
+                                      std::string name = {});
 
   void barrier();
   [[nodiscard]] Handle barrier_async();
+
+  /// Says that this rank has run out of data, and returns the last rank to say so. Until then it
+  /// takes part in the others' allreduces with values that change nothing, though an average still
+  /// divides by `size()`. `gpu` is for those values, if this rank has used none so far.
+  int join(int gpu = kHost);
 
   /// Records every rank into the Chrome trace at rank 0's `path`. Both calls are collective.
   void start_timeline(const std::string& path, bool mark_cycles = false);
@@ -105,8 +154,9 @@ class RINGFUSE_API Communicator {
   void begin_span(std::string_view name);
   void end_span();
 
-  /// Ends the job for all ranks: what they have agreed on finishes, and the rest fails. With a
-  /// timeline running, waits for the other ranks to shut down too. The destructor calls it.
+  /// Ends this communicator for all its ranks: what they have agreed on finishes, and the rest
+  /// fails. The job's also ends this rank's subsets and, with a timeline running, waits for the
+  /// other ranks to shut down too. The destructor calls it.
   void shutdown();
 
  private:

@@ -19,6 +19,13 @@ class RINGFUSE_API MismatchError : public Error {
   using Error::Error;
 };
 
+/// The operation cannot run on these ranks, as Adasum cannot on three. The communicator still
+/// works.
+class RINGFUSE_API UnsupportedError : public Error {
+ public:
+  using Error::Error;
+};
+
 /// A rank shut down, died or gave up. The communicator is finished, and the outputs of the failed
 /// operation are unspecified.
 class RINGFUSE_API ShutdownError : public Error {

@@ -31,7 +31,13 @@ enum class DType : std::uint8_t {
 };
 
 /// The values are Horovod's.
-enum class ReduceOp : std::uint8_t { kAverage = 0, kSum = 1, kMin = 3, kMax = 4, kProduct = 5 };
+enum class ReduceOp : std::uint8_t { kAverage, kSum, kAdasum, kMin, kMax, kProduct };
+
+/// The `gpu` of a tensor in host memory.
+inline constexpr int kHost = -1;
+
+/// A `cudaStream_t`. Null is the legacy default stream.
+using Stream = void*;
 
 RINGFUSE_API std::size_t size_of(DType dtype);
 RINGFUSE_API std::string_view name_of(DType dtype);
@@ -60,8 +66,8 @@ constexpr DType dtype_of() {
   }
 }
 
-/// Describes a tensor in host memory. Ranks pair elements in row-major order of `shape`, so their
-/// strides may differ.
+/// Describes a tensor. Ranks pair elements in row-major order of `shape`, so their strides may
+/// differ.
 struct RINGFUSE_API TensorView {
   void* data = nullptr;
   DType dtype = DType::kFloat32;
@@ -71,6 +77,11 @@ struct RINGFUSE_API TensorView {
   /// Optional. An operation holds it for as long as it may touch `data`, and may drop it on any
   /// thread. Without it, the caller keeps `data` alive until the operation is complete.
   std::shared_ptr<void> owner;
+  /// The CUDA device that `data` is on. An operation there comes after the work that `stream` has
+  /// at submission, and a wait puts the stream's later work after the operation. `owner` is then
+  /// held until the GPU has finished.
+  int gpu = kHost;
+  Stream stream = nullptr;
 
   /// A one-dimensional view of `count` elements.
   template <class T>
@@ -79,7 +90,7 @@ struct RINGFUSE_API TensorView {
     return {const_cast<Element*>(data), dtype_of<Element>(), {std::int64_t(count)}, {}, {}};
   }
 
-  /// A dense view that owns new, uninitialised memory.
+  /// A dense view that owns new, uninitialised host memory.
   static TensorView allocate(DType dtype, std::vector<std::int64_t> shape);
 
   [[nodiscard]] std::size_t count() const {

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _job
-from .._collectives import allreduce, barrier
+from .._collectives import barrier
 from .._reduce_ops import Sum
+from .._reductions import allreduce
 from .._timeline.recording import span
 from ._data import Dataset, check_split
 from ._model import Model

@@ -1,0 +1,115 @@
+// Alltoall and reducescatter. In both, each rank sends a block straight to each other rank; they
+// differ in what the receiver does with the slices as they come.
+#include <algorithm>
+#include <functional>
+
+#include "collectives/collectives.h"
+#include "collectives/host_steps.h"
+#include "collectives/pipeline.h"
+
+namespace ringfuse {
+namespace {
+
+struct Deal {
+  std::span<const Fused> outgoing;
+  std::function<std::size_t(int rank)> incoming_count;
+  std::size_t longest;
+  // Gets slice `index` of every rank's block in `context.sources`.
+  std::function<void(std::size_t index, std::size_t length)> take;
+
+  [[nodiscard]] std::size_t element() const { return outgoing[0].element(); }
+};
+
+void through_windows(Context& context, const Deal& deal) {
+  HostGroup& host = context.host;
+  const std::size_t share = std::min(kSliceBytes, kWindowBytes / host.size() / kApart * kApart);
+  const std::size_t length = share / deal.element();
+  context.sources.resize(host.size());
+  for (std::size_t index = 0; index < divide_up(deal.longest, length); ++index) {
+    for (int peer = 0; peer < host.size(); ++peer) {
+      const Fused& block = deal.outgoing[peer];
+      const Range slice = block.all().slice(index, length);
+      std::byte* slot = host.window() + peer * share;
+      if (peer == host.index()) {
+        context.sources[peer] = block.read(slice, slot);
+      } else {
+        block.gather(slice, slot);
+      }
+    }
+    host.meet();
+    for (int peer = 0; peer < host.size(); ++peer) {
+      if (peer != host.index()) context.sources[peer] = host.shown_by(peer) + host.index() * share;
+    }
+    deal.take(index, length);
+  }
+}
+
+// The lane has a slot for each rank's incoming slice, and then one for each outgoing slice.
+Flight deal_slices(Wire& wire, const Team& team, const Deal& deal, std::size_t index,
+                   std::size_t length, std::byte* lane) {
+  const auto slot = [&](int place) { return lane + place * length * deal.element(); };
+  const int me = team.ranks[team.index];
+  for (int distance = 1; distance < team.size(); ++distance) {
+    const int sender = team.ranks[wire.wrap(team.index - distance)];
+    const Range incoming = Range{0, deal.incoming_count(sender)}.slice(index, length);
+    wire.receive(team.index - distance, {slot(sender), incoming.count * deal.element()});
+
+    const Fused& block = deal.outgoing[team.ranks[wire.wrap(team.index + distance)]];
+    const Range outgoing = block.all().slice(index, length);
+    wire.send(team.index + distance, {block.read(outgoing, slot(team.size() + distance)),
+                                      outgoing.count * deal.element()});
+  }
+  deal.outgoing[me].gather(deal.outgoing[me].all().slice(index, length), slot(me));
+  co_await Settled();
+}
+
+void over_network(Context& context, const Deal& deal) {
+  const Team& team = context.topology.everyone();
+  const std::size_t length = std::min(deal.longest, message_bytes_for(team) / deal.element());
+  const std::size_t bytes = length * deal.element();
+  Pipeline{
+      .chunks = divide_up(deal.longest, length),
+      .lane_bytes = 2 * bytes * team.size(),
+      .launch = [&](std::size_t index, Wire& wire,
+                    std::byte* lane) { return deal_slices(wire, team, deal, index, length, lane); },
+      .land =
+          [&](std::size_t index, const std::byte* lane) {
+            context.sources.resize(team.size());
+            for (int rank = 0; rank < team.size(); ++rank) {
+              context.sources[rank] = lane + rank * bytes;
+            }
+            deal.take(index, length);
+          },
+  }
+      .run(context, team);
+}
+
+Route run(Context& context, const Deal& deal) {
+  const Route route = choose_alltoall(context);
+  if (deal.longest > 0) (route.uses_network() ? over_network : through_windows)(context, deal);
+  return route;
+}
+
+}  // namespace
+
+Route alltoall(Context& context, std::span<const Fused> inputs, std::span<const Fused> outputs,
+               std::size_t longest) {
+  const auto take = [&](std::size_t index, std::size_t length) {
+    for (std::size_t rank = 0; rank < outputs.size(); ++rank) {
+      outputs[rank].scatter(outputs[rank].all().slice(index, length), context.sources[rank]);
+    }
+  };
+  return run(context, {inputs, [&](int rank) { return outputs[rank].count(); }, longest, take});
+}
+
+Route reducescatter(Context& context, const Reduction& reduction, std::span<const Fused> inputs,
+                    const Fused& output) {
+  const auto take = [&](std::size_t index, std::size_t length) {
+    reduce_sources(context, reduction, output.all().slice(index, length), output);
+  };
+  // Rank 0 has the largest share.
+  return run(context,
+             {inputs, [&](int /*rank*/) { return output.count(); }, inputs[0].count(), take});
+}
+
+}  // namespace ringfuse

@@ -1,0 +1,92 @@
+"""How each library's arrays cross into the core, and how results become its arrays again."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from ._core import Result
+
+
+class Library:
+    """Any library with DLPack. The subclasses know quicker ways."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def export(self, array: Any) -> Any:
+        """What the core imports without a copy."""
+        return array
+
+    def empty_like(self, array: Any, rows: int | None = None) -> Any:
+        """An output for `array`, or None to have the core allocate a `Result`."""
+        return None
+
+    def adopt(self, result: Result, like: Any) -> Any:
+        return self.module.from_dlpack(result)
+
+    def counts(self, values: list[int], like: Any) -> Any:
+        """An int32 array, on the device of `like` if that is an array of this library."""
+        return self.module.asarray(values, dtype=self.module.int32)
+
+
+class _NumPy(Library):
+    def adopt(self, result: Result, like: Any) -> Any:
+        return result.numpy(like.dtype)
+
+
+class _Torch(Library):
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self._to_dlpack = module.utils.dlpack.to_dlpack  # 20 times as quick as `__dlpack__`.
+
+    def export(self, array: Any) -> Any:
+        if array.is_neg() or array.is_conj():  # DLPack would lose the sign.
+            raise ValueError(
+                "the tensor is a negated or conjugated view; "
+                "call resolve_neg() or resolve_conj() on it first"
+            )
+        if array.layout is not self.module.strided:
+            raise ValueError(f"the tensor's layout is {array.layout}; call to_dense() on it first")
+        return self._to_dlpack(array)
+
+    def empty_like(self, array: Any, rows: int | None = None) -> Any:
+        if rows is None:
+            return self.module.empty_like(array)
+        return array.new_empty((rows, *array.shape[1:]))
+
+    def counts(self, values: list[int], like: Any) -> Any:
+        device = like.device if isinstance(like, self.module.Tensor) else "cpu"
+        return self.module.tensor(values, dtype=self.module.int32, device=device)
+
+
+_BY_MODULE = {"numpy": _NumPy, "torch": _Torch}
+_by_type: dict[type, Library] = {}
+
+
+def library_of(array: Any) -> Library:
+    kind = type(array)
+    library = _by_type.get(kind)
+    if library is None:
+        library = _by_type[kind] = _find_library(array)
+    return library
+
+
+def _find_library(array: Any) -> Library:
+    names = [kind.__module__.partition(".")[0] for kind in type(array).__mro__]
+    for name in names:
+        if name in _BY_MODULE:
+            return _BY_MODULE[name](sys.modules[name])
+    if hasattr(array, "__array_namespace__"):
+        return Library(array.__array_namespace__())
+    modules = (sys.modules.get(name) for name in names)
+    return Library(next((module for module in modules if hasattr(module, "from_dlpack")), np))
+
+
+def as_array(value: Any) -> Any:
+    """Lets numbers and lists stand for NumPy arrays, where nothing is written in place."""
+    if isinstance(value, (int, float, complex, list, tuple, np.generic)):
+        return np.asarray(value)
+    return value

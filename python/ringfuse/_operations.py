@@ -1,0 +1,212 @@
+"""Submits operations to the core. The public collectives and the framework adapters share this.
+
+Each function returns its output if `blocking`, and otherwise a handle for `synchronize`.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from ._core import Communicator, Result
+from ._handles import conclude
+from ._libraries import Library, as_array, library_of
+from ._names import encode_name
+from ._process_sets import ProcessSet, communicator_of
+from ._reduce_ops import Adasum
+
+NEW, IN_PLACE = False, True
+ASYNC, BLOCKING = False, True
+
+
+def _options(
+    name: str | None,
+    op: int,
+    prescale: float,
+    postscale: float,
+    process_set: ProcessSet,
+    wire: int,
+    bucket: bool = False,
+) -> tuple[bytes, int, float, float, int, bool]:
+    if op == Adasum and process_set.process_set_id != 0:
+        raise NotImplementedError("Adasum runs on the global process set only")
+    return encode_name(name), op, float(prescale), float(postscale), wire, bucket
+
+
+class _Operand:
+    """A tensor that is reduced or broadcast, and where its output goes."""
+
+    __slots__ = ("library", "output", "source", "target", "tensor")
+
+    def __init__(self, tensor: Any, in_place: bool, sharer: Communicator | None = None) -> None:
+        self.tensor = tensor = tensor if in_place else as_array(tensor)
+        self.library = library = library_of(tensor)
+        self.source = library.export(tensor)
+        self.target: Any = True
+        if in_place:
+            self.output = tensor
+            return
+        rows = None
+        if sharer is not None and getattr(tensor, "ndim", 0) > 0:
+            rows = sharer.share_of(tensor.shape[0])
+        self.output = library.empty_like(tensor, rows)
+        self.target = None if self.output is None else library.export(self.output)
+
+    def finish(self, result: Result | None) -> Any:
+        return self.output if result is None else self.library.adopt(result, self.tensor)
+
+
+def _run(method: Any, operand: _Operand, blocking: bool, *arguments: Any) -> Any:
+    handle, result = method(operand.source, operand.target, blocking, *arguments)
+    if handle is None:
+        return operand.finish(result)
+    return conclude(handle, False, lambda: operand.finish(result))
+
+
+def _run_group(
+    method: Any, operands: list[_Operand], blocking: bool, options: Any, container: Any
+) -> Any:
+    sources, targets = [each.source for each in operands], [each.target for each in operands]
+    handle, results = method(sources, targets, blocking, options)
+    return conclude(handle, blocking, lambda: container(map(_Operand.finish, operands, results)))
+
+
+def allreduce(
+    tensor: Any,
+    in_place: bool,
+    blocking: bool,
+    name: str | None,
+    op: int,
+    prescale: float,
+    postscale: float,
+    process_set: ProcessSet,
+    wire: int = 0,
+    bucket: bool = False,
+) -> Any:
+    method = communicator_of(process_set).allreduce
+    options = _options(name, op, prescale, postscale, process_set, wire, bucket)
+    return _run(method, _Operand(tensor, in_place), blocking, options)
+
+
+def grouped_allreduce(
+    tensors: list[Any],
+    in_place: bool,
+    blocking: bool,
+    name: str | None,
+    op: int,
+    prescale: float,
+    postscale: float,
+    process_set: ProcessSet,
+    wire: int = 0,
+    bucket: bool = False,
+) -> Any:
+    """`wire` is from `wire_of`. A `bucket` fuses with no other operation."""
+    method = communicator_of(process_set).grouped_allreduce
+    options = _options(name, op, prescale, postscale, process_set, wire, bucket)
+    operands = [_Operand(tensor, in_place) for tensor in tensors]
+    return _run_group(method, operands, blocking, options, tuple)
+
+
+def reducescatter(
+    tensor: Any,
+    blocking: bool,
+    name: str | None,
+    op: int,
+    prescale: float,
+    postscale: float,
+    process_set: ProcessSet,
+    wire: int = 0,
+) -> Any:
+    communicator = communicator_of(process_set)
+    options = _options(name, op, prescale, postscale, process_set, wire)
+    operand = _Operand(tensor, False, communicator)
+    return _run(communicator.reducescatter, operand, blocking, options)
+
+
+def grouped_reducescatter(
+    tensors: list[Any],
+    blocking: bool,
+    name: str | None,
+    op: int,
+    prescale: float,
+    postscale: float,
+    process_set: ProcessSet,
+    wire: int = 0,
+) -> Any:
+    communicator = communicator_of(process_set)
+    options = _options(name, op, prescale, postscale, process_set, wire)
+    operands = [_Operand(tensor, False, communicator) for tensor in tensors]
+    return _run_group(communicator.grouped_reducescatter, operands, blocking, options, list)
+
+
+def broadcast(
+    tensor: Any,
+    in_place: bool,
+    blocking: bool,
+    root_rank: int,
+    name: str | None,
+    process_set: ProcessSet,
+) -> Any:
+    method = communicator_of(process_set).broadcast
+    root = operator.index(root_rank)
+    if abs(root) >= 1 << 31:
+        raise ValueError(f"invalid root rank {root}")
+    return _run(method, _Operand(tensor, in_place), blocking, encode_name(name), root)
+
+
+def _with_library(tensor: Any) -> tuple[Any, Library]:
+    tensor = as_array(tensor)
+    return tensor, library_of(tensor)
+
+
+def allgather(tensor: Any, blocking: bool, name: str | None, process_set: ProcessSet) -> Any:
+    tensor, library = _with_library(tensor)
+    handle = communicator_of(process_set).allgather(library.export(tensor), encode_name(name))
+    return conclude(handle, blocking, lambda: library.adopt(handle.result(0), tensor))
+
+
+def grouped_allgather(
+    tensors: list[Any],
+    blocking: bool,
+    name: str | None,
+    process_set: ProcessSet,
+    allow_join: bool = False,
+) -> Any:
+    """With `allow_join`, ranks that have joined give no rows."""
+    pairs = [_with_library(tensor) for tensor in tensors]
+    sources = [library.export(tensor) for tensor, library in pairs]
+    handle = communicator_of(process_set).grouped_allgather(sources, encode_name(name), allow_join)
+
+    def outputs() -> tuple[Any, ...]:
+        return tuple(
+            library.adopt(handle.result(index), tensor)
+            for index, (tensor, library) in enumerate(pairs)
+        )
+
+    return conclude(handle, blocking, outputs)
+
+
+def _as_counts(splits: Any) -> list[int]:
+    try:
+        counts = list(map(operator.index, getattr(splits, "tolist", lambda: splits)()))
+    except TypeError:
+        raise ValueError("splits must be a list or a 1-D tensor of whole numbers") from None
+    if any(abs(count) >= 1 << 63 for count in counts):
+        raise ValueError(f"the splits {counts} are too large")
+    return counts
+
+
+def alltoall(
+    tensor: Any, splits: Any, blocking: bool, name: str | None, process_set: ProcessSet
+) -> Any:
+    """The output is a pair: the rows that came, and their number from each rank."""
+    tensor, library = _with_library(tensor)
+    counts = None if splits is None else _as_counts(splits)
+    communicator = communicator_of(process_set)
+    handle = communicator.alltoall(library.export(tensor), counts, encode_name(name))
+
+    def outputs() -> tuple[Any, Any]:
+        received = library.counts(handle.rows_by_rank(0), splits)
+        return library.adopt(handle.result(0), tensor), received
+
+    return conclude(handle, blocking, outputs)

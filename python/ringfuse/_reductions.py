@@ -1,0 +1,222 @@
+"""The collectives that reduce, with Horovod's signatures. `_collectives` explains the forms."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from . import _operations
+from ._compression import Compression, Compressor, all_compressed, compressed
+from ._operations import ASYNC, BLOCKING, IN_PLACE, NEW
+from ._process_sets import ProcessSet, global_process_set
+from ._reduce_ops import Average, resolve_op
+
+Tensor = TypeVar("Tensor")
+
+
+def allreduce(
+    tensor: Any,
+    average: bool | None = None,
+    name: str | None = None,
+    compression: Compressor = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Returns `postscale_factor * op(prescale_factor * tensor)` over all ranks.
+
+    `op` is Average unless given. Ranks pair their operations by `name`, or else by order.
+    """
+    terms = name, resolve_op(op, average), prescale_factor, postscale_factor, process_set
+    if compression is Compression.none:  # The usual case, with two calls less.
+        return _operations.allreduce(tensor, NEW, BLOCKING, *terms)
+    return compressed(
+        compression, tensor, lambda x, wire: _operations.allreduce(x, NEW, BLOCKING, *terms, wire)
+    )
+
+
+def allreduce_(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """`allreduce` in place. Returns `tensor`."""
+    op = resolve_op(op, average)
+    _operations.allreduce(
+        tensor, IN_PLACE, BLOCKING, name, op, prescale_factor, postscale_factor, process_set
+    )
+    return tensor
+
+
+def allreduce_async(
+    tensor: Any,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Starts an `allreduce`."""
+    op = resolve_op(op, average)
+    handle: int = _operations.allreduce(
+        tensor, NEW, ASYNC, name, op, prescale_factor, postscale_factor, process_set
+    )
+    return handle
+
+
+def allreduce_async_(
+    tensor: Any,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Starts an `allreduce` in place."""
+    op = resolve_op(op, average)
+    handle: int = _operations.allreduce(
+        tensor, IN_PLACE, ASYNC, name, op, prescale_factor, postscale_factor, process_set
+    )
+    return handle
+
+
+def grouped_allreduce(
+    tensors: Iterable[Any],
+    average: bool | None = None,
+    name: str | None = None,
+    compression: Compressor = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> list[Any]:
+    """`allreduce` of many tensors as one operation. They may differ in dtype."""
+    terms = name, resolve_op(op, average), prescale_factor, postscale_factor, process_set
+    return all_compressed(
+        compression,
+        tensors,
+        lambda xs, wire: _operations.grouped_allreduce(xs, NEW, BLOCKING, *terms, wire),
+    )
+
+
+def grouped_allreduce_(
+    tensors: Iterable[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> tuple[Tensor, ...]:
+    """`grouped_allreduce` in place. Returns the tensors."""
+    op = resolve_op(op, average)
+    arrays = list(tensors)
+    _operations.grouped_allreduce(
+        arrays, IN_PLACE, BLOCKING, name, op, prescale_factor, postscale_factor, process_set
+    )
+    return tuple(arrays)
+
+
+def grouped_allreduce_async(
+    tensors: Iterable[Any],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Starts a `grouped_allreduce`, whose output is a tuple."""
+    op = resolve_op(op, average)
+    arrays = list(tensors)
+    handle: int = _operations.grouped_allreduce(
+        arrays, NEW, ASYNC, name, op, prescale_factor, postscale_factor, process_set
+    )
+    return handle
+
+
+def grouped_allreduce_async_(
+    tensors: Iterable[Any],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Starts a `grouped_allreduce` in place."""
+    op = resolve_op(op, average)
+    handle: int = _operations.grouped_allreduce(
+        list(tensors), IN_PLACE, ASYNC, name, op, prescale_factor, postscale_factor, process_set
+    )
+    return handle
+
+
+def reducescatter(
+    tensor: Any,
+    name: str | None = None,
+    compression: Compressor = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Any:
+    """Returns this rank's share of the rows of an `allreduce`. Low ranks get the spare rows."""
+    terms = name, resolve_op(op, None), prescale_factor, postscale_factor, process_set
+    return compressed(
+        compression, tensor, lambda x, wire: _operations.reducescatter(x, BLOCKING, *terms, wire)
+    )
+
+
+def reducescatter_async(
+    tensor: Any,
+    name: str | None = None,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> int:
+    """Starts a `reducescatter`."""
+    handle: int = _operations.reducescatter(
+        tensor, ASYNC, name, resolve_op(op, None), prescale_factor, postscale_factor, process_set
+    )
+    return handle
+
+
+def grouped_reducescatter(
+    tensors: Iterable[Any],
+    name: str | None = None,
+    compression: Compressor = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> list[Any]:
+    """`reducescatter` of many tensors as one operation."""
+    terms = name, resolve_op(op, None), prescale_factor, postscale_factor, process_set
+    return all_compressed(
+        compression,
+        tensors,
+        lambda xs, wire: _operations.grouped_reducescatter(xs, BLOCKING, *terms, wire),
+    )
+
+
+def grouped_reducescatter_async(
+    tensors: Iterable[Any],
+    name: str | None = None,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> int:
+    """Starts a `grouped_reducescatter`, whose output is a list."""
+    terms = name, resolve_op(op, None), prescale_factor, postscale_factor, process_set
+    handle: int = _operations.grouped_reducescatter(list(tensors), ASYNC, *terms)
+    return handle
