@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 
@@ -62,7 +63,37 @@ class _Torch(Library):
         return self.module.tensor(values, dtype=self.module.int32, device=device)
 
 
-_BY_MODULE = {"numpy": _NumPy, "torch": _Torch}
+class _TorchWithoutBool(_Torch):
+    """torch 2.1 lets no bool through DLPack, so its bytes cross in a capsule that is relabelled."""
+
+    _UINT, _BOOL = 1, 6
+    _CODE_OFFSET = 20  # Of `dtype.code` in a DLTensor, after the data, the device and `ndim`.
+    _address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+
+    def _relabel(self, capsule: Any, code: int) -> Any:
+        address = self._address(capsule, b"dltensor") + self._CODE_OFFSET
+        ctypes.c_uint8.from_address(address).value = code
+        return capsule
+
+    def export(self, array: Any) -> Any:
+        if array.dtype is not self.module.bool or array.layout is not self.module.strided:
+            return super().export(array)
+        return self._relabel(super().export(array.view(self.module.uint8)), self._BOOL)
+
+    def adopt(self, result: Result, like: Any) -> Any:
+        if like.dtype is not self.module.bool:
+            return super().adopt(result, like)
+        capsule = self._relabel(result.__dlpack__(), self._UINT)
+        return self.module.from_dlpack(capsule).view(like.dtype)
+
+
+def _torch(module: Any) -> Library:
+    return (_TorchWithoutBool if module.__version__ < "2.2" else _Torch)(module)
+
+
+_BY_MODULE: dict[str, Callable[[Any], Library]] = {"numpy": _NumPy, "torch": _torch}
 _by_type: dict[type, Library] = {}
 
 
