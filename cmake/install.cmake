@@ -9,3 +9,7 @@ install(FILES ${PROJECT_BINARY_DIR}/ringfuse-config-version.cmake DESTINATION ${
 if(TARGET ringfuse_mpi)
   install(TARGETS ringfuse_mpi LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endif()
+if(SKBUILD)
+  # Beside the package, where Python reads .pth files.
+  install(FILES python/site/_ringfuse_aliases.py python/site/ringfuse-aliases.pth DESTINATION ..)
+endif()

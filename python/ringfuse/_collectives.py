@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from . import _operations
 from ._operations import ASYNC, BLOCKING, IN_PLACE, NEW
-from ._process_sets import ProcessSet, communicator_of, global_process_set
+from ._process_sets import ProcessSet, communicator_of, global_process_set, regrouped
 
 Tensor = TypeVar("Tensor")
 
@@ -125,4 +125,6 @@ def join(device: int = -1) -> int:
     Until then it takes part in the others' allreduces with values that change nothing, though an
     average still divides by `size()`. `device` is the GPU for those, if this rank has used none.
     """
-    return communicator_of(global_process_set).join(device)
+    last = communicator_of(global_process_set).join(device)
+    regrouped()
+    return last

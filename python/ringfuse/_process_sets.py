@@ -6,7 +6,7 @@ import itertools
 import operator
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 
@@ -68,6 +68,8 @@ global_process_set.process_set_id = 0
 _registered: dict[int, ProcessSet] = {}
 _communicators: dict[int | None, Communicator] = {}
 
+on_regroup: list[Callable[[], None]] = []
+
 
 def communicator_of(process_set: ProcessSet) -> Communicator:
     try:
@@ -83,6 +85,19 @@ def communicator_of(process_set: ProcessSet) -> Communicator:
 
 def ids_and_ranks() -> dict[int, list[int]]:
     return {number: list(each.ranks or ()) for number, each in sorted(_registered.items())}
+
+
+def registered_set(ranks: list[int]) -> ProcessSet:
+    for process_set in _registered.values():
+        if process_set.ranks == ranks:
+            return process_set
+    raise ValueError(f"a process set with the ranks {ranks} does not exist; see add_process_set")
+
+
+def regrouped() -> None:
+    """After a join or a shutdown, what the ranks had agreed on may no longer be the same on all."""
+    for callback in on_regroup:
+        callback()
 
 
 def start(job: Communicator, process_sets: Iterable[ProcessSet] | str | None, comm: Any) -> None:
@@ -108,6 +123,7 @@ def stop() -> None:
         process_set.process_set_id = None if number else 0
     _registered.clear()
     _communicators.clear()
+    regrouped()
 
 
 def _ranks_given_by_each(ranks: list[int], purpose: str) -> list[list[int]]:

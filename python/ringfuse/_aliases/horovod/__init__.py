@@ -1,0 +1,3 @@
+"""Horovod's names for Ringfuse. These modules only re-export."""
+
+__version__ = "0.28.1"  # The release whose interface this is.

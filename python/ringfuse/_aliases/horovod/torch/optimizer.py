@@ -1,0 +1,3 @@
+from ringfuse.torch import DistributedOptimizer
+
+__all__ = ["DistributedOptimizer"]

@@ -1,0 +1,3 @@
+from ringfuse.torch import SyncBatchNorm
+
+__all__ = ["SyncBatchNorm"]

@@ -1,0 +1,128 @@
+"""Gradients that travel together, in place, as one operation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from ringfuse import ProcessSet, synchronize
+
+from .._compression import Compressor, wire_of
+from .._operations import grouped_allreduce
+
+BUCKET_BYTES = 16 << 20
+
+# What the ranks hold as a parameter's gradient; between these, the number of sparse dimensions.
+# The largest value over the ranks is what they all end up with.
+MISSING, DENSE = 0, 127
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """How tensors are combined over the ranks."""
+
+    op: int
+    prescale: float
+    postscale: float
+    compression: Compressor
+    process_set: ProcessSet
+
+    def start(self, tensors: list[Tensor], name: str) -> Callable[[], object]:
+        """Starts to reduce `tensors` in place, and returns the function that waits."""
+        options = name, self.op, self.prescale, self.postscale, self.process_set
+        wire = wire_of(self.compression)
+        if wire is not None:
+            handle = grouped_allreduce(tensors, True, False, *options, wire, True)
+            return lambda: synchronize(handle)
+        packed, contexts = zip(*(self.compression.compress(tensor.detach()) for tensor in tensors))
+        handle = grouped_allreduce(list(packed), True, False, *options, 0, True)
+
+        def wait() -> None:
+            for tensor, reduced, context in zip(tensors, synchronize(handle), contexts):
+                tensor.detach().copy_(self.compression.decompress(reduced, context))
+
+        return wait
+
+
+class Slot:
+    """What is known about one parameter of an optimizer."""
+
+    __slots__ = ("arrival", "bucket", "hook", "kind", "name", "parameter", "permutation", "repeats")
+
+    def __init__(self, name: str, parameter: Tensor) -> None:
+        self.name, self.parameter = name, parameter
+        self.hook: Any = None
+        self.bucket: Bucket | None = None
+        self.kind = MISSING  # In the latest reduction, over all ranks.
+        self.permutation: tuple[int, ...] | None = None  # Makes a gradient dense in memory.
+        self.arrival = 0  # Its place in this pass's order, from 1; 0 until it arrives.
+        self.repeats = False  # Whether a backward pass has ever added to it twice.
+
+    def local_kind(self) -> int:
+        gradient = self.parameter.grad
+        if gradient is None:
+            return MISSING
+        return gradient.sparse_dim() if gradient.is_sparse else DENSE
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim())
+    return layout is not None and tensor.is_contiguous(memory_format=layout)
+
+
+class Bucket:
+    def __init__(self, name: str, slots: list[Slot]) -> None:
+        self.name, self.slots = name, slots
+        self.awaited = len(slots)
+        self._wait: Callable[[], object] | None = None
+        self._stand_ins: list[tuple[Slot, Tensor]] = []
+
+    @property
+    def in_flight(self) -> bool:
+        return self._wait is not None
+
+    def start(self, reduction: Reduction) -> None:
+        tensors, self._stand_ins = [], []
+        for slot in self.slots:
+            gradient = slot.parameter.grad
+            if gradient is None or gradient.is_sparse or gradient.is_conj():
+                gradient = _stand_in(slot.parameter)
+                self._stand_ins.append((slot, gradient))
+            tensors.append(gradient.permute(slot.permutation) if slot.permutation else gradient)
+        self._wait = reduction.start(tensors, self.name)
+
+    def finish(self) -> None:
+        """Waits. The slots' kinds must be up to date."""
+        wait, stand_ins = self._wait, self._stand_ins
+        self._wait, self._stand_ins = None, []
+        if wait is not None:
+            wait()
+        for slot, gradient in stand_ins:
+            if slot.kind != MISSING:
+                slot.parameter.grad = (
+                    gradient if slot.kind == DENSE else gradient.to_sparse(slot.kind)
+                )
+
+
+def _stand_in(parameter: Tensor) -> Tensor:
+    dense = torch.zeros_like(parameter, dtype=getattr(parameter, "grad_dtype", None))
+    return dense if parameter.grad is None else dense.add_(parameter.grad.detach())
+
+
+def fill_buckets(slots: Iterable[Slot], name: str) -> list[Bucket]:
+    """Divides `slots`, in order, into buckets that each lie on one device."""
+    members: list[list[Slot]] = []
+    filling: dict[torch.device, tuple[list[Slot], int]] = {}
+    for slot in slots:
+        parameter = slot.parameter
+        bucket, size = filling.get(parameter.device, ([], BUCKET_BYTES))
+        if size >= BUCKET_BYTES:
+            bucket, size = [], 0
+            members.append(bucket)
+        bucket.append(slot)
+        filling[parameter.device] = bucket, size + parameter.numel() * parameter.element_size()
+    return [Bucket(f"{name}.{number}", bucket) for number, bucket in enumerate(members)]

@@ -1,0 +1,255 @@
+"""Decides when an optimizer's gradients are reduced.
+
+That is at the end of backward, as in DDP, so that whatever reads gradients before `step` finds
+them reduced. `synchronize` makes up for anything that has happened otherwise.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from typing import Callable
+
+from torch import Tensor
+
+import ringfuse as rf
+
+from .._process_sets import on_regroup
+from . import _totals
+from ._backward import call_at_end, current_task
+from ._buckets import MISSING, Reduction, Slot
+from ._exchange import Exchange
+from ._roll_call import roll_call
+
+_reducers: weakref.WeakSet[Reducer] = weakref.WeakSet()
+_reached: weakref.WeakSet[Reducer] = weakref.WeakSet()  # By the backward pass that is running.
+
+
+def is_shared(process_set: rf.ProcessSet) -> bool:
+    """Whether this rank has anyone to reduce with."""
+    return rf.is_initialized() and bool(process_set.included()) and (process_set.size() or 0) > 1
+
+
+class Reducer:
+    """Hooks refer to it weakly, so it stops with the optimizer that owns it."""
+
+    def __init__(
+        self,
+        scope: str,
+        reduction: Reduction,
+        sparse_as_dense: bool,
+        passes_per_step: int,
+        list_parameters: Callable[[], list[Tensor]],
+        name_parameters: Callable[[], dict[Tensor, str]],
+    ) -> None:
+        self.passes_per_step = passes_per_step
+        self._exchange = Exchange(scope, reduction, sparse_as_dense)
+        self._process_set, self._sums = reduction.process_set, reduction.op == rf.Sum
+        self._list_parameters, self._name_parameters = list_parameters, name_parameters
+        self._slots: dict[int, Slot] = {}  # By the parameter's id.
+        self._task = -1  # The autograd task that last gave a gradient.
+        self._arrivals = 0  # In this pass.
+        self._passes = 0  # Those that have ended since the last reduction.
+        self._due = False  # Whether a pass that ends in a reduction has begun.
+        # Each gradient and its version after a reduction, until `synchronize` or the next pass.
+        self._results: list[tuple[Tensor, Tensor | None, int]] | None = None
+        self.synchronized = False
+        _reducers.add(self)
+        weakref.finalize(self, _unhook, self._slots).atexit = False
+
+    def track_parameters(self) -> None:
+        """Follows the parameter groups, which the program may change at any time."""
+        if not is_shared(self._process_set):
+            return
+        if list(map(id, self._list_parameters())) == list(self._slots):
+            return
+        known = dict(self._slots)
+        self._slots.clear()
+        for parameter, name in self._name_parameters().items():
+            slot = known.pop(id(parameter), None) or self._watch(name, parameter)
+            self._slots[id(parameter)] = slot
+        _unhook(known)
+        for slot in known.values():
+            slot.kind = MISSING
+        self._exchange.slots = sorted(self._slots.values(), key=lambda slot: slot.name)
+        self._exchange.take_over([slot for slot in self._exchange.slots if slot.bucket is None])
+
+    def _watch(self, name: str, parameter: Tensor) -> Slot:
+        slot, reference = Slot(name, parameter), weakref.ref(self)
+
+        def hook(parameter: Tensor) -> None:
+            reducer = reference()
+            if reducer is not None:
+                reducer._on_gradient(parameter)
+
+        if parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex()):
+            trainable = parameter.requires_grad  # A frozen parameter keeps a hook, but takes none.
+            parameter.requires_grad = True
+            slot.hook = parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+            parameter.requires_grad = trainable
+        return slot
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        if current_task() != self._task and not self._enter_task():
+            return
+        if self._sums:
+            _totals.keep_share(parameter, added_to=True)
+        slot = self._slots[id(parameter)]
+        bucket = slot.bucket
+        if bucket is not None and bucket.in_flight:
+            slot.repeats = True
+            raise RuntimeError(
+                f"backward added to the gradient of {slot.name} while it was being reduced. If an "
+                "earlier pass failed, call the optimizer's zero_grad() before the next; otherwise "
+                "raise backward_passes_per_step"
+            )
+        if slot.arrival:
+            slot.repeats = True
+            return
+        self._arrivals += 1
+        slot.arrival = self._arrivals
+        if bucket is not None and self._due and not slot.repeats:
+            bucket.awaited -= 1
+            if bucket.awaited == 0 and not any(member.repeats for member in bucket.slots):
+                self._keep_shares(bucket.slots)
+                bucket.start(self._exchange.reduction)
+
+    def _enter_task(self) -> bool:
+        if not is_shared(self._process_set):
+            return False
+        self._task = current_task()
+        if self not in _reached:
+            _reached.add(self)
+            self._arrivals, self._results, self.synchronized = 0, None, False
+            self._due = self._passes + 1 >= self.passes_per_step
+            for slot in self._slots.values():
+                slot.arrival = 0
+            for bucket in self._exchange.buckets:
+                bucket.awaited = len(bucket.slots)
+        call_at_end(_end_pass)
+        return True
+
+    def _keep_shares(self, slots: list[Slot]) -> None:
+        if self._sums:
+            for slot in slots:
+                _totals.keep_share(slot.parameter, added_to=False)
+
+    def _mark_totals(self, copies: int) -> None:
+        if self._sums:
+            for slot in self._exchange.slots:
+                _totals.mark(slot.parameter, copies)
+
+    def _edited(self) -> bool:
+        return any(
+            parameter.grad is not gradient
+            or (gradient is not None and gradient._version != version)
+            for parameter, gradient, version in self._results or ()
+        )
+
+    def _meet(self, until_reduced: bool) -> None:
+        """Answers roll calls, and does what they show to be needed."""
+        while True:
+            answers = roll_call(
+                self._process_set,
+                [self._exchange.scope],
+                in_backward=False,
+                unreduced=self._results is None,
+                edited=self._edited(),
+            )
+            if not answers.same_optimizers:
+                continue
+            if answers.unreduced:
+                _reduce([self])
+            elif answers.edited:
+                self._exchange.make_equal()
+            if until_reduced or not answers.in_backward:
+                return
+
+    def synchronize(self) -> None:
+        """Leaves every rank with the same, reduced gradients."""
+        if is_shared(self._process_set):
+            self._meet(until_reduced=False)
+        self._results, self.synchronized = None, True
+
+    def finish_passes(self) -> None:
+        """Reduces what backward has accumulated since the last reduction, if anything."""
+        if (self._due or self._passes) and is_shared(self._process_set):
+            self._meet(until_reduced=True)
+
+    def restart(self, gradients_dropped: bool = False) -> None:
+        """Counts passes from 0. A reduction that the other ranks may have begun ends first."""
+        if self._due:
+            self.finish_passes()
+        _reached.discard(self)
+        self._passes, self._due, self.synchronized = 0, False, False
+        if gradients_dropped:
+            self._results = None
+            self._mark_totals(0)
+
+    def _start_afresh(self) -> None:
+        self._exchange.forget_plan()
+        self._due = False
+        _reached.discard(self)
+
+    def stepped(self) -> None:
+        self.restart()
+        self._results = None
+
+
+def _start_all_afresh() -> None:
+    """A rank that joined or left has missed reductions, so its plans may not be the others'."""
+    for reducer in list(_reducers):
+        reducer._start_afresh()
+
+
+on_regroup.append(_start_all_afresh)
+
+
+def _unhook(slots: dict[int, Slot]) -> None:
+    for slot in slots.values():
+        if slot.hook is not None:
+            slot.hook.remove()
+
+
+def _end_pass() -> None:
+    reached = list(_reached)
+    _reached.clear()
+    for reducer in reached:
+        reducer._passes += 1
+    due = sorted(
+        (reducer for reducer in reached if reducer._due),
+        key=lambda reducer: (reducer._process_set.process_set_id, reducer._exchange.scope),
+    )
+    for process_set, members in itertools.groupby(due, lambda reducer: reducer._process_set):
+        reducers = list(members)
+        scopes = [reducer._exchange.scope for reducer in reducers]
+        if roll_call(process_set, scopes, in_backward=True, unreduced=True).same_optimizers:
+            _reduce(reducers)
+
+
+def _reduce(reducers: list[Reducer]) -> None:
+    """Reduces each gradient once, however many of the optimizers have its parameter."""
+    reduced: set[int] = set()
+    try:
+        for reducer in reducers:
+            reducer.track_parameters()
+            if reducer._due or reducer._passes or reducer._results is not None:
+                reducer._keep_shares(reducer._exchange.slots)
+        for reducer in reducers:
+            reducer._exchange.reduce_planned(reduced)
+        for reducer in reducers:
+            reducer._exchange.reduce_unplanned(reduced)
+    except Exception:
+        for reducer in reducers:
+            reducer._exchange.forget_plan()
+        raise
+    finally:
+        for reducer in reducers:
+            _reached.discard(reducer)
+            reducer._passes, reducer._due = 0, False
+    for reducer in reducers:
+        reducer._mark_totals(reducer._process_set.size() or 0)
+        parameters = [slot.parameter for slot in reducer._exchange.slots]
+        reducer._results = [
+            (p, p.grad, 0 if p.grad is None else p.grad._version) for p in parameters
+        ]
