@@ -74,7 +74,7 @@ $(VENV)/has-build: pyproject.toml tools/system-packages
 
 $(VENV)/has-test: $(VENV)/has-build
 	tools/system-packages test
-	$(UV_INSTALL) --group test
+	$(UV_INSTALL) --group test --compile-bytecode
 	touch $@
 
 $(VENV)/has-lint: $(VENV)/has-test

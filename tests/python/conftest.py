@@ -28,3 +28,27 @@ def job(request):
 @pytest.fixture(scope="module")
 def pair():
     yield from _job(*LAYOUTS["two ranks"])
+
+
+def _torch_job(hosts):
+    """Importing torch is slow, so all of its tests share these jobs."""
+    from torch_support import DEVICE, start
+
+    for job in _job(hosts, {"init": False, "RINGFUSE_TEST_DEVICE": DEVICE}):
+        job.run(start)
+        yield job
+
+
+@pytest.fixture(scope="session")
+def torch_pair():
+    yield from _torch_job("aa")
+
+
+@pytest.fixture(scope="session")
+def torch_trio():
+    yield from _torch_job("aaa")
+
+
+@pytest.fixture(params=["torch_pair", "torch_trio"])
+def torch_job(request):
+    return request.getfixturevalue(request.param)

@@ -1,0 +1,168 @@
+"""Ringfuse under Horovod's names, and beside the numbers of real Horovod."""
+
+import json
+import os
+import pickle
+import shutil
+import sys
+
+import horovod
+import horovod.torch as hvd
+import numpy as np
+import pytest
+import torch
+from horovod.common import exceptions, process_sets, util
+from horovod.runner.common.util.env import get_env_rank_and_size
+from horovod.runner.util.threads import in_thread
+
+import horovod_script
+import ringfuse.torch
+from jobs import HERE, RINGFUSE, ROOT, run, succeed
+from torch_support import process_set_of
+
+INSTALL_SECONDS = 1800
+
+
+def recorded(ranks):
+    return json.loads((HERE / f"data/horovod-{ranks}-ranks.json").read_text())
+
+
+def assert_same_numbers(got, expected, case, tolerance=1e-8):
+    if isinstance(expected, list):
+        assert len(got) == len(expected), case
+        tolerance = 1e-6 if "torch.float32" in expected else tolerance
+        for ours, theirs in zip(got, expected):
+            assert_same_numbers(ours, theirs, case, tolerance)
+    elif isinstance(expected, float):
+        np.testing.assert_allclose(got, expected, tolerance, tolerance, err_msg=case)
+    else:
+        assert got == expected, case
+
+
+def assert_same_cases(got, expected):
+    assert got.keys() == expected.keys()
+    for case in expected:
+        assert_same_numbers(got[case], expected[case], case)
+
+
+def test_a_script_gives_the_numbers_that_real_horovod_gave(torch_job):
+    got, *_ = torch_job.run(lambda rank: horovod_script.numbers())
+    assert_same_cases(got, recorded(torch_job.size))
+
+
+def test_the_aliases_are_ringfuses_own_objects():
+    assert horovod.__version__ == "0.28.1"
+    for name in ringfuse.torch.__all__:
+        assert getattr(hvd, name) is getattr(hvd.mpi_ops, name) is getattr(ringfuse.torch, name)
+    ops = hvd.Average, hvd.Sum, hvd.Adasum, hvd.Min, hvd.Max, hvd.Product
+    assert ops == (0, 1, 2, 3, 4, 5)
+    assert hvd.compression.NoneCompressor is hvd.Compression.none
+    assert hvd.compression.FP16Compressor is hvd.Compression.fp16
+    assert hvd.optimizer.DistributedOptimizer is hvd.DistributedOptimizer
+    assert hvd.functions.broadcast_parameters is hvd.broadcast_parameters
+    assert hvd.sync_batch_norm.SyncBatchNorm is hvd.SyncBatchNorm
+    assert process_sets.global_process_set is hvd.global_process_set
+    assert exceptions.HorovodInternalError is hvd.HorovodInternalError
+    assert issubclass(hvd.HorovodInternalError, RuntimeError)
+    assert pickle.loads(pickle.dumps(exceptions.HostsUpdatedInterrupt(True))).skip_sync is True
+    mismatch = exceptions.HorovodVersionMismatchError("pytorch", "2.1", "2.0")
+    assert isinstance(mismatch, ImportError)
+    assert (mismatch.name, mismatch.version, mismatch.installed_version) == (
+        "pytorch",
+        "2.1",
+        "2.0",
+    )
+
+
+def test_a_compressor_may_be_called_and_subclassed():
+    class Own(hvd.compression.Compressor):
+        compress = staticmethod(hvd.Compression.fp16.compress)
+        decompress = staticmethod(hvd.Compression.fp16.decompress)
+
+    packed, context = Own().compress(torch.ones(2, requires_grad=True))
+    assert (packed.dtype, packed.requires_grad) == (torch.float16, True)
+    assert Own.decompress(packed, context).dtype == torch.float32
+    assert Own.compress(torch.arange(2))[0].dtype == torch.int64
+
+
+def test_the_job_describes_itself(torch_trio, tmp_path):
+    def case(rank):
+        assert (hvd.rank(), hvd.size(), hvd.local_rank(), hvd.local_size()) == (rank, 3, rank, 3)
+        assert (hvd.cross_rank(), hvd.cross_size(), hvd.mpi_ops.is_homogeneous()) == (0, 1, True)
+        assert get_env_rank_and_size() == (rank, 3)
+        with process_set_of([2, 0]) as ends:
+            assert str(ends) == "ProcessSet(process_set_id=1, ranks=[0, 2], mpi_comm=None)"
+            assert hvd.mpi_ops._basics._get_process_set_ids_and_ranks() == {0: [0, 1, 2], 1: [0, 2]}
+            if ends.included():
+                assert hvd.broadcast_object(rank, 2, process_set=ends) == 2
+            else:
+                with pytest.raises(ValueError, match="not a member"):
+                    hvd.allreduce(torch.ones(1), process_set=ends)
+        hvd.start_timeline(str(tmp_path / "timeline.json"), mark_cycles=True)
+        hvd.allreduce(torch.ones(1), name="seen")
+        hvd.stop_timeline()
+
+    torch_trio.run(case)
+    assert "allreduce.seen" in (tmp_path / "timeline.json").read_text()
+
+
+def test_the_helpers_that_other_libraries_import(monkeypatch):
+    monkeypatch.setenv("KEPT", "before")
+    with util.env(KEPT="during", ADDED="1", SKIPPED=None):
+        assert (os.environ["KEPT"], os.environ["ADDED"]) == ("during", "1")
+    assert [os.environ.get(name) for name in ("KEPT", "ADDED", "SKIPPED")] == ["before", None, None]
+    cached = util._cache(lambda size: [0] * size)
+    assert cached(2) is cached(2)
+    assert [util.extension_available(n) for n in ("torch", "mxnet", "cnn")] == [True, False, False]
+    assert util.gpu_available("torch") == torch.cuda.is_available()
+    assert util.is_version_greater_equal_than("2.10.0+cpu", "2.9.1")
+    assert not util.is_version_greater_equal_than("2.9.1rc1", "2.9.1")
+    with pytest.raises(ValueError, match="major"):
+        util.is_version_greater_equal_than("2.9.1", "2.9")
+    assert util.split_list([1, 2, 3, 4, 5], 3) == [[1, 2], [3, 4], [5]]
+    assert list(filter(util.num_rank_is_power_2, range(9))) == [1, 2, 4, 8]
+    assert [util.is_iterable(value) for value in ("", 1)] == [True, False]
+    seen = []
+    in_thread(lambda x: seen.append(x) or 1 / 0, (7,), silent=True).join()
+    assert seen == [7]
+    assert get_env_rank_and_size() == (0, 1)
+    with util.env(PMI_RANK="1"), pytest.raises(RuntimeError, match="PMI_SIZE"):
+        get_env_rank_and_size()
+
+
+def test_a_real_horovod_outranks_the_aliases_except_under_our_launcher(tmp_path):
+    program = """
+import sys
+assert "ringfuse" not in sys.modules
+sys.path.append(sys.argv[1])
+import horovod
+print(horovod.__version__, "torch" in sys.modules)
+"""
+    (tmp_path / "horovod").mkdir()
+    assert succeed(sys.executable, "-c", program, tmp_path) == "0.28.1 False\n"
+    (tmp_path / "horovod/__init__.py").write_text("__version__ = 'real'")
+    assert succeed(sys.executable, "-c", program, tmp_path) == "real False\n"
+    assert "0.28.1 False" in succeed(
+        RINGFUSE, "run", "-np", 1, sys.executable, "-c", program, tmp_path
+    )
+
+
+def test_a_missing_framework_is_an_import_error():
+    program = "import sys; sys.modules['torch'] = None; import horovod.torch"
+    assert "ModuleNotFoundError" in run(sys.executable, "-c", program).stderr
+    with pytest.raises(ImportError):
+        import horovod.run.runner  # noqa: F401 - Ignite tries this first.
+
+
+@pytest.mark.full
+def test_one_wheel_passes_the_torch_tests_on_torch_2_1(tmp_path):
+    uv, python = shutil.which("uv"), tmp_path / "venv/bin/python"
+    succeed("make", "-C", ROOT, "wheel", timeout=INSTALL_SECONDS)
+    wheel = max((ROOT / "dist").glob("ringfuse-*.whl"), key=os.path.getmtime)
+    succeed(uv, "venv", "--python", sys.executable, tmp_path / "venv")
+    packages = wheel, "torch==2.1.*", "numpy<2", "pytest", "setuptools<80"
+    succeed(uv, "pip", "install", "--python", python, *packages, timeout=INSTALL_SECONDS)
+    assert succeed(python, "-c", "import torch; print(torch.__version__)").startswith("2.1.")
+    topics = "batch_norm", "broadcast", "collectives", "loops", "models", "optimizer", "process"
+    files = [HERE / f"test_torch_{topic}.py" for topic in topics]
+    succeed(python, "-m", "pytest", *files, __file__, timeout=INSTALL_SECONDS)
