@@ -16,7 +16,9 @@ add_library(ringfuse_objects OBJECT
   collectives/topology.cpp
   control/control_plane.cpp
   control/local_socket.cpp
+  control/secret.cpp
   control/socket.cpp
+  control/tcp_handshake.cpp
   control/tcp_socket.cpp
   core/file_descriptor.cpp
   core/identity.cpp
@@ -52,8 +54,12 @@ add_library(ringfuse_objects OBJECT
   shm/host_group.cpp
   shm/segment.cpp
   shm/waiter.cpp
+  transport/agent_rendezvous.cpp
   transport/in_process.cpp
   transport/launcher.cpp
+  transport/tcp_rendezvous.cpp
+  transport/tcp_stream.cpp
+  transport/tcp_transport.cpp
 )
 target_include_directories(ringfuse_objects PUBLIC . include)
 target_compile_definitions(ringfuse_objects PRIVATE RINGFUSE_VERSION="${PROJECT_VERSION}")

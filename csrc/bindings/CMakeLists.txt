@@ -11,7 +11,7 @@ function(ringfuse_add_extension name)
 endfunction()
 
 ringfuse_add_extension(_core
-  SOURCES arrays.cpp collectives.cpp core_module.cpp dlpack.cpp interpreter.cpp)
+  SOURCES arrays.cpp collectives.cpp core_module.cpp dlpack.cpp interpreter.cpp joining.cpp)
 target_compile_definitions(_core PRIVATE RINGFUSE_VERSION="${PROJECT_VERSION}")
 if(TARGET ringfuse_cnn)
   ringfuse_add_extension(_cnn SOURCES cnn_module.cpp LIBRARIES ringfuse_cnn)

@@ -5,6 +5,7 @@
 #include "bindings/collectives.h"
 #include "bindings/gil.h"
 #include "bindings/interpreter.h"
+#include "bindings/joining.h"
 
 namespace ringfuse::bindings {
 namespace {
@@ -23,12 +24,7 @@ void bind_errors(py::module_& module) {
 }
 
 void bind_lifecycle(CommunicatorClass& communicator) {
-  communicator
-      .def(py::init([] {
-        const std::shared_ptr<Interrupter> interrupter = make_interrupter();
-        return without_gil([&] { return Communicator::from_environment(interrupter); });
-      }))
-      .def("rank", &Communicator::rank)
+  communicator.def("rank", &Communicator::rank)
       .def("size", &Communicator::size)
       .def("local_rank", &Communicator::local_rank)
       .def("local_size", &Communicator::local_size)
@@ -63,6 +59,7 @@ PYBIND11_MODULE(_core, module) {
   bind_errors(module);
   bind_result(module);
   CommunicatorClass communicator(module, "Communicator");
+  bind_joining(communicator);
   bind_lifecycle(communicator);
   bind_collectives(module, communicator);
   bind_timeline(communicator);

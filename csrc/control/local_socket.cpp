@@ -12,12 +12,13 @@
 namespace ringfuse {
 namespace {
 
+std::string name_of(const Secret& id) { return cat("ringfuse-", std::hex, id[0], id[1]); }
+
 struct LocalAddress {
-  explicit LocalAddress(const Secret& id) {
-    const std::string name = cat("ringfuse-", std::hex, id[0], id[1]);
+  explicit LocalAddress(const std::string& name) {
     address.sun_family = AF_UNIX;
-    name.copy(address.sun_path + 1, name.size());
-    length = socklen_t(offsetof(sockaddr_un, sun_path) + 1 + name.size());
+    const std::size_t copied = name.copy(address.sun_path + 1, sizeof address.sun_path - 1);
+    length = socklen_t(offsetof(sockaddr_un, sun_path) + 1 + copied);
   }
   [[nodiscard]] const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
 
@@ -34,7 +35,7 @@ FileDescriptor open_socket() {
 }  // namespace
 
 FileDescriptor listen_locally(const Secret& address) {
-  const LocalAddress local(address);
+  const LocalAddress local(name_of(address));
   FileDescriptor listener = open_socket();
   if (bind(listener.get(), local.get(), local.length) != 0 ||
       listen(listener.get(), SOMAXCONN) != 0) {
@@ -43,8 +44,10 @@ FileDescriptor listen_locally(const Secret& address) {
   return listener;
 }
 
-FileDescriptor connect_locally(const Secret& address) {
-  const LocalAddress local(address);
+FileDescriptor connect_locally(const Secret& address) { return connect_locally(name_of(address)); }
+
+FileDescriptor connect_locally(const std::string& name) {
+  const LocalAddress local(name);
   FileDescriptor caller = open_socket();
   if (TEMP_FAILURE_RETRY(connect(caller.get(), local.get(), local.length)) != 0) return {};
   return caller;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string>
+
 #include "control/socket.h"
 
 namespace ringfuse {
@@ -8,5 +10,6 @@ namespace ringfuse {
 FileDescriptor listen_locally(const Secret& address);
 // Empty if nothing on this host listens there.
 FileDescriptor connect_locally(const Secret& address);
+FileDescriptor connect_locally(const std::string& name);
 
 }  // namespace ringfuse

@@ -1,6 +1,5 @@
 #include "control/socket.h"
 
-#include <poll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -9,8 +8,6 @@
 #include <cstring>
 
 #include "core/bytes.h"
-#include "core/text.h"
-#include "ringfuse/errors.h"
 
 namespace ringfuse {
 namespace {
@@ -40,19 +37,18 @@ struct DescriptorMessage {
 
 }  // namespace
 
-Secret make_secret() {
-  Secret secret{};
-  if (getentropy(secret.data(), sizeof secret) != 0) throw Error(with_errno("getentropy failed"));
-  return secret;
-}
-
 bool wait_for_socket(const FileDescriptor& socket, short events, TimePoint deadline) {
   pollfd request{socket.get(), events, 0};
+  return wait_for_sockets({&request, 1}, deadline);
+}
+
+bool wait_for_sockets(std::span<pollfd> sockets, TimePoint deadline) {
   const auto milliseconds_left = [&] {
+    if (deadline == kNever) return -1;
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
     return int(std::max<std::int64_t>(0, left.count()));
   };
-  return TEMP_FAILURE_RETRY(poll(&request, 1, milliseconds_left())) > 0;
+  return TEMP_FAILURE_RETRY(poll(sockets.data(), sockets.size(), milliseconds_left())) > 0;
 }
 
 bool send_all(const FileDescriptor& socket, std::span<const std::byte> bytes) {
@@ -108,17 +104,15 @@ bool greet(const FileDescriptor& socket, const Secret& callee_secret, int own_ra
 }
 
 std::map<int, FileDescriptor> admit(const FileDescriptor& listener, const Secret& own_secret,
-                                    std::span<const int> ranks, TimePoint deadline,
-                                    std::span<const std::byte> welcome) {
+                                    std::span<const int> ranks, TimePoint deadline) {
   std::map<int, FileDescriptor> admitted;
   while (admitted.size() < ranks.size() && Clock::now() < deadline &&
          wait_for_socket(listener, POLLIN, deadline)) {
     FileDescriptor caller(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
     Greeting greeting{};
     if (caller && receive_all(caller, writable_bytes_of(greeting), Clock::now() + kGreetingLimit) &&
-        greeting.secret == own_secret &&
-        std::find(ranks.begin(), ranks.end(), greeting.rank) != ranks.end() &&
-        send_all(caller, welcome)) {
+        matches(greeting.secret, own_secret) &&
+        std::find(ranks.begin(), ranks.end(), greeting.rank) != ranks.end()) {
       admitted[int(greeting.rank)] = std::move(caller);
     }
   }

@@ -14,7 +14,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/bytes.h"
+#include "control/tcp_handshake.h"
 #include "core/hash.h"
 #include "core/text.h"
 #include "ringfuse/errors.h"
@@ -30,6 +30,7 @@ constexpr int kProbes = 6;
 struct Interface {
   std::uint32_t address;
   std::uint32_t mask;
+  std::string name;
 };
 
 std::vector<Interface> external_interfaces() {
@@ -43,7 +44,7 @@ std::vector<Interface> external_interfaces() {
   for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
     if (entry->ifa_addr != nullptr && entry->ifa_addr->sa_family == AF_INET &&
         (entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP) {
-      interfaces.push_back({ipv4(entry->ifa_addr), ipv4(entry->ifa_netmask)});
+      interfaces.push_back({ipv4(entry->ifa_addr), ipv4(entry->ifa_netmask), entry->ifa_name});
     }
   }
   return interfaces;
@@ -56,12 +57,13 @@ std::vector<std::uint32_t> candidates(const TcpEndpoint& endpoint) {
   const auto any_own = [&](auto matches) { return std::any_of(own.begin(), own.end(), matches); };
   std::vector<std::uint32_t> addresses;
   for (const std::uint32_t address : endpoint.addresses) {
-    if (address != 0 && !any_own([&](Interface mine) { return mine.address == address; })) {
+    if (address != 0 && !any_own([&](const Interface& mine) { return mine.address == address; })) {
       addresses.push_back(address);
     }
   }
   std::stable_partition(addresses.begin(), addresses.end(), [&](std::uint32_t address) {
-    return any_own([&](Interface mine) { return ((mine.address ^ address) & mine.mask) == 0; });
+    return any_own(
+        [&](const Interface& mine) { return ((mine.address ^ address) & mine.mask) == 0; });
   });
   return addresses;
 }
@@ -74,15 +76,39 @@ sockaddr_in socket_address(std::uint32_t address, std::uint16_t port) {
   return result;
 }
 
+void set_option(const FileDescriptor& socket, int level, int option, int value) {
+  setsockopt(socket.get(), level, option, &value, sizeof value);
+}
+
+// Accepted sockets inherit the listener's options.
+FileDescriptor open_socket() {
+  FileDescriptor result(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (!result) throw Error(with_errno("cannot open a TCP socket"));
+  set_option(result, IPPROTO_TCP, TCP_NODELAY, 1);
+  return result;
+}
+
+std::vector<Interface> interfaces_named(const std::string& names) {
+  std::vector<Interface> interfaces = external_interfaces();
+  if (names.empty()) return interfaces;
+  std::erase_if(interfaces, [&](const Interface& interface) {
+    return cat(',', names, ',').find(cat(',', interface.name, ',')) == std::string::npos;
+  });
+  if (interfaces.empty()) {
+    throw Error(cat("GLOO_IFACE (or --network-interface) is '", names,
+                    "', but this host has no such interface with an external IPv4 address"));
+  }
+  return interfaces;
+}
+
 FileDescriptor connect_to(const sockaddr_in& address) {
-  FileDescriptor caller(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  if (!caller) return {};
+  FileDescriptor caller = open_socket();
   if (connect(caller.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 &&
       (errno != EINPROGRESS || !wait_for_socket(caller, POLLOUT, Clock::now() + kConnectLimit))) {
     return {};
   }
   fcntl(caller.get(), F_SETFL, 0);
-  return caller;  // If the connection was refused, the first send says so.
+  return caller;  // If the connection was refused, the first call on it says so.
 }
 
 }  // namespace
@@ -101,50 +127,42 @@ std::uint64_t network_stack_id() {
   return id.value();
 }
 
-FileDescriptor listen_on_tcp(bool loopback_only, TcpEndpoint& endpoint) {
-  FileDescriptor listener(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+FileDescriptor listen_on_tcp(bool loopback_only, TcpEndpoint& endpoint,
+                             const std::string& interfaces) {
+  FileDescriptor listener = open_socket();
   sockaddr_in address = socket_address(htonl(loopback_only ? INADDR_LOOPBACK : INADDR_ANY), 0);
   auto* generic = reinterpret_cast<sockaddr*>(&address);
   socklen_t length = sizeof address;
-  if (!listener || bind(listener.get(), generic, length) != 0 ||
-      listen(listener.get(), SOMAXCONN) != 0 ||
+  if (bind(listener.get(), generic, length) != 0 || listen(listener.get(), SOMAXCONN) != 0 ||
       getsockname(listener.get(), generic, &length) != 0) {
     throw Error(with_errno("cannot listen on a TCP port"));
   }
   endpoint = {{}, address.sin_port};
-  const std::vector<Interface> interfaces = external_interfaces();
-  for (std::size_t i = 0; i < std::min(interfaces.size(), endpoint.addresses.size()); ++i) {
-    endpoint.addresses[i] = interfaces[i].address;
+  const auto offered = loopback_only ? std::vector<Interface>() : interfaces_named(interfaces);
+  for (std::size_t i = 0; i < std::min(offered.size(), endpoint.addresses.size()); ++i) {
+    endpoint.addresses[i] = offered[i].address;
   }
   return listener;
 }
 
 FileDescriptor call_over_tcp(const TcpEndpoint& endpoint, bool over_loopback, const Secret& secret,
-                             int own_rank, const Secret& welcome, TimePoint deadline) {
+                             int own_rank, TimePoint deadline) {
   for (const std::uint32_t address :
        over_loopback ? std::vector{htonl(INADDR_LOOPBACK)} : candidates(endpoint)) {
-    FileDescriptor caller = connect_to(socket_address(address, endpoint.port));
-    Secret answer{};
-    if (caller && greet(caller, secret, own_rank) &&
-        receive_all(caller, writable_bytes_of(answer), deadline) && answer == welcome) {
-      watch_for_silence(caller);
-      return caller;
-    }
+    FileDescriptor caller = connect_to(socket_address(address, std::uint16_t(endpoint.port)));
+    if (caller && prove_to_callee(caller, secret, own_rank, deadline)) return caller;
   }
   return {};
 }
 
 void watch_for_silence(const FileDescriptor& socket) {
-  const auto set = [&](int level, int option, int value) {
-    setsockopt(socket.get(), level, option, &value, sizeof value);
-  };
-  set(IPPROTO_TCP, TCP_NODELAY, 1);
-  set(SOL_SOCKET, SO_KEEPALIVE, 1);
-  set(IPPROTO_TCP, TCP_KEEPIDLE, kIdleSeconds);
-  set(IPPROTO_TCP, TCP_KEEPINTVL, kProbeSeconds);
-  set(IPPROTO_TCP, TCP_KEEPCNT, kProbes);
+  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, kIdleSeconds);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, kProbeSeconds);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, kProbes);
   // Probes pause while sent data waits for its acknowledgement.
-  set(IPPROTO_TCP, TCP_USER_TIMEOUT, 1000 * (kIdleSeconds + kProbes * kProbeSeconds));
+  set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT,
+             1000 * (kIdleSeconds + kProbes * kProbeSeconds));
 }
 
 std::string describe(const TcpEndpoint& endpoint) {
@@ -153,7 +171,7 @@ std::string describe(const TcpEndpoint& endpoint) {
     if (address == 0) break;
     std::array<char, INET_ADDRSTRLEN> dotted{};
     inet_ntop(AF_INET, &address, dotted.data(), dotted.size());
-    text += cat(text.empty() ? "" : ", ", dotted.data(), ':', ntohs(endpoint.port));
+    text += cat(text.empty() ? "" : ", ", dotted.data(), ':', ntohs(std::uint16_t(endpoint.port)));
   }
   return text.empty() ? "no IPv4 address" : text;
 }

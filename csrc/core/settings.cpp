@@ -72,6 +72,17 @@ constexpr std::array kVariables{
              [](auto text, auto& to) { return parse_choice(text, kLogLevelNames, to.log_level); }},
     Variable{"MPI_THREADS_DISABLE", kSwitch,
              [](auto text, auto& to) { return parse_switch(text, to.mpi_threads_disable); }},
+    Variable{"GLOO_IFACE", "names of network interfaces, with commas between",
+             [](auto text, auto& to) {
+               to.interfaces = text;
+               std::erase(to.interfaces, ' ');
+               return true;
+             }},
+    Variable{"SECRET", "any text",
+             [](auto text, auto& to) {
+               to.secret = text;
+               return true;
+             }},
     Variable{"HOST_ID", "any text",
              [](auto text, auto& to) {
                to.host_id = text;

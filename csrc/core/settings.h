@@ -18,6 +18,8 @@ struct Settings {
   LogLevel log_level = LogLevel::kWarning;
   bool mpi_threads_disable = false;
   std::string host_id;
+  std::string interfaces;
+  std::string secret;
 };
 
 // Gives a variable's value, or null.

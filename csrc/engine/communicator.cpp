@@ -59,10 +59,11 @@ Communicator CommunicatorFactory::make(Fabric fabric, const Settings& settings,
       std::move(fabric), std::make_shared<JobServices>(settings, std::move(interrupter))));
 }
 
-Communicator Communicator::from_environment(std::shared_ptr<Interrupter> interrupter) {
+Communicator Communicator::from_environment(std::shared_ptr<Interrupter> interrupter,
+                                            const Membership& membership) {
   const Settings settings = read_settings([](const char* name) { return std::getenv(name); });
-  return CommunicatorFactory::make(connect_ranks(open_transport(settings), settings), settings,
-                                   std::move(interrupter));
+  return CommunicatorFactory::make(connect_ranks(open_transport(settings, membership), settings),
+                                   settings, std::move(interrupter));
 }
 
 Communicator::Communicator(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -80,6 +81,14 @@ int Communicator::rank() const { return state_->hosts().rank(); }
 int Communicator::size() const { return state_->hosts().size(); }
 int Communicator::local_rank() const { return state_->hosts().local().index; }
 int Communicator::local_size() const { return state_->hosts().local().size(); }
+
+std::string_view Communicator::transport() const {
+  return state_->engine->fabric().transport->name();
+}
+
+bool Communicator::transport_allows_threads() const {
+  return state_->engine->fabric().transport->allows_background_thread();
+}
 
 int Communicator::cross_rank() const {
   return state_->hosts().hosts_with_place(local_rank(), state_->hosts().host_of(rank()));

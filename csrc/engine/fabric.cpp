@@ -8,6 +8,7 @@
 
 #include "collectives/side_channel.h"
 #include "control/local_socket.h"
+#include "control/tcp_handshake.h"
 #include "control/tcp_socket.h"
 #include "core/hash.h"
 #include "core/text.h"
@@ -28,8 +29,7 @@ struct Card {
   std::uint64_t host_id;
   std::uint64_t network_stack;
   Secret local_address;
-  Secret secret;   // Shown by whoever calls this rank.
-  Secret welcome;  // Shown by this rank to those that call it from other hosts.
+  Secret secret;  // Known to whoever may call this rank.
   cpu_set_t cores;
 };
 
@@ -50,7 +50,6 @@ class Handshake {
               settings_.force_ring ? 1U : 0U,
               Hash().add(settings_.host_id).value(),
               network_stack_id(),
-              make_secret(),
               make_secret(),
               make_secret(),
               {}};
@@ -119,8 +118,8 @@ class Handshake {
     TcpEndpoint endpoint{};
     FileDescriptor listener;
     if (!children.empty()) {
-      listener =
-          listen_on_tcp(std::all_of(children.begin(), children.end(), on_my_stack), endpoint);
+      listener = listen_on_tcp(std::all_of(children.begin(), children.end(), on_my_stack), endpoint,
+                               settings_.interfaces);
     }
     const std::vector<TcpEndpoint> endpoints = channel_.allgather(endpoint);
 
@@ -128,15 +127,16 @@ class Handshake {
     if (leaders.index > 0) {
       const int parent = leaders.ranks[(leaders.index - 1) / 2];
       links_[parent] = call_over_tcp(endpoints[parent], on_my_stack(parent), cards_[parent].secret,
-                                     rank_, cards_[parent].welcome, deadline());
+                                     rank_, deadline());
       linked = bool(links_[parent]);
-      if (!linked) {
+      if (linked) {
+        watch_for_silence(links_[parent]);
+      } else {
         log_(LogLevel::kError, "cannot reach rank ", job_ranks_[parent], " at ",
              describe(endpoints[parent]));
       }
     }
-    const Card& mine = cards_[rank_];
-    Links admitted = admit(listener, mine.secret, children, deadline(), bytes_of(mine.welcome));
+    Links admitted = admit_over_tcp(listener, cards_[rank_].secret, children, deadline());
     for (const auto& [child, link] : admitted) watch_for_silence(link);
     links_.merge(admitted);
     require_of_all(linked, "could not open a TCP connection to another host; check the firewall");

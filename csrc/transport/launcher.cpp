@@ -2,14 +2,19 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
+#include <numeric>
 #include <optional>
 
 #include "core/text.h"
 #include "ringfuse/errors.h"
+#include "transport/agent_rendezvous.h"
 #include "transport/in_process.h"
+#include "transport/members.h"
 #include "transport/mpi_module.h"
+#include "transport/tcp_rendezvous.h"
 
 namespace ringfuse {
 namespace {
@@ -21,7 +26,7 @@ struct Launch {
   long size;  // 0 if the launcher does not say
 };
 
-long size_in(const char* variable) {
+long number_in(const char* variable) {
   const char* text = std::getenv(variable);
   return text == nullptr ? 0 : std::strtol(text, nullptr, 10);
 }
@@ -29,13 +34,14 @@ long size_in(const char* variable) {
 std::optional<Launch> find_mpi_launch() {
   // Slurm's count is the step's: SLURM_NTASKS is also set in a batch script that ran no `srun`.
   for (const char* variable : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    if (const long size = size_in(variable); size > 0) return Launch{variable, size};
+    if (const long size = number_in(variable); size > 0) return Launch{variable, size};
   }
   if (std::getenv("PMIX_RANK") != nullptr) return Launch{"PMIX_RANK", 0};
   return std::nullopt;
 }
 
-std::unique_ptr<Transport> open_mpi(const Launch& launch, const Settings& settings) {
+std::unique_ptr<Transport> open_mpi(const std::string& why, const Settings& settings,
+                                    const Membership& membership) {
   Dl_info library{};
   dladdr(reinterpret_cast<void*>(&open_transport), &library);
   const auto path = std::filesystem::path(library.dli_fname).replace_filename(kMpiModule);
@@ -43,32 +49,63 @@ std::unique_ptr<Transport> open_mpi(const Launch& launch, const Settings& settin
   void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
   void* entry = module == nullptr ? nullptr : dlsym(module, "ringfuse_open_mpi_transport");
   if (entry == nullptr) {
-    throw Error(cat("an MPI launcher started this process (", launch.variable,
-                    " is set), but Ringfuse's MPI module did not load: ", dlerror(),
+    throw Error(cat(why, ", but Ringfuse's MPI module did not load: ", dlerror(),
                     ". Install Open MPI with its headers, then reinstall Ringfuse."));
   }
   const auto open = reinterpret_cast<decltype(&ringfuse_open_mpi_transport)>(entry);
-  return std::unique_ptr<Transport>(open(!settings.mpi_threads_disable));
+  return std::unique_ptr<Transport>(open(!settings.mpi_threads_disable, membership));
 }
 
-}  // namespace
+std::vector<int> members_of(const Membership& membership, int rank, int size) {
+  check_members(membership.ranks, rank, size);
+  if (!membership.ranks.empty()) return membership.ranks;
+  std::vector<int> all(std::max(size, 0));
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
 
-std::unique_ptr<Transport> open_transport(const Settings& settings) {
+// The innermost launcher counts: `srun` often starts `torchrun`, or `ringfuse run`.
+std::unique_ptr<Transport> open_launchers(const Settings& settings, const Membership& membership) {
+  if (std::getenv("TORCHELASTIC_RUN_ID") != nullptr) {
+    throw Error(
+        "torchrun started this process, and only Python can reach its store: call ringfuse.init, "
+        "or pass a Rendezvous");
+  }
+  if (const char* agent = std::getenv("RINGFUSE_AGENT")) {
+    const int rank = int(number_in("HOROVOD_RANK"));
+    const auto members = members_of(membership, rank, int(number_in("HOROVOD_SIZE")));
+    return open_tcp_transport(meet_through_agent(agent, settings.secret, rank, members), settings);
+  }
   const std::optional<Launch> launch = find_mpi_launch();
+  if (!launch && number_in("HOROVOD_SIZE") > 1) {
+    throw Error(
+        "HOROVOD_SIZE is set, so Horovod's own launcher seems to have started this process; use "
+        "`ringfuse run`, which takes the same options");
+  }
   if (!launch || launch->size == 1) {
-    if (std::getenv("TORCHELASTIC_RUN_ID") != nullptr && size_in("WORLD_SIZE") > 1) {
-      throw Error("torchrun started this process, but Ringfuse needs mpirun or srun");
-    }
+    check_members(membership.ranks, 0, 1);
     return std::move(make_in_process_transports(1).front());
   }
-  std::unique_ptr<Transport> transport = open_mpi(*launch, settings);
-  if (launch->size != 0 && transport->size() != launch->size) {
+  std::unique_ptr<Transport> transport =
+      open_mpi(cat("an MPI launcher started this process (", launch->variable, " is set)"),
+               settings, membership);
+  if (membership.ranks.empty() && launch->size != 0 && transport->size() != launch->size) {
     throw Error(
         cat(launch->variable, " says that the job has ", launch->size, " ranks, but MPI sees ",
             transport->size(),
             ". Use the mpirun of the MPI that Ringfuse was built with, or srun --mpi=pmix."));
   }
   return transport;
+}
+
+}  // namespace
+
+std::unique_ptr<Transport> open_transport(const Settings& settings, const Membership& membership) {
+  if (membership.rendezvous) return open_tcp_transport(*membership.rendezvous, settings);
+  if (membership.mpi_communicator) {
+    return open_mpi("the job is to be an MPI communicator", settings, membership);
+  }
+  return open_launchers(settings, membership);
 }
 
 }  // namespace ringfuse

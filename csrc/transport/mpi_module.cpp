@@ -18,16 +18,17 @@ using mpi::finalized;
 
 class MpiTransport final : public Transport {
  public:
-  MpiTransport() {
+  explicit MpiTransport(const Membership& membership) {
     MPI_Query_thread(&thread_level_);
     const auto lock = enter();
-    communicator_ = mpi::duplicate_world();
+    communicator_ = mpi::make_communicator(membership);
     MPI_Comm_rank(communicator_, &rank_);
     MPI_Comm_size(communicator_, &size_);
   }
 
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return size_; }
+  [[nodiscard]] std::string_view name() const override { return "mpi"; }
 
   // NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): requests outlive these calls
   Request send(int peer, int tag, std::span<const std::byte> message) override {
@@ -129,7 +130,13 @@ class MpiTransport final : public Transport {
 }  // namespace
 }  // namespace ringfuse
 
-ringfuse::Transport* ringfuse_open_mpi_transport(bool request_threads) {
+ringfuse::Transport* ringfuse_open_mpi_transport(bool request_threads,
+                                                 const ringfuse::Membership& membership) {
+  int initialised = 0;
+  MPI_Initialized(&initialised);
+  if (membership.mpi_communicator && initialised == 0) {
+    throw ringfuse::Error("the communicator belongs to another MPI library than Ringfuse's");
+  }
   ringfuse::mpi::initialise_once(request_threads);
-  return new ringfuse::MpiTransport();
+  return new ringfuse::MpiTransport(membership);
 }

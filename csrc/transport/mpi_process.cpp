@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "ringfuse/errors.h"
+#include "transport/members.h"
 #include "transport/transport.h"
 
 namespace ringfuse::mpi {
@@ -109,11 +110,9 @@ void initialise_once(bool request_threads) {
   on_exit(finalize_at_exit, nullptr);
 }
 
-// The duplicate is never freed. MPI would give its context to a later communicator, which would
-// then receive the messages that an unfinished round left behind.
+namespace {
+
 MPI_Comm duplicate_world() {
-  if (job_failed)
-    throw ShutdownError("an MPI job cannot start again after one of its ranks failed");
   static MPI_Comm duplicate = MPI_COMM_NULL;  // An abandoned request may still write here.
   MPI_Request request = MPI_REQUEST_NULL;
   check(MPI_Comm_idup(MPI_COMM_WORLD, &duplicate, &request), "MPI_Comm_idup");
@@ -128,6 +127,41 @@ MPI_Comm duplicate_world() {
   MPI_Comm_set_errhandler(duplicate, MPI_ERRORS_RETURN);
   if (!farewell.armed()) farewell.arm(duplicate);
   return duplicate;
+}
+
+MPI_Comm select_from_world(const std::vector<int>& members) {
+  int rank = 0;
+  int size = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  check_members(members, rank, size);
+  MPI_Group world = MPI_GROUP_NULL;
+  MPI_Group group = MPI_GROUP_NULL;
+  MPI_Comm selected = MPI_COMM_NULL;
+  MPI_Comm_group(MPI_COMM_WORLD, &world);
+  MPI_Group_incl(world, int(members.size()), members.data(), &group);
+  const int status = MPI_Comm_create_group(MPI_COMM_WORLD, group, kSetupTag, &selected);
+  MPI_Group_free(&group);
+  MPI_Group_free(&world);
+  check(status, "MPI_Comm_create_group");
+  return selected;
+}
+
+}  // namespace
+
+// The result is never freed. MPI would give its context to a later communicator, which would then
+// receive the messages that an unfinished round left behind.
+MPI_Comm make_communicator(const Membership& membership) {
+  if (job_failed)
+    throw ShutdownError("an MPI job cannot start again after one of its ranks failed");
+  MPI_Comm made = MPI_COMM_NULL;
+  if (membership.mpi_communicator) {
+    check(MPI_Comm_dup(MPI_Comm_f2c(*membership.mpi_communicator), &made), "MPI_Comm_dup");
+  } else {
+    made = membership.ranks.empty() ? duplicate_world() : select_from_world(membership.ranks);
+  }
+  MPI_Comm_set_errhandler(made, MPI_ERRORS_RETURN);
+  return made;
 }
 
 void note_failure() noexcept { job_failed = true; }

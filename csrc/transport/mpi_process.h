@@ -2,6 +2,8 @@
 
 #include <mpi.h>
 
+#include "ringfuse/membership.h"
+
 // What MPI keeps for the whole process, and so outlives any one transport.
 namespace ringfuse::mpi {
 
@@ -12,8 +14,9 @@ bool finalized();
 // Unless somebody else has. Finalizes at exit only in that case.
 void initialise_once(bool request_threads);
 
-// Collective. Throws if a rank has reached the end of its program instead.
-MPI_Comm duplicate_world();
+// Collective among the members. If they are all ranks, throws when one has reached the end of its
+// program instead.
+MPI_Comm make_communicator(const Membership& membership);
 
 // From now on nothing waits for the other ranks, not even the exit.
 void note_failure() noexcept;

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string_view>
 
 namespace ringfuse {
 
@@ -17,6 +18,9 @@ class Transport {
 
   [[nodiscard]] virtual int rank() const = 0;
   [[nodiscard]] virtual int size() const = 0;
+
+  // What carries the job's messages: "mpi", "tcp", or "none" within one process.
+  [[nodiscard]] virtual std::string_view name() const { return "none"; }
 
   virtual Request send(int peer, int tag, std::span<const std::byte> message) = 0;
   virtual Request receive(int peer, int tag, std::span<std::byte> message) = 0;

@@ -6,7 +6,7 @@ import atexit
 import threading
 from typing import Any
 
-from . import _process_sets
+from . import _joining, _process_sets
 from ._core import Communicator
 
 current: Communicator | None = None
@@ -14,18 +14,17 @@ _lock = threading.RLock()
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
-    """Joins the job that `mpirun` or `srun` started; with no launcher, the job has one rank.
+    """Joins the job that a launcher started; with no launcher, the job has one rank.
 
     Every rank calls it. It reads the settings from the environment, and does nothing the second
-    time. `process_sets` is a list of `ProcessSet`, the same on all ranks.
+    time. `comm`, a list of the launcher's ranks or an mpi4py communicator, narrows the job.
+    `process_sets` is a list of `ProcessSet`, the same on all ranks.
     """
     global current
-    if comm not in (None, [], ()):
-        raise NotImplementedError("Ringfuse runs on all ranks only: omit comm")
     with _lock:
         if current is not None:
             return
-        current = Communicator()
+        current = _joining.join(comm)
         atexit.register(shutdown)
         try:
             _process_sets.start(current, process_sets, comm)

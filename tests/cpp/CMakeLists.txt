@@ -10,6 +10,9 @@ add_executable(ringfuse_tests
   settings_test.cpp
   support/job.cpp
   support/oracle.cpp
+  tcp_handshake_test.cpp
+  tcp_stream_test.cpp
+  tcp_transport_test.cpp
   timeline_test.cpp)
 target_include_directories(ringfuse_tests PRIVATE .)
 target_link_libraries(ringfuse_tests PRIVATE ringfuse_objects GTest::gmock GTest::gtest_main)

@@ -1,12 +1,9 @@
 #include <gmock/gmock.h>
 
 #include <latch>
-#include <thread>
 
 #include "control/control_plane.h"
 #include "control/local_socket.h"
-#include "control/tcp_socket.h"
-#include "core/bytes.h"
 
 namespace ringfuse::test {
 namespace {
@@ -21,19 +18,14 @@ std::pair<FileDescriptor, FileDescriptor> connected_pair() {
   return {std::move(caller), std::move(admit(listener, address, std::vector{1}, soon()).at(1))};
 }
 
-TEST(Sockets, OnlyAnExpectedRankWithTheSecretIsAdmitted) {
+TEST(LocalSockets, OnlyAnExpectedRankWithTheSecretIsAdmitted) {
   const Secret secret = make_secret();
-  const Secret welcome = make_secret();
-  TcpEndpoint endpoint{};
-  const FileDescriptor listener = listen_on_tcp(true, endpoint);
-  const std::jthread callers([&] {
-    EXPECT_FALSE(call_over_tcp(endpoint, true, make_secret(), 1, welcome, soon()));
-    EXPECT_FALSE(call_over_tcp(endpoint, true, secret, 7, welcome, soon()));
-    EXPECT_FALSE(call_over_tcp(endpoint, true, secret, 1, make_secret(), soon()));
-    EXPECT_TRUE(call_over_tcp(endpoint, true, secret, 2, welcome, soon()));
-  });
-  EXPECT_THAT(admit(listener, secret, std::vector{1, 2}, soon(), bytes_of(welcome)),
-              testing::ElementsAre(testing::Key(1), testing::Key(2)));
+  const FileDescriptor listener = listen_locally(secret);
+  greet(connect_locally(secret), make_secret(), 1);
+  greet(connect_locally(secret), secret, 7);
+  greet(connect_locally(secret), secret, 2);
+  EXPECT_THAT(admit(listener, secret, std::vector{1, 2}, Clock::now() + std::chrono::seconds(1)),
+              testing::ElementsAre(testing::Key(2)));
 }
 
 TEST(ControlPlane, NewsOfADeathPassesDownTheTree) {

@@ -1,4 +1,4 @@
-"""Real `mpirun` jobs for tests. One job runs many functions, since starting one takes a second."""
+"""Real jobs for tests. One job runs many functions, since starting one takes a second."""
 
 import contextlib
 import os
@@ -57,14 +57,16 @@ def succeed(*command, **options):
 class Job:
     """Ranks that run the functions that they are sent.
 
-    `hosts` has a letter a rank: ranks with different letters share no memory, and talk over MPI.
+    `hosts` has a letter a rank: ranks with different letters share no memory, and use the network.
     """
 
-    def __init__(self, hosts, init=True, launcher=(*MPIRUN, *ON_LOOPBACK), **variables):
+    def __init__(
+        self, hosts, init=True, launcher=(*MPIRUN, *ON_LOOPBACK), size_flag="-np", **variables
+    ):
         self.size = len(hosts)
         self._directory = tempfile.TemporaryDirectory(prefix="ringfuse-")
         address = f"{self._directory.name}/socket"
-        command = [*launcher, "-np", str(self.size), sys.executable, __file__, address, hosts]
+        command = [*launcher, size_flag, str(self.size), sys.executable, __file__, address, hosts]
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(address)
             listener.listen(self.size)
@@ -83,7 +85,7 @@ class Job:
         for _ in range(TIMEOUT):
             with contextlib.suppress(socket.timeout):
                 return Connection(listener.accept()[0].detach())
-            assert self.process.poll() is None, "mpirun ended before its ranks started"
+            assert self.process.poll() is None, "the launcher ended before its ranks started"
         self.process.terminate()
         raise AssertionError("the ranks did not start")
 
@@ -131,7 +133,8 @@ class Job:
 
 
 def serve(address, hosts):
-    rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
+    names = ("OMPI_COMM_WORLD_RANK", "HOROVOD_RANK", "RANK")
+    rank = next(int(os.environ[name]) for name in names if name in os.environ)
     os.environ["RINGFUSE_HOST_ID"] = hosts[rank]
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell ignores it.
     test = Client(address, "AF_UNIX")

@@ -53,7 +53,7 @@ def test_settings_that_differ_between_ranks_are_refused():
 
 def test_a_launcher_is_never_taken_for_many_jobs_of_one(tmp_path):
     start = [sys.executable, "-c", "import ringfuse; ringfuse.init()"]
-    assert "torchrun" in run(*start, TORCHELASTIC_RUN_ID="1", WORLD_SIZE="2").stderr
+    assert "Horovod's own launcher" in run(*start, HOROVOD_SIZE="2").stderr
     alone = {"OMPI_MCA_ess_singleton_isolated": "1", "OMPI_MCA_btl": "self"}
     assert "has 4 ranks, but MPI sees 1" in run(*start, PMI_SIZE="4", **alone).stderr
 

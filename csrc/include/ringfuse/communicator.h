@@ -9,6 +9,7 @@
 
 #include "ringfuse/errors.h"
 #include "ringfuse/export.h"
+#include "ringfuse/membership.h"
 #include "ringfuse/tensor.h"
 
 namespace ringfuse {
@@ -76,9 +77,10 @@ class RINGFUSE_API Handle {
 /// overlap it.
 class RINGFUSE_API Communicator {
  public:
-  /// Joins the job that `mpirun` or `srun` started, or makes a job of one rank. Reads the
-  /// `RINGFUSE_*` and `HOROVOD_*` variables. Collective.
-  static Communicator from_environment(std::shared_ptr<Interrupter> interrupter = nullptr);
+  /// Joins the job that `ringfuse run`, `mpirun` or `srun` started, or makes a job of one rank.
+  /// Reads the `RINGFUSE_*` and `HOROVOD_*` variables. Collective.
+  static Communicator from_environment(std::shared_ptr<Interrupter> interrupter = nullptr,
+                                       const Membership& membership = {});
 
   Communicator(Communicator&&) noexcept;
   Communicator& operator=(Communicator&&) = delete;
@@ -93,6 +95,10 @@ class RINGFUSE_API Communicator {
   [[nodiscard]] int cross_size() const;
   /// Whether all hosts have the same number of ranks.
   [[nodiscard]] bool is_homogeneous() const;
+  /// What carries messages between hosts: "mpi", "tcp", or "none" in a job of one rank.
+  [[nodiscard]] std::string_view transport() const;
+  /// False if MPI runs below `MPI_THREAD_MULTIPLE`.
+  [[nodiscard]] bool transport_allows_threads() const;
 
   /// A communicator for some of the job's ranks, which it numbers from 0 in ascending order. Its
   /// members all call this, and no others; ranks make the subsets that they share in one order.
