@@ -16,6 +16,16 @@ from ._collectives import (
 )
 from ._compression import Compression
 from ._core import MismatchError, RingfuseError, ShutdownError, __version__
+from ._features import (
+    ccl_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    rocm_built,
+)
 from ._handles import poll, synchronize
 from ._job import (
     cross_rank,
@@ -29,6 +39,7 @@ from ._job import (
     shutdown,
     size,
 )
+from ._launch.function import run
 from ._objects import allgather_object, broadcast_object
 from ._process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
 from ._reduce_ops import Adasum, Average, Max, Min, Product, Sum
@@ -77,9 +88,13 @@ __all__ = [
     "broadcast_async",
     "broadcast_async_",
     "broadcast_object",
+    "ccl_built",
     "cross_rank",
     "cross_size",
+    "ddl_built",
     "global_process_set",
+    "gloo_built",
+    "gloo_enabled",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",
@@ -94,11 +109,16 @@ __all__ = [
     "join",
     "local_rank",
     "local_size",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
     "poll",
     "rank",
     "reducescatter",
     "reducescatter_async",
     "remove_process_set",
+    "rocm_built",
+    "run",
     "shutdown",
     "size",
     "span",

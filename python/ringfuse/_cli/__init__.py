@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import _core
-from . import bench, cnn, timeline
+from . import bench, cnn, doctor, run, timeline
 
 _INTERRUPTED = 130
 
@@ -22,6 +22,8 @@ def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("ringfuse", description="Fast data-parallel training.")
     parser.add_argument("--version", action="version", version=f"ringfuse {_core.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("run", help="start a job")
+    doctor.configure(commands.add_parser("doctor", help="check the installation"))
     cnn.configure(commands.add_parser("cnn", help="train the reference model"))
     bench.configure(commands.add_parser("bench", help="time allreduce beside MPI's"))
     timeline.configure(commands.add_parser("timeline", help="summarise or recover a timeline"))
@@ -31,6 +33,9 @@ def _make_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    if arguments[:1] == ["run"]:  # The rest is partly another program's, so not for this parser.
+        return run.main(arguments[1:], "ringfuse run")
     options = _make_parser().parse_args(arguments)
     try:
         return int(options.run(options))

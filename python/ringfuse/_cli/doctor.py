@@ -1,0 +1,165 @@
+"""`ringfuse doctor`: what was built and found, whether it works, and how to mend it."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import faulthandler
+import importlib.metadata
+import importlib.util
+import io
+import json
+import os
+import platform
+import shutil
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import _collectives, _features, _job
+from .._core import __version__
+from .._launch.function import run
+from .._launch.starters import find_open_mpi
+
+HOROVOD_VERSION = "0.28.1"
+_SELF_TEST_SECONDS = 60
+_REINSTALL = "then `pip install --force-reinstall --no-cache-dir` Ringfuse"
+
+
+class Check(NamedTuple):
+    name: str
+    status: str  # "ok"; "absent", for something optional; or "failed".
+    detail: str
+    fix: str | None = None
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.set_defaults(run=_report)
+
+
+def _report(options: argparse.Namespace) -> int:
+    checks = list(_examine())
+    healthy = all(check.status != "failed" for check in checks)
+    if options.json:
+        entries = [check._asdict() for check in checks]
+        print(json.dumps({"version": __version__, "ok": healthy, "checks": entries}, indent=2))
+    else:
+        for check in checks:
+            print(f"{check.status:<8}{check.name:<16}{check.detail}")
+            if check.fix:
+                print(f"{'':<24}fix: {check.fix}")
+    return 0 if healthy else 1
+
+
+def _examine() -> Iterator[Check]:
+    python = f"Python {platform.python_version()} at {sys.executable}"
+    yield Check("ringfuse", "ok", f"{__version__}, on {python}")
+    yield _package("torch", "pip install torch")
+    yield _found(
+        "onednn",
+        importlib.util.find_spec("ringfuse._cnn") and "built",
+        "not built, so there is no `ringfuse cnn`",
+        f"install oneDNN with its headers (libdnnl-dev), {_REINSTALL}",
+    )
+    yield _found(
+        "mpi module",
+        _features.mpi_built() and str(_features.MPI_MODULE),
+        "not built, so jobs run over TCP only",
+        f"install Open MPI with its headers (libopenmpi-dev), {_REINSTALL}",
+    )
+    mpirun = find_open_mpi()
+    yield _found(
+        "mpirun",
+        mpirun and f"Open MPI {mpirun[1]} at {mpirun[0]}",
+        "Open MPI's is not on the PATH, so `ringfuse run` uses TCP",
+        "install Open MPI (openmpi-bin), or put its bin directory first on the PATH",
+    )
+    yield _found(
+        "ssh", shutil.which("ssh"), "not on the PATH, so jobs stay on one host", "install OpenSSH"
+    )
+    yield _self_test(use_mpi=False)
+    if _features.mpi_built() and mpirun:
+        yield _self_test(use_mpi=True)
+
+
+def _found(name: str, detail: object, consequence: str, fix: str) -> Check:
+    return Check(name, "ok", str(detail)) if detail else Check(name, "absent", consequence, fix)
+
+
+def _package(name: str, fix: str) -> Check:
+    try:
+        return Check(name, "ok", importlib.metadata.version(name))
+    except importlib.metadata.PackageNotFoundError:
+        return Check(name, "absent", "not installed", fix)
+
+
+def _exchange() -> None:
+    """On each rank: one allreduce through shared memory, and one through the network."""
+    faulthandler.dump_traceback_later(_SELF_TEST_SECONDS, exit=True)
+    for prefix in ("RINGFUSE", "HOROVOD"):
+        os.environ.pop(f"{prefix}_TIMELINE", None)  # It would overwrite the user's.
+    values = np.arange(100_000, dtype=np.float32)
+    for algorithm in ("auto", "ring"):
+        os.environ["RINGFUSE_ALGORITHM"] = algorithm
+        _job.init()
+        average = _collectives.allreduce(values + 2 * _job.rank())
+        _job.shutdown()
+        if not np.array_equal(average, values + 1):
+            raise ArithmeticError(f"the {algorithm} allreduce gave a wrong result")
+
+
+def _self_test(use_mpi: bool) -> Check:
+    name = "self-test mpi" if use_mpi else "self-test tcp"
+    output = io.StringIO()
+    try:
+        with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+            run(_exchange, num_proc=2, use_mpi=use_mpi, use_gloo=not use_mpi)
+    except (OSError, RuntimeError, ValueError) as error:
+        cause = next(line for line in reversed(str(error).splitlines()) if line.strip(" -"))
+        return Check(name, "failed", cause, _fix_for(cause, use_mpi))
+    if "no shared memory" in output.getvalue():
+        fix = "allow memfd_create, and raise `ulimit -f`"
+        return Check(name, "failed", "correct, but slow: the ranks cannot share memory", fix)
+    return Check(name, "ok", "2 ranks averaged correctly, in shared memory and over the network")
+
+
+def _fix_for(cause: str, use_mpi: bool) -> str:
+    if "but it must be" in cause or "the start timeout" in cause:
+        return "correct that variable, or unset it"
+    if use_mpi:
+        return (
+            "put the Open MPI that Ringfuse was built with first on the PATH, or rebuild against "
+            "this one; meanwhile `ringfuse run --gloo` needs no MPI"
+        )
+    return "allow connections over the loopback interface, and Unix sockets"
+
+
+def format_build() -> str:
+    """What `horovodrun --check-build` prints, in Horovod's layout."""
+
+    def adapts(framework: str) -> bool:
+        return all(importlib.util.find_spec(name) for name in (framework, f"ringfuse.{framework}"))
+
+    transports = {"MPI": _features.mpi_built(), "Gloo": _features.gloo_built()}
+    sections = {
+        "Frameworks": {
+            "TensorFlow": adapts("tensorflow"),
+            "PyTorch": adapts("torch"),
+            "MXNet": False,
+        },
+        "Controllers": transports,
+        "Tensor Operations": {
+            "NCCL": False,
+            "DDL": _features.ddl_built(),
+            "CCL": _features.ccl_built(),
+            **transports,
+        },
+    }
+    lines = [f"Horovod v{HOROVOD_VERSION}:"]
+    for title, entries in sections.items():
+        lines += ["", f"Available {title}:"]
+        lines += [f"    [{'X' if present else ' '}] {name}" for name, present in entries.items()]
+    return "\n".join([*lines, "", f"Provided by Ringfuse {__version__}."])

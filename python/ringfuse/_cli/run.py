@@ -1,0 +1,140 @@
+"""`ringfuse run`, which is also `horovodrun`."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from .._core import __version__
+from .._launch.plan import NO_ELASTIC, Plan, choose_hosts, split_interfaces
+from .._launch.starters import choose_mpi
+from .._launch.supervisor import JobFailed, Terminated, launch
+from .._launch.tuning import SETTINGS, read_config, value_of
+from .doctor import HOROVOD_VERSION, format_build
+
+_ELASTIC_FLAGS = (
+    *("--min-np", "--min-num-proc", "--max-np", "--max-num-proc", "--slots-per-host"),
+    *("--host-discovery-script", "--elastic-timeout", "--reset-limit"),
+    "--blacklist-cooldown-range",
+)
+
+
+class _Refuse(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *details: object) -> NoReturn:  # type: ignore[override]
+        parser.error(f"{details[-1]} {self.const}")
+
+
+def _make_parser(program: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        program,
+        usage="%(prog)s -np N [-H HOSTS | --hostfile FILE] [options] COMMAND ...",
+        description="Runs COMMAND as the ranks of one job.",
+    )
+    add = parser.add_argument
+    version = HOROVOD_VERSION if program == "horovodrun" else f"ringfuse {__version__}"
+    add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    add("-np", "--num-proc", type=int, metavar="N", help="the number of ranks")
+    add("-H", "--hosts", help="such as host1:2,host2:2; the default is this host")
+    add("-hostfile", "--hostfile", metavar="FILE", help="lines such as: host1 slots=2")
+    add("-p", "--ssh-port", type=int, metavar="PORT")
+    add("-i", "--ssh-identity-file", metavar="FILE")
+    add(
+        *("--network-interfaces", "--network-interface"),
+        action="append",
+        default=[],
+        metavar="A,B",
+        help="the interfaces that carry the ranks' traffic",
+    )
+    add("--start-timeout", type=int, metavar="SECONDS", help="for all ranks to start (30)")
+    add("--output-filename", metavar="DIR", help="also write DIR/rank.N/stdout and stderr")
+    add("-prefix-timestamp", "--prefix-output-with-timestamp", action="store_true")
+    add("--config-file", metavar="FILE", help="settings in YAML; flags win")
+    add("--mpi-args", default="", metavar="ARGS", help="more for mpirun")
+    add("--binding-args", default="", metavar="ARGS", help="for mpirun, in place of --bind-to none")
+    add("--tcp", action="store_true", help="keep NCCL off InfiniBand")
+    add("--verbose", action="store_true", help="show the commands that start the ranks")
+    add("--disable-cache", action="store_true", help="accepted: nothing is cached")
+    add("-cb", "--check-build", action="store_true", help="list what is available, and exit")
+    add("-v", "--version", action="version", version=version)
+    controller = parser.add_mutually_exclusive_group()
+    for name, meaning in (("mpi", "use MPI: the default, if found"), ("gloo", "use plain TCP")):
+        controller.add_argument(
+            f"--{name}", dest="controller", action="store_const", const=name, help=meaning
+        )
+    for flags, why in ((_ELASTIC_FLAGS, NO_ELASTIC), (["--jsrun"], "is not supported; use --mpi")):
+        add(*flags, action=_Refuse, nargs="?", const=why, help=argparse.SUPPRESS)
+
+    add = parser.add_argument_group("settings, which become HOROVOD_ variables").add_argument
+    for setting in SETTINGS:
+        if setting.opposite:
+            add(setting.flag, dest=setting.key, action="store_const", const="true")
+            add(setting.opposite, dest=setting.key, action="store_const", const="false")
+        elif setting.flag:
+            add(setting.flag, dest=setting.key, metavar="VALUE")
+    return parser
+
+
+def _parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> argparse.Namespace:
+    # argparse never sees the command's own arguments, since it would reject or drop some.
+    for index, argument in enumerate(arguments):
+        if argument == "--":
+            options = parser.parse_args(arguments[:index])
+            options.command = arguments[index + 1 :]
+            return options
+        if argument[:1] != "-" and (options := parser.parse_args(arguments[: index + 1])).command:
+            options.command = arguments[index:]
+            return options
+    return parser.parse_args(arguments)
+
+
+def _make_plan(options: argparse.Namespace) -> Plan:
+    settings = read_config(options.config_file) if options.config_file else {}
+    for setting in SETTINGS:
+        if (text := getattr(options, setting.key)) is not None:
+            settings[setting.variable] = value_of(setting, text, setting.flag)
+    variables = {f"HOROVOD_{name}": value for name, value in settings.items()}
+    if options.tcp:
+        variables["NCCL_IB_DISABLE"] = "1"
+    return Plan(
+        options.command,
+        choose_hosts(options.num_proc, options.hosts, options.hostfile),
+        choose_mpi(settings.get("CONTROLLER")),
+        variables,
+        interfaces=split_interfaces(options.network_interfaces),
+        mpi_arguments=shlex.split(options.binding_args) + shlex.split(options.mpi_args),
+        ssh_port=options.ssh_port,
+        ssh_identity_file=options.ssh_identity_file,
+        start_timeout=options.start_timeout,
+        output_directory=options.output_filename,
+        timestamps=options.prefix_output_with_timestamp,
+        verbose=options.verbose,
+    )
+
+
+def _terminate(number: int, _: object) -> NoReturn:
+    raise Terminated(number)
+
+
+def main(arguments: Sequence[str] | None = None, program: str = "horovodrun") -> int:
+    parser = _make_parser(program)
+    options = _parse(parser, sys.argv[1:] if arguments is None else arguments)
+    if options.check_build:
+        print(format_build())
+        return 0
+    if options.num_proc is None or not options.command:
+        parser.error("both -np and a command are required")
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, _terminate)
+    try:
+        launch(_make_plan(options))
+    except Terminated as termination:
+        return 128 + termination.number
+    except (JobFailed, OSError, ValueError) as error:
+        sys.stderr.write(f"{program}: {error}\n")
+        return error.status if isinstance(error, JobFailed) else 1
+    return 0

@@ -1,0 +1,54 @@
+"""What this build can do, and what the running job uses, by Horovod's names."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from . import _core, _job
+
+MPI_MODULE = Path(_core.__file__).parent / "lib" / "libringfuse_mpi.so"
+
+
+def mpi_built() -> bool:
+    """Whether this build can run over MPI."""
+    return MPI_MODULE.exists()
+
+
+def gloo_built() -> bool:
+    """True: Ringfuse's own TCP transport does what Gloo does for Horovod."""
+    return True
+
+
+def ddl_built() -> bool:
+    """False: Ringfuse does not use IBM's DDL."""
+    return False
+
+
+def ccl_built() -> bool:
+    """False: Ringfuse does not use oneCCL."""
+    return False
+
+
+def rocm_built() -> bool:
+    """False: Ringfuse does not run on AMD's GPUs."""
+    return False
+
+
+def mpi_enabled() -> bool:
+    """Whether the job runs over MPI. One that needs no transport counts as the build's default."""
+    running = _job.current
+    transport = "none" if running is None else running.transport()
+    return transport == "mpi" or (transport == "none" and mpi_built())
+
+
+def gloo_enabled() -> bool:
+    """Whether the job runs over the TCP transport."""
+    return not mpi_enabled()
+
+
+def mpi_threads_supported() -> bool:
+    """Whether any thread may call MPI while Ringfuse does, as with mpi4py."""
+    running = _job.communicator()
+    if not mpi_enabled():
+        raise ValueError("MPI is not enabled: this job runs over TCP")
+    return running.transport_allows_threads()

@@ -1,0 +1,93 @@
+"""Which hosts a job may use, and which ranks go on each."""
+
+from __future__ import annotations
+
+import re
+import socket
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+# A name never starts with a dash, which ssh would take for an option.
+_ENTRY = re.compile(
+    r"(?P<name>\w[\w.@-]*)(?:\s*:\s*|\s+slots\s*=\s*)(?P<slots>\d{1,9})"
+    r"(?:\s+max[_-]slots\s*=\s*\d+)?",
+    re.IGNORECASE | re.ASCII,
+)
+_LARGEST_HOSTFILE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    ranks: range
+    is_local: bool
+
+
+def parse_hosts(text: str) -> list[tuple[str, int]]:
+    """The names and slots in `host1:2,host2:2`."""
+    return _parse_entries(("the list of hosts", entry) for entry in text.split(","))
+
+
+def read_hostfile(path: str | Path) -> list[tuple[str, int]]:
+    """The names and slots in a file of `host slots=2` or `host:2` lines."""
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(_LARGEST_HOSTFILE + 1)
+    if len(text) > _LARGEST_HOSTFILE or "\0" in text:
+        raise ValueError(f"{path} is not a hostfile: it must be UTF-8 text of at most 1 MiB")
+    return _parse_entries(
+        (f"{path}, line {number}", line.partition("#")[0])
+        for number, line in enumerate(text.split("\n"), 1)
+    )
+
+
+def _parse_entries(entries: Iterable[tuple[str, str]]) -> list[tuple[str, int]]:
+    slots = []
+    for where, entry in entries:
+        entry = " ".join(entry.split())
+        if match := _ENTRY.fullmatch(entry):
+            slots.append((match["name"], int(match["slots"])))
+        elif entry:
+            raise ValueError(f"{where}: expected HOST:N or HOST slots=N, not {entry[:80]!r}")
+    return slots
+
+
+def place_ranks(slots: Sequence[tuple[str, int]], size: int) -> list[Host]:
+    """Fills the hosts in order. A host that is listed twice has the slots of both entries."""
+    if size < 1:
+        raise ValueError(f"the number of ranks must be at least 1, not {size}")
+    available = sum(count for _, count in slots)
+    if size > available:
+        raise ValueError(f"{size} ranks do not fit in the hosts' {available} slots")
+    merged: dict[str | None, tuple[str, int]] = {}
+    for name, count in slots:
+        key = None if _is_local(name) else name.lower()
+        first_name, so_far = merged.get(key, (name, 0))
+        merged[key] = first_name, so_far + count
+    hosts = []
+    unplaced = range(size)
+    for key, (name, count) in merged.items():
+        if unplaced[:count]:
+            hosts.append(Host(name, unplaced[:count], is_local=key is None))
+        unplaced = unplaced[count:]
+    return hosts
+
+
+def _is_local(name: str) -> bool:
+    if name.lower() in ("localhost", socket.gethostname().lower()):
+        return True
+    try:
+        address = socket.gethostbyname(name)
+    except (OSError, UnicodeError):
+        return False  # Perhaps a name that only ssh knows.
+    return address.startswith("127.") or address == address_towards(address)
+
+
+def address_towards(name: str) -> str | None:
+    """This host's address on the route to `name`. It sends nothing there."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((name.rpartition("@")[2], 1))
+        except (OSError, UnicodeError):
+            return None
+        return str(probe.getsockname()[0])

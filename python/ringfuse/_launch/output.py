@@ -1,0 +1,94 @@
+"""Prints the ranks' output, each line after its rank's tag, and remembers how it ended."""
+
+from __future__ import annotations
+
+import re
+import sys
+import threading
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import TextIO
+
+from .plan import Plan
+
+_TAIL_BYTES = 1 << 14
+_TAIL_LINES = 100
+_LINE = re.compile(rb"[^\r\n]*(?:\r?\n|\r)|[^\r\n]+")
+
+
+class _Lines:
+    """One destination, on which each source's text starts on a line of its own."""
+
+    def __init__(self) -> None:
+        self._writer: object = None
+        self._last_byte = b"\n"
+
+    def format(self, source: object, tag: bytes, text: bytes) -> bytes:
+        parts = [self.finish()] if source != self._writer else []
+        for line in _LINE.findall(text):
+            # A progress bar returns to the start of its line, and draws over the tag.
+            starts = self._last_byte == b"\n" or (self._last_byte == b"\r" and line != b"\n")
+            parts += [tag, line] if starts else [line]
+            self._last_byte = line[-1:]
+        self._writer = source
+        return b"".join(parts)
+
+    def finish(self) -> bytes:
+        ending = b"" if self._last_byte == b"\n" else b"\n"
+        self._last_byte = b"\n"
+        return ending
+
+
+class Output:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._lock = threading.Lock()
+        self._lines: dict[object, _Lines] = defaultdict(_Lines)
+        self._tails: dict[object, bytes] = defaultdict(bytes)
+        self._files: dict[tuple[int, str], Path] = {}
+        if plan.output_directory is not None:
+            for rank in range(plan.size):
+                folder = Path(plan.output_directory, f"rank.{rank:0{len(str(plan.size - 1))}}")
+                folder.mkdir(parents=True, exist_ok=True)
+                for stream in ("stdout", "stderr"):
+                    self._files[rank, stream] = folder / stream
+                    (folder / stream).write_bytes(b"")
+
+    def from_rank(self, rank: int, stream: str, text: bytes) -> None:
+        when = time.asctime() if self._plan.timestamps else ""
+        tag = f"{when}[{'1,' if self._plan.use_mpi else ''}{rank}]<{stream}>:".encode()
+        with self._lock:
+            if stream == "stderr":
+                self._remember(rank, text)
+            if path := self._files.get((rank, stream)):
+                with path.open("ab") as file:
+                    file.write(self._lines[path].format(rank, tag, text))
+            _write(getattr(sys, stream), self._lines[stream].format(rank, tag, text))
+
+    def from_starter(self, name: str, text: bytes) -> None:
+        with self._lock:
+            self._remember(name, text)
+            _write(sys.stderr, self._lines["stderr"].format(name, b"", text))
+
+    def finish(self) -> None:
+        with self._lock:
+            for stream in ("stdout", "stderr"):
+                _write(getattr(sys, stream), self._lines[stream].finish())
+
+    def last_words(self, source: int | str) -> str:
+        """The end of a rank's or a starter's standard error."""
+        lines = self._tails[source].decode(errors="replace").rstrip().split("\n")
+        return "\n".join(lines[-_TAIL_LINES:])
+
+    def _remember(self, source: int | str, text: bytes) -> None:
+        self._tails[source] = (self._tails[source] + text)[-_TAIL_BYTES:]
+
+
+def _write(stream: TextIO, text: bytes) -> None:
+    stream.flush()
+    if hasattr(stream, "buffer"):
+        stream.buffer.write(text)
+    else:  # A notebook's.
+        stream.write(text.decode(errors="replace"))
+    stream.flush()

@@ -1,0 +1,99 @@
+"""What to launch, however it was asked for."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from .hosts import Host, parse_hosts, place_ranks, read_hostfile
+
+NO_ELASTIC = "is for elastic training, which Ringfuse does not have"
+
+# These describe the launcher's own host, shell or job, and would mislead a rank.
+_NOT_FORWARDED = re.compile(
+    r"BASH_FUNC_.*|OLDPWD|HOSTNAME|.*CUDA_VISIBLE_DEVICES|(HOROVOD|RINGFUSE)_SECRET(_KEY)?"
+    r"|(SSH|OMPI|PMIX?|PRTE|SLURM)_.*"
+)
+# What an enclosing job left in the environment.
+_OF_ANOTHER_JOB = re.compile(
+    r"RINGFUSE_AGENT|TORCHELASTIC_.*|HOROVOD_(LOCAL_|CROSS_)?(RANK|SIZE)|OMPI_COMM_WORLD_.*"
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    command: Sequence[str]
+    hosts: Sequence[Host]
+    use_mpi: bool
+    variables: Mapping[str, str] = field(default_factory=dict)
+    interfaces: Sequence[str] = ()
+    mpi_arguments: Sequence[str] = ()
+    ssh_port: int | None = None
+    ssh_identity_file: str | None = None
+    start_timeout: float | None = None
+    output_directory: str | None = None
+    timestamps: bool = False
+    verbose: bool = False
+    call: bytes | None = None  # For `call.py`, if that is the command.
+
+    @property
+    def size(self) -> int:
+        return self.hosts[-1].ranks.stop
+
+    def seconds_to_start(self) -> float:
+        given = self.start_timeout or os.environ.get("HOROVOD_START_TIMEOUT", "").strip() or 30
+        if not re.fullmatch(r"\d{1,6}(\.\d*)?", str(given)) or not float(given):
+            raise ValueError(f"the start timeout must be from 1 to 999999 seconds, not {given!r}")
+        return float(given)
+
+    def local_environment(self) -> dict[str, str]:
+        """For the processes that the launcher itself starts."""
+        variables = dict(self.variables)
+        if self.interfaces:
+            names = ",".join(self.interfaces)
+            variables.update(HOROVOD_GLOO_IFACE=names, NCCL_SOCKET_IFNAME=names)
+        # A flag must also win over the variable's other spelling.
+        outranked = {name.replace("HOROVOD_", "RINGFUSE_") for name in variables}
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if name not in outranked and not _OF_ANOTHER_JOB.fullmatch(name)
+        }
+        return {"PYTHONUNBUFFERED": "1", **inherited, **variables}
+
+    def forwarded_environment(self) -> dict[bytes, bytes]:
+        return {
+            os.fsencode(name): os.fsencode(value)
+            for name, value in self.local_environment().items()
+            if not _NOT_FORWARDED.fullmatch(name)
+        }
+
+    def variables_of(self, rank: int) -> dict[str, str]:
+        """Where a rank stands, which MPI would otherwise tell it."""
+        host = next(host for host in self.hosts if rank in host.ranks)
+        local_rank = rank - host.ranks.start
+        across = [other for other in self.hosts if len(other.ranks) > local_rank]
+        values = {
+            "HOSTNAME": host.name,
+            "RANK": rank,
+            "SIZE": self.size,
+            "LOCAL_RANK": local_rank,
+            "LOCAL_SIZE": len(host.ranks),
+            "CROSS_RANK": across.index(host),
+            "CROSS_SIZE": len(across),
+        }
+        return {f"HOROVOD_{name}": str(value) for name, value in values.items()}
+
+
+def choose_hosts(size: int, hosts: str | None, hostfile: str | None) -> list[Host]:
+    if hosts is not None and hostfile is not None:
+        raise ValueError("give either hosts or a hostfile, not both")
+    if hostfile is not None:
+        return place_ranks(read_hostfile(hostfile), size)
+    return place_ranks([("localhost", size)] if hosts is None else parse_hosts(hosts), size)
+
+
+def split_interfaces(lists: Sequence[str]) -> list[str]:
+    return [name for names in lists for name in names.replace(",", " ").split()]

@@ -1,0 +1,205 @@
+"""`ringfuse run` and `ringfuse.run` on this host, with MPI and without."""
+
+import ast
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import ringfuse as rf
+from jobs import ON_LOOPBACK, RINGFUSE, TIMEOUT, Job, environment, run, succeed
+from ringfuse._launch.agent import authenticate
+from ringfuse._launch.hosts import place_ranks
+from ringfuse._launch.switchboard import Switchboard
+
+HOROVODRUN = str(Path(RINGFUSE).with_name("horovodrun"))
+both = pytest.mark.parametrize("controller", ["--mpi", "--gloo"])
+
+
+def launch(controller, ranks, *options):
+    on_loopback = ["--mpi-args", " ".join(ON_LOOPBACK)]
+    return [HOROVODRUN, controller, *on_loopback, "-np", str(ranks), *map(str, options)]
+
+
+def are_gone(pids):
+    def is_gone(pid):
+        with contextlib.suppress(OSError):
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
+        return True
+
+    assert pids
+    return all(map(is_gone, pids))
+
+
+@both
+def test_arguments_variables_and_input_reach_the_ranks_byte_for_byte(controller, tmp_path):
+    odd = [b"", b":", b"a  b", b"'\"$HOME`id`*\\", b"\xff\n", b"--mca", b"-x", b"--", b"x" * 99_999]
+    program = """import os, sys
+print((list(map(os.fsencode, sys.argv[1:])), os.environb[b"ODD"], os.getcwd(), sys.stdin.read()))"""
+    command = launch(controller, 2, "--output-filename", "logs", sys.executable, "-c", program)
+    variables = environment(ODD=os.fsdecode(b"a=\xfe 'b'\n"))
+    printed = subprocess.run(
+        [*command, *odd], env=variables, cwd=tmp_path, input=b"typed", capture_output=True
+    )
+    assert printed.returncode == 0, printed.stderr
+    for rank, line in enumerate(sorted(printed.stdout.decode().splitlines(keepends=True))):
+        tag, _, text = line.partition(":")
+        assert tag == f"[{'1,' * (controller == '--mpi')}{rank}]<stdout>"
+        expected = (odd, b"a=\xfe 'b'\n", str(tmp_path), ["typed", ""][rank])
+        assert ast.literal_eval(text) == expected
+        assert (tmp_path / "logs" / f"rank.{rank}" / "stdout").read_text() == line
+    assert rank == 1
+
+
+@both
+def test_the_cores_are_shared_out_unless_the_user_has(controller):
+    def threads(ranks, given):
+        command = launch(controller, ranks, "printenv", "OMP_NUM_THREADS")
+        printed = succeed(*command, OMP_NUM_THREADS=given)
+        return [int(line.partition(":")[2]) for line in printed.splitlines()]
+
+    (whole,) = threads(1, "")
+    assert 1 <= whole <= len(os.sched_getaffinity(0))
+    assert threads(2, "") == [max(1, whole // 2)] * 2
+    assert threads(2, "7") == [7, 7]
+
+
+@both
+def test_the_failed_ranks_own_error_comes_last_and_no_process_is_left(controller, tmp_path):
+    # Rank 1 is the cause, but rank 0 exits first. Rank 2 hangs, and all have a detached child.
+    program = """
+import atexit, os, subprocess, time
+import ringfuse as rf
+child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+print(os.getpid(), child.pid, end=" ")
+atexit.register(lambda: rank == 1 and (time.sleep(1), os._exit(7)))
+rf.init()
+rank = rf.rank()
+rf.barrier()
+if rank == 1:
+    raise KeyError("the cause")
+rf.barrier() if rank == 0 else time.sleep(600)
+"""
+    ended = run(*launch(controller, 3, sys.executable, "-c", program))
+    assert ended.returncode == 7, ended.stderr
+    assert "ShutdownError" in ended.stderr
+    assert f"rank 1 on {socket.gethostname()} exited with status 7" in ended.stderr
+    assert ended.stderr.endswith("\nKeyError: 'the cause'\n")
+    pids = [pid for line in ended.stdout.splitlines() for pid in line.partition(":")[2].split()]
+    assert len(pids) == 6
+    assert are_gone(pids)
+
+
+@both
+def test_a_killed_rank_and_a_missing_command_are_reported(controller):
+    killed = run(*launch(controller, 1, "sh", "-c", "kill -9 $$"))
+    assert (killed.returncode, "was ended by signal 9" in killed.stderr) == (137, True)
+    missing = run(*launch(controller, 2, "no such program"))
+    assert missing.returncode == 127
+    assert missing.stderr.endswith("cannot run no such program: No such file or directory\n")
+
+
+def test_a_failure_of_mpirun_itself_is_reported():
+    ended = run(HOROVODRUN, "--mpi", "--mpi-args=--nonsense", "-np", 1, "true")
+    assert ended.returncode != 0
+    assert "nonsense" in ended.stderr.partition("horovodrun: mpirun failed")[2]
+
+
+@both
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_the_ranks_end_with_the_launcher(controller, number):
+    script = "trap 'echo heard; exit' TERM; sleep 600 & echo $$ $PPID $!; wait"
+    command = launch(controller, 2, "sh", "-c", script)
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as launcher:
+        lines = [launcher.stdout.readline() for _ in range(2)]
+        pids = [int(pid) for line in lines for pid in line.partition(b":")[2].split()]
+        launcher.send_signal(number)
+        rest = launcher.communicate(timeout=TIMEOUT)[0]
+    if number == signal.SIGTERM:
+        assert (launcher.returncode, rest.count(b"heard")) == (128 + number, 2)
+    else:
+        deadline = time.monotonic() + TIMEOUT
+        while not are_gone(pids) and time.monotonic() < deadline:
+            time.sleep(0.05)
+    assert are_gone(pids)
+
+
+@both
+def test_a_function_runs_on_every_rank(controller):
+    offset = 10
+
+    def work(a, *, b):
+        rf.init()
+        return rf.allreduce(rf.rank(), op=rf.Sum) + offset + a * b * rf.rank(), rf.mpi_enabled()
+
+    def fail():
+        raise KeyError("the cause")
+
+    mpi = controller == "--mpi"
+    options = {"use_mpi": mpi, "use_gloo": not mpi, "mpi_args": " ".join(ON_LOOPBACK)}
+    with pytest.warns(DeprecationWarning, match="np is deprecated"):
+        results = rf.run(work, (2,), {"b": 50}, np=3, **options)
+    assert results == [(13, mpi), (113, mpi), (213, mpi)]
+    with pytest.raises(RuntimeError, match=r"KeyError: 'the cause'$"):
+        rf.run(fail, **options)
+
+
+def test_a_function_that_cannot_return_or_be_launched_is_an_error():
+    with pytest.raises(RuntimeError, match="rank 0 exited before the function had returned"):
+        rf.run(sys.exit, use_gloo=True)
+    for options in ({"hosts": "a:1", "hostfile": "a"}, {"use_gloo": True, "use_mpi": True}):
+        with pytest.raises(ValueError, match="not both"):
+            rf.run(print, **options)
+    with pytest.raises(NotImplementedError, match="elastic"):
+        rf.run(print, min_np=1)
+
+
+def test_over_tcp_init_repeats_needs_the_secret_and_hears_of_a_rank_that_has_ended():
+    def repeat(rank):
+        held = []
+        for turn in range(50):
+            rf.init()
+            assert rf.allreduce([turn * rank] * 9000).tolist() == [turn] * 9000
+            assert (rf.gloo_enabled(), rf.mpi_enabled()) == (True, False)
+            rf.shutdown()
+            held.append(len(os.listdir("/proc/self/fd")))
+        return len(set(held))
+
+    def without_secret(_):
+        secret = os.environ["RINGFUSE_SECRET"]
+        os.environ["RINGFUSE_SECRET"] = secret[::-1]
+        with pytest.raises(rf.RingfuseError, match="refused RINGFUSE_SECRET"):
+            rf.init()
+        os.environ["RINGFUSE_SECRET"] = secret
+
+    def too_late(_):
+        with pytest.raises(rf.ShutdownError, match="rank 2 has ended"):
+            rf.init()
+
+    with Job("aab", init=False, launcher=[RINGFUSE, "run", "--gloo"]) as job:
+        assert job.run(repeat) == [1] * 3
+        job.run(without_secret, [1])
+        job.start(too_late, [0, 1])
+        job.run(lambda _: sys.exit(), [2])
+        assert job.results([0, 1]) == [None, None]
+        assert job.close() == 0
+
+
+def test_the_launchers_port_serves_only_callers_with_the_secret():
+    board = Switchboard(place_ranks([("localhost", 1)], 1), lambda agent: agent.send("orders"))
+
+    def call(secret):
+        with socket.create_connection(("127.0.0.1", board.port)) as link:
+            return authenticate(link, secret, as_launcher=False)
+
+    with contextlib.closing(board), socket.create_connection(("127.0.0.1", board.port)):
+        with pytest.raises(ConnectionError):
+            call("a guess")
+        with call(board.secret) as launcher:
+            assert launcher.recv() == "orders"

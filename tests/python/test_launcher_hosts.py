@@ -1,0 +1,84 @@
+"""`horovodrun -H` between network namespaces, with a stand-in for ssh."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+
+from jobs import run
+from test_hosts import NAME, TESTHOSTS, launch  # noqa: F401 - the fixture that makes the hosts
+from test_launcher import HOROVODRUN, both
+
+pytestmark = pytest.mark.usefixtures("launch")
+
+# Like ssh, it passes on neither the environment nor the directory.
+SSH = f"""#!/bin/sh
+echo "$*" >>"$0.log"
+while case $1 in -[opi]) shift 2 ;; -*) shift ;; *) false ;; esac; do :; done
+cd / && exec env -i PATH="$PATH" HOME="$HOME" TESTHOSTS={NAME["TESTHOSTS"]} '{TESTHOSTS}' "$@"
+"""
+
+TRAIN = """
+import os, socket
+import numpy as np
+import ringfuse as rf
+
+rf.init()
+x, y = (np.load(name)[rf.rank() :: rf.size()] for name in ("x.npy", "y.npy"))
+weights = np.zeros(x.shape[1])
+for _ in range(20):
+    weights -= float(os.environ["RATE"]) * rf.allreduce(x.T @ (x @ weights - y) / len(y))
+np.save(f"weights{rf.rank()}", weights)
+print(socket.gethostname(), rf.local_size(), rf.mpi_enabled(), os.environ["RINGFUSE_SECRET"])
+"""
+
+
+@pytest.fixture
+def horovodrun(tmp_path):
+    (tmp_path / "ssh").write_text(SSH)
+    (tmp_path / "ssh").chmod(0o755)
+
+    def on_host1(*arguments, **variables):
+        variables.update(NAME, PATH=f"{tmp_path}:{os.environ['PATH']}")
+        return run(TESTHOSTS, "host1", HOROVODRUN, *arguments, cwd=tmp_path, **variables)
+
+    return on_host1
+
+
+@both
+@pytest.mark.parametrize("hosts", [("host2", "host1"), ("host3", "host2")], ids="-".join)
+def test_two_hosts_train_as_one_process_does(horovodrun, tmp_path, controller, hosts):
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(16, 20_000)) / 100, random.normal(size=16)
+    np.save(tmp_path / "x", x)
+    np.save(tmp_path / "y", y)
+    (tmp_path / "train.py").write_text(TRAIN)
+    slots = ",".join(f"{host}:2" for host in hosts)
+    options = [controller, "-np", 4, "-H", slots, "-p", 2222, "--network-interface", "eth0"]
+    ended = horovodrun(*options, sys.executable, "train.py", RATE="0.5")
+    assert ended.returncode == 0, ended.stderr
+
+    expected = np.zeros(x.shape[1])
+    for _ in range(20):
+        expected -= 0.5 * x.T @ (x @ expected - y) / len(y)
+    reports = [line.partition(":")[2].split() for line in sorted(ended.stdout.splitlines())]
+    ssh_commands = (tmp_path / "ssh.log").read_text()
+    assert "-p 2222" in ssh_commands
+    for rank in range(4):
+        assert reports[rank][:3] == [hosts[rank // 2], "2", str(controller == "--mpi")]
+        assert reports[rank][3] not in ssh_commands
+        np.testing.assert_allclose(np.load(tmp_path / f"weights{rank}.npy"), expected, atol=1e-12)
+
+
+@both
+def test_a_host_that_cannot_be_reached_ends_the_job(horovodrun, controller):
+    ended = horovodrun(controller, "-np", 2, "-H", "host1:1,host9:1", "sleep", 600)
+    assert ended.returncode != 0
+    assert "host9" in ended.stderr.partition("horovodrun: ")[2]
+
+
+def test_a_host_that_never_answers_is_named(horovodrun, tmp_path):
+    (tmp_path / "ssh").write_text("#!/bin/sh\nexec sleep 600\n")
+    ended = horovodrun("--gloo", "-np", 1, "-H", "host2:1", "--start-timeout", 1, "true")
+    assert "the ranks on host2 did not start within 1 seconds" in ended.stderr
