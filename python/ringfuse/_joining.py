@@ -48,7 +48,7 @@ def _join_under_torchrun(ranks: list[int]) -> Communicator:
 # Cached, since rank 0 may be the store's server, which must outlive the other ranks' use of it.
 @functools.cache
 def _torchrun_store() -> tuple[Store, int, int]:
-    from torch.distributed import rendezvous
+    from torch.distributed.rendezvous import rendezvous
 
     store, rank, size = next(rendezvous("env://"))
     return store, rank, size

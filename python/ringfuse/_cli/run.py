@@ -24,7 +24,7 @@ _ELASTIC_FLAGS = (
 
 
 class _Refuse(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *details: object) -> NoReturn:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *details: object) -> NoReturn:
         parser.error(f"{details[-1]} {self.const}")
 
 

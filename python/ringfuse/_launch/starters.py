@@ -90,10 +90,14 @@ def _mpirun(plan: Plan, command: Sequence[str], environment: dict[str, str]) -> 
     if plan.interfaces:
         for name in ("OMPI_MCA_btl_tcp", "OMPI_MCA_oob_tcp", "PRTE_MCA_prte"):
             defaults[f"{name}_if_include"] = ",".join(plan.interfaces)
-    hosts = ",".join(f"{host.name}:{len(host.ranks)}" for host in plan.hosts)
-    options = ["--allow-run-as-root", "-np", str(plan.size), "-H", hosts, "-x", "RINGFUSE_SECRET"]
     given = {argument.lstrip("-").partition("=")[0] for argument in plan.mpi_arguments}
-    for option, value in (("bind-to", "none"), ("map-by", "slot")):
+    mapping, slots = "slot", [f"{host.name}:{len(host.ranks)}" for host in plan.hosts]
+    # By slot, Open MPI 4 fills its own host first, wherever that stands in the list.
+    if "map-by" not in given and any(host.is_local for host in plan.hosts[1:]):
+        mapping, slots = "seq", [host.name for host in plan.hosts for _ in host.ranks]
+    hosts = ",".join(slots)
+    options = ["--allow-run-as-root", "-np", str(plan.size), "-H", hosts, "-x", "RINGFUSE_SECRET"]
+    for option, value in (("bind-to", "none"), ("map-by", mapping)):
         if option not in given:
             options += [f"--{option}", value]
     mpirun = [shutil.which("mpirun") or "mpirun", *options, *plan.mpi_arguments, *command]
