@@ -98,7 +98,7 @@ struct Link {
 
 class TcpTransport final : public Transport {
  public:
-  TcpTransport(int rank, std::map<int, FileDescriptor> sockets, Duration patience)
+  TcpTransport(int rank, std::map<int, FileDescriptor>&& sockets, Duration patience)
       : rank_(rank), patience_(patience), links_(sockets.size() + 1) {
     for (auto& [peer, socket] : sockets) {
       Link& link = links_.at(peer);

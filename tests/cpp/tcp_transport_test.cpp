@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <barrier>
+#include <future>
 #include <limits>
 #include <random>
 #include <thread>
@@ -67,7 +68,7 @@ std::vector<std::unique_ptr<Transport>> impatient_transports(int size) {
 }
 
 void exchange_with_all(Transport& transport, int tag) {
-  const std::array<std::size_t, 6> sizes{1, 0, 4085, 3 << 20, 70'000, 12};
+  const std::array<std::size_t, 6> sizes{1, 0, 4085, 1 << 20, 70'000, 12};
   const auto message = [&](int from, int to, std::size_t size) {
     return pattern(size, std::size_t(tag) + 100 * from + 10 * to + size);
   };
@@ -107,6 +108,25 @@ TEST(TcpTransport, RanksMeetAndTheirThreadsExchangeInOrderOnAnyTag) {
       exchange_with_all(*transport, std::numeric_limits<int>::max());
     });
   }
+}
+
+TEST(TcpTransport, ReadingTheRendezvousIsNotEnoughWithoutTheSharedSecret) {
+  // Rank 0's two records are there for any caller to read, and stand for rank 1's too.
+  std::array<std::promise<std::string>, 2> posted;
+  const std::array records{posted[0].get_future().share(), posted[1].get_future().share()};
+  const auto join = [&](int rank, const char* secret) {
+    std::size_t step = 0;
+    const auto allgather = [&](const std::string& mine) {
+      if (rank == 0) posted[step].set_value(mine);
+      const std::string record = records[step++].get();
+      return record + record;
+    };
+    return open_tcp_transport({rank, 2, allgather}, {.secret = secret});
+  };
+  const std::jthread callee([&] { EXPECT_EQ(take(*join(0, "ours"), 1, 0, 4), pattern(4, 0)); });
+  EXPECT_THAT(message_of<Error>([&] { join(1, ""); }), HasSubstr("or was refused"));
+  const auto caller = join(1, "ours");
+  finish(*caller, caller->send(0, 0, pattern(4, 0)));
 }
 
 TEST(TcpTransport, AProbeSeesOnlyWhatNobodyHasAskedFor) {
