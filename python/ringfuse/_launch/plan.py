@@ -61,7 +61,7 @@ class Plan:
             for name, value in os.environ.items()
             if name not in outranked and not _OF_ANOTHER_JOB.fullmatch(name)
         }
-        return {"PYTHONUNBUFFERED": "1", **inherited, **variables}
+        return {"PYTHONUNBUFFERED": "1", "RINGFUSE_ALIASES_FIRST": "1", **inherited, **variables}
 
     def forwarded_environment(self) -> dict[bytes, bytes]:
         return {
