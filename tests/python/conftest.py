@@ -1,6 +1,6 @@
 import pytest
 
-from jobs import Job
+from jobs import RINGFUSE, Job
 
 LAYOUTS = {
     "one rank": ("a", {}),
@@ -8,6 +8,7 @@ LAYOUTS = {
     "three ranks": ("aaa", {}),
     "three hosts": ("abc", {}),
     "uneven hosts": ("aabbb", {}),
+    "over TCP": ("abb", {"launcher": [RINGFUSE, "run", "--gloo"]}),
     "forced ring": ("aaa", {"RINGFUSE_ALGORITHM": "ring"}),
     "no fusion": ("aa", {"HOROVOD_FUSION_THRESHOLD": "0"}),
 }

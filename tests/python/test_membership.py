@@ -35,7 +35,11 @@ def by_communicators(rank):
     part = MPI.COMM_WORLD.Split(rank % 2, -rank)
     rf.init(part)
     assert (rf.mpi_enabled(), rf.gloo_enabled(), rf.mpi_threads_supported()) == (True, False, True)
-    return members(rank, part), members(rank, MPI.COMM_WORLD)
+    in_part = members(rank, part)
+    own = rf.ProcessSet(part)
+    rf.init(MPI.COMM_WORLD, process_sets=[own])
+    assert rf.allgather([rank], process_set=own).tolist() == sorted(in_part)
+    return in_part, members(rank, MPI.COMM_WORLD)
 
 
 EXPECTED = [(part, [0, 1, 2]) for part in ([2, 0], [1], [2, 0])]
