@@ -10,10 +10,11 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import ringfuse as rf
-from jobs import ON_LOOPBACK, RINGFUSE, TIMEOUT, Job, environment, run, succeed
+from jobs import DIED, ON_LOOPBACK, RINGFUSE, TIMEOUT, Job, environment, run, succeed
 from ringfuse._launch.agent import authenticate
 from ringfuse._launch.hosts import place_ranks
 from ringfuse._launch.switchboard import Switchboard
@@ -189,6 +190,27 @@ def test_over_tcp_init_repeats_needs_the_secret_and_hears_of_a_rank_that_has_end
         job.run(lambda _: sys.exit(), [2])
         assert job.results([0, 1]) == [None, None]
         assert job.close() == 0
+
+
+def test_over_tcp_overlapping_sets_progress_and_a_death_is_an_error():
+    def overlap(rank):
+        sets = [rf.add_process_set(ranks) for ranks in ([0, 1], [1, 2], [0, 2])]
+        mine = [each for each in sets if each.included()][:: -1 if rank == 1 else 1]
+        values = np.full(2_000_000, rank + 1)
+        handles = [rf.allreduce_async(values, op=rf.Sum, process_set=each) for each in mine]
+        return sorted(total for handle in handles for total in np.unique(rf.synchronize(handle)))
+
+    def death(rank):
+        if rank == 1:
+            os._exit(9)
+        with pytest.raises(rf.ShutdownError, match="rank 1 died"):
+            rf.allreduce(np.ones(100_000))
+
+    with Job("abc", launcher=[RINGFUSE, "run", "--gloo"]) as job:
+        assert job.run(overlap) == [[3, 4], [3, 5], [4, 5]]
+        job.run(lambda _: signal.signal(signal.SIGTERM, signal.SIG_IGN))  # To outlive rank 1.
+        assert job.run(death) == [None, DIED, None]
+        assert job.close() == 9
 
 
 def test_the_launchers_port_serves_only_callers_with_the_secret():

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import _collectives, _features, _job
+from .. import _features, _job, allreduce
 from .._core import __version__
 from .._launch.function import run
 from .._launch.starters import find_open_mpi
@@ -105,7 +105,7 @@ def _exchange() -> None:
     for algorithm in ("auto", "ring"):
         os.environ["RINGFUSE_ALGORITHM"] = algorithm
         _job.init()
-        average = _collectives.allreduce(values + 2 * _job.rank())
+        average = allreduce(values + 2 * _job.rank())
         _job.shutdown()
         if not np.array_equal(average, values + 1):
             raise ArithmeticError(f"the {algorithm} allreduce gave a wrong result")
