@@ -39,13 +39,15 @@ TEST(ControlPlane, NewsOfADeathPassesDownTheTree) {
   Health near_health;
   Health far_health;
   std::latch heard(2);
-  const ControlPlane near(1, std::move(near_links), near_health, [&] { heard.count_down(); });
-  const ControlPlane far(2, std::move(far_links), far_health, [&] { heard.count_down(); });
+  const std::vector job_ranks{4, 5, 6};
+  const auto on_news = [&] { heard.count_down(); };
+  const ControlPlane near(1, job_ranks, std::move(near_links), near_health, on_news);
+  const ControlPlane far(2, job_ranks, std::move(far_links), far_health, on_news);
 
   dying_end = FileDescriptor();
   heard.wait();
   EXPECT_TRUE(far_health.failed());
-  EXPECT_THAT(far_health.reason(), testing::HasSubstr("rank 0 died"));
+  EXPECT_THAT(far_health.reason(), testing::HasSubstr("rank 4 died"));
 }
 
 }  // namespace
