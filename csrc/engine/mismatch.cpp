@@ -74,9 +74,14 @@ std::string explain_mismatch(Context& context, const Operation& operation) {
   const std::vector<Fact> facts = facts_of(operation);
   std::string lines;
   for (const Fact& fact : facts) lines += fact.value + '\n';
+  if (operation.stands_in) lines.clear();  // A rank that has joined takes no side.
+  const std::vector<std::string> blocks = exchange(context, std::as_bytes(std::span(lines)));
   std::vector<std::istringstream> readers;
-  for (const std::string& theirs : exchange(context, std::as_bytes(std::span(lines)))) {
-    readers.emplace_back(theirs);
+  std::vector<int> ranks;
+  for (std::size_t rank = 0; rank < blocks.size(); ++rank) {
+    if (blocks[rank].empty()) continue;
+    readers.emplace_back(blocks[rank]);
+    ranks.push_back(context.job_ranks[rank]);
   }
 
   std::string explanation = operation.label() + ':';
@@ -84,7 +89,7 @@ std::string explain_mismatch(Context& context, const Operation& operation) {
   for (const Fact& fact : facts) {
     std::vector<std::string> values;
     for (std::istringstream& reader : readers) std::getline(reader, values.emplace_back());
-    const std::string disagreement = format_disagreement(values, context.job_ranks);
+    const std::string disagreement = format_disagreement(values, ranks);
     // Any other difference is the likely reason why only some ranks' arguments are invalid.
     if (disagreement.empty() || (&fact == &facts.back() && findings > 0)) continue;
     explanation += cat(" Mismatched ", fact.topic, ": ", disagreement, '.');

@@ -1,15 +1,21 @@
 add_executable(ringfuse_tests
+  adasum_test.cpp
   collectives_test.cpp
+  compression_test.cpp
   control_test.cpp
+  dealing_test.cpp
   failure_test.cpp
   fusion_test.cpp
+  join_test.cpp
   kernels_test.cpp
   mismatch_test.cpp
   numerics_test.cpp
   progress_test.cpp
   settings_test.cpp
+  subsets_test.cpp
   support/job.cpp
   support/oracle.cpp
+  support/table.cpp
   tcp_handshake_test.cpp
   tcp_stream_test.cpp
   tcp_transport_test.cpp

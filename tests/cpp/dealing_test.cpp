@@ -1,0 +1,214 @@
+// The collectives that give each rank different rows, or take different rows from each.
+#include <gmock/gmock.h>
+
+#include <deque>
+#include <numeric>
+
+#include "core/text.h"
+#include "support/job.h"
+#include "support/table.h"
+
+namespace ringfuse::test {
+namespace {
+
+using testing::HasSubstr;
+using Counts = std::vector<std::int64_t>;
+
+constexpr std::int64_t kColumns = 3;
+
+// From 1 to 3, so that results are exact in every dtype. The period is a prime, so that a
+// misplaced slice shows.
+Scalars small_values(int rank, std::int64_t rows) {
+  return generate(rows * kColumns, [&](std::size_t i) {
+    return Scalar(1 + ((i % 61 + 1) * (rank + 2) * 2654435761U >> 13) % 3);
+  });
+}
+
+// Each value says where it came from.
+Scalars marked_values(int rank, std::int64_t first_row, std::int64_t rows) {
+  return generate(rows * kColumns,
+                  [&](std::size_t i) { return Scalar((first_row * kColumns + i) * 8 + rank); });
+}
+
+// How many of `rows` the ranks before `rank` get, if they are dealt like cards.
+std::int64_t rows_before(int rank, int ranks, std::int64_t rows) {
+  std::int64_t count = 0;
+  for (std::int64_t row = 0; row < rows; ++row) count += row % ranks < rank ? 1 : 0;
+  return count;
+}
+
+// One tensor of a reducescatter on one rank.
+struct Scatter {
+  Scatter(const Communicator& communicator, DType dtype, std::int64_t rows, ReduceOp op,
+          Layout layout = Layout::kRowMajor, double factor = 1)
+      : input(dtype, rows, kColumns, small_values(communicator.rank(), rows), layout),
+        output(dtype, communicator.share_of(rows), kColumns, {}, layout) {
+    const int ranks = communicator.size();
+    std::vector<Scalars> inputs;
+    for (int rank = 0; rank < ranks; ++rank) inputs.push_back(small_values(rank, rows));
+    const Scalars whole = reduced(op, inputs);
+    const std::int64_t end = rows_before(communicator.rank() + 1, ranks, rows) * kColumns;
+    for (auto i = rows_before(communicator.rank(), ranks, rows) * kColumns; i < end; ++i) {
+      wanted.push_back(rounded(dtype, whole[i] * factor));
+    }
+  }
+
+  Table input;
+  Table output;
+  Scalars wanted;
+};
+
+// `split(from, to)` rows go from one rank to the other, and `unsent` more stay behind.
+void check_alltoall(Communicator& communicator, const std::function<std::int64_t(int, int)>& split,
+                    std::int64_t unsent = 0, Layout layout = Layout::kRowMajor) {
+  const int me = communicator.rank();
+  Counts sent;
+  Counts received;
+  Scalars wanted;
+  for (int peer = 0; peer < communicator.size(); ++peer) {
+    sent.push_back(split(me, peer));
+    received.push_back(split(peer, me));
+    std::int64_t first_row = 0;
+    for (int earlier = 0; earlier < me; ++earlier) first_row += split(peer, earlier);
+    const Scalars block = marked_values(peer, first_row, split(peer, me));
+    wanted.insert(wanted.end(), block.begin(), block.end());
+  }
+  const std::int64_t rows = std::reduce(sent.begin(), sent.end(), unsent);
+  Table input(DType::kInt64, rows, kColumns, marked_values(me, 0, rows), layout);
+  const Handle handle = communicator.alltoall_async(input.view(), sent);
+  EXPECT_EQ(values_of(handle.result()), wanted);
+  EXPECT_EQ(handle.result().shape, (Counts{std::int64_t(wanted.size()) / kColumns, kColumns}));
+  EXPECT_EQ(handle.rows_by_rank(), received);
+}
+
+class Dealing : public testing::TestWithParam<Job> {};
+
+TEST_P(Dealing, ReducescatterTakesEveryOpDtypeAndNumberOfRows) {
+  GetParam().run([](Communicator& communicator) {
+    for (const ReduceOp op :
+         {ReduceOp::kAverage, ReduceOp::kSum, ReduceOp::kMin, ReduceOp::kMax, ReduceOp::kProduct}) {
+      std::deque<Scatter> scatters;
+      std::vector<Handle> handles;
+      for (const DType dtype : reducible_dtypes()) {
+        if (real_part_of(dtype) != dtype) continue;
+        for (const std::int64_t rows : {0, 1, communicator.size(), 23}) {
+          Scatter& scatter = scatters.emplace_back(communicator, dtype, rows, op);
+          handles.push_back(communicator.reducescatter_async(scatter.input.view(),
+                                                             scatter.output.view(), {.op = op}));
+        }
+      }
+      for (std::size_t i = 0; i < handles.size(); ++i) {
+        handles[i].wait();
+        EXPECT_EQ(scatters[i].output.values(), scatters[i].wanted)
+            << ringfuse::name_of(op) << ' ' << ringfuse::name_of(scatters[i].input.view().dtype);
+      }
+    }
+  });
+}
+
+TEST_P(Dealing, GroupedReducescatterScalesTensorsOfAnyLayout) {
+  GetParam().run([](Communicator& communicator) {
+    const ReduceOptions options{.op = ReduceOp::kSum, .prescale = 4, .postscale = 0.125};
+    Scatter dense(communicator, DType::kFloat32, 7, options.op, Layout::kRowMajor, 0.5);
+    Scatter strided(communicator, DType::kFloat32, 11, options.op, Layout::kColumnMajor, 0.5);
+    Scatter narrow(communicator, DType::kFloat16, 2, options.op, Layout::kRowMajor, 0.5);
+    communicator
+        .grouped_reducescatter_async(
+            {dense.input.view(), strided.input.view(), narrow.input.view()},
+            {dense.output.view(), strided.output.view(), narrow.output.view()}, options)
+        .wait();
+    for (const Scatter* scatter : {&dense, &strided, &narrow}) {
+      EXPECT_EQ(scatter->output.values(), scatter->wanted);
+    }
+    EXPECT_EQ(dense.input.values(), small_values(communicator.rank(), 7));
+  });
+}
+
+TEST_P(Dealing, AlltoallFollowsItsSplits) {
+  GetParam().run([](Communicator& communicator) {
+    const auto uneven = [](int from, int to) { return (2 * from + to + 1) % 4; };
+    check_alltoall(communicator, uneven);
+    check_alltoall(communicator, uneven, 2, Layout::kColumnMajor);
+    check_alltoall(communicator, [](int /*from*/, int to) { return to == 0 ? 5 : 0; });
+    check_alltoall(communicator, [](int /*from*/, int /*to*/) { return 0; });
+  });
+}
+
+TEST_P(Dealing, AlltoallWithoutSplitsGivesEqualShares) {
+  GetParam().run([](Communicator& communicator) {
+    std::vector<int> values(communicator.size());
+    std::iota(values.begin(), values.end(), 10 * communicator.rank());
+    EXPECT_EQ(values_of(communicator.alltoall_async(view(values)).result()),
+              generate(values.size(), [&](std::size_t i) { return 10 * i + communicator.rank(); }));
+  });
+}
+
+TEST_P(Dealing, GroupedAllgatherHasRowCountsForEachTensor) {
+  constexpr std::array kDtypes{DType::kInt32, DType::kFloat64, DType::kInt32, DType::kInt16};
+  const auto rows_of = [](std::size_t tensor, int rank) {
+    return std::int64_t(tensor == 3 ? 0 : (rank + tensor) % 3);
+  };
+  GetParam().run([&](Communicator& communicator) {
+    std::deque<Table> tables;
+    std::vector<TensorView> inputs;
+    for (std::size_t tensor = 0; tensor < kDtypes.size(); ++tensor) {
+      const std::int64_t rows = rows_of(tensor, communicator.rank());
+      tables.emplace_back(kDtypes[tensor], rows, kColumns,
+                          marked_values(communicator.rank(), std::int64_t(tensor), rows),
+                          tensor == 2 ? Layout::kColumnMajor : Layout::kRowMajor);
+      inputs.push_back(tables.back().view());
+    }
+    const Handle handle = communicator.grouped_allgather_async(inputs);
+    for (std::size_t tensor = 0; tensor < kDtypes.size(); ++tensor) {
+      Counts rows;
+      Scalars wanted;
+      for (int rank = 0; rank < communicator.size(); ++rank) {
+        rows.push_back(rows_of(tensor, rank));
+        const Scalars block = marked_values(rank, std::int64_t(tensor), rows.back());
+        wanted.insert(wanted.end(), block.begin(), block.end());
+      }
+      EXPECT_EQ(handle.result(tensor).dtype, kDtypes[tensor]);
+      EXPECT_EQ(values_of(handle.result(tensor)), wanted);
+      EXPECT_EQ(handle.rows_by_rank(tensor), rows);
+    }
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(, Dealing,
+                         testing::Values(one_host(1), one_host(2), one_host(5), host_each(3),
+                                         Job{"ababb"}, forced_ring(2)),
+                         testing::PrintToStringParamName());
+
+TEST(LongBlocks, StreamThroughInPieces) {
+  for (const Job& job : {one_host(3), Job{"aba"}}) {
+    job.run([](Communicator& communicator) {
+      Scatter scatter(communicator, DType::kFloat64, 70'001, ReduceOp::kSum);
+      communicator.reducescatter(scatter.input.view(), scatter.output.view(),
+                                 {.op = ReduceOp::kSum});
+      EXPECT_EQ(scatter.output.values(), scatter.wanted);
+      // One block outlasts the others, and two ranks have no part in it.
+      check_alltoall(communicator,
+                     [](int from, int to) { return from == 2 && to == 1 ? 25'001 : 3'001 * to; });
+    });
+  }
+}
+
+TEST(Splits, ThatAreBadOnOneRankFailOnAll) {
+  const std::vector<std::optional<Counts>> faults{Counts{1}, Counts{-1, 1}, Counts{2, 2},
+                                                  std::nullopt};
+  one_host(2).run([&](Communicator& communicator) {
+    std::vector<int> values(3);
+    for (const std::optional<Counts>& bad : faults) {
+      const Handle everywhere = communicator.alltoall_async(view(values), bad);
+      EXPECT_THROW(everywhere.wait(), std::invalid_argument);
+      const Handle here =
+          communicator.alltoall_async(view(values), communicator.rank() == 1 ? bad : Counts{1, 2});
+      EXPECT_THAT(message_of<MismatchError>([&] { here.wait(); }),
+                  HasSubstr("rank 1 has invalid ones"));
+    }
+    EXPECT_EQ(sum_of(communicator, 1), 2);
+  });
+}
+
+}  // namespace
+}  // namespace ringfuse::test
