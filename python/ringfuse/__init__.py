@@ -18,12 +18,14 @@ from ._compression import Compression
 from ._core import MismatchError, RingfuseError, ShutdownError, __version__
 from ._features import (
     ccl_built,
+    cuda_built,
     ddl_built,
     gloo_built,
     gloo_enabled,
     mpi_built,
     mpi_enabled,
     mpi_threads_supported,
+    nccl_built,
     rocm_built,
 )
 from ._handles import poll, synchronize
@@ -91,6 +93,7 @@ __all__ = [
     "ccl_built",
     "cross_rank",
     "cross_size",
+    "cuda_built",
     "ddl_built",
     "global_process_set",
     "gloo_built",
@@ -112,6 +115,7 @@ __all__ = [
     "mpi_built",
     "mpi_enabled",
     "mpi_threads_supported",
+    "nccl_built",
     "poll",
     "rank",
     "reducescatter",

@@ -19,6 +19,16 @@ def gloo_built() -> bool:
     return True
 
 
+def cuda_built() -> bool:
+    """Whether this build takes tensors on NVIDIA's GPUs."""
+    return bool(nccl_built())
+
+
+def nccl_built() -> int:
+    """The version code of the NCCL that this build uses, or 0 if it has none."""
+    return 0
+
+
 def ddl_built() -> bool:
     """False: Ringfuse does not use IBM's DDL."""
     return False

@@ -13,6 +13,7 @@ from typing import Any, Callable, TypeVar
 
 from packaging.version import Version
 
+from . import _features
 from ._process_sets import ids_and_ranks
 
 _Item = TypeVar("_Item")
@@ -68,6 +69,17 @@ def gpu_available(ext_base_name: str, verbose: bool = False) -> bool:
     if ext_base_name != "torch" or not extension_available("torch"):
         return False
     return bool(importlib.import_module("torch").cuda.is_available())
+
+
+def _taking_verbose(feature: Callable[[], int]) -> Callable[..., int]:
+    return lambda verbose=False: feature()
+
+
+mpi_built = _taking_verbose(_features.mpi_built)
+gloo_built = _taking_verbose(_features.gloo_built)
+nccl_built = _taking_verbose(_features.nccl_built)
+ddl_built = _taking_verbose(_features.ddl_built)
+ccl_built = _taking_verbose(_features.ccl_built)
 
 
 def is_version_greater_equal_than(ver: str, target: str) -> bool:

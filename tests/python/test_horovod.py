@@ -74,6 +74,27 @@ def test_the_aliases_are_ringfuses_own_objects():
     )
 
 
+def test_the_features_answer_under_horovods_names(torch_pair):
+    built = {"mpi": True, "gloo": True, "ddl": False, "ccl": False, "nccl": hvd.nccl_built() > 0}
+    for name, expected in built.items():
+        assert bool(getattr(hvd, f"{name}_built")()) is expected
+        assert bool(getattr(util, f"{name}_built")(verbose=True)) is expected
+    assert (hvd.cuda_built(), hvd.rocm_built()) == (built["nccl"], False)
+    in_use = torch_pair.run(
+        lambda rank: (hvd.mpi_enabled(), hvd.gloo_enabled(), hvd.mpi_threads_supported())
+    )
+    assert in_use == [(True, False, True)] * 2
+
+
+def test_horovod_run_calls_a_function_on_every_rank():
+    def work(factor):
+        hvd.init()
+        return hvd.allreduce(torch.tensor(factor * hvd.rank())).item(), hvd.gloo_enabled()
+
+    assert horovod.runner.run is horovod.run
+    assert horovod.run(work, args=(3.0,), num_proc=2, use_gloo=True) == [(1.5, True)] * 2
+
+
 def test_a_compressor_may_be_called_and_subclassed():
     class Own(hvd.compression.Compressor):
         compress = staticmethod(hvd.Compression.fp16.compress)
@@ -163,6 +184,5 @@ def test_one_wheel_passes_the_torch_tests_on_torch_2_1(tmp_path):
     packages = wheel, "torch==2.1.*", "numpy<2", "pytest", "setuptools<80"
     succeed(uv, "pip", "install", "--python", python, *packages, timeout=INSTALL_SECONDS)
     assert succeed(python, "-c", "import torch; print(torch.__version__)").startswith("2.1.")
-    topics = "batch_norm", "broadcast", "collectives", "loops", "models", "optimizer", "process"
-    files = [HERE / f"test_torch_{topic}.py" for topic in topics]
+    files = sorted(HERE.glob("test_torch*.py"))
     succeed(python, "-m", "pytest", *files, __file__, timeout=INSTALL_SECONDS)

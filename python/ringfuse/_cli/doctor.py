@@ -152,7 +152,7 @@ def format_build() -> str:
         },
         "Controllers": transports,
         "Tensor Operations": {
-            "NCCL": False,
+            "NCCL": bool(_features.nccl_built()),
             "DDL": _features.ddl_built(),
             "CCL": _features.ccl_built(),
             **transports,

@@ -1,3 +1,6 @@
 """Horovod's names for Ringfuse. These modules only re-export."""
 
+from ringfuse import run
+
+__all__ = ["run"]
 __version__ = "0.28.1"  # The release whose interface this is.

@@ -1,0 +1,3 @@
+from ringfuse import run
+
+__all__ = ["run"]
