@@ -61,6 +61,15 @@ class ProcessSet:
         )
 
 
+class PrivateSet(ProcessSet):
+    """All ranks of a communicator that `init` and `shutdown` know nothing of."""
+
+    def __init__(self, communicator: Communicator) -> None:
+        super().__init__(range(communicator.size()))
+        self.process_set_id = -1
+        self.communicator = communicator
+
+
 global_process_set = ProcessSet([])
 global_process_set.process_set_id = 0
 
@@ -76,6 +85,8 @@ def communicator_of(process_set: ProcessSet) -> Communicator:
         return _communicators[process_set.process_set_id]
     except (AttributeError, KeyError):
         pass
+    if isinstance(process_set, PrivateSet):
+        return process_set.communicator
     if not _communicators:
         raise NotInitializedError
     if getattr(process_set, "process_set_id", None) in _registered:

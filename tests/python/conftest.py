@@ -1,6 +1,6 @@
 import pytest
 
-from jobs import RINGFUSE, Job
+from jobs import RINGFUSE, Job, torchrun
 
 LAYOUTS = {
     "one rank": ("a", {}),
@@ -52,4 +52,30 @@ def torch_trio():
 
 @pytest.fixture(params=["torch_pair", "torch_trio"])
 def torch_job(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def torchrun_pair():
+    """Two hosts, with `torch.distributed` running on the ringfuse back end."""
+    from torch_support import DEVICE, start_distributed
+
+    options = {"init": False, "RINGFUSE_TEST_DEVICE": DEVICE, "GLOO_SOCKET_IFNAME": "lo"}
+    for job in _job("ab", {**options, **torchrun()}):
+        job.run(start_distributed)
+        yield job
+
+
+@pytest.fixture(scope="module")
+def mpirun_trio(torch_trio):
+    """`torch.distributed` beside `horovod.torch`."""
+    import torch.distributed as dist
+
+    torch_trio.run(lambda rank: dist.init_process_group("ringfuse"))
+    yield torch_trio
+    torch_trio.run(lambda rank: dist.destroy_process_group())
+
+
+@pytest.fixture(params=["torchrun_pair", "mpirun_trio"])
+def distributed_job(request):
     return request.getfixturevalue(request.param)

@@ -48,6 +48,18 @@ def run(*command, ranks=None, timeout=TIMEOUT, cwd=None, **variables):
     return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
 
 
+def unused_port():
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        return unused.getsockname()[1]
+
+
+def torchrun():
+    """The options of `Job` that have torchrun start it."""
+    module = [sys.executable, "-m", "torch.distributed.run", "--no-python"]
+    store = ["--master-addr", "127.0.0.1", "--master-port", str(unused_port())]
+    return {"launcher": [*module, *store], "size_flag": "--nproc-per-node"}
+
+
 def succeed(*command, **options):
     finished = run(*command, **options)
     assert finished.returncode == 0, finished.stdout + finished.stderr

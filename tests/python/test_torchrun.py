@@ -1,8 +1,6 @@
 """Jobs that meet through a key-value store, and talk over TCP."""
 
 import os
-import socket
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,18 +8,13 @@ import numpy as np
 import pytest
 
 import ringfuse as rf
-from jobs import Job
+from jobs import Job, torchrun
 from ringfuse._store import join_through_store
-
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
 
 
 @pytest.fixture(scope="module")
 def launched():
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = str(unused.getsockname()[1])
-    launcher = [*TORCHRUN, "--master-port", port, "--no-python"]
-    with Job("aab", init=False, launcher=launcher, size_flag="--nproc-per-node") as job:
+    with Job("aab", init=False, **torchrun()) as job:
         yield job
         assert job.close() == 0
 

@@ -19,8 +19,17 @@ sgd = functools.partial(optim.SGD, lr=0.03, momentum=0.9, weight_decay=0.1)
 
 def start(rank):
     hvd.init()
+    _choose_device(hvd.local_rank())
+
+
+def start_distributed(rank):
+    torch.distributed.init_process_group("ringfuse")
+    _choose_device(rank)
+
+
+def _choose_device(local_rank):
     if DEVICE == "cuda":
-        torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
+        torch.cuda.set_device(local_rank % torch.cuda.device_count())
         torch.backends.cudnn.allow_tf32 = False
 
 

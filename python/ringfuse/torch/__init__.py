@@ -61,6 +61,7 @@ from ringfuse import (
 )
 from ringfuse import RingfuseError as HorovodInternalError
 
+from . import _distributed
 from ._batch_norm import SyncBatchNorm
 from ._broadcast import broadcast_optimizer_state, broadcast_parameters
 from ._collectives import (
@@ -75,6 +76,8 @@ from ._collectives import (
 )
 from ._optimizer import DistributedOptimizer
 from ._sparse import sparse_allreduce_async
+
+_distributed.register()
 
 __all__ = [
     "Adasum",

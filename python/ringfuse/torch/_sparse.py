@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Callable
 
 import torch
@@ -19,27 +20,30 @@ def sparse_allreduce_async(
 
     Returns a function that waits, and returns the result, which may not be coalesced.
     """
+    handle, reduce = start_sparse_allreduce(tensor, name, op, process_set)
+    return functools.cache(lambda: reduce(*synchronize(handle)))
+
+
+def start_sparse_allreduce(
+    tensor: Tensor, name: str | None, op: int, process_set: ProcessSet
+) -> tuple[int, Callable[[Tensor, Tensor], Tensor]]:
+    """A handle, and the function that makes the result of its outputs."""
     if not tensor.is_sparse:
         raise ValueError(f"the tensor must be sparse COO, but its layout is {tensor.layout}")
     if op not in (Average, Sum):
         raise ValueError(f"op is {op!r}, but a sparse allreduce takes only Average and Sum")
-    entries = [tensor._indices().t(), tensor._values()]
-    handle = grouped_allgather(entries, False, name, process_set, allow_join=True)
     shape, divisor = tensor.shape, (process_set.size() or 1) if op == Average else 1
-    result = None
 
-    def wait() -> Tensor:
-        nonlocal result
-        if result is None:
-            indices, values = synchronize(handle)
-            result = _assemble(indices.t().contiguous(), values, shape)
-            if divisor != 1:
-                whole = not values.is_floating_point() and not values.is_complex()
-                result = result.coalesce() if whole else result  # So that each sum truncates once.
-                result._values().div_(divisor, rounding_mode="trunc" if whole else None)
+    def reduce(indices: Tensor, values: Tensor) -> Tensor:
+        result = _assemble(indices.t().contiguous(), values, shape)
+        if divisor != 1:
+            whole = not values.is_floating_point() and not values.is_complex()
+            result = result.coalesce() if whole else result  # So that each sum truncates once.
+            result._values().div_(divisor, rounding_mode="trunc" if whole else None)
         return result
 
-    return wait
+    entries = [tensor._indices().t(), tensor._values()]
+    return grouped_allgather(entries, False, name, process_set, allow_join=True), reduce
 
 
 def _assemble(indices: Tensor, values: Tensor, shape: torch.Size) -> Tensor:

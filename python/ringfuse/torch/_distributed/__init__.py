@@ -1,0 +1,16 @@
+"""The back end behind `torch.distributed.init_process_group("ringfuse")`."""
+
+from __future__ import annotations
+
+import torch.distributed as dist
+
+
+def register() -> None:
+    """Makes the back end known to torch. It is also the target of the package's entry point."""
+    if not dist.is_available() or hasattr(dist.Backend, "RINGFUSE"):
+        return
+    from .group import NAME
+    from .joining import create_group, let_launchers_give_ranks
+
+    dist.Backend.register_backend(NAME, create_group, extended_api=True, devices=["cpu", "cuda"])
+    let_launchers_give_ranks()

@@ -1,0 +1,128 @@
+"""torch's collectives in terms of Ringfuse's. Each function submits one operation."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Callable, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ringfuse import Average, Max, Min, ProcessSet, Product, Sum
+
+from ... import _operations
+from ..._operations import ASYNC, IN_PLACE
+from .._sparse import start_sparse_allreduce
+
+_NATIVE = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
+_ON_BOOLS = {"SUM": Max, "MAX": Max, "MIN": Min, "PRODUCT": Min}
+_BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
+
+
+class Step(NamedTuple):
+    """An operation in flight, and what puts its output where torch wants it."""
+
+    handle: int
+    deliver: Callable[[Any], None] | None = None
+
+
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    parts = [tensor.detach().reshape(-1) for tensor in tensors]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _write(target: Tensor, source: Tensor) -> None:
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        target.copy_(source)
+    if target.is_cuda and not target.is_sparse:  # They may have been allocated on another stream.
+        for tensor in target, source:
+            tensor.record_stream(torch.cuda.current_stream(target.device))
+
+
+def _deal(targets: Sequence[Tensor], flat: Tensor) -> None:
+    counts = [target.numel() for target in targets]
+    if sum(counts) != flat.numel():
+        raise ValueError(f"{flat.numel()} elements came, but the output holds {sum(counts)}")
+    for target, part in zip(targets, flat.split_with_sizes(counts)):
+        _write(target, part.view(target.shape))
+
+
+def _as_native(tensor: Tensor, op: Any) -> tuple[Tensor, int]:
+    """A tensor and a reduce op of Ringfuse's that give the same result."""
+    name = op.op.name
+    if name == "PREMUL_SUM":
+        _, factor = op.__getstate__()
+        return (tensor.detach() * factor).to(tensor.dtype).view(tensor.shape), Sum
+    if tensor.dtype is torch.bool and name in _ON_BOOLS:
+        return tensor.view(torch.uint8), _ON_BOOLS[name]
+    if name not in _NATIVE:
+        raise ValueError(f"the ringfuse back end cannot reduce with {name}")
+    return tensor, _NATIVE[name]
+
+
+def _fold_bits(op: Any, tensor: Tensor) -> Callable[[Tensor], Tensor] | None:
+    """For a bitwise op, which Ringfuse lacks: what reduces a tensor with one row a rank."""
+    combine = _BITWISE.get(op.op.name)
+    if combine is None:
+        return None
+    if tensor.is_floating_point() or tensor.is_complex():
+        raise ValueError(f"{op.op.name} needs integers or bools, not {tensor.dtype}")
+    return lambda rows: functools.reduce(combine, rows.unbind())
+
+
+def allreduce(ranks: ProcessSet, tensor: Tensor, op: Any, alone: bool = True) -> Step:
+    """In place. One that is `alone` fuses with no other, so its rounding repeats."""
+    if fold := _fold_bits(op, tensor):
+        handle = _operations.allgather(tensor.detach()[None], ASYNC, None, ranks)
+        return Step(handle, lambda rows: _write(tensor, fold(rows)))
+    operand, native = _as_native(tensor, op)
+    if tensor.is_sparse:
+        handle, reduce = start_sparse_allreduce(operand, None, native, ranks)
+        return Step(handle, lambda entries: _write(tensor, reduce(*entries).coalesce()))
+    handle = _operations.allreduce(operand, IN_PLACE, ASYNC, None, native, 1, 1, ranks, 0, alone)
+    if operand is tensor:
+        return Step(handle)
+    return Step(handle, lambda result: _write(tensor, result.view(tensor.dtype)))
+
+
+def reducescatter(ranks: ProcessSet, output: Tensor, flat: Tensor, op: Any) -> Step:
+    size = ranks.size() or 1
+    if flat.numel() != size * output.numel() or flat.dtype != output.dtype:
+        raise ValueError(
+            f"the input must be {size} times the output's {output.numel()} elements of "
+            f"{output.dtype}, but it is {flat.numel()} of {flat.dtype}"
+        )
+    rows = flat.view(size, output.numel())
+    if fold := _fold_bits(op, rows):
+        handle = _operations.alltoall(rows, None, ASYNC, None, ranks)
+        return Step(handle, lambda pair: _deal([output], fold(pair[0])))
+    operand, native = _as_native(rows, op)
+    handle = _operations.reducescatter(operand, ASYNC, None, native, 1, 1, ranks)
+    return Step(handle, lambda share: _deal([output], share[0].view(output.dtype)))
+
+
+def broadcast(ranks: ProcessSet, tensor: Tensor, root: int) -> Step:
+    return Step(_operations.broadcast(tensor, IN_PLACE, ASYNC, root, None, ranks))
+
+
+def allgather(ranks: ProcessSet, outputs: Sequence[Tensor], tensor: Tensor) -> Step:
+    """The ranks' elements fill the outputs, one after another."""
+    if any(output.dtype != tensor.dtype for output in outputs):
+        raise ValueError(f"the output must have the input's dtype, {tensor.dtype}")
+    handle = _operations.allgather(flatten([tensor]), ASYNC, None, ranks)
+    return Step(handle, functools.partial(_deal, outputs))
+
+
+def alltoall(
+    ranks: ProcessSet, outputs: Sequence[Tensor], expected: list[int], flat: Tensor, sent: list[int]
+) -> Step:
+    """`sent` and `expected` count the elements for and from each rank."""
+
+    def deliver(pair: tuple[Tensor, Tensor]) -> None:
+        came, counts = pair[0], pair[1].tolist()
+        if counts != expected:
+            raise ValueError(f"the ranks sent {counts} elements, but the output is for {expected}")
+        _deal(outputs, came)
+
+    return Step(_operations.alltoall(flat, sent, ASYNC, None, ranks), deliver)
