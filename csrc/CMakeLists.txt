@@ -15,9 +15,11 @@ add_library(ringfuse_objects OBJECT
   collectives/side_channel.cpp
   collectives/topology.cpp
   control/control_plane.cpp
+  control/link.cpp
   control/local_socket.cpp
   control/secret.cpp
   control/socket.cpp
+  control/survey.cpp
   control/tcp_handshake.cpp
   control/tcp_socket.cpp
   core/file_descriptor.cpp
@@ -26,6 +28,7 @@ add_library(ringfuse_objects OBJECT
   core/strided.cpp
   core/tensor.cpp
   core/text.cpp
+  engine/backlog.cpp
   engine/clock_sync.cpp
   engine/communicator.cpp
   engine/communicator_calls.cpp
@@ -41,6 +44,8 @@ add_library(ringfuse_objects OBJECT
   engine/plan.cpp
   engine/requests.cpp
   engine/rounds.cpp
+  engine/stall_watch.cpp
+  engine/stalls.cpp
   engine/stand_in.cpp
   engine/timeline_events.cpp
   engine/timeline_observer.cpp

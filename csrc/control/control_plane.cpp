@@ -1,10 +1,7 @@
 #include "control/control_plane.h"
 
-#include <poll.h>
 #include <sys/eventfd.h>
 
-#include <array>
-#include <cstring>
 #include <vector>
 
 #include "control/socket.h"
@@ -14,38 +11,34 @@
 #include "ringfuse/errors.h"
 
 namespace ringfuse {
+namespace {
 
-struct ControlPlane::News {
-  enum class Kind : std::uint64_t { kLeave, kFailure, kGoodbye };
+enum class Topic : std::uint64_t { kLeave, kFailure, kGoodbye, kMailUp, kMailDown };
 
-  static News of(Kind kind, std::uint64_t last_round, const std::string& reason) {
-    News news{kind, last_round, {}};
-    reason.copy(news.reason.data(), news.reason.size());
-    return news;
-  }
+constexpr std::size_t kMostUnsentMail = std::size_t{64} << 20;
+constexpr std::chrono::seconds kGoodbyeLimit{2};
 
-  Kind kind;
-  std::uint64_t last_round;
-  std::array<char, 496> reason;
+}  // namespace
+
+// What comes before a message's text.
+struct ControlPlane::Header {
+  Topic topic;
+  std::uint64_t last_round = 0;
 };
 
 ControlPlane::ControlPlane(int rank, std::span<const int> job_ranks, Links links, Health& health,
                            std::function<void()> on_news)
-    : rank_(rank),
-      job_ranks_(job_ranks),
-      health_(health),
-      on_news_(std::move(on_news)),
-      links_(std::move(links)) {
+    : rank_(rank), job_ranks_(job_ranks), health_(health), on_news_(std::move(on_news)) {
+  for (auto& [peer, socket] : links) links_.emplace(peer, std::move(socket));
   if (links_.empty()) return;
-  stop_ = FileDescriptor(eventfd(0, EFD_CLOEXEC));
-  if (!stop_) throw Error(with_errno("cannot create an eventfd"));
+  alarm_ = FileDescriptor(eventfd(0, EFD_CLOEXEC));
+  if (!alarm_) throw Error(with_errno("cannot create an eventfd"));
   thread_ = start_thread("ringfuse-ctl", [this] { listen(); });
 }
 
 void ControlPlane::announce_leave(std::uint64_t last_round) {
-  spread(News::of(
-             News::Kind::kLeave, last_round,
-             cat("rank ", job_ranks_[rank_], " called shutdown or reached the end of its program")),
+  spread({Topic::kLeave, last_round},
+         cat("rank ", job_ranks_[rank_], " called shutdown or reached the end of its program"),
          rank_);
 }
 
@@ -54,62 +47,116 @@ void ControlPlane::announce_failure(const std::string& cause) {
 }
 
 void ControlPlane::relay_failure(const std::string& reason) {
-  spread(News::of(News::Kind::kFailure, 0, reason), rank_);
+  spread({Topic::kFailure}, reason, rank_);
+}
+
+void ControlPlane::mail_root(std::string_view mail) {
+  const std::lock_guard lock(mutex_);
+  for (auto& [rank, link] : links_) {
+    if (rank < rank_ && link.unsent_bytes() < kMostUnsentMail) send(link, {Topic::kMailUp}, mail);
+  }
+}
+
+void ControlPlane::mail_descendants(std::string_view mail) {
+  const std::lock_guard lock(mutex_);
+  for (auto& [rank, link] : links_) {
+    if (rank > rank_ && link.unsent_bytes() < kMostUnsentMail) send(link, {Topic::kMailDown}, mail);
+  }
+}
+
+void ControlPlane::receive_mail(std::function<void(std::string_view)> reader) {
+  const std::lock_guard lock(reader_mutex_);
+  reader_ = std::move(reader);
 }
 
 void ControlPlane::close() {
   const std::lock_guard closing(closing_mutex_);
   if (!thread_.joinable()) return;
-  eventfd_write(stop_.get(), 1);
+  std::unique_lock lock(mutex_);
+  closing_ = true;
+  lock.unlock();
+  eventfd_write(alarm_.get(), 1);
   thread_.join();
-  const std::lock_guard lock(mutex_);
-  for (const auto& [rank, socket] : links_) {
-    send_all(socket, bytes_of(News::of(News::Kind::kGoodbye, 0, "")));
-  }
+  lock.lock();
+  for (auto& [rank, link] : links_) send(link, {Topic::kGoodbye}, "");
+  const TimePoint deadline = Clock::now() + kGoodbyeLimit;
+  for (auto& [rank, link] : links_) link.drain(deadline);
   links_.clear();
 }
 
 void ControlPlane::listen() {
   std::vector<pollfd> watched;
-  for (const auto& [rank, socket] : links_) watched.push_back({socket.get(), POLLIN, 0});
-  watched.push_back({stop_.get(), POLLIN, 0});
-  while (watched.back().revents == 0) {
-    if (poll(watched.data(), watched.size(), -1) < 0) continue;
+  for (const auto& [rank, link] : links_) watched.push_back({link.descriptor(), POLLIN, 0});
+  watched.push_back({alarm_.get(), POLLIN, 0});
+  while (true) {
+    if (!wait_for_sockets(watched, kNever)) continue;
+    eventfd_t rings = 0;
+    if (watched.back().revents != 0) eventfd_read(alarm_.get(), &rings);
     auto watch = watched.begin();
-    for (const auto& [rank, socket] : links_) {
+    for (auto& [rank, link] : links_) {
       pollfd& entry = *watch++;
-      if (entry.revents == 0) continue;
-      News news{};
-      const TimePoint deadline = Clock::now() + std::chrono::minutes(1);
-      if (!receive_all(socket, writable_bytes_of(news), deadline)) {
-        entry.fd = -1;
-        spread(News::of(News::Kind::kFailure, 0,
-                        cat("rank ", job_ranks_[rank], " died, or rank ", job_ranks_[rank_],
-                            " lost the connection to it")),
-               rank);
-      } else if (news.kind == News::Kind::kGoodbye) {
-        entry.fd = -1;
-      } else {
-        spread(news, rank);
-      }
+      if (entry.revents != 0 && !hear(rank, link)) entry.fd = -1;
+    }
+    const std::lock_guard lock(mutex_);
+    if (closing_) return;
+    watch = watched.begin();
+    for (auto& [rank, link] : links_) {
+      link.flush();
+      (watch++)->events = link.unsent_bytes() > 0 ? POLLIN | POLLOUT : POLLIN;
     }
   }
 }
 
-void ControlPlane::spread(const News& news, int source) {
-  const std::string reason(news.reason.data(), strnlen(news.reason.data(), news.reason.size()));
+// Returns false once the link has ended.
+bool ControlPlane::hear(int source, Link& link) {
+  std::vector<std::string> messages;
+  if (!link.receive(messages)) {
+    spread({Topic::kFailure},
+           cat("rank ", job_ranks_[source], " died, or rank ", job_ranks_[rank_],
+               " lost the connection to it"),
+           source);
+    return false;
+  }
+  for (std::string_view text : messages) {
+    const auto header = take_record<Header>(text);
+    if (header.topic == Topic::kGoodbye) return false;
+    if (header.topic == Topic::kMailUp) {
+      rank_ == 0 ? deliver(text) : mail_root(text);
+    } else if (header.topic == Topic::kMailDown) {
+      mail_descendants(text);
+      deliver(text);
+    } else {
+      spread(header, std::string(text), source);
+    }
+  }
+  return true;
+}
+
+void ControlPlane::spread(Header news, const std::string& reason, int source) {
   {
     // Held from the start, so that whoever acts on the news cannot close a link before it is sent.
     const std::lock_guard lock(mutex_);
-    const bool is_new = news.kind == News::Kind::kLeave
-                            ? health_.note_leave(news.last_round, reason)
-                            : health_.note_failure(reason);
+    const bool is_new = news.topic == Topic::kLeave ? health_.note_leave(news.last_round, reason)
+                                                    : health_.note_failure(reason);
     if (!is_new) return;
-    for (const auto& [rank, socket] : links_) {
-      if (rank != source) send_all(socket, bytes_of(news));
+    for (auto& [rank, link] : links_) {
+      if (rank != source) send(link, news, reason);
     }
   }
   on_news_();
+}
+
+void ControlPlane::deliver(std::string_view mail) {
+  const std::lock_guard lock(reader_mutex_);
+  if (reader_) reader_(mail);
+}
+
+// With the mutex held.
+void ControlPlane::send(Link& link, Header header, std::string_view text) {
+  std::string message;
+  append_record(message, header);
+  link.send(message.append(text));
+  if (link.unsent_bytes() > 0) eventfd_write(alarm_.get(), 1);
 }
 
 }  // namespace ringfuse

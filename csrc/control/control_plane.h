@@ -6,14 +6,17 @@
 #include <mutex>
 #include <span>
 #include <string>
+#include <string_view>
 #include <thread>
 
+#include "control/link.h"
 #include "core/file_descriptor.h"
 #include "core/health.h"
 
 namespace ringfuse {
 
-// Sockets to a few other ranks, by rank. Over the whole job they form a tree.
+// Sockets to a few other ranks, by rank. Over the whole job they form a tree, in which a
+// parent's rank is lower than its children's.
 using Links = std::map<int, FileDescriptor>;
 
 // Spreads the news that a rank has left or failed. A stuck transfer shows only a silent neighbour,
@@ -34,23 +37,35 @@ class ControlPlane {
   // For one that another set of ranks has heard of.
   void relay_failure(const std::string& reason);
 
+  // Mail, for a `Survey`. It is dropped where a peer has long stopped reading.
+  void mail_root(std::string_view mail);
+  void mail_descendants(std::string_view mail);
+  // `reader` runs on the control thread. The previous one is not running once this returns.
+  void receive_mail(std::function<void(std::string_view)> reader);
+
   // Tells the neighbours that the silence to come is no death.
   void close();
 
  private:
-  struct News;
+  struct Header;
 
   void listen();
-  void spread(const News& news, int source);
+  bool hear(int source, Link& link);
+  void spread(Header news, const std::string& reason, int source);
+  void deliver(std::string_view mail);
+  void send(Link& link, Header header, std::string_view text);
 
   int rank_;
   std::span<const int> job_ranks_;
   Health& health_;
   std::function<void()> on_news_;
   std::mutex mutex_;  // Serialises sends, and guards the closing of `links_`.
-  Links links_;
+  std::map<int, Link> links_;
+  bool closing_ = false;
+  std::mutex reader_mutex_;
+  std::function<void(std::string_view)> reader_;
   std::mutex closing_mutex_;
-  FileDescriptor stop_;
+  FileDescriptor alarm_;  // Makes the thread look at `closing_`, and at what is unsent.
   std::thread thread_;
 };
 

@@ -31,6 +31,13 @@ bool parse_switch(std::string_view text, bool& value) {
   return true;
 }
 
+bool parse_seconds(std::string_view text, std::uint32_t least, Duration& value) {
+  std::uint32_t seconds = 0;
+  if (!parse_integer(text, seconds)) return false;
+  value = std::chrono::seconds(std::max(seconds, least));
+  return true;
+}
+
 // Sets `value` to the position of `text` among `choices`, in any letter case.
 template <class Value>
 bool parse_choice(std::string_view text, std::span<const std::string_view> choices, Value& value) {
@@ -68,6 +75,12 @@ constexpr std::array kVariables{
                return parse_integer(text, to.timeline_max_bytes) &&
                       to.timeline_max_bytes >= kSmallestTimeline;
              }},
+    Variable{"STALL_CHECK_DISABLE", kSwitch,
+             [](auto text, auto& to) { return parse_switch(text, to.stall_check_disable); }},
+    Variable{"STALL_CHECK_TIME_SECONDS", "a whole number of seconds",
+             [](auto text, auto& to) { return parse_seconds(text, 1, to.stall_warning); }},
+    Variable{"STALL_SHUTDOWN_TIME_SECONDS", "a whole number of seconds, or 0 for never",
+             [](auto text, auto& to) { return parse_seconds(text, 0, to.stall_shutdown); }},
     Variable{"LOG_LEVEL", "trace, debug, info, warning, error or fatal",
              [](auto text, auto& to) { return parse_choice(text, kLogLevelNames, to.log_level); }},
     Variable{"MPI_THREADS_DISABLE", kSwitch,

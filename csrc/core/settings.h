@@ -4,6 +4,7 @@
 #include <functional>
 #include <string>
 
+#include "core/clock.h"
 #include "core/log.h"
 
 namespace ringfuse {
@@ -20,6 +21,9 @@ struct Settings {
   std::string host_id;
   std::string interfaces;
   std::string secret;
+  bool stall_check_disable = false;
+  Duration stall_warning = std::chrono::seconds(60);
+  Duration stall_shutdown{};  // Zero for never.
 };
 
 // Gives a variable's value, or null.

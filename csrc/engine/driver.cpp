@@ -53,6 +53,9 @@ void Driver::run_round() {
   } else {
     ledger_.reconcile(ready_);
   }
+  for (const OperationPtr& operation : ready_) {
+    operation->agreed.store(true, std::memory_order_relaxed);
+  }
   observer_.on_agreement(rounds_.number(), ready_);
   if (rounds_.unanimous() && packed_in_header_) {
     executor_.run_from_headers(rounds_);

@@ -91,6 +91,7 @@ void Engine::enqueue(const OperationPtr& operation) {
   }
   observer_->on_submit(operation);
   submitted_.push_back(operation);
+  if (backlog_.add(*operation)) stall_watch_.wake();
   has_submitted_ = true;
   ++calls_;
   if (driver_wants_submissions_) host_.mine().bed.bell.ring();
@@ -204,6 +205,7 @@ void Engine::complete(const OperationPtr& operation) {
   if (!operation->options.name.empty() && !operation->stands_in) {
     completed_names_.push_back(operation->key);
   }
+  backlog_.remove(*operation);
   // The ranks that joined early have submitted fewer.
   if (operation->kind == Kind::kJoin) unnamed_counts_ = {};
   operation->done = true;
@@ -250,7 +252,10 @@ void Engine::leave() {
   fail_everything();
 }
 
-void Engine::disconnect() { control_.close(); }
+void Engine::disconnect() {
+  stall_watch_.stop();
+  control_.close();
+}
 
 // With the wheel free. Published work needs a driver, since peers may be waiting on it. Work that
 // is only submitted is left for its own wait unless somebody needs it sooner.

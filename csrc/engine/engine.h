@@ -14,6 +14,7 @@
 #include "engine/driver.h"
 #include "engine/fabric.h"
 #include "engine/job_services.h"
+#include "engine/stall_watch.h"
 
 namespace ringfuse {
 
@@ -84,6 +85,7 @@ class Engine {
   std::mutex mutex_;
   std::condition_variable changed_;  // The wheel is free, or an operation is done.
   std::vector<OperationPtr> submitted_;
+  Backlog backlog_{mutex_};
   std::array<std::uint64_t, 2 * kKindCount> unnamed_counts_{};
   std::unordered_set<std::uint64_t> names_in_use_;
   std::vector<std::uint64_t> completed_names_;
@@ -99,6 +101,7 @@ class Engine {
   std::atomic<bool> driver_wants_submissions_{false};
 
   ControlPlane control_;
+  StallWatch stall_watch_{fabric_, services_->settings, health_, control_, backlog_};
   std::thread progress_thread_;
 };
 

@@ -57,6 +57,9 @@ struct Operation : Terms {
   std::int64_t longest_split = 0;                       // Of an alltoall, over all ranks.
   int last_to_join = 0;
 
+  std::size_t backlog_slot = 0;
+  std::atomic<bool> agreed{false};  // From then on it waits for no rank's submission.
+
   std::size_t finished_tensors = 0;
   std::exception_ptr error;
   std::atomic<bool> done{false};

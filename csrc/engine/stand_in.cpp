@@ -1,12 +1,14 @@
 #include "engine/stand_in.h"
 
+#include "core/bytes.h"
+
 namespace ringfuse {
 namespace {
 
 struct Writer {
   template <class... Fields>
   void operator()(const Fields&... fields) {
-    (text.append(reinterpret_cast<const char*>(&fields), sizeof fields), ...);
+    (append_record(text, fields), ...);
   }
   template <class Sequence>
   void length_of(const Sequence& sequence) {
@@ -19,9 +21,7 @@ struct Writer {
 struct Reader {
   template <class... Fields>
   void operator()(Fields&... fields) {
-    ((text.copy(reinterpret_cast<char*>(&fields), sizeof fields),
-      text.remove_prefix(sizeof fields)),
-     ...);
+    ((fields = take_record<Fields>(text)), ...);
   }
   template <class Sequence>
   void length_of(Sequence& sequence) {

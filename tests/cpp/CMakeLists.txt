@@ -12,6 +12,7 @@ add_executable(ringfuse_tests
   numerics_test.cpp
   progress_test.cpp
   settings_test.cpp
+  stall_test.cpp
   subsets_test.cpp
   support/job.cpp
   support/oracle.cpp

@@ -1,9 +1,11 @@
 #include <gmock/gmock.h>
 
 #include <latch>
+#include <semaphore>
 
 #include "control/control_plane.h"
 #include "control/local_socket.h"
+#include "control/survey.h"
 
 namespace ringfuse::test {
 namespace {
@@ -48,6 +50,53 @@ TEST(ControlPlane, NewsOfADeathPassesDownTheTree) {
   heard.wait();
   EXPECT_TRUE(far_health.failed());
   EXPECT_THAT(far_health.reason(), testing::HasSubstr("rank 4 died"));
+}
+
+// Ranks 0 and 1 are linked, and rank 1 has a child, rank 2, that reads nothing.
+class FrozenLeaf : public testing::Test {
+ protected:
+  FrozenLeaf() {
+    std::array<Links, 2> links;
+    std::tie(links[0][1], links[1][0]) = connected_pair();
+    std::tie(links[1][2], frozen_end_) = connected_pair();
+    for (const int rank : {0, 1}) {
+      planes_[rank] = std::make_unique<ControlPlane>(rank, job_ranks_, std::move(links[rank]),
+                                                     health_[rank], [this] { heard_.release(); });
+    }
+  }
+
+  // Far more than a socket holds.
+  const std::string long_text_ = std::string(1 << 20, 'x') + "end";
+  const std::vector<int> job_ranks_{0, 1, 2};
+  std::array<Health, 2> health_;
+  std::counting_semaphore<> heard_{0};
+  std::array<std::unique_ptr<ControlPlane>, 2> planes_;
+  FileDescriptor frozen_end_;
+};
+
+TEST_F(FrozenLeaf, IsLeftOutOfASurveyWhoseOtherAnswersArriveWhole) {
+  std::latch alerted(1);
+  Survey root(
+      *planes_[0], 0, 3, [] { return "own"; }, [&] { alerted.count_down(); });
+  Survey inner(
+      *planes_[1], 1, 3, [&] { return long_text_; }, nullptr);
+  inner.alert();
+  alerted.wait();
+  Survey::Answers answers(3);
+  for (std::chrono::milliseconds limit(1); !answers[1]; limit *= 2) {
+    answers = root.ask(Clock::now() + limit);
+  }
+  EXPECT_TRUE(answers == Survey::Answers({"own", long_text_, std::nullopt}));
+  root.cancel();
+  EXPECT_EQ(root.ask(soon())[2], std::nullopt);
+}
+
+TEST_F(FrozenLeaf, HoldsUpNoNews) {
+  planes_[0]->mail_descendants(long_text_);
+  planes_[0]->announce_failure("the cable melted");
+  heard_.acquire();
+  heard_.acquire();
+  EXPECT_EQ(health_[1].cause(), "rank 0 failed: the cable melted");
 }
 
 }  // namespace

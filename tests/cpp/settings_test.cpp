@@ -36,6 +36,18 @@ TEST(Settings, ForgiveCaseAndStraySpace) {
   EXPECT_TRUE(settings.timeline_mark_cycles);
 }
 
+TEST(Settings, StallTimesAreSecondsAndAWarningTakesAtLeastOne) {
+  using std::chrono::seconds;
+  EXPECT_EQ(read({}).stall_warning, seconds(60));
+  EXPECT_EQ(read({}).stall_shutdown, seconds(0));
+  const Settings settings = read({{"HOROVOD_STALL_CHECK_TIME_SECONDS", "0"},
+                                  {"RINGFUSE_STALL_SHUTDOWN_TIME_SECONDS", "240"},
+                                  {"HOROVOD_STALL_CHECK_DISABLE", "1"}});
+  EXPECT_EQ(settings.stall_warning, seconds(1));
+  EXPECT_EQ(settings.stall_shutdown, seconds(240));
+  EXPECT_TRUE(settings.stall_check_disable);
+}
+
 TEST(Settings, ABadValueNamesTheVariableAndWhatItMayBe) {
   const std::vector<std::array<std::string, 3>> cases{
       {"HOROVOD_FUSION_THRESHOLD", "64MB", "a whole number of bytes"},
@@ -43,6 +55,7 @@ TEST(Settings, ABadValueNamesTheVariableAndWhatItMayBe) {
       {"RINGFUSE_FUSION_THRESHOLD", "99999999999999999999", "a whole number of bytes"},
       {"RINGFUSE_ALGORITHM", "tree", "auto or ring"},
       {"RINGFUSE_TIMELINE_MAX_BYTES", "10", "a whole number of bytes, 4096 or more"},
+      {"HOROVOD_STALL_CHECK_TIME_SECONDS", "-5", "a whole number of seconds"},
       {"HOROVOD_LOG_LEVEL", "loud", "trace, debug, info"},
       {"HOROVOD_MPI_THREADS_DISABLE", "yes", "an integer"}};
   for (const auto& bad : cases) {

@@ -1,0 +1,70 @@
+#include "control/survey.h"
+
+#include <utility>
+
+#include "core/bytes.h"
+
+namespace ringfuse {
+namespace {
+
+struct Envelope {
+  enum class Kind : std::uint32_t { kAlert, kQuestion, kAnswer };
+
+  Kind kind;
+  int sender;
+  std::uint64_t question;
+};
+
+std::string mail_of(Envelope envelope, std::string_view body = {}) {
+  std::string mail;
+  append_record(mail, envelope);
+  return mail.append(body);
+}
+
+}  // namespace
+
+Survey::Survey(ControlPlane& control, int rank, int size, std::function<std::string()> answer,
+               std::function<void()> on_alert)
+    : control_(control),
+      rank_(rank),
+      answer_(std::move(answer)),
+      on_alert_(std::move(on_alert)),
+      answers_(rank == 0 ? size : 0) {
+  control_.receive_mail([this](std::string_view mail) { read(mail); });
+}
+
+void Survey::alert() {
+  if (rank_ == 0) return on_alert_();
+  control_.mail_root(mail_of({Envelope::Kind::kAlert, rank_, 0}));
+}
+
+Survey::Answers Survey::ask(TimePoint deadline) {
+  std::string own = answer_();
+  std::unique_lock lock(mutex_);
+  answers_[0] = std::move(own);
+  awaited_ = answers_.size() - 1;
+  control_.mail_descendants(mail_of({Envelope::Kind::kQuestion, rank_, question_}));
+  answered_.wait_until(lock, deadline, [&] { return awaited_ == 0 || cancelled_; });
+  ++question_;  // Late answers are dropped.
+  return std::exchange(answers_, Answers(answers_.size()));
+}
+
+void Survey::cancel() {
+  const std::lock_guard lock(mutex_);
+  cancelled_ = true;
+  answered_.notify_all();
+}
+
+void Survey::read(std::string_view mail) {
+  const auto envelope = take_record<Envelope>(mail);
+  if (envelope.kind == Envelope::Kind::kAlert) {
+    on_alert_();
+  } else if (envelope.kind == Envelope::Kind::kQuestion) {
+    control_.mail_root(mail_of({Envelope::Kind::kAnswer, rank_, envelope.question}, answer_()));
+  } else if (const std::lock_guard lock(mutex_); envelope.question == question_) {
+    answers_[envelope.sender] = mail;
+    if (--awaited_ == 0) answered_.notify_all();
+  }
+}
+
+}  // namespace ringfuse

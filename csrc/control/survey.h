@@ -1,0 +1,53 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "control/control_plane.h"
+
+namespace ringfuse {
+
+// Lets rank 0 ask every rank how it stands. The control threads answer, so a rank does so whatever
+// its program is doing.
+class Survey {
+ public:
+  // By rank. Empty for a rank whose answer did not come in time.
+  using Answers = std::vector<std::optional<std::string>>;
+
+  // The functions run on the control thread, and must be quick. `on_alert` runs on rank 0 only.
+  Survey(ControlPlane& control, int rank, int size, std::function<std::string()> answer,
+         std::function<void()> on_alert);
+  Survey(const Survey&) = delete;
+  Survey& operator=(const Survey&) = delete;
+  ~Survey() { control_.receive_mail(nullptr); }
+
+  // Tells rank 0 that there is a reason to ask.
+  void alert();
+
+  // For one thread of rank 0 at a time.
+  Answers ask(TimePoint deadline);
+  // Makes that call, and all later ones, return at once.
+  void cancel();
+
+ private:
+  void read(std::string_view mail);
+
+  ControlPlane& control_;
+  int rank_;
+  std::function<std::string()> answer_;
+  std::function<void()> on_alert_;
+
+  std::mutex mutex_;
+  std::condition_variable answered_;
+  std::uint64_t question_ = 0;
+  Answers answers_;
+  std::size_t awaited_ = 0;
+  bool cancelled_ = false;
+};
+
+}  // namespace ringfuse

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "engine/operation.h"
+
+namespace ringfuse {
+
+// What one rank has submitted, and the ranks have not yet agreed to run.
+struct Standing {
+  struct Item {
+    std::uint64_t key;
+    Duration waited;
+    std::string label;
+  };
+
+  [[nodiscard]] std::string encode() const;
+  static Standing decode(std::string_view text);
+
+  bool joined = false;
+  std::vector<Item> items;  // Without the join: a rank may rightly wait in that for any time.
+};
+
+// A rank's unfinished operations, for a watcher on another thread. To keep the clock off the hot
+// path, an operation's wait counts from the first look that finds it.
+class Backlog {
+ public:
+  explicit Backlog(std::mutex& guard) : guard_(guard) {}
+
+  // With `guard` held. `add` returns true if the watcher has stopped looking, and must start again.
+  bool add(Operation& operation) {
+    operation.backlog_slot = entries_.size();
+    entries_.push_back({&operation, kNever});
+    return !std::exchange(watched_, true);
+  }
+  void remove(const Operation& operation) {
+    if (operation.stands_in) return;
+    entries_.back().operation->backlog_slot = operation.backlog_slot;
+    entries_[operation.backlog_slot] = entries_.back();
+    entries_.pop_back();
+  }
+
+  // These take `guard`. Nothing from `longest_wait` means that the watcher may stop looking.
+  std::optional<Duration> longest_wait();
+  Standing standing();
+
+ private:
+  struct Entry {
+    Operation* operation;
+    TimePoint first_seen;
+  };
+
+  template <class Visit>
+  void for_each_waiting(Visit visit);
+
+  std::mutex& guard_;
+  std::vector<Entry> entries_;
+  bool watched_ = false;
+};
+
+}  // namespace ringfuse

@@ -1,0 +1,221 @@
+// A late rank here comes when the report has, so no test depends on how long that takes.
+#include <gmock/gmock.h>
+
+#include <latch>
+
+#include "core/text.h"
+#include "engine/stalls.h"
+#include "support/captured_log.h"
+#include "support/job.h"
+
+namespace ringfuse::test {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::HasSubstr;
+
+constexpr Duration kPatience = 20ms;
+
+Job impatient(Job job) {
+  job.settings.stall_warning = kPatience;
+  return job;
+}
+
+class Stall : public testing::TestWithParam<Job> {
+ protected:
+  static Job job() { return impatient(GetParam()); }
+
+  CapturedLog log_;
+};
+
+TEST_P(Stall, NamesARankThatIsOutsideTheLibraryAndFailsNothing) {
+  for (const int late : {0, 1, 4}) {
+    const std::string name = cat("x", late);
+    job().run([&](Communicator& communicator) {
+      if (communicator.rank() == late) {
+        log_.await(cat("Missing ranks:\n", late, ": [allreduce.", name, "]\n"), 2);
+      }
+      EXPECT_EQ(sum_of(communicator, 1, name), 5);
+    });
+  }
+  EXPECT_EQ(log_.count("ringfuse: rank 0: warning: stall: "), log_.count("Missing ranks:"));
+}
+
+TEST_P(Stall, ShowsBothSidesWhenNamesDiffer) {
+  job().run([&](Communicator& communicator) {
+    const bool odd = communicator.rank() % 2 == 1;
+    std::vector<int> value{1};
+    const Handle handle = communicator.allreduce_async(
+        view(value), view(value), {.name = odd ? "odd" : "even", .op = ReduceOp::kSum});
+    handle.poll();
+    log_.await(
+        "Missing ranks:\n0: [allreduce.odd]\n1: [allreduce.even]\n2: [allreduce.odd]\n"
+        "3: [allreduce.even]\n4: [allreduce.odd]\n");
+    EXPECT_EQ(sum_of(communicator, 1, odd ? "even" : "odd"), 5);
+    handle.wait();
+  });
+}
+
+TEST_P(Stall, OfWorkThatOneRankSubmittedAndNeverWaitedFor) {
+  job().run([&](Communicator& communicator) {
+    const auto await_report = [&] {
+      log_.await("0: [barrier.noname.0]\n1: [barrier.noname.0]\n2: [barrier.noname.0]\n3: [");
+    };
+    if (communicator.rank() != 4) await_report();
+    const Handle handle = communicator.barrier_async();
+    await_report();
+    handle.wait();
+  });
+}
+
+TEST_P(Stall, InASubsetComesFromItsFirstRankWithTheJobsNumbers) {
+  job().run([&](Communicator& communicator) {
+    if (communicator.rank() == 0 || communicator.rank() == 2) return;
+    Communicator subset = communicator.subset({1, 3, 4});
+    if (communicator.rank() == 4) log_.await("Missing ranks:\n4: [allreduce.x]\n");
+    EXPECT_EQ(sum_of(subset, 1, "x"), 3);
+  });
+  EXPECT_THAT(log_.text(), HasSubstr("for rank 4, in the process set of ranks 1, 3-4."));
+  EXPECT_EQ(log_.count("ringfuse: rank 1: warning: stall: "), log_.count("Missing ranks:"));
+}
+
+TEST_P(Stall, BlamesNoRankThatHasJoined) {
+  job().run([&](Communicator& communicator) {
+    if (communicator.rank() == 3) log_.await("Missing ranks:\n3: [allreduce.x]\n");
+    if (communicator.rank() % 2 == 1) {
+      EXPECT_EQ(sum_of(communicator, 1, "x"), 2);
+    }
+    communicator.join();
+  });
+  EXPECT_EQ(log_.count("join."), 0);
+}
+
+TEST_P(Stall, EndsTheJobAtTheShutdownTime) {
+  Job strict = job();
+  strict.settings.stall_shutdown = 3 * kPatience;
+  std::latch started(5);
+  std::latch others_failed(4);
+  std::latch all_failed(5);
+  strict.run([&](Communicator& communicator) {
+    started.arrive_and_wait();
+    if (communicator.rank() == 2) others_failed.wait();
+    // Before the news reaches it, rank 2 could still finish "x" from what the others published.
+    const std::string name = communicator.rank() == 2 ? "next" : "x";
+    EXPECT_THAT(message_of<ShutdownError>([&] { sum_of(communicator, 1, name); }),
+                testing::ContainsRegex("allreduce.x has waited [0-9]+ s for ranks? .*, and "
+                                       "STALL_SHUTDOWN_TIME_SECONDS ends the job"));
+    if (communicator.rank() != 2) others_failed.count_down();
+    all_failed.arrive_and_wait();
+  });
+  EXPECT_EQ(log_.count("ringfuse: rank 0: error: stall: "), 1);
+  EXPECT_EQ(log_.count("\n2!: [allreduce.x]\n"), 1);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Stall,
+                         testing::Values(one_host(5), host_each(5), Job{"abbcc"}, forced_ring(5)),
+                         testing::PrintToStringParamName());
+
+TEST(StallShutdown, IsIgnoredBelowTheWarningTime) {
+  const CapturedLog log;
+  Job job = impatient(one_host(2));
+  job.settings.stall_shutdown = kPatience / 2;
+  job.run([&](Communicator& communicator) {
+    if (communicator.rank() == 1) log.await("1: [allreduce.x]", 2);
+    EXPECT_EQ(sum_of(communicator, 1, "x"), 2);
+  });
+  EXPECT_EQ(log.count("STALL_SHUTDOWN_TIME_SECONDS is ignored"), 1);
+}
+
+// Runs `body` for as long as another job takes to report a stall three times.
+void expect_no_report(
+    const Job& job, const std::function<void(Communicator&, const std::function<void()>&)>& body) {
+  const CapturedLog log;
+  const auto linger = [&] { log.await("1: [allreduce.witness]", 3); };
+  std::latch lingering(std::ptrdiff_t(job.hosts.size()));
+  std::jthread witness([&] {
+    lingering.wait();
+    impatient(one_host(2)).run([&](Communicator& communicator) {
+      if (communicator.rank() == 1) linger();
+      sum_of(communicator, 1, "witness");
+    });
+  });
+  job.run([&](Communicator& communicator) {
+    lingering.count_down();
+    body(communicator, linger);
+  });
+  witness.join();
+  EXPECT_EQ(log.count("stall: "), log.count("stall: allreduce.witness"));
+}
+
+TEST(NoStallReport, WhenTheCheckIsOff) {
+  Job job = impatient(one_host(2));
+  job.settings.stall_check_disable = true;
+  job.settings.stall_shutdown = kPatience;
+  expect_no_report(job, [](Communicator& communicator, const auto& linger) {
+    if (communicator.rank() == 1) linger();
+    EXPECT_EQ(sum_of(communicator, 1), 2);
+  });
+}
+
+TEST(NoStallReport, ForALongWaitInJoin) {
+  expect_no_report(impatient({"aab"}), [](Communicator& communicator, const auto& linger) {
+    if (communicator.rank() == 1) linger();
+    communicator.join();
+  });
+}
+
+using Standings = std::vector<std::optional<Standing>>;
+
+Standing having(const std::vector<int>& keys, Duration waited = 60s) {
+  Standing standing;
+  for (const int key : keys) standing.items.push_back({std::uint64_t(key), waited, cat('t', key)});
+  return Standing::decode(standing.encode());
+}
+
+const std::vector kJobRanks{2, 5, 7};
+
+TEST(Stalls, ListSixNamesARankAndNoneThatAreRecent) {
+  const Stalls stalls(Standings{having({1, 2, 3, 4, 5, 6, 7}), having({1, 8}, 1s), having({})},
+                      kJobRanks);
+  EXPECT_EQ(stalls.missing_ranks(30s, false),
+            "Missing ranks:\n5: [t2, t3, t4, t5, t6, t7]\n7: [t1, t2, t3, t4, t5, t6, ...]");
+}
+
+TEST(Stalls, LeaveOutWhatEveryRankHas) {
+  EXPECT_EQ(Stalls(Standings(3, having({1})), kJobRanks).longest_wait(), 0s);
+}
+
+TEST(Stalls, BlameNoRankThatFinishedDuringASurvey) {
+  const Stalls earlier(Standings{having({1}), having({1}), having({})}, kJobRanks);
+  Stalls stalls(Standings{having({1, 2}), having({}), having({})}, kJobRanks);
+  stalls.confirm(earlier);
+  EXPECT_EQ(stalls.missing_ranks(0s, true), "Missing ranks:\n7!: [t1]");
+}
+
+TEST(Stalls, CountARankThatGaveNoAnswerAsMissing) {
+  const Stalls stalls(Standings{having({1}), std::nullopt, having({1}, 61s)}, kJobRanks);
+  EXPECT_EQ(stalls.headline(), "t1 has waited 61 s for rank 5");
+  EXPECT_THAT(stalls.silent_ranks(), testing::ElementsAre(5));
+}
+
+TEST(Backlog, HoldsWhatWaitsAndAsksForAWatcherOnce) {
+  std::mutex guard;
+  Backlog backlog(guard);
+  std::array<Operation, 4> operations;
+  for (std::size_t i = 0; i < operations.size(); ++i) {
+    operations[i].key = i;
+    EXPECT_EQ(backlog.add(operations[i]), i == 0);
+  }
+  backlog.remove(operations[0]);
+  backlog.remove(operations[3]);
+  operations[1].agreed = true;
+  EXPECT_THAT(backlog.standing().items,
+              testing::ElementsAre(testing::Field(&Standing::Item::key, 2)));
+  EXPECT_TRUE(backlog.longest_wait());
+  backlog.remove(operations[2]);
+  EXPECT_FALSE(backlog.longest_wait());
+  EXPECT_TRUE(backlog.add(operations[0]));
+}
+
+}  // namespace
+}  // namespace ringfuse::test
