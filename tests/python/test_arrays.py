@@ -95,7 +95,7 @@ def test_bad_arguments_name_their_cause_and_spoil_nothing(pair):
             (ValueError, "unsupported dtype object", lambda: rf.allreduce(ones.astype(object))),
             (ValueError, "byte order", lambda: rf.allreduce(ones.astype(">f4"))),
             (ValueError, "bool tensors cannot be reduced", lambda: rf.allreduce(ones > 0)),
-            (ValueError, "must be Average, Sum", lambda: rf.allreduce(ones, op=2)),
+            (ValueError, "must be Average, Sum", lambda: rf.allreduce(ones, op=6)),
             (ValueError, "not both", lambda: rf.allreduce(ones, average=True, op=rf.Sum)),
             (ValueError, "invalid root rank 2", lambda: rf.broadcast(ones, 2)),
             (ValueError, "does not exist", lambda: rf.barrier(process_set=[0])),

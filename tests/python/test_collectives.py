@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import ringfuse as rf
+from jobs import Job
 
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 FLOATS = [np.dtype(t) for t in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)]
@@ -62,6 +63,16 @@ def test_scales_and_compression(job):
         )
 
     job.run(case)
+
+
+@pytest.mark.parametrize("hosts", ["aaaa", "aabb"])
+def test_four_ranks_average_the_largest_float16s(hosts):
+    def case(rank):
+        for count in 1, 1 << 20:  # They take different algorithms.
+            same(rf.allreduce(np.full(count, 60000, "f2")), np.full(count, 60000, "f2"))
+
+    with Job(hosts) as job:
+        job.run(case)
 
 
 def test_ranks_may_differ_in_layout(job):

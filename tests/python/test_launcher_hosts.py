@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from jobs import run
+from jobs import ROOT, run
 from test_hosts import NAME, TESTHOSTS, launch  # noqa: F401 - the fixture that makes the hosts
 from test_launcher import HOROVODRUN, both
 
@@ -69,6 +69,17 @@ def test_two_hosts_train_as_one_process_does(horovodrun, tmp_path, controller, h
         assert reports[rank][:3] == [hosts[rank // 2], "2", str(controller == "--mpi")]
         assert reports[rank][3] not in ssh_commands
         np.testing.assert_allclose(np.load(tmp_path / f"weights{rank}.npy"), expected, atol=1e-12)
+
+
+@pytest.mark.full
+@both
+def test_two_hosts_train_the_example(horovodrun, controller):
+    example = ROOT / "examples/fashion_mnist_horovod.py", "--epochs=1", "--limit=4000"
+    options = controller, "-np", 4, "-H", "host1:2,host2:2"
+    ended = horovodrun(*options, sys.executable, *example, "--batch-size=16")
+    assert ended.returncode == 0, ended.stderr
+    assert "epoch 1 on 4 ranks" in ended.stdout
+    assert float(ended.stdout.split()[-1]) > 0.7
 
 
 @both
