@@ -29,7 +29,7 @@ struct ControlPlane::Header {
 ControlPlane::ControlPlane(int rank, std::span<const int> job_ranks, Links links, Health& health,
                            std::function<void()> on_news)
     : rank_(rank), job_ranks_(job_ranks), health_(health), on_news_(std::move(on_news)) {
-  for (auto& [peer, socket] : links) links_.emplace(peer, std::move(socket));
+  for (auto& link : links) links_.emplace(link.first, std::move(link.second));
   if (links_.empty()) return;
   alarm_ = FileDescriptor(eventfd(0, EFD_CLOEXEC));
   if (!alarm_) throw Error(with_errno("cannot create an eventfd"));
