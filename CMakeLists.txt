@@ -5,6 +5,7 @@ option(RINGFUSE_BUILD_PYTHON "Build the Python extension modules" OFF)
 option(RINGFUSE_BUILD_TESTS "Build the C++ tests" OFF)
 option(RINGFUSE_WITH_MPI "Build the MPI module and the benchmark, if MPI is found" ON)
 option(RINGFUSE_WITH_ONEDNN "Build the reference model, if oneDNN is found" ON)
+option(RINGFUSE_WITH_CUDA "Build the CUDA module, if nvcc is found" ON)
 option(RINGFUSE_WERROR "Treat compiler warnings as errors" OFF)
 set(RINGFUSE_SANITIZE "" CACHE STRING "The value for -fsanitize, such as thread")
 
@@ -26,8 +27,9 @@ endif()
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 
-add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers
-                    $<$<BOOL:${RINGFUSE_WERROR}>:-Werror>)
+set(warnings -Wall -Wextra -Wshadow -Wno-missing-field-initializers
+             $<$<BOOL:${RINGFUSE_WERROR}>:-Werror>)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
 if(RINGFUSE_SANITIZE)
   add_compile_options(-fsanitize=${RINGFUSE_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)
@@ -36,9 +38,7 @@ endif()
 
 add_subdirectory(timeline)
 add_subdirectory(csrc)
-if(MPI_CXX_FOUND)
-  add_subdirectory(benchmarks/native)
-endif()
+add_subdirectory(benchmarks/native)
 if(RINGFUSE_BUILD_PYTHON)
   add_subdirectory(csrc/bindings)
 endif()

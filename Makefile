@@ -5,11 +5,11 @@ RANKS ?= 2
 VENV := .venv
 UV_INSTALL := $(VENV)/bin/uv pip install --quiet --python $(VENV)
 MPIRUN := mpirun --allow-run-as-root --oversubscribe --bind-to none
-CPP_SOURCES = $(shell git ls-files '*.cpp' '*.h')
+CPP_SOURCES = $(shell git ls-files '*.cpp' '*.cu' '*.h')
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 .NOTPARALLEL:
-.PHONY: run build test test-cpp test-python test-full bench lint format wheel clean
+.PHONY: run build test test-cpp test-cuda-build test-python test-full gpu-check bench lint format wheel clean
 
 run: build
 	$(MPIRUN) -np $(RANKS) $(VENV)/bin/ringfuse cnn $(if $(DATA),--data "$(DATA)") --timeline timeline.json
@@ -18,7 +18,7 @@ build: $(VENV)/has-build
 	@echo "Building Ringfuse; the first time takes a few minutes."
 	$(UV_INSTALL) --no-build-isolation --reinstall-package ringfuse --config-setting build-dir=build/python .
 
-test: test-cpp test-python
+test: test-cpp test-cuda-build test-python
 
 test-cpp: test-cpp-thread test-cpp-address
 
@@ -27,11 +27,29 @@ test-cpp: test-cpp-thread test-cpp-address
 test-cpp-%: $(VENV)/has-test
 	$(VENV)/bin/cmake -S . -B build/$* -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
 	  -DCMAKE_CXX_FLAGS="-O1 -g1 -D_GLIBCXX_ASSERTIONS" -DRINGFUSE_BUILD_TESTS=ON \
-	  -DRINGFUSE_WITH_MPI=OFF -DRINGFUSE_WITH_ONEDNN=OFF \
+	  -DRINGFUSE_WITH_MPI=OFF -DRINGFUSE_WITH_ONEDNN=OFF -DRINGFUSE_WITH_CUDA=OFF \
 	  -DRINGFUSE_SANITIZE=$(subst address,address$(comma)undefined,$*)
 	$(VENV)/bin/cmake --build build/$* --target ringfuse_tests
-	timeout 1200 $(shell setarch -R true 2>/dev/null && echo setarch -R) build/$*/tests/cpp/ringfuse_tests --gtest_brief=1
+	$(RUN_CPP_TESTS)
+	RINGFUSE_TEST_GPU_DOUBLE=1 $(RUN_CPP_TESTS) --gtest_filter='-$(subst $() ,:,$(NOT_ON_GPU_DOUBLE))'
+RUN_CPP_TESTS = timeout 1200 $(shell setarch -R true 2>/dev/null && echo setarch -R) \
+  build/$*/tests/cpp/ringfuse_tests --gtest_brief=1
+# The second run puts the tensors on the GPU double. It leaves out the numerics that only the CPU
+# promises, faults in the middle of the CPU's transfers, and the tests that use the double anyway.
+NOT_ON_GPU_DOUBLE := *DoNotRoundAtEachHop* *ABucketAlwaysDoes* SharedMemory.* \
+  *InTheMiddleOfATransfer* *InAFrozenTransfer* Kernel* Tcp* Gpu* Streams.*
 comma := ,
+
+# The kernels compile for each architecture with no spills, and our declarations of NCCL agree with
+# its header. It needs the CUDA toolkit and NCCL, but no GPU.
+test-cuda-build: $(VENV)/has-test
+	$(VENV)/bin/cmake -S . -B build/cuda -G Ninja --log-level=WARNING -DRINGFUSE_BUILD_TESTS=ON \
+	  -DRINGFUSE_WERROR=ON -DRINGFUSE_WITH_MPI=OFF -DRINGFUSE_WITH_ONEDNN=OFF
+	$(VENV)/bin/cmake --build build/cuda --target ringfuse_cuda_checks
+
+# Unlike the other targets, it downloads nothing.
+gpu-check:
+	PYTHON="$(PYTHON)" tools/gpu-check
 
 test-python: build $(VENV)/has-test
 	$(VENV)/bin/pytest

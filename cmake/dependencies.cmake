@@ -34,6 +34,25 @@ if(RINGFUSE_WITH_MPI)
   endif()
 endif()
 
+if(RINGFUSE_WITH_CUDA)
+  find_package(CUDAToolkit 12.0 QUIET)
+  if(CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE)
+    if(NOT CMAKE_CUDA_COMPILER)
+      set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+    endif()
+    if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+      # The driver compiles the PTX, which is Turing's, for any GPU that has no code of its own.
+      set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90-real)
+      if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+        list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real)
+      endif()
+    endif()
+    enable_language(CUDA)
+  else()
+    message(WARNING "No CUDA toolkit of 12.0 or later was found. This build takes CPU tensors only.")
+  endif()
+endif()
+
 if(RINGFUSE_WITH_ONEDNN)
   # Not find_package(dnnl): Debian's package file fails without OpenCL's headers, which no CPU
   # program needs.

@@ -24,11 +24,19 @@ add_library(ringfuse_objects OBJECT
   control/tcp_socket.cpp
   core/file_descriptor.cpp
   core/identity.cpp
+  core/module.cpp
   core/settings.cpp
   core/strided.cpp
   core/tensor.cpp
   core/text.cpp
   engine/backlog.cpp
+  cuda/api.cpp
+  cuda/clique.cpp
+  cuda/format.cpp
+  cuda/gpu.cpp
+  cuda/ordering.cpp
+  cuda/sequence.cpp
+  cuda/watchdog.cpp
   engine/clock_sync.cpp
   engine/communicator.cpp
   engine/communicator_calls.cpp
@@ -36,6 +44,10 @@ add_library(ringfuse_objects OBJECT
   engine/engine.cpp
   engine/executor.cpp
   engine/fabric.cpp
+  engine/gpu_adasum.cpp
+  engine/gpu_executor.cpp
+  engine/gpu_meeting.cpp
+  engine/gpu_transfer.cpp
   engine/handle.cpp
   engine/host_transfer.cpp
   engine/ledger.cpp
@@ -86,6 +98,10 @@ if(MPI_CXX_FOUND)
   add_library(ringfuse_mpi MODULE transport/mpi_module.cpp transport/mpi_process.cpp)
   target_include_directories(ringfuse_mpi PRIVATE . include)
   target_link_libraries(ringfuse_mpi PRIVATE MPI::MPI_CXX)
+endif()
+
+if(CMAKE_CUDA_COMPILER_LOADED)
+  add_subdirectory(cuda/module)
 endif()
 
 if(TARGET onednn::onednn)

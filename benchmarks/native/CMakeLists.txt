@@ -1,3 +1,14 @@
-add_library(ringfuse_bench STATIC allreduce_bench.cpp)
-target_include_directories(ringfuse_bench PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(ringfuse_bench PUBLIC ringfuse PRIVATE MPI::MPI_CXX)
+add_library(ringfuse_race STATIC race.cpp)
+target_include_directories(ringfuse_race PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(ringfuse_race PUBLIC ringfuse)
+
+if(MPI_CXX_FOUND)
+  add_library(ringfuse_bench STATIC allreduce_bench.cpp)
+  target_link_libraries(ringfuse_bench PUBLIC ringfuse_race PRIVATE MPI::MPI_CXX)
+endif()
+
+if(TARGET ringfuse_cuda)
+  add_library(ringfuse_gpu_bench STATIC gpu_bench.cpp)
+  target_include_directories(ringfuse_gpu_bench PUBLIC ${PROJECT_SOURCE_DIR}/csrc)
+  target_link_libraries(ringfuse_gpu_bench PUBLIC ringfuse_race PRIVATE CUDA::cudart_static)
+endif()

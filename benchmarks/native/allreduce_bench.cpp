@@ -4,24 +4,17 @@
 
 #include <algorithm>
 #include <array>
-#include <functional>
 #include <span>
+
+#include "benchmarks/native/gradients.h"
 
 namespace ringfuse::bench {
 namespace {
 
-constexpr double kSecondsPerSample = 2e-3;
-constexpr double kSecondsPerContestant = 0.25;
-constexpr int kFewestSamples = 7;
-constexpr int kMostSamples = 51;
-
-// Every sum is exact in float32, and the period is prime, so that a misplaced slice shows.
-constexpr std::size_t kPeriod = 251;
-
-class Workload {
+class Workload final : public Course {
  public:
   Workload(const Communicator& communicator, const std::vector<std::size_t>& counts, bool in_place)
-      : rank_(std::size_t(communicator.rank())), size_(std::size_t(communicator.size())) {
+      : rank_(communicator.rank()), size_(communicator.size()) {
     for (const std::size_t count : counts) {
       const auto allocate = [&] {
         return TensorView::allocate(DType::kFloat32, {std::int64_t(count)});
@@ -43,21 +36,23 @@ class Workload {
     }
   }
 
-  // The number of wrong elements after one `call` on fresh inputs.
-  [[nodiscard]] std::int64_t check(const std::function<void()>& call) const {
+  [[nodiscard]] double slowest(double seconds) const override {
+    MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    return seconds;
+  }
+
+  [[nodiscard]] std::int64_t check(const Call& call) const override {
     for (std::size_t t = 0; t < tensors(); ++t) {
       std::fill_n(floats(outputs_[t]).data(), outputs_[t].count(), -1.F);
-      std::size_t at = t;
-      for (float& value : floats(inputs_[t])) value = float(at++ % kPeriod + rank_);
+      std::size_t at = 0;
+      for (float& value : floats(inputs_[t])) value = input_value(t, at++, rank_);
     }
     call();
     std::int64_t wrong = 0;
-    const std::size_t sum_of_ranks = size_ * (size_ - 1) / 2;
     for (std::size_t t = 0; t < tensors(); ++t) {
-      std::size_t at = t;
-      for (const float value : floats(outputs_[t])) {
-        wrong += value == float(at++ % kPeriod * size_ + sum_of_ranks) ? 0 : 1;
-      }
+      std::size_t at = 0;
+      for (const float value : floats(outputs_[t]))
+        wrong += value == summed_value(t, at++, size_) ? 0 : 1;
     }
     MPI_Allreduce(MPI_IN_PLACE, &wrong, 1, MPI_INT64_T, MPI_SUM, MPI_COMM_WORLD);
     return wrong;
@@ -71,44 +66,11 @@ class Workload {
     return TensorView::of(floats(tensor).data(), tensor.count());
   }
 
-  std::size_t rank_;
-  std::size_t size_;
+  int rank_;
+  int size_;
   std::vector<TensorView> inputs_;
   std::vector<TensorView> outputs_;
 };
-
-double seconds_per_call(const std::function<void()>& call, int calls) {
-  call();  // Otherwise each pays for the caches as its rival left them.
-  MPI_Barrier(MPI_COMM_WORLD);
-  const double start = MPI_Wtime();
-  for (int i = 0; i < calls; ++i) call();
-  double seconds = (MPI_Wtime() - start) / calls;
-  MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-  return seconds;
-}
-
-// The contestants take turns, so that a noisy moment hurts all alike.
-Timings race(const Workload& workload, const std::map<std::string, std::function<void()>>& calls) {
-  Timings timings;
-  double slowest = 0;
-  for (const auto& [name, call] : calls) {
-    timings[name].wrong = workload.check(call);
-    slowest = std::max(slowest, seconds_per_call(call, 1));
-  }
-  const int batch = std::max(1, int(kSecondsPerSample / slowest));
-  const int samples =
-      std::clamp(int(kSecondsPerContestant / (slowest * batch)) | 1, kFewestSamples, kMostSamples);
-  std::map<std::string, std::vector<double>> seconds;
-  for (int sample = 0; sample < samples; ++sample) {
-    for (const auto& [name, call] : calls) seconds[name].push_back(seconds_per_call(call, batch));
-  }
-  for (const auto& [name, call] : calls) {
-    std::sort(seconds[name].begin(), seconds[name].end());
-    timings[name].microseconds = 1e6 * seconds[name][samples / 2];
-    timings[name].wrong += workload.check(call);
-  }
-  return timings;
-}
 
 }  // namespace
 
@@ -130,25 +92,11 @@ Timings time_allreduce(Communicator& communicator, std::size_t count, bool in_pl
 
 Timings time_gradients(Communicator& communicator, const std::vector<std::size_t>& counts) {
   const Workload workload(communicator, counts, true);
-  const auto options = [](std::size_t t) {
-    return ReduceOptions{.name = "gradient." + std::to_string(t), .op = ReduceOp::kSum};
-  };
-  const auto fused = [&] {
-    std::vector<Handle> handles;
-    for (std::size_t t = 0; t < workload.tensors(); ++t) {
-      handles.push_back(
-          communicator.allreduce_async(workload.input(t), workload.output(t), options(t)));
-    }
-    for (const Handle& handle : handles) handle.wait();
-  };
-  const auto unfused = [&] {
-    for (std::size_t t = 0; t < workload.tensors(); ++t) {
-      communicator.allreduce(workload.input(t), workload.output(t), options(t));
-    }
-  };
-  return race(
-      workload,
-      {{"fused", fused}, {"unfused", unfused}, {"mpi", [&] { workload.reduce_with_mpi(); }}});
+  std::vector<TensorView> tensors;
+  for (std::size_t t = 0; t < workload.tensors(); ++t) tensors.push_back(workload.input(t));
+  std::map<std::string, Call> calls = gradient_calls(communicator, tensors);
+  calls["mpi"] = [&] { workload.reduce_with_mpi(); };
+  return race(workload, calls);
 }
 
 }  // namespace ringfuse::bench

@@ -57,9 +57,25 @@ TensorView import_numpy(const py::array& array, bool writable) {
 
 }  // namespace
 
+py::object streams_of(py::handle array) {
+  const bool is_pair = PyTuple_CheckExact(array.ptr()) && PyTuple_GET_SIZE(array.ptr()) == 2 &&
+                       PyCapsule_CheckExact(PyTuple_GET_ITEM(array.ptr(), 0));
+  return is_pair ? py::reinterpret_borrow<py::object>(PyTuple_GET_ITEM(array.ptr(), 1))
+                 : py::none();
+}
+
+Stream current_stream(py::handle streams, int gpu) {
+  return reinterpret_cast<Stream>(streams(gpu).cast<std::uintptr_t>());  // NOLINT(*-int-to-ptr)
+}
+
 TensorView import_array(py::handle array, bool writable) {
   if (py::isinstance<py::array>(array)) {
     return import_numpy(py::reinterpret_borrow<py::array>(array), writable);
+  }
+  if (const py::object streams = streams_of(array); !streams.is_none()) {
+    TensorView view = import_capsule(array[py::int_(0)], writable);
+    view.stream = current_stream(streams, view.gpu);
+    return view;
   }
   if (PyCapsule_CheckExact(array.ptr())) {
     return import_capsule(py::reinterpret_borrow<py::object>(array), writable);
@@ -72,11 +88,12 @@ TensorView import_array(py::handle array, bool writable) {
 void bind_result(py::module_& module) {
   py::class_<TensorView>(module, "Result")
       .def("numpy", &numpy_view)
-      .def("__dlpack_device__", [](const TensorView& /*self*/) { return py::make_tuple(1, 0); })
+      .def("__dlpack_device__", &dlpack_device_of)
       .def(
           "__dlpack__",
           [](const TensorView& self, std::optional<std::pair<int, int>> max_version,
-             const py::kwargs& /*stream, device and copy: the memory is new, and on the CPU*/) {
+             const py::
+                 kwargs& /*stream, device and copy: the wait has made it ready where it is*/) {
             return export_dlpack(self, max_version && max_version->first >= 1);
           },
           py::arg("max_version") = py::none());

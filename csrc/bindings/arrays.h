@@ -8,8 +8,14 @@ namespace ringfuse::bindings {
 
 namespace py = pybind11;
 
-// Views a NumPy array, a DLPack array or a DLPack capsule without a copy, and keeps it alive.
+// Views a NumPy array, a DLPack array or a DLPack capsule without a copy, and keeps it alive. A GPU
+// array whose library tells its streams comes as a pair: its capsule, and a function from a GPU's
+// index to the calling thread's current stream there.
 TensorView import_array(py::handle array, bool writable);
+
+// That function, or None.
+py::object streams_of(py::handle array);
+Stream current_stream(py::handle streams, int gpu);
 
 // `Result`: an output that Ringfuse allocated, to be viewed by NumPy or through DLPack.
 void bind_result(py::module_& module);

@@ -10,9 +10,6 @@ namespace py = pybind11;
 
 PYBIND11_MODULE(_bench, module) {
   py::module_::import("ringfuse._core");  // For `Communicator` and the errors.
-  py::class_<bench::Timing>(module, "Timing")
-      .def_readonly("microseconds", &bench::Timing::microseconds)
-      .def_readonly("wrong", &bench::Timing::wrong);
   module.def("mpi_library", &bench::mpi_library);
   module.def("time_allreduce", [](Communicator& communicator, std::size_t count, bool in_place) {
     return without_gil([&] { return bench::time_allreduce(communicator, count, in_place); });

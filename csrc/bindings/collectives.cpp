@@ -7,6 +7,7 @@
 #include "bindings/arrays.h"
 #include "bindings/gil.h"
 #include "bindings/interpreter.h"
+#include "bindings/pending.h"
 
 namespace ringfuse::bindings {
 namespace {
@@ -17,18 +18,23 @@ class Operands {
   explicit Operands(Communicator& communicator, bool scatters = false)
       : communicator_(communicator), scatters_(scatters) {}
 
+  const TensorView& add_input(py::handle source, bool writable = false) {
+    placement.add(source, inputs.emplace_back(import_array(source, writable)));
+    return inputs.back();
+  }
+
   // `target` is the output, True for the source itself, or None to have one allocated. Returns
   // the `Result` in that last case, and otherwise None.
   py::object add(py::handle source, py::handle target) {
     const bool in_place = target.ptr() == Py_True;
-    const TensorView& input = inputs.emplace_back(import_array(source, in_place));
+    const TensorView& input = add_input(source, in_place);
     if (!target.is_none()) {
       outputs.push_back(in_place ? input : import_array(target, true));
       return py::none();
     }
     std::vector<std::int64_t> shape = input.shape;
     if (scatters_ && !shape.empty()) shape[0] = communicator_.share_of(shape[0]);
-    outputs.push_back(TensorView::allocate(input.dtype, std::move(shape)));
+    outputs.push_back(communicator_.allocate_like(input, std::move(shape)));
     return py::cast(outputs.back(), py::return_value_policy::copy);
   }
 
@@ -36,8 +42,12 @@ class Operands {
   template <class Blocking, class Async>
   py::object launch(bool blocking, Blocking run, Async submit) {
     return then_release([&]() -> py::object {
-      if (!blocking) return py::cast(submit());
-      without_gil(run);
+      if (!blocking) return py::cast(Pending{submit(), placement});
+      if (placement.blocks_host()) {
+        Pending{submit(), placement}.wait();
+      } else {
+        without_gil(run);
+      }
       return py::none();
     });
   }
@@ -50,6 +60,7 @@ class Operands {
 
   std::vector<TensorView> inputs;
   std::vector<TensorView> outputs;
+  Placement placement;
 
  private:
   Communicator& communicator_;
@@ -113,40 +124,29 @@ py::tuple broadcast(Communicator& self, py::handle source, py::handle target, bo
   return py::make_tuple(handle, result);
 }
 
-Handle allgather(Communicator& self, py::handle source, std::string name) {
-  return self.allgather_async(import_array(source, false), std::move(name));
+Pending allgather(Communicator& self, py::handle source, std::string name) {
+  Operands operands(self);
+  return {self.allgather_async(operands.add_input(source), std::move(name)), operands.placement};
 }
 
-Handle grouped_allgather(Communicator& self, const py::list& sources, std::string name,
-                         bool allow_join) {
-  std::vector<TensorView> inputs;
-  for (const py::handle source : sources) inputs.push_back(import_array(source, false));
-  return self.grouped_allgather_async(std::move(inputs), {std::move(name), allow_join});
+Pending grouped_allgather(Communicator& self, const py::list& sources, std::string name,
+                          bool allow_join) {
+  Operands operands(self);
+  for (const py::handle source : sources) operands.add_input(source);
+  return {self.grouped_allgather_async(std::move(operands.inputs), {std::move(name), allow_join}),
+          operands.placement};
 }
 
-Handle alltoall(Communicator& self, py::handle source,
-                std::optional<std::vector<std::int64_t>> splits, std::string name) {
-  return self.alltoall_async(import_array(source, false), std::move(splits), std::move(name));
+Pending alltoall(Communicator& self, py::handle source,
+                 std::optional<std::vector<std::int64_t>> splits, std::string name) {
+  Operands operands(self);
+  return {self.alltoall_async(operands.add_input(source), std::move(splits), std::move(name)),
+          operands.placement};
 }
 
 }  // namespace
 
-void bind_collectives(py::module_& module, CommunicatorClass& communicator) {
-  py::class_<Handle>(module, "Handle")
-      .def("poll",
-           [](const Handle& self) {
-             return then_release([&] { return without_gil([&] { return self.poll(); }); });
-           })
-      .def("wait",
-           [](const Handle& self) {
-             then_release([&] {
-               without_gil([&] { self.wait(); });
-               return true;
-             });
-           })
-      .def("result", &Handle::result)
-      .def("rows_by_rank", &Handle::rows_by_rank);
-
+void bind_collectives(CommunicatorClass& communicator) {
   communicator.def("allreduce", &reduce<false>)
       .def("grouped_allreduce", &reduce_group<false>)
       .def("reducescatter", &reduce<true>)
@@ -157,7 +157,7 @@ void bind_collectives(py::module_& module, CommunicatorClass& communicator) {
       .def("grouped_allgather", &grouped_allgather)
       .def("alltoall", &alltoall)
       .def("barrier", [](Communicator& self) { without_gil([&] { self.barrier(); }); })
-      .def("barrier_async", &Communicator::barrier_async)
+      .def("barrier_async", [](Communicator& self) { return Pending{self.barrier_async()}; })
       .def("join",
            [](Communicator& self, int gpu) { return without_gil([&] { return self.join(gpu); }); });
 }

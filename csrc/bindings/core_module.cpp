@@ -6,6 +6,8 @@
 #include "bindings/gil.h"
 #include "bindings/interpreter.h"
 #include "bindings/joining.h"
+#include "bindings/pending.h"
+#include "cuda/api.h"
 
 namespace ringfuse::bindings {
 namespace {
@@ -21,6 +23,19 @@ void bind_errors(py::module_& module) {
   }
   py::register_exception<UnsupportedError>(
       module, "UnsupportedError", py::make_tuple(base, py::handle(PyExc_NotImplementedError)));
+}
+
+void bind_gpu_status(py::module_& module) {
+  module.def("find_nccl", [] {
+    const std::shared_ptr<cuda::Api> api = cuda::load_api();
+    return std::pair(api->nccl_version(), api->nccl_path());
+  });
+  module.def("find_gpus", [] {
+    const std::shared_ptr<cuda::Api> api = cuda::load_api();
+    std::vector<std::string> gpus;
+    for (int gpu = 0; gpu < api->gpu_count(); ++gpu) gpus.push_back(api->identity_of(gpu));
+    return gpus;
+  });
 }
 
 void bind_lifecycle(CommunicatorClass& communicator) {
@@ -58,10 +73,12 @@ PYBIND11_MODULE(_core, module) {
   module.attr("__version__") = RINGFUSE_VERSION;
   bind_errors(module);
   bind_result(module);
+  bind_pending(module);
+  bind_gpu_status(module);
   CommunicatorClass communicator(module, "Communicator");
   bind_joining(communicator);
   bind_lifecycle(communicator);
-  bind_collectives(module, communicator);
+  bind_collectives(communicator);
   bind_timeline(communicator);
 }
 

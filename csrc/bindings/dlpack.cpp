@@ -41,9 +41,15 @@ struct VersionedTensor {
 };
 
 constexpr std::int32_t kCpu = 1;
+constexpr std::int32_t kCuda = 2;
 constexpr std::int32_t kPinnedHostMemory = 3;
+constexpr std::int32_t kManagedMemory = 13;
 constexpr std::uint64_t kReadOnlyFlag = 1;
 constexpr std::uint64_t kCopiedFlag = 2;
+
+bool is_gpu(std::int32_t device_type) {
+  return device_type == kCuda || device_type == kManagedMemory;
+}
 
 // By `DType`.
 constexpr std::array kTypeCodes{
@@ -80,9 +86,10 @@ py::capsule make_capsule(const TensorView& tensor) {
   std::vector<std::int64_t>& strides = exported->view.strides;
   strides.assign(shape.size(), 1);
   for (std::size_t d = shape.size(); d-- > 1;) strides[d - 1] = strides[d] * shape[d];
+  const auto [device_type, device_id] = dlpack_device_of(tensor);
   exported->managed.tensor = {tensor.data,
-                              kCpu,
-                              0,
+                              device_type,
+                              device_id,
                               std::int32_t(shape.size()),
                               kTypeCodes.at(std::size_t(tensor.dtype)),
                               std::uint8_t(8 * size_of(tensor.dtype)),
@@ -107,23 +114,32 @@ std::optional<DType> find_dtype(TypeCode code, std::size_t bits) {
   return std::nullopt;
 }
 
+std::pair<int, int> dlpack_device_of(const TensorView& tensor) {
+  return tensor.gpu == kHost ? std::pair(kCpu, 0) : std::pair(kCuda, tensor.gpu);
+}
+
 py::object request_capsule(py::handle array) {
   const py::object request = array.attr("__dlpack__");
+  py::dict options;
+  // By the standard, leaving the stream out means the same, but not every library takes it so.
+  const py::object device = py::getattr(array, "__dlpack_device__", py::none());
+  if (!device.is_none() && is_gpu(py::int_(py::tuple(device())[0]))) options["stream"] = 1;
   try {
-    return request(py::arg("max_version") = py::make_tuple(1, 0));
+    return request(py::arg("max_version") = py::make_tuple(1, 0), **options);
   } catch (const py::error_already_set& error) {
     if (!error.matches(PyExc_TypeError)) throw;
   }
-  return request();  // A producer from before DLPack 1.0.
+  return request(**options);  // A producer from before DLPack 1.0.
 }
 
 // The capsule is left unclaimed, so that dropping it runs the producer's deleter.
 TensorView import_capsule(py::object capsule, bool writable) {
   const DlTensor& tensor = unwrap(capsule, writable);
-  if (tensor.device_type != kCpu && tensor.device_type != kPinnedHostMemory) {
+  const bool on_gpu = is_gpu(tensor.device_type);
+  if (!on_gpu && tensor.device_type != kCpu && tensor.device_type != kPinnedHostMemory) {
     throw py::value_error("the tensor is on a device (DLPack device type " +
                           std::to_string(tensor.device_type) +
-                          "), and Ringfuse takes CPU tensors only");
+                          "), and Ringfuse takes CPU and CUDA tensors only");
   }
   const std::optional<DType> dtype = find_dtype(tensor.code, tensor.bits);
   if (!dtype || tensor.lanes != 1) {
@@ -137,7 +153,8 @@ TensorView import_capsule(py::object capsule, bool writable) {
   for (int d = 0; d < tensor.ndim && tensor.strides != nullptr; ++d) {
     view.strides.push_back(tensor.strides[d] * (tensor.bits / 8));
   }
-  view.owner = hold(std::move(capsule));
+  view.owner = hold(std::move(capsule), on_gpu);
+  if (on_gpu) view.gpu = tensor.device_id;
   return view;
 }
 

@@ -23,7 +23,10 @@ enum class TypeCode : std::uint8_t {
 
 std::optional<DType> find_dtype(TypeCode code, std::size_t bits);
 
-// Calls `__dlpack__`.
+// As `__dlpack_device__` gives it.
+std::pair<int, int> dlpack_device_of(const TensorView& tensor);
+
+// Calls `__dlpack__`. A GPU array's library then puts the legacy default stream after its own work.
 py::object request_capsule(py::handle array);
 
 // Views the capsule's tensor, and keeps it alive.

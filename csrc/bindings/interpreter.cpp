@@ -13,6 +13,19 @@ struct Held {
 // A list with no lock, which a fork therefore cannot leave locked.
 std::atomic<Held*> dropped{nullptr};
 
+std::atomic<bool> release_is_scheduled{false};
+
+void schedule_release() {
+  if (release_is_scheduled.exchange(true)) return;
+  const auto release = [](void* /*unused*/) {
+    release_is_scheduled = false;
+    release_dropped_objects();
+    return 0;
+  };
+  if (Py_IsInitialized() == 0 || Py_AddPendingCall(release, nullptr) != 0)
+    release_is_scheduled = false;
+}
+
 class PythonInterrupter final : public Interrupter {
  public:
   void handle_signals() override {
@@ -39,11 +52,12 @@ class PythonInterrupter final : public Interrupter {
 
 }  // namespace
 
-std::shared_ptr<void> hold(py::object object) {
-  return std::shared_ptr<Held>(new Held{std::move(object)}, [](Held* held) {
+std::shared_ptr<void> hold(py::object object, bool promptly) {
+  return std::shared_ptr<Held>(new Held{std::move(object)}, [promptly](Held* held) {
     held->next = dropped.load();
     while (!dropped.compare_exchange_weak(held->next, held)) {
     }
+    if (promptly) schedule_release();
   });
 }
 

@@ -12,8 +12,9 @@ namespace ringfuse::bindings {
 namespace py = pybind11;
 
 // Keeps `object` alive. Any thread may drop the result, without the GIL; the reference itself goes
-// at the next `release_dropped_objects`.
-std::shared_ptr<void> hold(py::object object);
+// at the next `release_dropped_objects`. A GPU lets go of a tensor after the last call has
+// returned, so with `promptly` the interpreter is asked to make that call.
+std::shared_ptr<void> hold(py::object object, bool promptly = false);
 void release_dropped_objects();
 
 // Lets go of finished operations' arrays on the way out of a call, whichever way that is.

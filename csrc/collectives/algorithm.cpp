@@ -20,9 +20,9 @@ bool is_small(const Context& context, std::size_t bytes) {
 }  // namespace
 
 std::string_view name_of(Algorithm algorithm) {
-  constexpr std::array<std::string_view, 10> kNames{
-      "copy", "with_header", "one_shot", "two_shot", "recursive_doubling",
-      "ring", "direct",      "tree",     "chain",    "bruck"};
+  constexpr std::array<std::string_view, 11> kNames{
+      "copy", "with_header", "one_shot", "two_shot", "recursive_doubling", "ring", "direct",
+      "tree", "chain",       "bruck",    "nccl"};
   return kNames.at(std::size_t(algorithm));
 }
 

@@ -22,6 +22,8 @@ enum class Algorithm {
   kTree,
   kChain,
   kBruck,
+  // Between GPUs.
+  kNccl,
 };
 
 struct Route {

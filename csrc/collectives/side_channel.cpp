@@ -5,6 +5,7 @@
 
 #include "collectives/bruck.h"
 #include "collectives/pipeline.h"
+#include "core/keep_for_ever.h"
 
 namespace ringfuse {
 

@@ -21,6 +21,7 @@ struct Settings {
   std::string host_id;
   std::string interfaces;
   std::string secret;
+  std::size_t gpu_buffer_bytes = std::size_t{64} << 20;  // No variable sets it.
   bool stall_check_disable = false;
   Duration stall_warning = std::chrono::seconds(60);
   Duration stall_shutdown{};  // Zero for never.

@@ -9,29 +9,6 @@
 namespace ringfuse {
 namespace {
 
-struct Axis {
-  std::int64_t extent;
-  std::int64_t stride;
-  std::int64_t index = 0;
-};
-
-// Innermost first, with neighbours merged where one stride walks both.
-std::vector<Axis> merged_axes(const TensorView& tensor) {
-  const auto element = std::int64_t(size_of(tensor.dtype));
-  if (tensor.strides.empty()) return {{std::int64_t(tensor.count()), element}};
-  std::vector<Axis> axes;
-  for (std::size_t d = tensor.shape.size(); d-- > 0;) {
-    if (tensor.shape[d] == 1) continue;
-    if (!axes.empty() && tensor.strides[d] == axes.back().stride * axes.back().extent) {
-      axes.back().extent *= tensor.shape[d];
-    } else {
-      axes.push_back({tensor.shape[d], tensor.strides[d]});
-    }
-  }
-  if (axes.empty()) axes.push_back({1, element});
-  return axes;
-}
-
 // Calls `visit(address, stride, count)` for each run of the range along the innermost axis.
 template <class Visit>
 void for_each_row(const TensorView& tensor, Range range, Visit visit) {
@@ -89,6 +66,22 @@ void copy_row(std::byte* to, std::int64_t to_stride, const std::byte* from,
 }
 
 }  // namespace
+
+std::vector<Axis> merged_axes(const TensorView& tensor) {
+  const auto element = std::int64_t(size_of(tensor.dtype));
+  if (tensor.strides.empty()) return {{std::int64_t(tensor.count()), element}};
+  std::vector<Axis> axes;
+  for (std::size_t d = tensor.shape.size(); d-- > 0;) {
+    if (tensor.shape[d] == 1) continue;
+    if (!axes.empty() && tensor.strides[d] == axes.back().stride * axes.back().extent) {
+      axes.back().extent *= tensor.shape[d];
+    } else {
+      axes.push_back({tensor.shape[d], tensor.strides[d]});
+    }
+  }
+  if (axes.empty()) axes.push_back({1, element});
+  return axes;
+}
 
 bool is_dense(const TensorView& tensor) {
   const std::size_t element = size_of(tensor.dtype);

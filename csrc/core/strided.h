@@ -1,11 +1,21 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 #include "core/range.h"
 #include "ringfuse/tensor.h"
 
 namespace ringfuse {
+
+struct Axis {
+  std::int64_t extent;
+  std::int64_t stride;
+  std::int64_t index = 0;
+};
+
+// Innermost first, with neighbours merged where one stride walks both.
+std::vector<Axis> merged_axes(const TensorView& tensor);
 
 // Whether kernels and transports can use the tensor as one aligned array.
 bool is_dense(const TensorView& tensor);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "core/keep_for_ever.h"
 #include "engine/communicator_factory.h"
 #include "engine/communicator_state.h"
 #include "engine/requests.h"
@@ -54,9 +55,12 @@ Communicator::State::State(Fabric fabric, std::shared_ptr<JobServices> job_servi
 }
 
 Communicator CommunicatorFactory::make(Fabric fabric, const Settings& settings,
-                                       std::shared_ptr<Interrupter> interrupter) {
-  return Communicator(std::make_unique<Communicator::State>(
-      std::move(fabric), std::make_shared<JobServices>(settings, std::move(interrupter))));
+                                       std::shared_ptr<Interrupter> interrupter,
+                                       cuda::ApiLoader load_cuda) {
+  auto services = std::make_shared<JobServices>(settings, std::move(interrupter),
+                                                std::move(load_cuda), fabric.job_rank());
+  return Communicator(
+      std::make_unique<Communicator::State>(std::move(fabric), std::move(services)));
 }
 
 Communicator Communicator::from_environment(std::shared_ptr<Interrupter> interrupter,
@@ -134,6 +138,7 @@ void Communicator::stop_timeline() {
   require_whole_job(*state_->engine, "stop_timeline");
   if (!state_->services->recorder.recording()) return;
   gather_for_timeline(*state_->engine, "stop_timeline");
+  state_->services->gpus.watchdog().drain();  // Their spans come when they end.
   state_->timeline->stop();
 }
 
@@ -154,7 +159,10 @@ void Communicator::shutdown() {
   }
   engines.push_back(state_->engine);
   for (const auto& engine : engines) engine->leave();
-  if (state_->timeline) state_->timeline->stop_or_warn();
+  if (state_->timeline) {
+    state_->services->gpus.watchdog().drain();
+    state_->timeline->stop_or_warn();
+  }
   for (const auto& engine : engines) engine->disconnect();
 }
 

@@ -8,7 +8,7 @@ namespace {
 
 OperationPtr run(Engine& engine, OperationPtr operation) {
   engine.submit_and_wait(operation);
-  operation->throw_if_failed();
+  operation->hand_over();
   return operation;
 }
 
@@ -92,8 +92,8 @@ Handle Communicator::broadcast_async(TensorView input, TensorView output, int ro
 }
 
 TensorView Communicator::allgather(TensorView input, std::string name) {
-  return run(*state_->engine, make_allgather(false, only(std::move(input)), {std::move(name)}))
-      ->outputs[0];
+  const Handle handle = allgather_async(std::move(input), std::move(name));
+  return handle.result();
 }
 
 Handle Communicator::allgather_async(TensorView input, std::string name) {
@@ -109,6 +109,15 @@ Handle Communicator::alltoall_async(TensorView input,
                                     std::optional<std::vector<std::int64_t>> splits,
                                     std::string name) {
   return start(make_alltoall(std::move(input), std::move(splits), size(), std::move(name)));
+}
+
+TensorView Communicator::allocate_like(const TensorView& tensor, std::vector<std::int64_t> shape) {
+  if (tensor.gpu == kHost) return TensorView::allocate(tensor.dtype, std::move(shape));
+  TensorView allocated{nullptr, tensor.dtype, std::move(shape)};
+  const std::shared_ptr<cuda::Gpu> gpu = state_->services->gpus.get(tensor.gpu);
+  const cuda::OnGpu on_gpu(gpu->api(), tensor.gpu);
+  gpu->allocate(allocated, tensor.stream);
+  return allocated;
 }
 
 void Communicator::barrier() { run(*state_->engine, make_barrier()); }

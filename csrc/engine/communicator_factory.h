@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "core/settings.h"
+#include "cuda/gpus.h"
 #include "engine/fabric.h"
 #include "ringfuse/communicator.h"
 
@@ -12,7 +13,8 @@ namespace ringfuse {
 class CommunicatorFactory {
  public:
   static Communicator make(Fabric fabric, const Settings& settings,
-                           std::shared_ptr<Interrupter> interrupter);
+                           std::shared_ptr<Interrupter> interrupter,
+                           cuda::ApiLoader load_cuda = cuda::load_api);
 };
 
 }  // namespace ringfuse

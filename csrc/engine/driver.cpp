@@ -2,13 +2,13 @@
 
 namespace ringfuse {
 
-Driver::Driver(const Fabric& fabric, HostGroup& host, const Settings& settings, Observer& observer,
-               Executor::Complete complete)
+Driver::Driver(const Fabric& fabric, HostGroup& host, GpuExecutor& gpu, const Settings& settings,
+               Observer& observer, Executor::Complete complete)
     : context_{*fabric.transport, fabric.topology, host, fabric.job_ranks, settings.force_ring},
       observer_(observer),
       rounds_(context_),
       ledger_(context_),
-      executor_(context_, settings.fusion_threshold, observer, std::move(complete)) {}
+      executor_(context_, gpu, settings.fusion_threshold, observer, std::move(complete)) {}
 
 bool Driver::await_next_round(const std::function<bool()>& stop, TimePoint deadline) {
   Waiter& waiter = context_.host.waiter();

@@ -17,8 +17,8 @@ namespace ringfuse {
 // engine's wheel, and may change hands at any wait between transfers.
 class Driver {
  public:
-  Driver(const Fabric& fabric, HostGroup& host, const Settings& settings, Observer& observer,
-         Executor::Complete complete);
+  Driver(const Fabric& fabric, HostGroup& host, GpuExecutor& gpu, const Settings& settings,
+         Observer& observer, Executor::Complete complete);
 
   // Whether this rank has published work that is not complete.
   [[nodiscard]] bool busy() const { return rounds_.open() || ledger_.waits_for_peers(); }

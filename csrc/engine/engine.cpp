@@ -4,6 +4,7 @@
 
 #include <stdexcept>
 
+#include "core/keep_for_ever.h"
 #include "core/thread.h"
 
 namespace ringfuse {
@@ -11,7 +12,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kSignalInterval = 50ms;
 // A pause in submissions this long ends a burst.
 constexpr Duration kHoldBack = 200us;
 constexpr int kMostHoldBacks = 10;
@@ -31,7 +31,8 @@ Engine::Engine(Fabric fabric, std::shared_ptr<JobServices> services,
                                : fabric_.topology.size() > 1),
       host_(fabric_.segment, fabric_.topology.local().index, fabric_.topology.local().size(),
             health_, fabric_.hosts.local().size() > fabric_.host_cores),
-      driver_(std::make_shared<Driver>(fabric_, host_, services_->settings, *observer_,
+      gpu_(services_->gpus, fabric_.hosts, fabric_.set, services_->settings, *observer_),
+      driver_(std::make_shared<Driver>(fabric_, host_, gpu_, services_->settings, *observer_,
                                        [this](const auto& done) { complete(done); })),
       control_(fabric_.topology.rank(), fabric_.job_ranks, std::move(fabric_.links), health_,
                [this] { hear_news(); }) {
@@ -79,6 +80,7 @@ void Engine::throw_if_ended() const {
 
 void Engine::enqueue(const OperationPtr& operation) {
   throw_if_ended();
+  if (operation->gpu != kHost) gpu_.admit(*operation);
   if (operation->options.name.empty()) {
     operation->identify(fabric_.set, unnamed_counts_[operation->series()]++);
   } else {
@@ -93,6 +95,7 @@ void Engine::enqueue(const OperationPtr& operation) {
   submitted_.push_back(operation);
   if (backlog_.add(*operation)) stall_watch_.wake();
   has_submitted_ = true;
+  submitted_for_gpu_ |= operation->gpu != kHost;
   ++calls_;
   if (driver_wants_submissions_) host_.mine().bed.bell.ring();
 }
@@ -182,7 +185,7 @@ void Engine::drive_rounds(const std::function<bool()>& stop, TimePoint deadline)
       {
         const Lock lock(mutex_);
         publishing_.swap(submitted_);
-        has_submitted_ = polled_ = false;
+        has_submitted_ = polled_ = submitted_for_gpu_ = false;
       }
       driver_->publish(publishing_);
     }
@@ -253,6 +256,7 @@ void Engine::leave() {
 }
 
 void Engine::disconnect() {
+  gpu_.close();
   stall_watch_.stop();
   control_.close();
 }
@@ -262,7 +266,8 @@ void Engine::disconnect() {
 bool Engine::has_background_work() const {
   if (driver_->busy()) return true;
   const bool round_is_open = host_.mine().summoned_to_round > driver_->published_round();
-  return !submitted_.empty() && (eager_ || polled_ || round_is_open || driver_->peers_wait());
+  return !submitted_.empty() &&
+         (eager_ || submitted_for_gpu_ || polled_ || round_is_open || driver_->peers_wait());
 }
 
 void Engine::wake_progress_thread_if_useful() {

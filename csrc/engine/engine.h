@@ -18,6 +18,9 @@
 
 namespace ringfuse {
 
+// How often a wait lets the program handle signals.
+inline constexpr Duration kSignalInterval = std::chrono::milliseconds(50);
+
 // Takes operations from any thread, and decides which thread does the work: one that waits, if
 // there is one, and otherwise the progress thread, when that is of use. The thread that has the
 // wheel uses the driver, without holding the mutex.
@@ -46,6 +49,7 @@ class Engine {
   void fail(const std::string& cause);
   // Ends the rounds for all ranks. News of failures still spreads until `disconnect`.
   void leave();
+  // Waits for the GPUs first.
   void disconnect();
 
  private:
@@ -79,6 +83,7 @@ class Engine {
   const bool has_progress_thread_;
   Health health_;
   HostGroup host_;
+  GpuExecutor gpu_;
   std::shared_ptr<Driver> driver_;
   std::vector<OperationPtr> publishing_;  // The driver's.
 
@@ -92,6 +97,7 @@ class Engine {
   std::uint64_t calls_ = 0;  // Submissions and waits: tells that a burst is still going on.
   bool wheel_taken_ = false;
   bool polled_ = false;
+  bool submitted_for_gpu_ = false;
   bool progress_thread_awake_ = false;
   bool ended_ = false;  // Everything has been failed, and nothing more is accepted.
   // Written under the mutex; the driver reads them without it.

@@ -18,9 +18,10 @@ bool may_ride_header(const Operation& operation) {
 
 }  // namespace
 
-Executor::Executor(Context& context, std::uint64_t fusion_threshold, Observer& observer,
-                   Complete complete)
+Executor::Executor(Context& context, GpuExecutor& gpu, std::uint64_t fusion_threshold,
+                   Observer& observer, Complete complete)
     : context_(context),
+      gpu_(gpu),
       fusion_threshold_(fusion_threshold),
       observer_(observer),
       complete_(std::move(complete)) {}
@@ -58,6 +59,7 @@ void Executor::run(std::vector<OperationPtr>& operations) {
   sort_by_key(operations);
   shape_outputs(operations);
   batches_ = plan_batches(operations, fusion_threshold_);
+  run_on_gpus();
   for (const Batch& batch : batches_) {
     observer_.on_transfer_begin();
     for (const auto& [operation, index] : batch.members) {
@@ -72,6 +74,16 @@ void Executor::run(std::vector<OperationPtr>& operations) {
     if (operation->kind == Kind::kJoin) find_last_to_join(*operation);
     if (!operation->done) complete_(operation);
   }
+}
+
+// First, since the GPUs then work while the host does. Takes their batches out.
+void Executor::run_on_gpus() {
+  const auto on_host = [](const Batch& batch) { return batch.first().gpu_slot == kHost; };
+  if (std::all_of(batches_.begin(), batches_.end(), on_host)) return;
+  const auto first = std::stable_partition(batches_.begin(), batches_.end(), on_host);
+  gpu_.run(context_, {first, batches_.end()},
+           [this](const Batch& batch) { finish(batch, {Algorithm::kNccl}); });
+  batches_.erase(first, batches_.end());
 }
 
 // Row counts may differ between ranks, so they travel after agreement.

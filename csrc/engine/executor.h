@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "collectives/context.h"
+#include "engine/gpu_executor.h"
 #include "engine/observer.h"
 #include "engine/plan.h"
 #include "engine/rounds.h"
@@ -17,7 +18,8 @@ class Executor {
  public:
   using Complete = std::function<void(const OperationPtr&)>;
 
-  Executor(Context& context, std::uint64_t fusion_threshold, Observer& observer, Complete complete);
+  Executor(Context& context, GpuExecutor& gpu, std::uint64_t fusion_threshold, Observer& observer,
+           Complete complete);
 
   // If everything that this rank is about to publish is one small allreduce batch, packs it into
   // the round's header, so that agreeing on it also moves it. Returns whether it did.
@@ -30,10 +32,12 @@ class Executor {
 
  private:
   void shape_outputs(std::span<const OperationPtr> operations);
+  void run_on_gpus();
   void find_last_to_join(Operation& join);
   void finish(const Batch& batch, Route route);
 
   Context& context_;
+  GpuExecutor& gpu_;
   std::uint64_t fusion_threshold_;
   Observer& observer_;
   Complete complete_;

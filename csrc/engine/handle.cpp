@@ -23,22 +23,52 @@ Handle::Handle(std::weak_ptr<Engine> engine, std::shared_ptr<Operation> operatio
 // An engine completes all its operations before it goes.
 bool Handle::poll() const {
   const std::shared_ptr<Engine> engine = engine_.lock();
-  return !engine || engine->poll(*operation_);
+  const bool done = !engine || engine->poll(*operation_);
+  return done && (!operation_->ordering || operation_->ordering->has_finished());
+}
+
+void Handle::await_engine() const {
+  if (const std::shared_ptr<Engine> engine = engine_.lock()) engine->wait(*operation_);
 }
 
 void Handle::wait() const {
-  if (const std::shared_ptr<Engine> engine = engine_.lock()) engine->wait(*operation_);
-  operation_->throw_if_failed();
+  await_engine();
+  operation_->hand_over();
+}
+
+void Handle::wait(Stream stream) const {
+  await_engine();
+  operation_->hand_over(stream);
+}
+
+void Handle::synchronize() const {
+  await_engine();
+  const std::shared_ptr<Engine> engine = engine_.lock();
+  if (engine && operation_->ordering) {
+    const Health always_well;  // A failure ends the wait by way of `has_finished`.
+    Waiter waiter(always_well, nullptr);
+    const auto finished = [&] { return operation_->ordering->has_finished(); };
+    while (!waiter.until(finished, {.network = true, .deadline = Clock::now() + kSignalInterval})) {
+      if (engine->interrupter() != nullptr) engine->interrupter()->handle_signals();
+    }
+  }
+  operation_->hand_over();
 }
 
 TensorView Handle::result(std::size_t index) const {
-  wait();
+  await_engine();
+  const cuda::Ordering* ordering = operation_->ordering.get();
+  if (ordering != nullptr && !ordering->follower()) operation_->hand_over();
+  operation_->throw_if_failed();
   require_result(*operation_, index);
-  return operation_->outputs[index];
+  TensorView result = operation_->outputs[index];
+  if (ordering != nullptr) result.stream = ordering->follower().value_or(nullptr);
+  return result;
 }
 
 std::vector<std::int64_t> Handle::rows_by_rank(std::size_t index) const {
-  wait();
+  await_engine();
+  operation_->throw_if_failed();
   require_result(*operation_, index);
   return operation_->rows_by_rank[index];
 }

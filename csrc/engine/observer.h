@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 
 #include "collectives/algorithm.h"
@@ -22,6 +23,9 @@ class Observer {
   virtual void on_agreement(std::uint64_t round, std::span<const OperationPtr> operations) = 0;
   virtual void on_transfer_begin() = 0;
   virtual void on_transfer_end(const Batch& batch, Route route) = 0;
+  // On a GPU a transfer is only the launch. What this returns, if anything, is called from another
+  // thread with the times at which the GPU began and ended the work.
+  virtual std::function<void(TimePoint, TimePoint)> on_gpu_launch(const Batch& batch, int gpu) = 0;
   // With or without an error, and with or without having been agreed.
   virtual void on_complete(const OperationPtr& operation) = 0;
 };

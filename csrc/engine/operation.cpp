@@ -6,6 +6,7 @@
 #include <cctype>
 
 #include "core/hash.h"
+#include "cuda/ordering.h"
 
 namespace ringfuse {
 
@@ -65,6 +66,14 @@ std::string Operation::error_message() const {
     return caught.what();
   }
   return {};
+}
+
+void Operation::hand_over(std::optional<Stream> stream) const {
+  if (ordering) ordering->precede(stream);
+  throw_if_failed();
+  if (const std::string* why = ordering ? ordering->why_lost() : nullptr) {
+    throw ShutdownError(label() + ": " + *why);
+  }
 }
 
 std::size_t row_length(const TensorView& tensor) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,6 +13,10 @@
 #include "ringfuse/communicator.h"
 
 namespace ringfuse {
+
+namespace cuda {
+class Ordering;
+}
 
 enum class Kind : std::uint8_t {
   kAllreduce,
@@ -43,6 +48,7 @@ struct Operation : Terms {
   std::vector<TensorView> outputs;   // Filled in when it runs, if `allocates_outputs`.
   std::vector<std::int64_t> splits;  // An alltoall's rows for each rank.
   int gpu = kHost;
+  std::shared_ptr<cuda::Ordering> ordering;  // On a GPU, once it is submitted.
   TimePoint joined_at{};  // Of a join; zero once a round has ended with it still waiting.
   // Made by the engine for a rank that has joined. Its tensors have no data.
   bool stands_in = false;
@@ -85,6 +91,9 @@ struct Operation : Terms {
   void throw_if_failed() const {
     if (error) std::rethrow_exception(error);
   }
+  // Ends a wait: on a GPU, puts the later work of `stream`, or else of its tensors' streams, after
+  // it. Then throws its error.
+  void hand_over(std::optional<Stream> stream = {}) const;
 };
 
 using OperationPtr = std::shared_ptr<Operation>;

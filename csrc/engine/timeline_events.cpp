@@ -9,7 +9,9 @@ namespace {
 constexpr int kFirstThreadTrack = 1;
 constexpr int kEngineTrack = 10'000;
 constexpr int kMostEngineTracks = 1'000;
-constexpr int kFirstNamedTrack = kEngineTrack + kMostEngineTracks;
+constexpr int kFirstGpuTrack = kEngineTrack + kMostEngineTracks;
+constexpr int kMostGpuTracks = 100;
+constexpr int kFirstNamedTrack = kFirstGpuTrack + kMostGpuTracks;
 constexpr int kMostNamedTracks = 2'000;
 constexpr int kFirstSharedTrack = kFirstNamedTrack + kMostNamedTracks;
 
@@ -18,9 +20,17 @@ std::string span_name(const Operation& operation) {
   return operation.options.op == ReduceOp::kAdasum ? "ADASUM" : capital_name_of(operation.kind);
 }
 
-std::string activity_name(const Operation& operation, Route route) {
-  return (route.uses_network() ? "MPI_" : "SHM_") +
-         (operation.kind == Kind::kBroadcast ? "BCAST" : span_name(operation));
+std::string activity_name(const char* prefix, const Operation& operation) {
+  return prefix + (operation.kind == Kind::kBroadcast ? "BCAST" : span_name(operation));
+}
+
+timeline::Args args_of(const Batch& batch, const std::string& algorithm) {
+  timeline::Args tensors = timeline::Args::array();
+  for (const auto& [operation, index] : batch.members) tensors.push_back(operation->label(index));
+  return {{"algorithm", algorithm},
+          {"bytes", batch.bytes},
+          {"dtype", name_of(batch.dtype())},
+          {"tensors", std::move(tensors)}};
 }
 
 }  // namespace
@@ -54,13 +64,11 @@ void TimelineEvents::transferred(int set, const Batch& batch, Route route, TimeP
                                  TimePoint end) {
   const std::string algorithm = cat(route.two_level ? "shm+" : "", name_of(route.algorithm));
   const std::uint64_t number = ++batches_;
-  timeline::Args tensors = timeline::Args::array();
   for (std::size_t first = 0, next = 0; first < batch.members.size(); first = next) {
     const Member& member = batch.members[first];
     std::size_t bytes = 0;
     for (; next < batch.members.size() && batch.members[next].operation == member.operation;
          ++next) {
-      tensors.push_back(member.operation->label(batch.members[next].index));
       bytes += batch.members[next].bytes();
     }
     timeline::Args args{{"name", member.operation->label()},
@@ -73,15 +81,20 @@ void TimelineEvents::transferred(int set, const Batch& batch, Route route, TimeP
                 std::move(args)},
                end);
   }
-  file_.span({track_of_engine(set),
-              "transfer",
-              activity_name(batch.first(), route),
-              begin,
-              {{"batch", number},
-               {"algorithm", algorithm},
-               {"bytes", batch.bytes},
-               {"dtype", name_of(batch.dtype())},
-               {"tensors", std::move(tensors)}}},
+  const bool launch = route.algorithm == Algorithm::kNccl;
+  const char* prefix = launch ? "LAUNCH_" : route.uses_network() ? "MPI_" : "SHM_";
+  timeline::Args args = args_of(batch, algorithm);
+  args["batch"] = number;
+  file_.span({track_of_engine(set), launch ? "launch" : "transfer",
+              activity_name(prefix, batch.first()), begin, std::move(args)},
+             end);
+}
+
+void TimelineEvents::ran_on_gpu(int gpu, const Batch& batch, TimePoint begin, TimePoint end) {
+  const int track = kFirstGpuTrack + gpu % kMostGpuTracks;
+  if (named_gpus_.insert(gpu).second) file_.name_track(track, cat("GPU ", gpu));
+  file_.span({track, "transfer", activity_name("NCCL_", batch.first()), begin,
+              args_of(batch, std::string(name_of(Algorithm::kNccl)))},
              end);
 }
 

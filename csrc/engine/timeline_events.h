@@ -21,6 +21,7 @@ class TimelineEvents {
   void agreed(int set, std::uint64_t round, std::span<const OperationPtr> operations,
               TimePoint waiting_since, TimePoint time);
   void transferred(int set, const Batch& batch, Route route, TimePoint begin, TimePoint end);
+  void ran_on_gpu(int gpu, const Batch& batch, TimePoint begin, TimePoint end);
   void completed(const Operation& operation, TimePoint time);
 
   void span_began(int thread, const std::string& name, TimePoint time);
@@ -35,6 +36,7 @@ class TimelineEvents {
   bool mark_cycles_;
   std::uint64_t batches_ = 0;
   std::unordered_map<int, int> engine_tracks_;
+  std::set<int> named_gpus_;
   std::unordered_map<int, int> thread_tracks_;
   std::unordered_map<std::uint64_t, int> named_tracks_;
   // Unnamed operations, and names past a limit, borrow a track while they are in flight.

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <filesystem>
 #include <numeric>
 #include <optional>
 
+#include "core/module.h"
 #include "core/text.h"
 #include "ringfuse/errors.h"
 #include "transport/agent_rendezvous.h"
@@ -42,12 +42,8 @@ std::optional<Launch> find_mpi_launch() {
 
 std::unique_ptr<Transport> open_mpi(const std::string& why, const Settings& settings,
                                     const Membership& membership) {
-  Dl_info library{};
-  dladdr(reinterpret_cast<void*>(&open_transport), &library);
-  const auto path = std::filesystem::path(library.dli_fname).replace_filename(kMpiModule);
-  // Global, because some builds of MPI load plug-ins that expect its symbols. Never closed.
-  void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
-  void* entry = module == nullptr ? nullptr : dlsym(module, "ringfuse_open_mpi_transport");
+  // Global, because some builds of MPI load plug-ins that expect its symbols.
+  void* entry = find_in_module(kMpiModule, "ringfuse_open_mpi_transport", RTLD_NOW | RTLD_GLOBAL);
   if (entry == nullptr) {
     throw Error(cat(why, ", but Ringfuse's MPI module did not load: ", dlerror(),
                     ". Install Open MPI with its headers, then reinstall Ringfuse."));

@@ -38,11 +38,6 @@ class Transport {
   virtual void note_failure() noexcept {}
 };
 
-// For whatever owns a buffer that a transport `holds_buffers` of.
-inline void keep_for_ever(std::shared_ptr<void> owner) {
-  new std::shared_ptr<void>(std::move(owner));  // NOLINT(bugprone-unused-raii, clang-analyzer-*)
-}
-
 // Every tag in use. Each subset of the ranks has `kTagsPerSet` of its own.
 inline constexpr int kSetupTag = 0;
 inline constexpr int kTimelineTag = 1;

@@ -7,6 +7,7 @@ from pathlib import Path
 from . import _core, _job
 
 MPI_MODULE = Path(_core.__file__).parent / "lib" / "libringfuse_mpi.so"
+CUDA_MODULE = MPI_MODULE.with_name("libringfuse_cuda.so")
 
 
 def mpi_built() -> bool:
@@ -21,12 +22,15 @@ def gloo_built() -> bool:
 
 def cuda_built() -> bool:
     """Whether this build takes tensors on NVIDIA's GPUs."""
-    return bool(nccl_built())
+    return CUDA_MODULE.exists()
 
 
 def nccl_built() -> int:
-    """The version code of the NCCL that this build uses, or 0 if it has none."""
-    return 0
+    """The version code of the NCCL that GPU tensors would use, or 0 if there is none."""
+    try:
+        return _core.find_nccl()[0]
+    except _core.RingfuseError:
+        return 0
 
 
 def ddl_built() -> bool:

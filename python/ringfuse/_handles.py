@@ -24,7 +24,7 @@ def conclude(handle: Handle | None, blocking: bool, output: Callable[[], Any]) -
 
 
 def poll(handle: int) -> bool:
-    """Whether the operation has finished, so that `synchronize` would not block."""
+    """Whether the operation has finished, on a GPU too, so that `synchronize` would not block."""
     entry = _pending.get(handle)
     if entry is None:
         raise ValueError(f"the handle {handle!r} is unknown, or has been synchronized")
@@ -34,6 +34,7 @@ def poll(handle: int) -> bool:
 def synchronize(handle: int) -> Any:
     """Waits for the operation and returns its output, or None for an unknown or spent handle.
 
+    On a GPU it waits only for the launch, and makes the current stream wait for the rest.
     After a `KeyboardInterrupt` the operation goes on, and its handle stays valid.
     """
     entry = _pending.get(handle)

@@ -42,6 +42,8 @@ class _Torch(Library):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self._to_dlpack = module.utils.dlpack.to_dlpack  # 20 times as quick as `__dlpack__`.
+        # What `torch.cuda.current_stream(gpu).cuda_stream` gives, without making an object.
+        self._current_stream = getattr(module._C, "_cuda_getCurrentRawStream", None)
 
     def export(self, array: Any) -> Any:
         if array.is_neg() or array.is_conj():  # DLPack would lose the sign.
@@ -51,7 +53,17 @@ class _Torch(Library):
             )
         if array.layout is not self.module.strided:
             raise ValueError(f"the tensor's layout is {array.layout}; call to_dense() on it first")
+        if array.is_cuda:
+            return self._to_dlpack(array), self._current_stream
         return self._to_dlpack(array)
+
+    def adopt(self, result: Result, like: Any) -> Any:
+        # In torch's own memory it can be used on any stream, as `record_stream` allows.
+        tensor = self._view(result, like)
+        return tensor.clone() if tensor.is_cuda else tensor
+
+    def _view(self, result: Result, like: Any) -> Any:
+        return self.module.from_dlpack(result.__dlpack__())
 
     def empty_like(self, array: Any, rows: int | None = None) -> Any:
         if rows is None:
@@ -80,20 +92,40 @@ class _TorchWithoutBool(_Torch):
     def export(self, array: Any) -> Any:
         if array.dtype is not self.module.bool or array.layout is not self.module.strided:
             return super().export(array)
-        return self._relabel(super().export(array.view(self.module.uint8)), self._BOOL)
+        exported = super().export(array.view(self.module.uint8))
+        self._relabel(exported[0] if array.is_cuda else exported, self._BOOL)
+        return exported
 
-    def adopt(self, result: Result, like: Any) -> Any:
+    def _view(self, result: Result, like: Any) -> Any:
         if like.dtype is not self.module.bool:
-            return super().adopt(result, like)
+            return super()._view(result, like)
         capsule = self._relabel(result.__dlpack__(), self._UINT)
         return self.module.from_dlpack(capsule).view(like.dtype)
+
+
+class _CuPy(Library):
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self._current_stream = lambda gpu: module.cuda.get_current_stream(gpu).ptr
+
+    def export(self, array: Any) -> Any:
+        return array.__dlpack__(stream=-1), self._current_stream  # The core orders the streams.
+
+    def empty_like(self, array: Any, rows: int | None = None) -> Any:
+        with array.device:
+            shape = array.shape if rows is None else (rows, *array.shape[1:])
+            return self.module.empty(shape, array.dtype)
+
+    def adopt(self, result: Result, like: Any) -> Any:
+        with like.device:
+            return self.module.from_dlpack(result).copy()
 
 
 def _torch(module: Any) -> Library:
     return (_TorchWithoutBool if module.__version__ < "2.2" else _Torch)(module)
 
 
-_BY_MODULE: dict[str, Callable[[Any], Library]] = {"numpy": _NumPy, "torch": _torch}
+_BY_MODULE: dict[str, Callable[[Any], Library]] = {"cupy": _CuPy, "numpy": _NumPy, "torch": _torch}
 _by_type: dict[type, Library] = {}
 
 

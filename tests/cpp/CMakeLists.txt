@@ -6,6 +6,12 @@ add_executable(ringfuse_tests
   dealing_test.cpp
   failure_test.cpp
   fusion_test.cpp
+  gpu/faults_test.cpp
+  gpu/gpu_double.cpp
+  gpu/kernels_test.cpp
+  gpu/machine.cpp
+  gpu/nccl_world.cpp
+  gpu/streams_test.cpp
   join_test.cpp
   kernels_test.cpp
   mismatch_test.cpp
@@ -25,3 +31,16 @@ target_include_directories(ringfuse_tests PRIVATE .)
 target_link_libraries(ringfuse_tests PRIVATE ringfuse_objects GTest::gmock GTest::gtest_main)
 target_compile_options(ringfuse_tests PRIVATE -ffp-contract=off)
 add_test(NAME ringfuse_tests COMMAND ringfuse_tests)
+
+if(TARGET ringfuse_cuda)
+  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+endif()
+if(NCCL_INCLUDE_DIR)
+  add_library(ringfuse_nccl_abi_check OBJECT gpu/nccl_abi_check.cpp)
+  target_include_directories(ringfuse_nccl_abi_check SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+  target_link_libraries(ringfuse_nccl_abi_check PRIVATE ringfuse_cuda_objects)
+  add_custom_target(ringfuse_cuda_checks DEPENDS ringfuse_cuda_objects ringfuse_nccl_abi_check)
+else()
+  add_custom_target(ringfuse_cuda_checks
+    COMMAND ${CMAKE_COMMAND} -E echo "Skipped the CUDA checks: they need nvcc and nccl.h.")
+endif()

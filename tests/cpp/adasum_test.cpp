@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <cmath>
 #include <deque>
 #include <numeric>
@@ -15,8 +16,23 @@ using testing::HasSubstr;
 
 const ReduceOptions kAdasum{.op = ReduceOp::kAdasum};
 
+// GPUs first average within each host.
+std::vector<Scalars> by_host(const std::string& hosts, const std::vector<Scalars>& vectors) {
+  if (device_under_test() == kHost) return vectors;
+  std::vector<Scalars> averages;
+  for (std::size_t first = 0; first < hosts.size(); ++first) {
+    if (hosts.find(hosts[first]) != first) continue;
+    std::vector<Scalars> local;
+    for (std::size_t rank = first; rank < hosts.size(); ++rank) {
+      if (hosts[rank] == hosts[first]) local.push_back(vectors[rank]);
+    }
+    averages.push_back(reduced(ReduceOp::kAverage, local));
+  }
+  return averages;
+}
+
 // The definition, on whole vectors.
-Scalars adasum_of(std::vector<Scalars> vectors) {
+Scalars adasum_of_all(std::vector<Scalars> vectors) {
   const auto dot = [](const Scalars& a, const Scalars& b) {
     return std::inner_product(a.begin(), a.end(), b.begin(), Scalar(0));
   };
@@ -42,11 +58,11 @@ std::vector<Scalars> random_vectors(int ranks, std::size_t count) {
   return vectors;
 }
 
-// To within one rounding to `dtype`, and the error of sums in float64.
+// To within one rounding to `dtype`, and the error of sums in float64, or in float32 on a GPU.
 void expect_close(const Scalars& got, const Scalars& wanted, DType dtype) {
   ASSERT_EQ(got.size(), wanted.size());
   for (std::size_t i = 0; i < got.size(); ++i) {
-    const Scalar slack = 1e-11L;
+    const Scalar slack = device_under_test() == kHost || dtype == DType::kFloat64 ? 1e-11L : 4e-6L;
     ASSERT_GE(got[i], rounded(dtype, wanted[i] - slack)) << ringfuse::name_of(dtype) << ' ' << i;
     ASSERT_LE(got[i], rounded(dtype, wanted[i] + slack)) << ringfuse::name_of(dtype) << ' ' << i;
   }
@@ -55,6 +71,9 @@ void expect_close(const Scalars& got, const Scalars& wanted, DType dtype) {
 class Adasum : public testing::TestWithParam<Job> {
  protected:
   static int ranks() { return int(GetParam().hosts.size()); }
+  static Scalars adasum_of(const std::vector<Scalars>& vectors) {
+    return adasum_of_all(by_host(GetParam().hosts, vectors));
+  }
 };
 
 TEST_P(Adasum, EachTensorOfABatchHasItsOwnDotProducts) {
@@ -103,7 +122,12 @@ TEST_P(Adasum, AddsOrthogonalVectorsAndKeepsEqualOnes) {
     std::vector<float> zeros(4);
     const std::vector views{view(orthogonal), view(equal), view(zeros)};
     communicator.grouped_allreduce(views, views, kAdasum);
-    EXPECT_THAT(orthogonal, testing::Each(3));
+    const std::string& hosts = GetParam().hosts;
+    for (std::size_t rank = 0; rank < hosts.size(); ++rank) {
+      const auto averaged =
+          device_under_test() == kHost ? 1 : std::count(hosts.begin(), hosts.end(), hosts[rank]);
+      EXPECT_FLOAT_EQ(orthogonal[rank], 3.F / float(averaged));
+    }
     EXPECT_THAT(equal, testing::ElementsAre(1, -2, 5));
     EXPECT_THAT(zeros, testing::Each(0));
   });
@@ -119,8 +143,9 @@ TEST_P(Adasum, ScalesAndCompresses) {
                             .prescale = 4,
                             .postscale = 0.125,
                             .compression = Compression::kFloat16});
+    // A GPU's Adasum does not compress.
     expect_close(table.values(), generate(37, [&](std::size_t i) { return whole[i] / 2; }),
-                 DType::kFloat16);
+                 device_under_test() == kHost ? DType::kFloat16 : DType::kFloat32);
   });
 }
 

@@ -10,7 +10,7 @@
 #include "core/dtype.h"
 #include "core/text.h"
 #include "support/job.h"
-#include "support/oracle.h"
+#include "support/table.h"
 
 namespace ringfuse::test {
 namespace {
@@ -90,7 +90,7 @@ std::vector<Step> make_program(int ranks, int steps, std::int64_t most_rows, std
 class Matrix {
  public:
   Matrix(const Step& step, int rank, std::uint64_t layout)
-      : view_(TensorView::allocate(step.dtype, {2 * step.rows_on(rank), step.columns})) {
+      : view_(allocate(step.dtype, {2 * step.rows_on(rank), step.columns})) {
     const auto element = std::int64_t(size_of(step.dtype));
     view_.shape[0] /= 2;
     view_.strides = {step.columns * element, element};
@@ -159,7 +159,9 @@ class Execution {
     for (std::size_t member = 0; member < outputs_.size(); ++member) {
       const bool in_place = outputs_[member].view().data == inputs_[member].view().data;
       for (std::size_t i = 0; i < step_.scalars_on(rank_); ++i) {
-        ASSERT_EQ(outputs_[member].get(i), wanted[i % Step::kPeriod]) << where(i);
+        ASSERT_PRED4(agrees, step_.options.op, step_.dtype, outputs_[member].get(i),
+                     wanted[i % Step::kPeriod])
+            << where(i);
         ASSERT_TRUE(in_place || inputs_[member].get(i) == step_.input(rank_, i)) << where(i);
       }
     }

@@ -99,8 +99,8 @@ TEST_P(Dealing, ReducescatterTakesEveryOpDtypeAndNumberOfRows) {
       }
       for (std::size_t i = 0; i < handles.size(); ++i) {
         handles[i].wait();
-        EXPECT_EQ(scatters[i].output.values(), scatters[i].wanted)
-            << ringfuse::name_of(op) << ' ' << ringfuse::name_of(scatters[i].input.view().dtype);
+        Table& output = scatters[i].output;
+        EXPECT_TRUE(agree(op, output.view().dtype, output.values(), scatters[i].wanted));
       }
     }
   });

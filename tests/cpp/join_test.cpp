@@ -54,7 +54,7 @@ TEST_P(Join, JoinedRanksChangeNoReductionButCountInAnAverage) {
     for (Scalar& value : wanted) value = rounded(dtype, value);
     Table table(dtype, rows, 2, values_on(communicator.rank(), rows));
     communicator.allreduce(table.view(), table.view(), {.op = op});
-    EXPECT_EQ(table.values(), wanted) << ringfuse::name_of(op) << ' ' << ringfuse::name_of(dtype);
+    EXPECT_TRUE(agree(op, dtype, table.values(), wanted));
   };
   GetParam().run([&](Communicator& communicator) {
     for (const ReduceOp op :

@@ -111,11 +111,11 @@ std::string refusal(Communicator& communicator, const TensorView& in, const Tens
 
 TEST(BadArguments, MalformedTensorsAreRefusedAtOnce) {
   one_host(2).run([](Communicator& communicator) {
-    const TensorView floats = TensorView::allocate(DType::kFloat32, {4});
+    const TensorView floats = allocate(DType::kFloat32, {4});
     TensorView expanded = floats;
     expanded.strides = {0};
     if (communicator.rank() == 0) {
-      EXPECT_THAT(refusal(communicator, floats, TensorView::allocate(DType::kInt8, {4})),
+      EXPECT_THAT(refusal(communicator, floats, allocate(DType::kInt8, {4})),
                   HasSubstr("the output is int8[4]"));
       EXPECT_THAT(refusal(communicator, floats, expanded), HasSubstr("expanded"));
       EXPECT_THAT(refusal(communicator, floats, floats, {.op = ReduceOp(6)}),
@@ -133,8 +133,8 @@ TEST(BadArguments, ThatAllRanksShareFailOnAll) {
   one_host(2).run([](Communicator& communicator) {
     std::vector<float> values(4);
     const TensorView floats = view(values);
-    const TensorView mask = TensorView::allocate(DType::kBool, {4});
-    const TensorView complex = TensorView::allocate(DType::kComplex64, {4});
+    const TensorView mask = allocate(DType::kBool, {4});
+    const TensorView complex = allocate(DType::kComplex64, {4});
     const Handle bystander = communicator.allreduce_async(floats, floats, {.name = "bystander"});
     EXPECT_THAT(refusal(communicator, mask, mask, {.name = "mask"}),
                 HasSubstr("allreduce.mask: bool tensors cannot be reduced"));
@@ -145,9 +145,8 @@ TEST(BadArguments, ThatAllRanksShareFailOnAll) {
     EXPECT_THAT(
         message_of<std::invalid_argument>([&] { communicator.broadcast(floats, floats, 2); }),
         HasSubstr("invalid root rank 2"));
-    EXPECT_THAT(
-        message_of<Error>([&] { communicator.allgather(TensorView::allocate(DType::kInt8, {})); }),
-        HasSubstr("rank-zero tensor"));
+    EXPECT_THAT(message_of<Error>([&] { communicator.allgather(allocate(DType::kInt8, {})); }),
+                HasSubstr("rank-zero tensor"));
     EXPECT_EQ(sum_of(communicator, 2), 4);
   });
 }

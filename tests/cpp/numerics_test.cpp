@@ -18,7 +18,7 @@ Scalar reduce_value(Communicator& communicator, DType dtype, Scalar value,
                     const ReduceOptions& options = {}) {
   std::vector<Scalar> results;
   for (const std::int64_t length : kLengths) {
-    const TensorView tensor = TensorView::allocate(dtype, {length});
+    const TensorView tensor = allocate(dtype, {length});
     store(dtype, tensor.data, 0, value);
     auto* bytes = static_cast<char*>(tensor.data);
     for (std::size_t at = size_of(dtype); at < tensor.bytes(); ++at) {

@@ -79,7 +79,7 @@ def test_the_features_answer_under_horovods_names(torch_pair):
     for name, expected in built.items():
         assert bool(getattr(hvd, f"{name}_built")()) is expected
         assert bool(getattr(util, f"{name}_built")(verbose=True)) is expected
-    assert (hvd.cuda_built(), hvd.rocm_built()) == (built["nccl"], False)
+    assert hvd.cuda_built() >= built["nccl"] >= hvd.rocm_built()
     in_use = torch_pair.run(
         lambda rank: (hvd.mpi_enabled(), hvd.gloo_enabled(), hvd.mpi_threads_supported())
     )

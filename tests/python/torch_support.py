@@ -19,18 +19,26 @@ sgd = functools.partial(optim.SGD, lr=0.03, momentum=0.9, weight_decay=0.1)
 
 def start(rank):
     hvd.init()
-    _choose_device(hvd.local_rank())
+    _choose_device(rank, hvd.size())
 
 
 def start_distributed(rank):
     torch.distributed.init_process_group("ringfuse")
-    _choose_device(rank)
+    _choose_device(rank, torch.distributed.get_world_size())
 
 
-def _choose_device(local_rank):
+def _choose_device(rank, size):
     if DEVICE == "cuda":
-        torch.cuda.set_device(local_rank % torch.cuda.device_count())
-        torch.backends.cudnn.allow_tf32 = False
+        choose_gpu(rank, size)
+
+
+def choose_gpu(rank, size):
+    """NCCL lets ranks share a GPU if it is told that they are on different hosts."""
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    torch.backends.cudnn.allow_tf32 = False
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    if size > torch.cuda.device_count():
+        os.environ.update(NCCL_HOSTID=str(rank), NCCL_IB_DISABLE="1")
 
 
 def draw(*shape, seed, dtype=torch.float64):

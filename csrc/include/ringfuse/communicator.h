@@ -57,8 +57,13 @@ class RINGFUSE_API Handle {
   /// Whether the operation had completed, or failed, on entry. It makes progress without
   /// blocking, unless MPI's thread level leaves the transfers between hosts to this call.
   bool poll() const;  // NOLINT(modernize-use-nodiscard): progress alone is a reason to call it
-  /// Blocks until the operation completes, and throws its error if it failed.
+  /// Blocks until the operation completes, and throws its error if it failed. On a GPU it blocks
+  /// only until the work is launched, and puts the later work of its tensors' streams after it.
   void wait() const;
+  /// The same, but for the later work of `stream`.
+  void wait(Stream stream) const;
+  /// Waits, and on a GPU also blocks until the work has finished there, as `poll` tells.
+  void synchronize() const;
   /// Waits, and returns an output that an allgather or alltoall allocated.
   [[nodiscard]] TensorView result(std::size_t index = 0) const;
   /// Waits, and returns how many rows of that output came from each rank.
@@ -67,6 +72,7 @@ class RINGFUSE_API Handle {
  private:
   friend class Communicator;
   Handle(std::weak_ptr<Engine> engine, std::shared_ptr<Operation> operation);
+  void await_engine() const;
 
   std::weak_ptr<Engine> engine_;
   std::shared_ptr<Operation> operation_;
@@ -143,6 +149,9 @@ class RINGFUSE_API Communicator {
   [[nodiscard]] Handle alltoall_async(TensorView input,
                                       std::optional<std::vector<std::int64_t>> splits = {},
                                       std::string name = {});
+
+  /// Uninitialised memory of the tensor's dtype, on its device and for use on its stream.
+  [[nodiscard]] TensorView allocate_like(const TensorView& tensor, std::vector<std::int64_t> shape);
 
   void barrier();
   [[nodiscard]] Handle barrier_async();

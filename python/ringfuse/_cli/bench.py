@@ -1,22 +1,51 @@
-"""`ringfuse bench`: the native allreduce sweep, in nccl-tests' columns, beside MPI's."""
+"""`ringfuse bench`: the native allreduce sweep, in nccl-tests' columns, beside a peer's."""
 
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import os
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
-from .. import _job
+from .. import _core, _job
 
 if TYPE_CHECKING:
-    from .._bench import Timing
+    from .._bench import Timings
 
 _FLOAT_BYTES = 4
 _LARGEST_BYTES = 4 << 30  # MPI counts elements in an int.
 _PLACES = {"out_of_place": False, "in_place": True}
+
+
+class _Contest(NamedTuple):
+    peer: str
+    description: str
+    time_allreduce: Callable[[int, bool], Timings]
+    # What else is timed on ResNet-50's gradients, by its key in the report.
+    on_gradients: dict[str, Callable[[list[int]], Timings]]
+
+
+def _against_mpi() -> _Contest:
+    if _job.size() == 1:
+        raise ValueError("the benchmark needs several ranks: mpirun -np 2 ringfuse bench")
+    from .. import _bench  # Loads MPI, which the other commands do without.
+
+    communicator = _job.communicator()
+    one = functools.partial(_bench.time_allreduce, communicator)
+    many = functools.partial(_bench.time_gradients, communicator)
+    return _Contest("mpi", _bench.mpi_library(), one, {"resnet50": many})
+
+
+def _against_nccl() -> _Contest:
+    _core.find_gpus()  # It says what is missing.
+    from .._gpu_bench import GpuBench
+
+    bench = GpuBench(_job.communicator())
+    many = {"resnet50": bench.time_gradients, "packing": bench.time_packing}
+    return _Contest("nccl", bench.describe(), bench.time_allreduce, many)
 
 
 def _byte_count(text: str) -> int:
@@ -28,7 +57,8 @@ def _byte_count(text: str) -> int:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.description = "Times float32 sums beside MPI_Allreduce. Run it under mpirun."
+    parser.description = "Times float32 sums beside MPI's or NCCL's. Run it under mpirun."
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
     parser.add_argument(
         "--min-bytes", type=_byte_count, default="8", metavar="SIZE", help="default: 8"
     )
@@ -64,26 +94,30 @@ def _sizes(smallest: int, largest: int) -> Iterator[int]:
         size *= 2
 
 
-def _figures(size: int, ranks: int, timings: dict[str, Timing]) -> dict[str, float]:
-    ours, theirs = timings["ringfuse"], timings["mpi"]
-    algbw = size / ours.microseconds / 1e3
+def _wrong(timings: Timings) -> int:
+    return sum(wrong for _, wrong in timings.values())
+
+
+def _figures(size: int, ranks: int, peer: str, timings: Timings) -> dict[str, float]:
+    ours, theirs = timings["ringfuse"][0], timings[peer][0]
+    algbw = size / ours / 1e3
     return {
-        "time_us": ours.microseconds,
+        "time_us": ours,
         "algbw": algbw,
         "busbw": algbw * 2 * (ranks - 1) / ranks,
-        "wrong": ours.wrong + theirs.wrong,
-        "mpi_time_us": theirs.microseconds,
-        "speedup": theirs.microseconds / ours.microseconds,
+        "wrong": _wrong(timings),
+        f"{peer}_time_us": theirs,
+        "speedup": theirs / ours,
     }
 
 
-def _heading(ranks: int, mpi: str) -> str:
+def _heading(ranks: int, peer: str, description: str) -> str:
     def line(first: str, *cells: str) -> str:
         return f"#{first:<35}" + 2 * " {:>10} {:>6} {:>6} {:>6} {:>10} {:>7}".format(*cells)
 
     return "\n".join(
         [
-            f"# Ringfuse on {ranks} ranks, beside {mpi}",
+            f"# Ringfuse on {ranks} ranks, beside {description}",
             f"#{'':35}{'out-of-place':^51}{'in-place':^51}",
             line(
                 "      size     count  type redop root",
@@ -91,7 +125,7 @@ def _heading(ranks: int, mpi: str) -> str:
                 "algbw",
                 "busbw",
                 "#wrong",
-                "MPI",
+                peer.upper(),
                 "speedup",
             ),
             line("       (B)", "(us)", "(GB/s)", "(GB/s)", "", "(us)", ""),
@@ -99,12 +133,10 @@ def _heading(ranks: int, mpi: str) -> str:
     )
 
 
-def _line(row: dict[str, Any]) -> str:
-    cells = (
-        " {time_us:10.2f} {algbw:6.2f} {busbw:6.2f} {wrong:6} {mpi_time_us:10.2f} {speedup:6.2f}x"
-    )
+def _line(row: dict[str, Any], peer: str) -> str:
+    cells = " {time_us:10.2f} {algbw:6.2f} {busbw:6.2f} {wrong:6} {0:10.2f} {speedup:6.2f}x"
     return f"{row['size']:11} {row['count']:9} float   sum   -1" + "".join(
-        cells.format(**row[place]) for place in _PLACES
+        cells.format(row[place][f"{peer}_time_us"], **row[place]) for place in _PLACES
     )
 
 
@@ -114,40 +146,34 @@ def run(options: argparse.Namespace) -> int:
     # MPI_THREAD_MULTIPLE would slow the peer down, and blocking calls have no use for it.
     os.environ.setdefault("RINGFUSE_MPI_THREADS_DISABLE", "1")
     _job.init()
-    communicator, ranks = _job.communicator(), _job.size()
-    if ranks == 1:
-        raise ValueError("the benchmark needs several ranks: mpirun -np 2 ringfuse bench")
-    from .. import _bench  # Loads MPI, which the other commands do without.
+    contest = _against_nccl() if options.device == "cuda" else _against_mpi()
+    peer, ranks = contest.peer, _job.size()
 
     def say(text: str) -> None:
         if _job.rank() == 0 and not options.json:
             print(text, flush=True)
 
-    report: dict[str, Any] = {"ranks": ranks, "mpi": _bench.mpi_library(), "allreduce": []}
-    say(_heading(ranks, report["mpi"]))
+    report: dict[str, Any] = {"ranks": ranks, peer: contest.description, "allreduce": []}
+    say(_heading(ranks, peer, contest.description))
     wrong = 0
     for size in _sizes(options.min_bytes, options.max_bytes):
         row: dict[str, Any] = {"size": size, "count": size // _FLOAT_BYTES}
         for place, in_place in _PLACES.items():
-            timings = _bench.time_allreduce(communicator, row["count"], in_place)
-            row[place] = _figures(size, ranks, timings)
+            row[place] = _figures(size, ranks, peer, contest.time_allreduce(row["count"], in_place))
             wrong += row[place]["wrong"]
         report["allreduce"].append(row)
-        say(_line(row))
+        say(_line(row, peer))
 
-    if not options.no_resnet:
-        counts = resnet50_gradient_counts()
-        timings = _bench.time_gradients(communicator, counts)
-        resnet = {"tensors": len(counts), "size": _FLOAT_BYTES * sum(counts)}
-        resnet["wrong"] = sum(timing.wrong for timing in timings.values())
-        times = {f"{name}_time_us": timing.microseconds for name, timing in timings.items()}
-        report["resnet50"] = {**resnet, **times}
-        wrong += resnet["wrong"]
-        say(
-            "# ResNet-50's {tensors} gradients, {size} B, in us: fused {fused_time_us:.0f}, "
-            "one by one {unfused_time_us:.0f}, MPI one by one {mpi_time_us:.0f}; "
-            "{wrong} wrong".format(**report["resnet50"])
-        )
+    counts = resnet50_gradient_counts()
+    size = _FLOAT_BYTES * sum(counts)
+    for key, time_them in {} if options.no_resnet else contest.on_gradients.items():
+        timings = time_them(counts)
+        times = {f"{name}_time_us": time for name, (time, _) in timings.items()}
+        report[key] = {"tensors": len(counts), "size": size, "wrong": _wrong(timings), **times}
+        wrong += _wrong(timings)
+        listed = ", ".join(f"{name} {time:.0f}" for name, (time, _) in timings.items())
+        heading = f"# ResNet-50's {len(counts)} gradients, {size} B"
+        say(f"{heading}, in us: {listed}; {_wrong(timings)} wrong")
     if _job.rank() == 0 and options.json:
         print(json.dumps(report))
     if wrong:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import _features, _job, allreduce
+from .. import _core, _features, _job, allreduce
 from .._core import __version__
 from .._launch.function import run
 from .._launch.starters import find_open_mpi
@@ -70,6 +70,7 @@ def _examine() -> Iterator[Check]:
         "not built, so jobs run over TCP only",
         f"install Open MPI with its headers (libopenmpi-dev), {_REINSTALL}",
     )
+    yield from _examine_gpus()
     mpirun = find_open_mpi()
     yield _found(
         "mpirun",
@@ -83,6 +84,27 @@ def _examine() -> Iterator[Check]:
     yield _self_test(use_mpi=False)
     if _features.mpi_built() and mpirun:
         yield _self_test(use_mpi=True)
+
+
+def _examine_gpus() -> Iterator[Check]:
+    yield _found(
+        "cuda module",
+        _features.cuda_built() and str(_features.CUDA_MODULE),
+        "not built, so tensors must be on the CPU",
+        f"install the CUDA toolkit, put nvcc on the PATH, {_REINSTALL}",
+    )
+    if not _features.cuda_built():
+        return
+    probes = {
+        "gpus": lambda: "; ".join(_core.find_gpus()),
+        "nccl": lambda: "version code {} at {}".format(*_core.find_nccl()),
+    }
+    for name, probe in probes.items():
+        try:
+            yield Check(name, "ok", probe())
+        except _core.RingfuseError as error:
+            cause, _, fix = str(error).partition(". ")
+            yield Check(name, "absent", f"{cause}, so the module is idle", fix or None)
 
 
 def _found(name: str, detail: object, consequence: str, fix: str) -> Check:

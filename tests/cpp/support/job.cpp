@@ -3,22 +3,38 @@
 #include <gtest/gtest.h>
 
 #include <barrier>
+#include <cstdlib>
 #include <thread>
 
 #include "engine/communicator_factory.h"
+#include "gpu/gpu_double.h"
 #include "transport/in_process.h"
 
 namespace ringfuse::test {
+
+int device_under_test() {
+  static const int kDevice = std::getenv("RINGFUSE_TEST_GPU_DOUBLE") != nullptr ? 0 : kHost;
+  return kDevice;
+}
+
+TensorView allocate(DType dtype, std::vector<std::int64_t> shape) {
+  TensorView tensor = TensorView::allocate(dtype, std::move(shape));
+  tensor.gpu = device_under_test();
+  return tensor;
+}
 
 void Job::run(const std::function<void(Communicator&)>& body) const {
   const int size = int(hosts.size());
   std::vector<std::unique_ptr<Transport>> transports = make_in_process_transports(size);
   std::vector<std::shared_ptr<Segment>> segments(size);
   std::barrier connected(size);
+  const bool needs_double = !gpus && device_under_test() != kHost;
+  const std::shared_ptr<GpuDouble> used_gpus = needs_double ? std::make_shared<GpuDouble>() : gpus;
   std::vector<std::jthread> threads;
   for (int rank = 0; rank < size; ++rank) {
     threads.emplace_back([&, rank] {
       Settings own = settings;
+      own.gpu_buffer_bytes = 64 << 10;  // So that short tensors too pass through it in pieces.
       own.host_id = hosts.substr(rank, 1);
       Fabric fabric = connect_ranks(std::move(transports[rank]), own);
       // ThreadSanitizer knows memory by its address, so a host's ranks must use one mapping.
@@ -28,13 +44,16 @@ void Job::run(const std::function<void(Communicator&)>& body) const {
       if (before_start) before_start(fabric);
       try {
         Communicator communicator =
-            CommunicatorFactory::make(std::move(fabric), own, rank == 0 ? interrupter : nullptr);
+            CommunicatorFactory::make(std::move(fabric), own, rank == 0 ? interrupter : nullptr,
+                                      [&] { return used_gpus->api_for(rank); });
         body(communicator);
       } catch (const std::exception& error) {
         ADD_FAILURE() << "rank " << rank << " threw: " << error.what();
       }
     });
   }
+  threads.clear();
+  if (used_gpus) used_gpus->expect_all_released();
 }
 
 Job one_host(int ranks) { return {std::string(ranks, 'a')}; }
@@ -57,9 +76,10 @@ std::string name_of(const Job& job) {
 }
 
 int sum_of(Communicator& communicator, int value, const std::string& name) {
-  const TensorView tensor = TensorView::of(&value, 1);
+  std::vector values{value};
+  const TensorView tensor = view(values);
   communicator.allreduce(tensor, tensor, {.name = name, .op = ReduceOp::kSum});
-  return value;
+  return values[0];
 }
 
 }  // namespace ringfuse::test

@@ -12,12 +12,20 @@
 
 namespace ringfuse::test {
 
+class GpuDouble;
+
+// GPU 0 of the double if RINGFUSE_TEST_GPU_DOUBLE is set, and otherwise the host. The tensors that
+// `view` and `allocate` make are there, so the same tests cover both executors.
+int device_under_test();
+
 // A job whose ranks are threads, with the real handshake, sockets and shared memory.
 struct Job {
   std::string hosts;  // A letter a rank: "aab" is two ranks on one host and one on another.
   Settings settings{};
   std::shared_ptr<Interrupter> interrupter{};           // Rank 0's.
   std::function<void(Fabric&)> before_start = nullptr;  // On each rank.
+
+  std::shared_ptr<GpuDouble> gpus{};  // Each run makes its own, if it needs one and this is null.
 
   // Each rank shuts down when its body returns.
   void run(const std::function<void(Communicator&)>& body) const;
@@ -35,8 +43,12 @@ inline std::ostream& operator<<(std::ostream& out, const Job& job) { return out 
 
 template <class T>
 TensorView view(std::vector<T>& values) {
-  return TensorView::of(values.data(), values.size());
+  TensorView tensor = TensorView::of(values.data(), values.size());
+  tensor.gpu = device_under_test();
+  return tensor;
 }
+
+TensorView allocate(DType dtype, std::vector<std::int64_t> shape);
 
 // The sum of one value from each rank.
 int sum_of(Communicator& communicator, int value, const std::string& name = "");

@@ -54,6 +54,26 @@ Scalar rounded(DType dtype, Scalar value) {
   return load(dtype, &slot, 0);
 }
 
+bool agrees(ReduceOp op, DType dtype, Scalar got, Scalar wanted) {
+  const DType real = real_part_of(dtype);
+  if (device_under_test() == kHost || op != ReduceOp::kAverage || is_half(real) ||
+      is_integer(real)) {
+    return got == wanted;
+  }
+  return std::abs(got - wanted) <=
+         std::abs(wanted) * (real == DType::kFloat32 ? 0x1p-21L : 0x1p-50L);
+}
+
+testing::AssertionResult agree(ReduceOp op, DType dtype, const Scalars& got,
+                               const Scalars& wanted) {
+  const auto each = [&](Scalar a, Scalar b) { return agrees(op, dtype, a, b); };
+  if (std::equal(got.begin(), got.end(), wanted.begin(), wanted.end(), each))
+    return testing::AssertionSuccess();
+  return testing::AssertionFailure()
+         << ringfuse::name_of(op) << ' ' << ringfuse::name_of(dtype) << " gave "
+         << testing::PrintToString(got) << ", not " << testing::PrintToString(wanted);
+}
+
 Scalars reduced(ReduceOp op, const std::vector<Scalars>& inputs) {
   return generate(inputs[0].size(), [&](std::size_t i) {
     Scalar total = inputs[0][i];

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <gtest/gtest.h>
+
 #include <cstdint>
 #include <functional>
 #include <vector>
@@ -37,6 +39,11 @@ Scalars generate(std::size_t count, const std::function<Scalar(std::size_t index
 
 // What `dtype` makes of `value`. Integers truncate.
 Scalar rounded(DType dtype, Scalar value);
+
+// Whether `got` is right for a reduction that should give `wanted`. It must be equal, but for a
+// GPU's average of floats: that multiplies by 1 / ranks, and may be off in its last few places.
+bool agrees(ReduceOp op, DType dtype, Scalar got, Scalar wanted);
+testing::AssertionResult agree(ReduceOp op, DType dtype, const Scalars& got, const Scalars& wanted);
 
 // Element by element and unrounded, for any op but Adasum.
 Scalars reduced(ReduceOp op, const std::vector<Scalars>& inputs);

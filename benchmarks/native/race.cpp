@@ -1,0 +1,52 @@
+#include "benchmarks/native/race.h"
+
+#include <algorithm>
+#include <chrono>
+#include <tuple>
+#include <vector>
+
+namespace ringfuse::bench {
+namespace {
+
+constexpr double kSecondsPerSample = 2e-3;
+constexpr double kSecondsPerContestant = 0.25;
+constexpr int kFewestSamples = 7;
+constexpr int kMostSamples = 51;
+
+double seconds_per_call(const Course& course, const Call& call, int calls) {
+  call();  // Otherwise each pays for the caches as its rival left them.
+  course.finish();
+  std::ignore = course.slowest(0);
+  const auto start = std::chrono::steady_clock::now();
+  for (int i = 0; i < calls; ++i) call();
+  course.finish();
+  const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+  return course.slowest(taken.count() / calls);
+}
+
+}  // namespace
+
+Timings race(const Course& course, const std::map<std::string, Call>& calls) {
+  Timings timings;
+  double slowest = 0;
+  for (const auto& [name, call] : calls) {
+    timings[name].second = course.check(call);
+    slowest = std::max(slowest, seconds_per_call(course, call, 1));
+  }
+  const int batch = std::max(1, int(kSecondsPerSample / slowest));
+  const int samples =
+      std::clamp(int(kSecondsPerContestant / (slowest * batch)) | 1, kFewestSamples, kMostSamples);
+  std::map<std::string, std::vector<double>> seconds;
+  for (int sample = 0; sample < samples; ++sample) {
+    for (const auto& [name, call] : calls)
+      seconds[name].push_back(seconds_per_call(course, call, batch));
+  }
+  for (const auto& [name, call] : calls) {
+    std::sort(seconds[name].begin(), seconds[name].end());
+    timings[name].first = 1e6 * seconds[name][samples / 2];
+    timings[name].second += course.check(call);
+  }
+  return timings;
+}
+
+}  // namespace ringfuse::bench

@@ -1,0 +1,76 @@
+#pragma once
+
+// The part of NCCL's ABI that Ringfuse uses, so that a build needs no NCCL and runs with any from
+// 2.14 on. tests/cpp/gpu/nccl_abi_check.cpp compares it with the real header.
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+
+#include "cuda/api.h"
+
+namespace ringfuse::cuda::nccl {
+
+inline constexpr int kOldestVersion = 21400;  // The first with non-blocking communicators.
+
+enum class Result { kSuccess = 0, kInProgress = 7 };
+enum class Type {
+  kInt8,
+  kUInt8,
+  kInt32,
+  kUInt32,
+  kInt64,
+  kUInt64,
+  kFloat16,
+  kFloat32,
+  kFloat64,
+  kBFloat16
+};
+enum class Op { kSum, kProduct, kMax, kMin, kAverage };
+enum class Residence { kHostImmediate = 1 };
+
+// As of 2.14. Later releases see that from `version`, and give their new fields the defaults.
+struct Config {
+  std::size_t size = sizeof(Config);
+  unsigned magic = 0xcafebeef;
+  unsigned version = kOldestVersion;
+  int blocking = 0;
+  int unused = 0;
+};
+
+// Each function's name after "nccl", and its type.
+#define RINGFUSE_NCCL_REQUIRED(X)                                                         \
+  X(GetVersion, Result(int*))                                                             \
+  X(GetErrorString, const char*(Result))                                                  \
+  X(GetLastError, const char*(Comm))                                                      \
+  X(GetUniqueId, Result(CommId*))                                                         \
+  X(CommInitRankConfig, Result(Comm*, int, CommId, int, Config*))                         \
+  X(CommGetAsyncError, Result(Comm, Result*))                                             \
+  X(CommFinalize, Result(Comm))                                                           \
+  X(CommAbort, Result(Comm))                                                              \
+  X(GroupStart, Result())                                                                 \
+  X(GroupEnd, Result())                                                                   \
+  X(RedOpCreatePreMulSum, Result(Op*, void*, Type, Residence, Comm))                      \
+  X(RedOpDestroy, Result(Op, Comm))                                                       \
+  X(AllReduce, Result(const void*, void*, std::size_t, Type, Op, Comm, cudaStream_t))     \
+  X(ReduceScatter, Result(const void*, void*, std::size_t, Type, Op, Comm, cudaStream_t)) \
+  X(AllGather, Result(const void*, void*, std::size_t, Type, Comm, cudaStream_t))         \
+  X(Broadcast, Result(const void*, void*, std::size_t, Type, int, Comm, cudaStream_t))    \
+  X(Send, Result(const void*, std::size_t, Type, int, Comm, cudaStream_t))                \
+  X(Recv, Result(void*, std::size_t, Type, int, Comm, cudaStream_t))
+
+// From 2.19.
+#define RINGFUSE_NCCL_OPTIONAL(X)          \
+  X(MemAlloc, Result(void**, std::size_t)) \
+  X(MemFree, Result(void*))                \
+  X(CommRegister, Result(Comm, void*, std::size_t, void**))
+
+struct Functions {
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define RINGFUSE_DECLARE(name, ...) std::add_pointer_t<__VA_ARGS__> name = nullptr;
+  RINGFUSE_NCCL_REQUIRED(RINGFUSE_DECLARE)
+  RINGFUSE_NCCL_OPTIONAL(RINGFUSE_DECLARE)
+#undef RINGFUSE_DECLARE
+};
+
+}  // namespace ringfuse::cuda::nccl

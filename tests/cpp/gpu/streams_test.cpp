@@ -1,0 +1,218 @@
+// What orders Ringfuse's work against its caller's, when neither waits on the host.
+#include <gmock/gmock.h>
+
+#include <filesystem>
+#include <fstream>
+#include <list>
+#include <nlohmann/json.hpp>
+
+#include "control/secret.h"
+#include "core/text.h"
+#include "gpu/support.h"
+
+namespace ringfuse::test {
+namespace {
+
+using testing::Each;
+
+// Rank 0 has tensors that are not yet written, on streams that stand still, and reads the results
+// on yet others. Each stream is let go only once all that could run without it has run.
+bool results_are_right(GpuDouble& gpus, Communicator& communicator, int last_released) {
+  const int rank = communicator.rank();
+  std::array<Stream, 2> producers{gpus.make_stream(rank), gpus.make_stream(rank)};
+  if (rank == 1) {
+    const GpuInts ones(3, 1, producers[0]);
+    const GpuInts more(3, 1, producers[0]);
+    communicator.grouped_allreduce({ones, more}, {ones, more}, kSum);
+    communicator.allgather_async(ones).wait();
+    communicator.barrier();
+    return true;
+  }
+  Stream consumer = gpus.make_stream(rank);
+  std::vector<std::function<void()>> releases;
+  std::vector<GpuInts> tensors;
+  for (Stream producer : producers) {
+    releases.push_back(gpus.hold(producer));
+    const GpuInts& tensor = tensors.emplace_back(3, -100, producer);
+    gpus.enqueue(producer, [tensor] { tensor.values().assign(3, 10); });
+  }
+  std::vector<int> seen;
+  const std::vector<TensorView> views(tensors.begin(), tensors.end());
+  communicator.grouped_allreduce(views, views, kSum);
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    gpus.enqueue(producers[i], [&, i] { seen.push_back(tensors[i].values()[2]); });
+  }
+  // It is written again after the sum, so the allgather needs a wait of its own.
+  releases.push_back(gpus.hold(producers[0]));
+  gpus.enqueue(producers[0], [&] { tensors[0].values()[2] += 5; });
+  const Handle gathering = communicator.allgather_async(tensors[0]);
+  gathering.wait(consumer);
+  gpus.enqueue(consumer, [&, data = static_cast<int*>(gathering.result().data)] {
+    seen.insert(seen.end(), {data[2] - 5, data[5]});
+  });
+  communicator.barrier();  // Both have launched everything.
+  for (const int release : {1 - last_released, last_released, 2}) {
+    gpus.wait_until_still();
+    releases[release]();
+  }
+  gpus.wait_until_still();
+  return seen == std::vector(4, 11);
+}
+
+// Returns whether the results were right for both orders of the producers.
+bool run_with_ignored_wait(int ignored, int* waits = nullptr) {
+  bool right = true;
+  for (const int last_released : {0, 1}) {
+    const Job job = on_double(one_host(2));
+    job.gpus->ranks[0].ignored_wait = ignored;
+    job.run([&](Communicator& communicator) {
+      const bool own = results_are_right(*job.gpus, communicator, last_released);
+      if (communicator.rank() == 0) right &= own;
+    });
+    if (waits != nullptr) *waits = job.gpus->calls(0, "wait");
+  }
+  return right;
+}
+
+TEST(Streams, EveryEventWaitIsNeededAndTogetherTheySuffice) {
+  int waits = 0;
+  EXPECT_TRUE(run_with_ignored_wait(-1, &waits));
+  ASSERT_EQ(waits, 6);
+  for (int wait = 0; wait < waits; ++wait) EXPECT_FALSE(run_with_ignored_wait(wait)) << wait;
+}
+
+TEST(Streams, TensorsLiveUntilTheGpuHasFinishedAndNoLonger) {
+  const Job job = on_double(one_host(2));
+  job.run([&](Communicator& communicator) {
+    Stream stream = job.gpus->make_stream(communicator.rank());
+    const auto release = job.gpus->hold(stream);
+    TensorView tensor = GpuInts(100, 1, stream);
+    const std::weak_ptr<void> memory = tensor.owner;
+    const Handle handle = communicator.allreduce_async(tensor, tensor, kSum);
+    tensor = {};
+    handle.wait();
+    job.gpus->wait_until_still();
+    EXPECT_FALSE(handle.poll());
+    EXPECT_FALSE(memory.expired());
+    release();
+    handle.synchronize();
+    EXPECT_TRUE(handle.poll());
+    while (!memory.expired()) std::this_thread::yield();
+  });
+}
+
+TEST(Streams, AResultIsReleasedAfterTheWorkOfTheStreamThatWaited) {
+  const Job job = on_double(one_host(1));
+  job.run([&](Communicator& communicator) {
+    Stream reader = job.gpus->make_stream(0);
+    const auto release = job.gpus->hold(reader);
+    int seen = 0;
+    std::weak_ptr<void> memory;
+    {
+      const Handle handle = communicator.allgather_async(GpuInts(1, 7));
+      handle.wait(reader);
+      const TensorView result = handle.result();
+      memory = result.owner;
+      EXPECT_EQ(result.stream, reader);
+      job.gpus->enqueue(reader, [&, data = result.data] { seen = *static_cast<int*>(data); });
+    }
+    while (!memory.expired()) std::this_thread::yield();
+    job.gpus->wait_until_still();
+    release();
+    job.gpus->wait_until_still();
+    EXPECT_EQ(seen, 7);
+  });
+}
+
+TEST(Streams, OverlappingSetsLaunchInOneOrderWhileTheGpusLag) {
+  const Job job = on_double({"aabb"});
+  job.run([&](Communicator& world) {
+    std::list<Communicator> sets;
+    for (const std::vector<int>& ranks :
+         std::vector<std::vector<int>>{{0, 1}, {1, 2}, {0, 2}, {0, 1, 2, 3}, {0, 1}}) {
+      if (std::count(ranks.begin(), ranks.end(), world.rank()) > 0)
+        sets.push_back(world.subset(ranks));
+    }
+    std::vector<std::jthread> threads;
+    for (Communicator& set : sets) {
+      threads.emplace_back([&] {
+        const GpuInts counts(2, 1, job.gpus->make_stream(world.rank()));
+        int wanted = 1;
+        for (int step = 0; step < 12; ++step, wanted *= set.size())
+          set.allreduce(counts, counts, kSum);
+        set.allreduce_async(counts, counts, {.op = ReduceOp::kMax}).synchronize();
+        EXPECT_THAT(counts.values(), Each(wanted));
+      });
+    }
+    threads.clear();
+    world.barrier();
+  });
+}
+
+TEST(Streams, ARankMayLeaveBeforeItsGpuHasFinished) {
+  const Job job = on_double(one_host(2));
+  job.run([&](Communicator& communicator) {
+    const GpuInts tensor(50'000, 1, job.gpus->make_stream(communicator.rank()));
+    std::optional<Handle> last;
+    for (int step = 0; step < 5; ++step)
+      (last = communicator.allreduce_async(tensor, tensor, kSum))->wait();
+    if (communicator.rank() == 1) return;
+    last->synchronize();
+    EXPECT_THAT(tensor.values(), Each(32));
+  });
+}
+
+TEST(Streams, ARankMayUseSeveralGpusWhateverTheirNumbers) {
+  const Job job = on_double(one_host(2));
+  job.gpus->ranks[0].gpus = job.gpus->ranks[1].gpus = 2;
+  job.run([](Communicator& communicator) {
+    for (const int slot : {0, 1, 0}) {
+      EXPECT_EQ(sum_on_gpu(communicator, slot + 1, slot ^ communicator.rank()), 2 * slot + 2);
+    }
+  });
+}
+
+TEST(Streams, SmallTensorsShareOneCallAndALargeOneGoesInPlace) {
+  const Job job = on_double(one_host(2));
+  job.run([&](Communicator& communicator) {
+    std::vector<TensorView> tensors{GpuInts(100'000, 1)};
+    for (int i = 0; i < 161; ++i) tensors.push_back(GpuInts(1 + i % 40, 1));
+    communicator.grouped_allreduce(tensors, tensors, kSum);
+    EXPECT_EQ(job.gpus->calls(communicator.rank(), "allreduce"), 2);
+    EXPECT_EQ(job.gpus->calls(communicator.rank(), "dense"), 2);
+    for (const TensorView& tensor : tensors)
+      EXPECT_EQ(static_cast<int*>(tensor.data)[tensor.count() - 1], 2);
+  });
+}
+
+TEST(Streams, TheTimelineShowsWhenTheGpuDidTheWork) {
+  const auto path =
+      std::filesystem::temp_directory_path() / cat("ringfuse-test-", make_secret()[0]);
+  const Job job = on_double(one_host(1));
+  job.run([&](Communicator& communicator) {
+    Stream stream = job.gpus->make_stream(0);
+    communicator.start_timeline(path);
+    const auto release = job.gpus->hold(stream);
+    const GpuInts tensor(3, 1, stream);
+    communicator.allreduce(tensor, tensor, {.name = "first"});
+    communicator.broadcast(tensor, tensor, 0);
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    { const Span span(communicator, "before the GPU"); }
+    release();
+  });
+  std::map<std::string, nlohmann::json> events;
+  for (const nlohmann::json& event : nlohmann::json::parse(std::ifstream(path))) {
+    if (event["ph"] != "E") events[event["name"]] = event;
+  }
+  std::filesystem::remove(path);
+  const auto end_of = [&](const char* name) {
+    return double(events[name]["ts"]) + double(events[name]["dur"]);
+  };
+  EXPECT_EQ(events["NCCL_ALLREDUCE"]["args"]["tensors"][0], "allreduce.first");
+  EXPECT_LT(end_of("LAUNCH_BCAST"), events["before the GPU"]["ts"]);
+  EXPECT_GT(end_of("NCCL_ALLREDUCE"), end_of("LAUNCH_BCAST"));
+  EXPECT_GE(double(events["NCCL_BCAST"]["ts"]) + 0.01, end_of("NCCL_ALLREDUCE"));
+}
+
+}  // namespace
+}  // namespace ringfuse::test
