@@ -22,6 +22,7 @@ add_executable(ringfuse_tests
   subsets_test.cpp
   support/job.cpp
   support/oracle.cpp
+  support/sanitizer.cpp
   support/table.cpp
   tcp_handshake_test.cpp
   tcp_stream_test.cpp
