@@ -71,7 +71,7 @@ class Operands {
 using Options = std::tuple<std::string, std::uint8_t, double, double, std::uint8_t, bool>;
 
 ReduceOptions unpack(Options options) {
-  auto& [name, op, prescale, postscale, compression, bucket] = options;
+  auto [name, op, prescale, postscale, compression, bucket] = std::move(options);
   return {std::move(name), ReduceOp(op), prescale, postscale, bucket, Compression(compression)};
 }
 
