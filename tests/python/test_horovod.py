@@ -175,14 +175,20 @@ def test_a_missing_framework_is_an_import_error():
         import horovod.run.runner  # noqa: F401 - Ignite tries this first.
 
 
-@pytest.mark.full
-def test_one_wheel_passes_the_torch_tests_on_torch_2_1(tmp_path):
-    uv, python = shutil.which("uv"), tmp_path / "venv/bin/python"
+@pytest.fixture(scope="module")
+def wheel():
     succeed("make", "-C", ROOT, "wheel", timeout=INSTALL_SECONDS)
-    wheel = max((ROOT / "dist").glob("ringfuse-*.whl"), key=os.path.getmtime)
+    return max((ROOT / "dist").glob("ringfuse-*.whl"), key=os.path.getmtime)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "packages", [["torch==2.1.*", "numpy<2", "setuptools<80"], ["torch"]], ids=["2.1", "newest"]
+)
+def test_one_wheel_passes_the_torch_tests(wheel, tmp_path, packages):
+    uv, python = shutil.which("uv"), tmp_path / "venv/bin/python"
     succeed(uv, "venv", "--python", sys.executable, tmp_path / "venv")
-    packages = wheel, "torch==2.1.*", "numpy<2", "pytest", "setuptools<80"
-    succeed(uv, "pip", "install", "--python", python, *packages, timeout=INSTALL_SECONDS)
-    assert succeed(python, "-c", "import torch; print(torch.__version__)").startswith("2.1.")
+    requirements = wheel, "pytest", *packages
+    succeed(uv, "pip", "install", "--python", python, *requirements, timeout=INSTALL_SECONDS)
     files = sorted(HERE.glob("test_torch*.py"))
     succeed(python, "-m", "pytest", *files, __file__, timeout=INSTALL_SECONDS)
