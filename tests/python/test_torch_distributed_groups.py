@@ -116,6 +116,11 @@ def test_every_way_to_start_repeats_and_leaks_nothing(torch_pair, tmp_path):
     torch_pair.run(case)
 
 
+def test_without_a_launcher_torch_still_asks_for_the_rank():
+    with pytest.raises(ValueError, match="RANK expected"):
+        dist.init_process_group("ringfuse")
+
+
 def test_a_program_need_not_import_ringfuse_nor_destroy_its_group(tmp_path):
     program = """
 import os, sys, torch, torch.distributed as dist

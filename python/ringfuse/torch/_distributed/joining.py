@@ -16,6 +16,9 @@ from ..._core import Communicator
 from ..._store import join_through_store
 from .group import Group
 
+_RANKS_GIVEN = {"rank", "world_size", "RANK", "WORLD_SIZE"}
+_SET_BY_LAUNCHERS = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK", "RINGFUSE_AGENT"}
+
 # The job that the latest `env://` rendezvous joined, until the default group takes it.
 _launched: Communicator | None = None
 
@@ -43,7 +46,7 @@ def let_launchers_give_ranks() -> None:
         global _launched
         _launched = None
         given = {*parse_qs(urlparse(url).query), *os.environ}
-        if given & {"rank", "world_size", "RANK", "WORLD_SIZE"}:
+        if given & _RANKS_GIVEN or not given & _SET_BY_LAUNCHERS:
             yield from from_variables(url, **options)
             return
         _launched = Communicator()

@@ -165,5 +165,5 @@ class Tracker:
         if threading.current_thread() is not self._thread:
             self._thread.join()
         for work in list(self._held.values()):
-            work.is_completed()
-        self._held.clear()
+            with contextlib.suppress(Exception):  # Nobody asked, but the wait frees its handles.
+                work.wait()
