@@ -108,10 +108,9 @@ def test_every_way_to_start_repeats_and_leaks_nothing(torch_pair, tmp_path):
             round_of("mpi")
         finally:
             del os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
-        if "device_id" in inspect.signature(dist.init_process_group).parameters:
-            round_of(
-                "mpi", device_id=torch.device(DEVICE, torch.ones(1).to(DEVICE).device.index or 0)
-            )
+        if torch.__version__ >= "2.16":  # Some earlier releases take only a GPU, or no device.
+            index = torch.cuda.current_device() if DEVICE == "cuda" else 0
+            round_of("mpi", device_id=torch.device(DEVICE, index))
 
     torch_pair.run(case)
 
