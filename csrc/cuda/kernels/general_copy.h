@@ -51,6 +51,7 @@ RINGFUSE_HOST_DEVICE T saturated(double value) {
   return value <= double(Limits::min()) ? Limits::min() : T(value);
 }
 
+// NOLINTBEGIN(bugprone-signed-char-misuse): an int8 is a number, and keeps its sign
 template <class T>
 RINGFUSE_HOST_DEVICE void pack_integer(const Conversion& conversion, T value, std::byte* buffer,
                                        std::size_t at) {
@@ -89,6 +90,7 @@ RINGFUSE_HOST_DEVICE T unpack_integer(const Conversion& conversion, const std::b
     return divided<T>(conversion, total);
   }
 }
+// NOLINTEND(bugprone-signed-char-misuse)
 
 RINGFUSE_HOST_DEVICE void convert_scalar(const Conversion& conversion, std::byte* scalar,
                                          std::byte* buffer, std::size_t at) {

@@ -73,6 +73,7 @@ static_assert(same(Op::kSum, ncclSum) && same(Op::kProduct, ncclProd) &&
 static_assert(same(Op::kMin, ncclMin) && same(Op::kMax, ncclMax));
 static_assert(same(Residence::kHostImmediate, ncclScalarHostImmediate));
 
+// NOLINTNEXTLINE(misc-redundant-expression): that the sides are equal is the point
 static_assert(sizeof(CommId) == sizeof(ncclUniqueId) && alignof(CommId) == alignof(ncclUniqueId));
 static_assert(std::is_trivially_copyable_v<CommId>);  // So that it is passed as a C struct is.
 static_assert(kOldestVersion == NCCL_VERSION(2, 14, 0));
