@@ -151,7 +151,8 @@ TensorView import_capsule(py::object capsule, bool writable) {
                   *dtype,
                   {tensor.shape, tensor.shape + tensor.ndim}};
   for (int d = 0; d < tensor.ndim && tensor.strides != nullptr; ++d) {
-    view.strides.push_back(tensor.strides[d] * (tensor.bits / 8));
+    // Some releases of CuPy give negative strides that are right only once this has wrapped.
+    view.strides.push_back(std::int64_t(std::uint64_t(tensor.strides[d]) * (tensor.bits / 8)));
   }
   view.owner = hold(std::move(capsule), on_gpu);
   if (on_gpu) view.gpu = tensor.device_id;

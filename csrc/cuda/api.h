@@ -30,7 +30,8 @@ struct NcclReduction {
 
 // Every call that Ringfuse makes to CUDA and NCCL. The module that needs the toolkit implements it,
 // and so does a double in the tests. Any thread may call it, between `enter` and `leave` unless it
-// says otherwise. Failures are thrown as `Error`. Nothing here waits for the GPU.
+// says otherwise. Failures are thrown as `Error`. Only `release_for_nccl`, `destroy` and `abort`
+// may wait for the GPU.
 class Api {
  public:
   virtual ~Api() = default;
@@ -79,13 +80,14 @@ class Api {
   virtual void register_memory(Comm comm, void* memory, std::size_t bytes) = 0;
 
   virtual CommId create_comm_id() = 0;
-  // Unless it is `blocking`, then after this call, `end_group` and `finalize` the communicator may
+  // Unless it is `blocking`, then after this call and after `end_group` the communicator may
   // only be aborted until `is_settled`. Only then is a group's work on its stream.
   virtual Comm create_comm(const CommId& id, int size, int rank, bool blocking) = 0;
   // Also throws the errors that the communicator has met in the background.
   virtual bool is_settled(Comm comm) = 0;
-  virtual void finalize(Comm comm) = 0;
-  // Ends its kernels and frees it. This may wait for the GPU's other work.
+  // Lets its last sends leave, and frees it. This may wait for the host's other ranks to do so too.
+  virtual void destroy(Comm comm) noexcept = 0;
+  // Ends its kernels and frees it.
   virtual void abort(Comm comm) noexcept = 0;
 
   virtual void begin_group() = 0;

@@ -1,5 +1,6 @@
 #include "cuda/clique.h"
 
+#include <future>
 #include <thread>
 #include <utility>
 
@@ -8,7 +9,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kLongestFinalize = 10s;
+constexpr Duration kLongestClose = 10s;
 
 }  // namespace
 
@@ -67,17 +68,21 @@ void Clique::check() {
   gpu_->api().is_settled(comm_);
 }
 
-// It ends in an abort because `ncclCommDestroy` may wait for the host's other ranks to call it.
-void Clique::close() noexcept {
-  clean_up_on(gpu_->api(), gpu_->index(), [&] {
-    {
-      const Lock lock = lock_unless_aborted();
-      gpu_->api().finalize(comm_);
-    }
-    const TimePoint deadline = Clock::now() + kLongestFinalize;
-    while (!is_settled() && Clock::now() < deadline) std::this_thread::sleep_for(200us);
-  });
-  abort();
+// An abort would drop sends that a slower peer has yet to take. A rank that leaves first must not
+// wait for ever for the others, though, so it lets the call go on behind it.
+void Clique::close() {
+  Lock lock(mutex_);
+  aborted_ = true;
+  if (comm_ == nullptr) return;
+  std::packaged_task<void()> destroy(
+      [gpu = gpu_, buffer = buffer_, comm = std::exchange(comm_, nullptr)] {
+        clean_up_on(gpu->api(), gpu->index(), [&] { gpu->api().destroy(comm); });
+      });
+  lock.unlock();
+  const std::future<void> destroyed = destroy.get_future();
+  std::thread thread(std::move(destroy));
+  if (destroyed.wait_for(kLongestClose) == std::future_status::ready) return thread.join();
+  thread.detach();
 }
 
 void Clique::abort() noexcept {

@@ -32,7 +32,7 @@ class Clique {
   void check();
 
   // Once its work has finished: lets the last sends leave, then frees it.
-  void close() noexcept;
+  void close();
   void abort() noexcept;
 
  private:

@@ -27,7 +27,8 @@ Format for_integers(DType dtype, ReduceOp op, const ReduceOptions& options, int 
   return format;
 }
 
-Format for_floats(DType dtype, DType wire, ReduceOp op, const ReduceOptions& options, int divisor) {
+Format for_floats(DType dtype, DType wire, ReduceOp op, const ReduceOptions& options, int divisor,
+                  int ranks) {
   // NCCL adds in the wire's dtype. Dividing first, by a power of two so as to lose nothing, keeps
   // an average of halves from overflowing.
   const int headroom = is_half(wire) ? int(std::bit_ceil(unsigned(divisor))) : 1;
@@ -40,7 +41,8 @@ Format for_floats(DType dtype, DType wire, ReduceOp op, const ReduceOptions& opt
     // NCCL's average multiplies by 1 / ranks, which is too coarse as a half unless it is exact.
     if (is_half(wire) && headroom != divisor) return format;
     format.in_place = {wire, divisor > 1 ? ReduceOp::kAverage : op};
-  } else if (op == ReduceOp::kSum && !is_half(wire)) {
+  } else if (op == ReduceOp::kSum && !is_half(wire) && ranks > 1) {
+    // On one rank, NCCL before 2.29.7 leaves the end of a pre-multiplied sum unwritten.
     format.in_place = {wire, op, options.prescale * options.postscale / divisor};
   }
   return format;
@@ -60,7 +62,7 @@ Format Format::for_reducing(DType dtype, DType wire, const ReduceOptions& option
   const ReduceOp op = averages ? ReduceOp::kSum : options.op;
   const int divisor = averages ? ranks : 1;
   if (is_integer(dtype)) return for_integers(dtype, op, options, divisor);
-  return for_floats(scalar_of(dtype), scalar_of(wire), op, options, divisor);
+  return for_floats(scalar_of(dtype), scalar_of(wire), op, options, divisor, ranks);
 }
 
 }  // namespace ringfuse::cuda

@@ -31,13 +31,24 @@ EventPtr Gpu::record(Stream stream, bool timed) {
   return event;
 }
 
-std::shared_ptr<Allocation> Gpu::allocate(TensorView& tensor, Stream stream) {
-  auto allocation = std::make_shared<Allocation>(shared_from_this(), tensor.bytes(), stream);
-  tensor.data = allocation->data;
-  tensor.owner = allocation;
+void Gpu::allocate(TensorView& tensor, Stream stream) {
+  tensor.data = api_->allocate(std::max<std::size_t>(tensor.bytes(), 1), stream);
+  tensor.owner.reset(tensor.data, [self = shared_from_this(), stream](void* memory) {
+    clean_up_on(*self->api_, self->index_, [&] { self->api_->release(memory, stream); });
+  });
   tensor.gpu = index_;
   tensor.stream = stream;
-  return allocation;
+}
+
+TensorView Gpu::lend(TensorView tensor, Stream user) {
+  tensor.stream = user;
+  tensor.owner.reset(tensor.data, [self = shared_from_this(), user,
+                                   memory = tensor.owner](void* /*data*/) mutable {
+    clean_up_on(*self->api_, self->index_,
+                [&] { self->api_->wait(self->stream_, self->record(user).get()); });
+    memory.reset();
+  });
+  return tensor;
 }
 
 std::shared_ptr<std::byte> Gpu::fusion_buffer(std::size_t bytes) {
@@ -50,15 +61,6 @@ std::shared_ptr<std::byte> Gpu::fusion_buffer(std::size_t bytes) {
                                     });
   fusion_buffer_ = buffer;
   return buffer;
-}
-
-Allocation::Allocation(std::shared_ptr<Gpu> owner, std::size_t bytes, Stream stream)
-    : gpu(std::move(owner)),
-      data(gpu->api().allocate(std::max<std::size_t>(bytes, 1), stream)),
-      last_user(stream) {}
-
-Allocation::~Allocation() {
-  clean_up_on(gpu->api(), gpu->index(), [&] { gpu->api().release(data, last_user); });
 }
 
 }  // namespace ringfuse::cuda

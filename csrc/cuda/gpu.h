@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <atomic>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -11,8 +10,6 @@
 namespace ringfuse::cuda {
 
 using EventPtr = std::shared_ptr<OpaqueEvent>;
-
-struct Allocation;
 
 // What a rank keeps on one GPU, for all its sets of ranks. Callers have entered the GPU.
 class RINGFUSE_API Gpu : public std::enable_shared_from_this<Gpu> {
@@ -29,8 +26,12 @@ class RINGFUSE_API Gpu : public std::enable_shared_from_this<Gpu> {
 
   // Any thread may drop what these return, without entering the GPU.
   EventPtr record(Stream stream, bool timed = false);
-  // Gives a dense tensor its memory, as of this point in `stream`.
-  std::shared_ptr<Allocation> allocate(TensorView& tensor, Stream stream);
+  // Gives a dense tensor its memory, as of this point in `stream`, which also releases it. That is
+  // the GPU's own or the legacy one, since a caller's may have been destroyed by then.
+  void allocate(TensorView& tensor, Stream stream);
+  // For a tensor of the GPU's own stream: a view whose memory outlasts the work that `user` has
+  // when the view is dropped.
+  TensorView lend(TensorView tensor, Stream user);
   // The one that is in use, or else a new one.
   std::shared_ptr<std::byte> fusion_buffer(std::size_t bytes);
 
@@ -41,16 +42,6 @@ class RINGFUSE_API Gpu : public std::enable_shared_from_this<Gpu> {
   std::mutex mutex_;
   std::array<std::vector<Event>, 2> spare_events_;  // Without timing, and with.
   std::weak_ptr<std::byte> fusion_buffer_;
-};
-
-// Memory that is released after the work that `last_user` then has.
-struct Allocation {
-  Allocation(std::shared_ptr<Gpu> owner, std::size_t bytes, Stream stream);
-  ~Allocation();
-
-  std::shared_ptr<Gpu> gpu;
-  void* data;
-  std::atomic<Stream> last_user;
 };
 
 }  // namespace ringfuse::cuda

@@ -19,10 +19,6 @@ void Ordering::follow_callers() {
   submitted_.clear();
 }
 
-void Ordering::allocate_result(TensorView& result) {
-  results_.push_back(gpu_->allocate(result, gpu_->stream()));
-}
-
 void Ordering::precede(std::optional<Stream> stream) {
   if (!launch_ || !launch_->end) return;
   const OnGpu on_gpu(gpu_->api(), gpu_->index());
@@ -30,14 +26,6 @@ void Ordering::precede(std::optional<Stream> stream) {
     gpu_->api().wait(later, launch_->end.get());
   }
   follower_ = stream.value_or(callers_.front());
-  for (const std::weak_ptr<Allocation>& result : results_) {
-    if (const auto allocation = result.lock()) allocation->last_user = follower_.load();
-  }
-}
-
-std::optional<Stream> Ordering::follower() const {
-  Stream stream = follower_;
-  return stream == gpu_->stream() ? std::nullopt : std::optional(stream);
 }
 
 bool Ordering::has_finished() const {

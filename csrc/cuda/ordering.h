@@ -27,15 +27,17 @@ class Ordering {
 
   // For the thread that launches, before the operation is done.
   void follow_callers();
-  void allocate_result(TensorView& result);
   void launched(std::shared_ptr<const Launch> launch) { launch_ = std::move(launch); }
 
   // For any thread, once it is done.
 
   // Puts later work after the operation: that of `stream`, or else of the callers' streams.
   void precede(std::optional<Stream> stream);
-  // A stream that the last `precede` did that for.
-  [[nodiscard]] std::optional<Stream> follower() const;
+  [[nodiscard]] bool has_follower() const { return follower_ != gpu_->stream(); }
+  // For use on a stream that the last `precede` was for.
+  [[nodiscard]] TensorView lend(const TensorView& result) const {
+    return gpu_->lend(result, follower_);
+  }
   // Whether the GPU has finished, or never will.
   [[nodiscard]] bool has_finished() const;
   // Null unless the work was lost.
@@ -45,7 +47,6 @@ class Ordering {
   std::shared_ptr<Gpu> gpu_;
   std::vector<Stream> callers_;
   std::vector<EventPtr> submitted_;
-  std::vector<std::weak_ptr<Allocation>> results_;
   std::shared_ptr<const Launch> launch_;
   std::atomic<Stream> follower_;  // The GPU's own, until `precede`.
 };

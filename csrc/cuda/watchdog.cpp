@@ -1,7 +1,6 @@
 #include "cuda/watchdog.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "core/health.h"
 #include "core/keep_for_ever.h"
@@ -63,22 +62,30 @@ void Watchdog::fail(const std::string& cause) {
   const std::string reason = cat("rank ", rank_, " failed: ", cause);
   failures_.report(reason);
   note_failure(reason);  // Another thread may be in the middle of an earlier report.
-  abort_all();
+  Lock lock(mutex_);
+  const std::vector<std::shared_future<void>> aborts = aborts_;
+  lock.unlock();
+  for (const std::shared_future<void>& abort : aborts) abort.wait();
 }
 
-// An abort ends kernels as if they had finished, so the launches are marked before it.
+bool Watchdog::has_failed() {
+  const Lock lock(mutex_);
+  return failure_.has_value();
+}
+
+// It makes no call to CUDA, which may be stuck behind the very kernels that must be ended.
 void Watchdog::note_failure(const std::string& reason) {
   const Lock lock(mutex_);
   if (failure_) return;
   failure_ = shut_down_because(reason);
-  for (const Ticket& ticket : tickets_) {
-    Gpu& gpu = ticket.clique->gpu();
-    bool finished = false;
-    clean_up_on(gpu.api(), gpu.index(),
-                [&] { finished = gpu.api().has_happened(ticket.launch->end.get()); });
-    if (!finished) lose(*ticket.launch);
+  // First, since an abort ends kernels as if they had finished.
+  for (const Ticket& ticket : tickets_) lose(*ticket.launch);
+  // All at once, since one abort may wait for a kernel that only another abort ends.
+  for (const std::weak_ptr<Clique>& each : cliques_) {
+    aborts_.push_back(std::async(std::launch::async, [each] {
+      if (const std::shared_ptr<Clique> clique = each.lock()) clique->abort();
+    }));
   }
-  work_.notify_all();
 }
 
 void Watchdog::lose(Launch& launch) const {
@@ -86,25 +93,11 @@ void Watchdog::lose(Launch& launch) const {
   launch.lost = true;
 }
 
-// At once, since one abort may wait for a kernel that only another abort ends.
-void Watchdog::abort_all() {
-  std::vector<std::jthread> aborts;  // Joined after the lock has gone.
-  const Lock lock(mutex_);
-  for (const std::weak_ptr<Clique>& each : cliques_) {
-    if (auto clique = each.lock()) aborts.emplace_back([clique] { clique->abort(); });
-  }
-}
-
 void Watchdog::run() {
-  bool aborted = false;
   TimePoint last_work = Clock::now();
   Lock lock(mutex_);
   while (!stopping_ || !tickets_.empty()) {
-    if (failure_ && !std::exchange(aborted, true)) {
-      lock.unlock();
-      abort_all();
-      lock.lock();
-    } else if (tickets_.empty()) {
+    if (tickets_.empty()) {
       asleep_ = Clock::now() > last_work + kLinger;
       work_.wait_until(lock, asleep_ ? kNever : Clock::now() + kPoll);
       asleep_ = false;

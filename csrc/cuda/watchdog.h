@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <deque>
 #include <functional>
+#include <future>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -44,6 +45,7 @@ class Watchdog {
   // Returns once all that was launched so far has finished, or been aborted.
   void drain();
 
+  [[nodiscard]] bool has_failed();
   // Fails the job, and returns once the communicators are aborted.
   void fail(const std::string& cause);
 
@@ -55,7 +57,6 @@ class Watchdog {
   void report_times(const Ticket& ticket);
   void note_failure(const std::string& reason);
   void lose(Launch& launch) const;
-  void abort_all();
 
   FailureRelay& failures_;
   int rank_;
@@ -71,6 +72,7 @@ class Watchdog {
   bool stopping_ = false;
   // The thread's own: by GPU, the last timed event and when it happened.
   std::map<int, std::pair<EventPtr, TimePoint>> clocks_;
+  std::vector<std::shared_future<void>> aborts_;
   std::thread thread_;
 };
 

@@ -116,7 +116,7 @@ TensorView Communicator::allocate_like(const TensorView& tensor, std::vector<std
   TensorView allocated{nullptr, tensor.dtype, std::move(shape)};
   const std::shared_ptr<cuda::Gpu> gpu = state_->services->gpus.get(tensor.gpu);
   const cuda::OnGpu on_gpu(gpu->api(), tensor.gpu);
-  gpu->allocate(allocated, tensor.stream);
+  gpu->allocate(allocated, nullptr);
   return allocated;
 }
 

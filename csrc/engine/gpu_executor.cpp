@@ -133,7 +133,7 @@ void GpuExecutor::allocate_for(GpuTransfer& transfer) {
     if (operation->gpu != index) throw Error("the GPU changed after an error; submit it again");
     if (!operation->allocates_outputs()) continue;
     const cuda::OnGpu on_gpu(gpu->api(), index);
-    operation->ordering->allocate_result(operation->outputs[tensor]);
+    gpu->allocate(operation->outputs[tensor], gpu->stream());
   }
   if (!transfer.is_adasum()) return;
   const cuda::OnGpu on_gpu(gpu->api(), index);
@@ -212,7 +212,9 @@ void GpuExecutor::close() {
   const std::lock_guard lock(closing_mutex_);
   if (cliques_.empty()) return;
   gpus_.watchdog().drain();
-  for (const auto& [slot, clique] : std::exchange(cliques_, {})) clique->close();
+  for (const auto& [slot, clique] : std::exchange(cliques_, {})) {
+    if (!gpus_.watchdog().has_failed()) clique->close();
+  }
 }
 
 }  // namespace ringfuse

@@ -58,12 +58,11 @@ void Handle::synchronize() const {
 TensorView Handle::result(std::size_t index) const {
   await_engine();
   const cuda::Ordering* ordering = operation_->ordering.get();
-  if (ordering != nullptr && !ordering->follower()) operation_->hand_over();
+  if (ordering != nullptr && !ordering->has_follower()) operation_->hand_over();
   operation_->throw_if_failed();
   require_result(*operation_, index);
-  TensorView result = operation_->outputs[index];
-  if (ordering != nullptr) result.stream = ordering->follower().value_or(nullptr);
-  return result;
+  const TensorView& result = operation_->outputs[index];
+  return ordering != nullptr ? ordering->lend(result) : result;
 }
 
 std::vector<std::int64_t> Handle::rows_by_rank(std::size_t index) const {

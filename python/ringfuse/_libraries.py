@@ -10,6 +10,8 @@ import numpy as np
 
 from ._core import Result
 
+_DLPACK_CPU = 1
+
 
 class Library:
     """Any library with DLPack. The subclasses know quicker ways."""
@@ -26,7 +28,12 @@ class Library:
         return None
 
     def adopt(self, result: Result, like: Any) -> Any:
-        return self.module.from_dlpack(result)
+        array = self.module.from_dlpack(result)
+        if result.__dlpack_device__()[0] == _DLPACK_CPU:
+            return array
+        # A library may let go of memory that work on its own stream has yet to read, as JAX does.
+        copy = self.module.asarray(array, copy=True)
+        return getattr(copy, "block_until_ready", lambda: copy)()
 
     def counts(self, values: list[int], like: Any) -> Any:
         """An int32 array, on the device of `like` if that is an array of this library."""

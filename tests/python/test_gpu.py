@@ -11,6 +11,7 @@ import torch
 
 import ringfuse as rf
 from gpu_support import gpu_job, needs_gpu, stall
+from ringfuse.torch import DistributedOptimizer
 
 pytestmark = needs_gpu
 
@@ -64,7 +65,7 @@ def test_scaling_and_compression_round_as_torch_does(job):
             expected = (2 * noise.float()).to(wire).to("cuda", dtype) / 4
             assert torch.equal(rf.allreduce(own, op=rf.Sum, **options), expected)
         for dtype in [*FLOATS, torch.complex64, torch.int32]:
-            ones = torch.ones(5, dtype=dtype, device="cuda")
+            ones = torch.ones(2**20 + 1, dtype=dtype, device="cuda")
             got = rf.allreduce(ones, op=rf.Sum, prescale_factor=4, postscale_factor=0.5)
             assert torch.equal(got, ones * 2 * rf.size())
 
@@ -147,6 +148,26 @@ def test_streams_are_ordered_and_the_host_does_not_wait(job):
     job.run(check)
 
 
+def test_a_bucket_waits_for_gradients_that_other_streams_write(job):
+    def check(rank):
+        side = torch.cuda.Stream()
+        early, late = (torch.zeros(3, device="cuda", requires_grad=True) for _ in range(2))
+        optimizer = DistributedOptimizer(torch.optim.SGD([early, late], lr=1))
+        for step in range(1, 4):
+            optimizer.zero_grad()
+            loss = (late * step).sum()
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                slow = early * (step + rank)
+                slow.register_hook(lambda _: stall(0.1))
+                slow_loss = slow.sum()
+            torch.autograd.backward([loss, slow_loss])
+            assert early.grad.tolist() == pytest.approx([step + (rf.size() - 1) / 2] * 3)
+            optimizer.step()
+
+    job.run(check)
+
+
 def test_a_tensor_is_let_go_without_a_further_call(job):
     def check(rank):
         before = torch.cuda.memory_allocated()
@@ -168,7 +189,7 @@ def test_cupy_arrays_follow_cupys_stream(job):
             with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
                 stall(0.1)
             array += 1
-            total = rf.synchronize(rf.allreduce_async(array.T, op=rf.Sum))
+            total = rf.synchronize(rf.allreduce_async(array.T[::-1], op=rf.Sum))
             assert isinstance(total, cupy.ndarray)
             assert rf.allgather(total).get().tolist() == [[rf.size()] * 4] * 3 * rf.size()
 

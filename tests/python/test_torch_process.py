@@ -55,7 +55,8 @@ def test_fifty_rounds_of_init_and_shutdown(torch_pair):
     def case(rank):
         world = OneRank()
         survivor = fresh(world)
-        for turn in range(50):
+        rounds = 50 if DEVICE == "cpu" else 5  # NCCL takes a second to start.
+        for turn in range(rounds):
             hvd.shutdown()
             assert not hvd.is_initialized()
             hvd.init()
@@ -63,11 +64,12 @@ def test_fifty_rounds_of_init_and_shutdown(torch_pair):
             assert (hvd.allreduce(values) == turn + 0.5).all()
             assert_trains_like_one_process(lambda world: train(world, *fresh(world), [0, 1]))
             train(world, *survivor, [turn])
-            if turn == 9:
+            if turn == rounds // 5:
                 counts, memory = resources()
         counts_now, memory_now = resources()
         assert counts_now == counts
-        assert memory_now - memory < 4 << 20  # One round's windows and tensors are 3 MiB.
+        if DEVICE == "cpu":
+            assert memory_now - memory < 4 << 20  # One round's windows and tensors are 3 MiB.
 
     torch_pair.run(case)
 

@@ -44,7 +44,7 @@ class ModuleApi final : public Api {
   CommId create_comm_id() override;
   Comm create_comm(const CommId& id, int size, int rank, bool blocking) override;
   bool is_settled(Comm comm) override;
-  void finalize(Comm comm) override;
+  void destroy(Comm comm) noexcept override;
   void abort(Comm comm) noexcept override;
 
   void begin_group() override;

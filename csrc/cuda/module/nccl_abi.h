@@ -46,7 +46,7 @@ struct Config {
   X(GetUniqueId, Result(CommId*))                                                         \
   X(CommInitRankConfig, Result(Comm*, int, CommId, int, Config*))                         \
   X(CommGetAsyncError, Result(Comm, Result*))                                             \
-  X(CommFinalize, Result(Comm))                                                           \
+  X(CommDestroy, Result(Comm))                                                            \
   X(CommAbort, Result(Comm))                                                              \
   X(GroupStart, Result())                                                                 \
   X(GroupEnd, Result())                                                                   \

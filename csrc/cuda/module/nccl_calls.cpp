@@ -102,7 +102,7 @@ bool ModuleApi::is_settled(Comm comm) {
   return state == nccl::Result::kSuccess;
 }
 
-void ModuleApi::finalize(Comm comm) { RINGFUSE_NCCL(CommFinalize, comm); }
+void ModuleApi::destroy(Comm comm) noexcept { nccl::library().CommDestroy(comm); }
 
 void ModuleApi::abort(Comm comm) noexcept { nccl::library().CommAbort(comm); }
 

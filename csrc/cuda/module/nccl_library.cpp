@@ -46,7 +46,8 @@ Library load() {
 void Library::check(Result result, const char* call) const {
   if (result == Result::kSuccess || result == Result::kInProgress) return;
   const std::string detail = GetLastError(nullptr);
-  const bool out_of_memory = detail.find("out of memory") != std::string::npos;
+  const bool out_of_memory = detail.find("out of memory") != std::string::npos ||
+                             detail.find("Failed to CUDA") != std::string::npos;
   throw Error(cat(call, " failed: ", GetErrorString(result), detail.empty() ? "" : ": ", detail,
                   out_of_memory ? cat(". ", kOutOfMemoryAdvice) : ""));
 }

@@ -64,7 +64,8 @@ class RINGFUSE_API Handle {
   void wait(Stream stream) const;
   /// Waits, and on a GPU also blocks until the work has finished there, as `poll` tells.
   void synchronize() const;
-  /// Waits, and returns an output that an allgather or alltoall allocated.
+  /// Waits, and returns an output that an allgather or alltoall allocated. On a GPU it is for
+  /// use on the stream that waited, which must outlive it.
   [[nodiscard]] TensorView result(std::size_t index = 0) const;
   /// Waits, and returns how many rows of that output came from each rank.
   [[nodiscard]] std::vector<std::int64_t> rows_by_rank(std::size_t index = 0) const;
@@ -150,7 +151,8 @@ class RINGFUSE_API Communicator {
                                       std::optional<std::vector<std::int64_t>> splits = {},
                                       std::string name = {});
 
-  /// Uninitialised memory of the tensor's dtype, on its device and for use on its stream.
+  /// Uninitialised memory of the tensor's dtype, on its device. A GPU's is for use on the legacy
+  /// default stream.
   [[nodiscard]] TensorView allocate_like(const TensorView& tensor, std::vector<std::int64_t> shape);
 
   void barrier();

@@ -80,12 +80,23 @@ class Bucket:
         self.awaited = len(slots)
         self._wait: Callable[[], object] | None = None
         self._stand_ins: list[tuple[Slot, Tensor]] = []
+        self._streams: set[torch.cuda.Stream] = set()
+
+    def note_stream(self, parameter: Tensor) -> None:
+        """In a hook: a gradient is written on the stream that forward used its parameter on."""
+        if parameter.is_cuda:
+            self._streams.add(torch.cuda.current_stream(parameter.get_device()))
 
     @property
     def in_flight(self) -> bool:
         return self._wait is not None
 
     def start(self, reduction: Reduction) -> None:
+        while self._streams:
+            written_on = self._streams.pop()
+            current = torch.cuda.current_stream(written_on.device)
+            if current != written_on:
+                current.wait_stream(written_on)
         tensors, self._stand_ins = [], []
         for slot in self.slots:
             gradient = slot.parameter.grad

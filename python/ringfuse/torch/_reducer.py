@@ -109,6 +109,7 @@ class Reducer:
         self._arrivals += 1
         slot.arrival = self._arrivals
         if bucket is not None and self._due and not slot.repeats:
+            bucket.note_stream(parameter)
             bucket.awaited -= 1
             if bucket.awaited == 0 and not any(member.repeats for member in bucket.slots):
                 self._keep_shares(bucket.slots)

@@ -64,9 +64,11 @@ class DoubleNccl final : public DoubleCuda {
     return state.polls_left == 0;
   }
 
-  void finalize(cuda::Comm comm) override {
-    const Lock lock = call("finalize");
-    unsettle(usable(comm));
+  void destroy(cuda::Comm comm) noexcept override {
+    Lock lock = machine().lock();
+    usable(comm);
+    lock.unlock();
+    abort(comm);
   }
 
   void abort(cuda::Comm comm) noexcept override {

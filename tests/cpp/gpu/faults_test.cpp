@@ -155,7 +155,7 @@ TEST(GpuFailure, OfAnyCallGivesAnErrorAndNeverAHangOrAWrongResult) {
   const Job sound = on_double(host_each(2));
   sound.run(
       [&](Communicator& communicator) { use_every_call(*sound.gpus, communicator, "sound"); });
-  ASSERT_GE(sound.gpus->ranks[0].calls.size(), 26);
+  ASSERT_GE(sound.gpus->ranks[0].calls.size(), 25);
   for (const auto& [call, count] : sound.gpus->ranks[0].calls) {
     for (const int occurrence : std::set{0, count / 2, count - 1}) {
       for (const bool for_good : {false, true}) {
