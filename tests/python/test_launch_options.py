@@ -1,9 +1,12 @@
 """What the launcher makes of its flags and files, before it starts anything."""
 
+import dataclasses
+
 import pytest
 
 from ringfuse._cli import run as cli
 from ringfuse._launch.hosts import parse_hosts, place_ranks, read_hostfile
+from ringfuse._launch.starters import starters_for
 
 CONFIG = """\
 controller: gloo
@@ -147,3 +150,10 @@ def test_elastic_flags_are_refused(flags, capsys):
     with pytest.raises(SystemExit):
         plan_of(*flags)
     assert f"{flags[0]} is for elastic training" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", [["-i", "a key"], ["-i", "$(a)"], ["--network-interface", '"a']])
+def test_open_mpi_gets_nothing_that_a_remote_shell_would_read(flags):
+    plan = dataclasses.replace(plan_of("--gloo", *flags), use_mpi=True)
+    with pytest.raises(ValueError, match="Open MPI cannot pass on"):
+        starters_for(plan, ["127.0.0.1"], 1, "secret")

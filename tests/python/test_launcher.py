@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import os
+import pty
 import signal
 import socket
 import subprocess
@@ -56,6 +57,23 @@ print((list(map(os.fsencode, sys.argv[1:])), os.environb[b"ODD"], os.getcwd(), s
         assert ast.literal_eval(text) == expected
         assert (tmp_path / "logs" / f"rank.{rank}" / "stdout").read_text() == line
     assert rank == 1
+
+
+@both
+def test_rank_0_reads_a_terminal_to_its_end(controller):
+    keyboard, terminal = pty.openpty()
+    with open(keyboard, "wb", buffering=0) as typing, open(terminal) as stdin:
+        typing.write(b"typed\n\x04")
+        printed = subprocess.check_output(
+            launch(controller, 2, "cat"), stdin=stdin, timeout=TIMEOUT
+        )
+    assert printed.endswith(b"0]<stdout>:typed\n")
+
+
+def test_a_variable_that_is_given_to_mpirun_wins_over_the_launchers():
+    options = "--mpi-args", " ".join([*ON_LOOPBACK, "-x", "ODD=given"])
+    printed = succeed(*launch("--mpi", 1, *options, "printenv", "ODD"), ODD="inherited")
+    assert printed == "[1,0]<stdout>:given\n"
 
 
 @both

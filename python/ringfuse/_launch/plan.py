@@ -64,10 +64,16 @@ class Plan:
         return {"PYTHONUNBUFFERED": "1", "RINGFUSE_ALIASES_FIRST": "1", **inherited, **variables}
 
     def forwarded_environment(self) -> dict[bytes, bytes]:
+        words = self.mpi_arguments if self.use_mpi else ()
+        set_by_mpirun = {
+            word.partition("=")[0]
+            for flag, word in zip(words, words[1:])
+            if flag in ("-x", "--x") and "=" in word
+        }
         return {
             os.fsencode(name): os.fsencode(value)
             for name, value in self.local_environment().items()
-            if not _NOT_FORWARDED.fullmatch(name)
+            if name not in set_by_mpirun and not _NOT_FORWARDED.fullmatch(name)
         }
 
     def variables_of(self, rank: int) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -77,8 +78,10 @@ def _ssh_options(plan: Plan) -> list[str]:
 
 
 def _mpirun(plan: Plan, command: Sequence[str], environment: dict[str, str]) -> Starter:
-    if " " in (plan.ssh_identity_file or ""):
-        raise ValueError("Open MPI cannot use an identity file with a space in its path")
+    # Open MPI splits these at spaces, and gives them to a remote shell within double quotes.
+    for text in (plan.ssh_identity_file or "", *plan.interfaces):
+        if unsafe := re.search(r'[\s"$`\\]', text):
+            raise ValueError(f"Open MPI cannot pass on {text!r}, which contains {unsafe[0]!r}")
     # As variables, these suit Open MPI 4 and 5 alike, and give way to the user's own.
     ssh = " ".join(_ssh_options(plan))
     defaults = {

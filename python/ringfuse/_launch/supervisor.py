@@ -6,6 +6,7 @@ import contextlib
 import os
 import queue
 import re
+import select
 import shlex
 import signal
 import subprocess
@@ -25,6 +26,7 @@ from .switchboard import Switchboard
 # How a rank's error names the peer that caused it.
 _BLAME = re.compile(r"has been shut down: rank (\d+) ")
 _SECONDS_FOR_THE_BLAMED = 10.0
+_SECONDS_BETWEEN_LOOKS = 0.2
 
 
 class JobFailed(RuntimeError):
@@ -45,6 +47,28 @@ class Terminated(BaseException):
 def launch(plan: Plan) -> list[bytes]:
     """Returns each rank's result, if the plan is a call. No process is left, whatever happens."""
     return _Supervisor(plan).run()
+
+
+def _relay_terminal(process: subprocess.Popen[bytes]) -> None:
+    """Passes on what is typed. In the background a read would stop the launcher, so it waits."""
+    assert process.stdin is not None
+    with contextlib.suppress(OSError), process.stdin:
+        while process.returncode is None:
+            if not select.select([0], [], [], _SECONDS_BETWEEN_LOOKS)[0]:
+                continue
+            if _in_background():
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+            elif typed := os.read(0, select.PIPE_BUF):
+                process.stdin.write(typed)
+            else:
+                return
+
+
+def _in_background() -> bool:
+    try:
+        return os.tcgetpgrp(0) != os.getpgrp()
+    except OSError:  # The terminal does not control this process.
+        return False
 
 
 class _Supervisor:
@@ -171,17 +195,21 @@ class _Supervisor:
         if self._plan.verbose:
             self._output.from_starter("", os.fsencode(shlex.join(starter.command) + "\n"))
         # A function's caller keeps its standard input.
-        stdin = None if starter.reads_stdin and self._plan.call is None else subprocess.PIPE
+        reads_stdin = starter.reads_stdin and self._plan.call is None
+        # mpirun reads a terminal only from its foreground, which a new session never is.
+        relayed = reads_stdin and self._plan.use_mpi and os.isatty(0)
         process = self._starters[starter.name] = subprocess.Popen(
             starter.command,
             env=starter.environment,
             bufsize=0,
-            stdin=stdin,
+            stdin=None if reads_stdin and not relayed else subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,  # Ctrl-C comes only to the launcher, which passes it on.
         )
-        if process.stdin is not None:
+        if relayed:
+            in_thread(_relay_terminal, process)
+        elif process.stdin is not None:
             with contextlib.suppress(BrokenPipeError), process.stdin:
                 process.stdin.write(starter.secret_line)
         in_thread(self._follow, starter.name, process)
