@@ -74,6 +74,14 @@ def test_the_aliases_are_ringfuses_own_objects():
     )
 
 
+def test_the_package_brings_its_submodules_and_no_framework():
+    program = """import sys, horovod
+assert horovod.runner.run is horovod.run
+horovod.common.exceptions, horovod.common.process_sets, horovod.common.util
+assert "torch" not in sys.modules"""
+    succeed(sys.executable, "-c", program)
+
+
 def test_the_features_answer_under_horovods_names(torch_pair):
     built = {"mpi": True, "gloo": True, "ddl": False, "ccl": False, "nccl": hvd.nccl_built() > 0}
     for name, expected in built.items():
@@ -91,7 +99,6 @@ def test_horovod_run_calls_a_function_on_every_rank():
         hvd.init()
         return hvd.allreduce(torch.tensor(factor * hvd.rank())).item(), hvd.gloo_enabled()
 
-    assert horovod.runner.run is horovod.run
     assert horovod.run(work, args=(3.0,), num_proc=2, use_gloo=True) == [(1.5, True)] * 2
 
 

@@ -1,0 +1,1 @@
+from . import exceptions, process_sets, util  # noqa: F401
