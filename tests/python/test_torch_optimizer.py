@@ -51,6 +51,8 @@ def test_the_wrapper_is_an_optimizer_of_the_same_kind(torch_pair):
         assert len(steps) == len(STEPS)
         unnamed = hvd.DistributedOptimizer(sgd(model.parameters()))
         assert unnamed._parameter_names[model[2].bias] == "allreduce.noname.0.3"
+        unnamed.backward_passes_per_step = 3
+        assert unnamed.backward_passes_per_step == 3
 
     torch_pair.run(case)
 
@@ -323,6 +325,28 @@ def test_a_dropped_optimizer_is_freed_at_once_and_reduces_no_more(torch_pair, op
         del model
         gc.collect()
         assert weight() is None
+
+    torch_pair.run(case)
+
+
+def test_a_replaced_optimizer_may_be_collected_at_different_times(torch_pair):
+    def loop(world):
+        model = mlp()
+        for phase in range(2):
+            trainer = [world.wrap(sgd(model.parameters()), model)]
+            trainer.append(trainer)
+            for step in STEPS:
+                if phase and step == 1 + 2 * hvd.rank():
+                    gc.collect()
+                train(world, model, trainer[0], [step])
+        return model
+
+    def case(rank):
+        gc.disable()
+        try:
+            assert_trains_like_one_process(loop)
+        finally:
+            gc.enable()
 
     torch_pair.run(case)
 

@@ -85,6 +85,10 @@ class _Distributed(Optimizer):
     def backward_passes_per_step(self) -> int:
         return self._distribution.reducer.passes_per_step
 
+    @backward_passes_per_step.setter
+    def backward_passes_per_step(self, passes: int) -> None:
+        self.set_backward_passes_per_step(passes)
+
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """GradScaler reads this before it looks for overflows, which all ranks must see alike."""

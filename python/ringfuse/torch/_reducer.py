@@ -6,6 +6,7 @@ them reduced. `synchronize` makes up for anything that has happened otherwise.
 
 from __future__ import annotations
 
+import gc
 import itertools
 import weakref
 from typing import Callable
@@ -23,11 +24,20 @@ from ._roll_call import roll_call
 
 _reducers: weakref.WeakSet[Reducer] = weakref.WeakSet()
 _reached: weakref.WeakSet[Reducer] = weakref.WeakSet()  # By the backward pass that is running.
+_may_be_replaced = False  # Whether an optimizer has taken up another's parameters since a pass.
 
 
 def is_shared(process_set: rf.ProcessSet) -> bool:
     """Whether this rank has anyone to reduce with."""
     return rf.is_initialized() and bool(process_set.included()) and (process_set.size() or 0) > 1
+
+
+def _collect_replaced() -> None:
+    """An old optimizer that only a cycle holds must go at the same point on every rank."""
+    global _may_be_replaced
+    if _may_be_replaced:
+        _may_be_replaced = False
+        gc.collect()
 
 
 class Reducer:
@@ -59,6 +69,7 @@ class Reducer:
 
     def track_parameters(self) -> None:
         """Follows the parameter groups, which the program may change at any time."""
+        global _may_be_replaced
         if not is_shared(self._process_set):
             return
         if list(map(id, self._list_parameters())) == list(self._slots):
@@ -69,6 +80,9 @@ class Reducer:
             slot = known.pop(id(parameter), None) or self._watch(name, parameter)
             self._slots[id(parameter)] = slot
         _unhook(known)
+        for other in list(_reducers):
+            if other is not self and not other._slots.keys().isdisjoint(self._slots):
+                _may_be_replaced = True
         for slot in known.values():
             slot.kind = MISSING
         self._exchange.slots = sorted(self._slots.values(), key=lambda slot: slot.name)
@@ -78,6 +92,7 @@ class Reducer:
         slot, reference = Slot(name, parameter), weakref.ref(self)
 
         def hook(parameter: Tensor) -> None:
+            _collect_replaced()
             reducer = reference()
             if reducer is not None:
                 reducer._on_gradient(parameter)
