@@ -165,6 +165,15 @@ def allgather(tensor: Any, blocking: bool, name: str | None, process_set: Proces
     return conclude(handle, blocking, lambda: library.adopt(handle.result(0), tensor))
 
 
+def counted_allgather(tensor: Any, process_set: ProcessSet) -> Any:
+    """A handle whose output is a pair: the rows, and a list of their number from each rank."""
+    tensor, library = _with_library(tensor)
+    handle = communicator_of(process_set).allgather(library.export(tensor), encode_name(None))
+    return conclude(
+        handle, ASYNC, lambda: (library.adopt(handle.result(0), tensor), handle.rows_by_rank(0))
+    )
+
+
 def grouped_allgather(
     tensors: list[Any],
     blocking: bool,

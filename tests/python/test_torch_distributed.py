@@ -237,7 +237,7 @@ def test_works_that_nobody_waits_for_do_not_pile_up(torchrun_pair):
 
 def test_errors_say_what_is_wrong_and_the_group_goes_on(torchrun_pair):
     def case(rank):
-        x = of(rank)
+        x, uneven = of(rank), of(rank, 1 + 2 * rank)
         for error, message, collective, *arguments in (
             (NotImplementedError, "no send or recv", dist.send, x, 1 - rank),
             (NotImplementedError, "no send or recv", dist.irecv, x),
@@ -246,6 +246,8 @@ def test_errors_say_what_is_wrong_and_the_group_goes_on(torchrun_pair):
             (ValueError, "invalid root rank 2", dist.broadcast, x, 2),
             (ValueError, "1 tensors for 2 ranks", dist.all_gather, [x], x),
             (ValueError, "12 elements came", dist.all_gather_into_tensor, x.clone(), x),
+            (ValueError, r"sent \[1, 3\]", dist.all_gather, [of(0, 2), of(0, 2)], uneven),
+            (ValueError, r"sent \[1, 3\]", dist.all_gather_into_tensor, of(0, 4), uneven),
             (ValueError, "must be 2 times", dist.reduce_scatter_tensor, x.clone(), x),
             (ValueError, "3 rows do not split", dist.all_to_all_single, of(0, 3), of(0, 3)),
             (ValueError, "the ranks sent", dist.all_to_all_single, x.clone(), x, [2, 0]),

@@ -112,14 +112,16 @@ class Group(dist.ProcessGroup):
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> Work:
         [parts], [tensor] = outputs, inputs
-        return self._track([steps.allgather(self._ranks, self._one_a_rank(parts), tensor)], parts)
+        expected = _counts(self._one_a_rank(parts))
+        return self._track([steps.allgather(self._ranks, parts, expected, tensor)], parts)
 
     def allgather_coalesced(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> Work:
         """`outputs` has a list for each rank."""
         parts = [part for of_rank in outputs for part in of_rank]
-        return self._track([steps.allgather(self._ranks, parts, flatten(inputs))], parts)
+        expected = [sum(_counts(of_rank)) for of_rank in outputs]
+        return self._track([steps.allgather(self._ranks, parts, expected, flatten(inputs))], parts)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
@@ -127,8 +129,11 @@ class Group(dist.ProcessGroup):
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
-        pairs = zip(outputs, inputs)
-        return self._track([steps.allgather(self._ranks, [to], of) for to, of in pairs], outputs)
+        submitted = [
+            steps.allgather(self._ranks, [output], [tensor.numel()] * self.size(), tensor)
+            for output, tensor in zip(outputs, inputs)
+        ]
+        return self._track(submitted, outputs)
 
     def reduce_scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None

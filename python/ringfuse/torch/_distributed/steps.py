@@ -48,6 +48,13 @@ def _deal(targets: Sequence[Tensor], flat: Tensor) -> None:
         _write(target, part.view(target.shape))
 
 
+def _deal_counted(targets: Sequence[Tensor], expected: list[int], pair: tuple[Tensor, Any]) -> None:
+    counts = list(map(int, pair[1]))
+    if counts != expected:
+        raise ValueError(f"the ranks sent {counts} elements, but the output is for {expected}")
+    _deal(targets, pair[0])
+
+
 def _as_native(tensor: Tensor, op: Any) -> tuple[Tensor, int]:
     """A tensor and a reduce op of Ringfuse's that give the same result."""
     name = op.op.name
@@ -106,23 +113,19 @@ def broadcast(ranks: ProcessSet, tensor: Tensor, root: int) -> Step:
     return Step(_operations.broadcast(tensor, IN_PLACE, ASYNC, root, None, ranks))
 
 
-def allgather(ranks: ProcessSet, outputs: Sequence[Tensor], tensor: Tensor) -> Step:
-    """The ranks' elements fill the outputs, one after another."""
+def allgather(
+    ranks: ProcessSet, outputs: Sequence[Tensor], expected: list[int], tensor: Tensor
+) -> Step:
+    """The ranks' elements, which `expected` counts, fill the outputs one after another."""
     if any(output.dtype != tensor.dtype for output in outputs):
         raise ValueError(f"the output must have the input's dtype, {tensor.dtype}")
-    handle = _operations.allgather(flatten([tensor]), ASYNC, None, ranks)
-    return Step(handle, functools.partial(_deal, outputs))
+    handle = _operations.counted_allgather(flatten([tensor]), ranks)
+    return Step(handle, functools.partial(_deal_counted, outputs, expected))
 
 
 def alltoall(
     ranks: ProcessSet, outputs: Sequence[Tensor], expected: list[int], flat: Tensor, sent: list[int]
 ) -> Step:
     """`sent` and `expected` count the elements for and from each rank."""
-
-    def deliver(pair: tuple[Tensor, Tensor]) -> None:
-        came, counts = pair[0], pair[1].tolist()
-        if counts != expected:
-            raise ValueError(f"the ranks sent {counts} elements, but the output is for {expected}")
-        _deal(outputs, came)
-
-    return Step(_operations.alltoall(flat, sent, ASYNC, None, ranks), deliver)
+    handle = _operations.alltoall(flat, sent, ASYNC, None, ranks)
+    return Step(handle, functools.partial(_deal_counted, outputs, expected))
