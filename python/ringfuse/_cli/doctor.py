@@ -14,7 +14,7 @@ import platform
 import shutil
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 import numpy as np
 
@@ -95,7 +95,7 @@ def _examine_gpus() -> Iterator[Check]:
     )
     if not _features.cuda_built():
         return
-    probes = {
+    probes: dict[str, Callable[[], str]] = {
         "gpus": lambda: "; ".join(_core.find_gpus()),
         "nccl": lambda: "version code {} at {}".format(*_core.find_nccl()),
     }
