@@ -45,16 +45,25 @@ bool results_are_right(GpuDouble& gpus, Communicator& communicator, int last_rel
   // It is written again after the sum, so the allgather needs a wait of its own.
   releases.push_back(gpus.hold(producers[0]));
   gpus.enqueue(producers[0], [&] { tensors[0].values()[2] += 5; });
-  const Handle gathering = communicator.allgather_async(tensors[0]);
-  gathering.wait(consumer);
-  gpus.enqueue(consumer, [&, data = static_cast<int*>(gathering.result().data)] {
-    seen.insert(seen.end(), {data[2] - 5, data[5]});
-  });
+  {
+    const Handle gathering = communicator.allgather_async(tensors[0]);
+    gathering.wait(consumer);
+    const TensorView result = gathering.result();
+    const auto read = [&, data = static_cast<int*>(result.data)] {
+      seen.push_back(gpus.memory.contains(data) && data[2] == 16 ? data[5] : -1);
+    };
+    gpus.enqueue(consumer, read);
+    releases.push_back(gpus.hold(consumer));
+    gpus.enqueue(consumer, read);  // By then the result has no owner left.
+  }
   communicator.barrier();  // Both have launched everything.
   for (const int release : {1 - last_released, last_released, 2}) {
     gpus.wait_until_still();
     releases[release]();
   }
+  communicator.shutdown();
+  gpus.wait_until_still();
+  releases.back()();
   gpus.wait_until_still();
   return seen == std::vector(4, 11);
 }
@@ -77,7 +86,7 @@ bool run_with_ignored_wait(int ignored, int* waits = nullptr) {
 TEST(Streams, EveryEventWaitIsNeededAndTogetherTheySuffice) {
   int waits = 0;
   EXPECT_TRUE(run_with_ignored_wait(-1, &waits));
-  ASSERT_EQ(waits, 6);
+  ASSERT_EQ(waits, 7);
   for (int wait = 0; wait < waits; ++wait) EXPECT_FALSE(run_with_ignored_wait(wait)) << wait;
 }
 
@@ -98,29 +107,6 @@ TEST(Streams, TensorsLiveUntilTheGpuHasFinishedAndNoLonger) {
     handle.synchronize();
     EXPECT_TRUE(handle.poll());
     while (!memory.expired()) std::this_thread::yield();
-  });
-}
-
-TEST(Streams, AResultIsReleasedAfterTheWorkOfTheStreamThatWaited) {
-  const Job job = on_double(one_host(1));
-  job.run([&](Communicator& communicator) {
-    Stream reader = job.gpus->make_stream(0);
-    const auto release = job.gpus->hold(reader);
-    int seen = 0;
-    std::weak_ptr<void> memory;
-    {
-      const Handle handle = communicator.allgather_async(GpuInts(1, 7));
-      handle.wait(reader);
-      const TensorView result = handle.result();
-      memory = result.owner;
-      EXPECT_EQ(result.stream, reader);
-      job.gpus->enqueue(reader, [&, data = result.data] { seen = *static_cast<int*>(data); });
-    }
-    while (!memory.expired()) std::this_thread::yield();
-    job.gpus->wait_until_still();
-    release();
-    job.gpus->wait_until_still();
-    EXPECT_EQ(seen, 7);
   });
 }
 
