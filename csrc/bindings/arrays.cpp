@@ -55,13 +55,17 @@ TensorView import_numpy(const py::array& array, bool writable) {
   return view;
 }
 
+py::handle item_of(py::handle tuple, int index) { return PyTuple_GetItem(tuple.ptr(), index); }
+
+bool is_pair(py::handle array) {
+  return PyTuple_CheckExact(array.ptr()) && PyTuple_Size(array.ptr()) == 2 &&
+         PyCapsule_CheckExact(item_of(array, 0).ptr());
+}
+
 }  // namespace
 
 py::object streams_of(py::handle array) {
-  const bool is_pair = PyTuple_CheckExact(array.ptr()) && PyTuple_GET_SIZE(array.ptr()) == 2 &&
-                       PyCapsule_CheckExact(PyTuple_GET_ITEM(array.ptr(), 0));
-  return is_pair ? py::reinterpret_borrow<py::object>(PyTuple_GET_ITEM(array.ptr(), 1))
-                 : py::none();
+  return is_pair(array) ? py::reinterpret_borrow<py::object>(item_of(array, 1)) : py::none();
 }
 
 Stream current_stream(py::handle streams, int gpu) {
@@ -69,13 +73,14 @@ Stream current_stream(py::handle streams, int gpu) {
 }
 
 TensorView import_array(py::handle array, bool writable) {
+  if (is_pair(array)) {
+    TensorView view =
+        import_capsule(py::reinterpret_borrow<py::object>(item_of(array, 0)), writable);
+    if (view.gpu != kHost) view.stream = current_stream(item_of(array, 1), view.gpu);
+    return view;
+  }
   if (py::isinstance<py::array>(array)) {
     return import_numpy(py::reinterpret_borrow<py::array>(array), writable);
-  }
-  if (const py::object streams = streams_of(array); !streams.is_none()) {
-    TensorView view = import_capsule(array[py::int_(0)], writable);
-    view.stream = current_stream(streams, view.gpu);
-    return view;
   }
   if (PyCapsule_CheckExact(array.ptr())) {
     return import_capsule(py::reinterpret_borrow<py::object>(array), writable);

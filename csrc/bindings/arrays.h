@@ -8,9 +8,9 @@ namespace ringfuse::bindings {
 
 namespace py = pybind11;
 
-// Views a NumPy array, a DLPack array or a DLPack capsule without a copy, and keeps it alive. A GPU
-// array whose library tells its streams comes as a pair: its capsule, and a function from a GPU's
-// index to the calling thread's current stream there.
+// Views a NumPy array, a DLPack array or a DLPack capsule without a copy, and keeps it alive. An
+// array whose library tells its GPU streams comes as a pair: its capsule, and a function from a
+// GPU's index to the calling thread's current stream there.
 TensorView import_array(py::handle array, bool writable);
 
 // That function, or None.

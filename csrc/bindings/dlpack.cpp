@@ -75,6 +75,15 @@ const DlTensor& unwrap(const py::object& capsule, bool writable) {
   return versioned->tensor;
 }
 
+// A view of such a tensor needs no strides, which saves allocations on every call.
+bool is_row_major(const DlTensor& tensor) {
+  std::int64_t expected = 1;
+  for (int d = tensor.ndim; d-- > 0 && tensor.strides != nullptr; expected *= tensor.shape[d]) {
+    if (tensor.strides[d] != expected) return false;
+  }
+  return true;
+}
+
 template <class Managed>
 py::capsule make_capsule(const TensorView& tensor) {
   struct Export {
@@ -150,7 +159,8 @@ TensorView import_capsule(py::object capsule, bool writable) {
   TensorView view{static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
                   *dtype,
                   {tensor.shape, tensor.shape + tensor.ndim}};
-  for (int d = 0; d < tensor.ndim && tensor.strides != nullptr; ++d) {
+  const bool strided = !is_row_major(tensor);
+  for (int d = 0; d < tensor.ndim && strided; ++d) {
     // Some releases of CuPy give negative strides that are right only once this has wrapped.
     view.strides.push_back(std::int64_t(std::uint64_t(tensor.strides[d]) * (tensor.bits / 8)));
   }

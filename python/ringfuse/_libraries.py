@@ -58,11 +58,12 @@ class _Torch(Library):
                 "the tensor is a negated or conjugated view; "
                 "call resolve_neg() or resolve_conj() on it first"
             )
-        if array.layout is not self.module.strided:
-            raise ValueError(f"the tensor's layout is {array.layout}; call to_dense() on it first")
-        if array.is_cuda:
+        try:
             return self._to_dlpack(array), self._current_stream
-        return self._to_dlpack(array)
+        except (RuntimeError, BufferError):
+            if array.layout is self.module.strided:
+                raise
+        raise ValueError(f"the tensor's layout is {array.layout}; call to_dense() on it first")
 
     def adopt(self, result: Result, like: Any) -> Any:
         # In torch's own memory it can be used on any stream, as `record_stream` allows.
@@ -100,7 +101,7 @@ class _TorchWithoutBool(_Torch):
         if array.dtype is not self.module.bool or array.layout is not self.module.strided:
             return super().export(array)
         exported = super().export(array.view(self.module.uint8))
-        self._relabel(exported[0] if array.is_cuda else exported, self._BOOL)
+        self._relabel(exported[0], self._BOOL)
         return exported
 
     def _view(self, result: Result, like: Any) -> Any:

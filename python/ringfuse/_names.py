@@ -9,4 +9,4 @@ def encode_name(name: str | None) -> bytes:
         return b""
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {type(name).__name__}")
-    return name.replace("\0", "\\0").encode(errors="backslashreplace")
+    return name.replace("\0", "\\0").encode("utf-8", "backslashreplace")

@@ -85,6 +85,9 @@ def allreduce(
 ) -> Any:
     method = communicator_of(process_set).allreduce
     options = _options(name, op, prescale, postscale, process_set, wire, bucket)
+    if in_place and blocking:  # A small one takes less time than the bookkeeping below.
+        method(library_of(tensor).export(tensor), True, True, options)
+        return tensor
     return _run(method, _Operand(tensor, in_place), blocking, options)
 
 

@@ -13,6 +13,7 @@ Adasum: Final = 2
 Min: Final = 3
 Max: Final = 4
 Product: Final = 5
+_OPS = (Average, Sum, Adasum, Min, Max, Product)
 
 
 def resolve_op(op: int | None, average: object) -> int:
@@ -27,6 +28,6 @@ def resolve_op(op: int | None, average: object) -> int:
         return Average if average else Sum
     if op is None:
         return Average
-    if op not in (Average, Sum, Adasum, Min, Max, Product):
+    if op not in _OPS:
         raise ValueError(f"op is {op!r}, but it must be Average, Sum, Adasum, Min, Max or Product")
     return op
