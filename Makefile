@@ -18,7 +18,7 @@ build: $(VENV)/has-build
 	@echo "Building Ringfuse; the first time takes a few minutes."
 	$(UV_INSTALL) --no-build-isolation --reinstall-package ringfuse --config-setting build-dir=build/python .
 
-test: test-cpp test-cuda-build test-python
+test: test-cpp test-python
 
 test-cpp: test-cpp-thread test-cpp-address
 
@@ -41,17 +41,17 @@ NOT_ON_GPU_DOUBLE := *DoNotRoundAtEachHop* *ABucketAlwaysDoes* SharedMemory.* \
 comma := ,
 
 # The kernels compile for each architecture with no spills, and our declarations of NCCL agree with
-# its header. It needs the CUDA toolkit and NCCL, but no GPU.
+# its header. That needs the CUDA toolkit and NCCL, but no GPU. The Python tests load the double.
 test-cuda-build: $(VENV)/has-test
 	$(VENV)/bin/cmake -S . -B build/cuda -G Ninja --log-level=WARNING -DRINGFUSE_BUILD_TESTS=ON \
 	  -DRINGFUSE_WERROR=ON -DRINGFUSE_WITH_MPI=OFF -DRINGFUSE_WITH_ONEDNN=OFF
-	$(VENV)/bin/cmake --build build/cuda --target ringfuse_cuda_checks
+	$(VENV)/bin/cmake --build build/cuda --target ringfuse_cuda_checks ringfuse_cuda_double
 
 # Unlike the other targets, it downloads nothing.
 gpu-check:
 	PYTHON="$(PYTHON)" tools/gpu-check
 
-test-python: build $(VENV)/has-test
+test-python: build test-cuda-build $(VENV)/has-test
 	$(VENV)/bin/pytest
 
 test-full: test

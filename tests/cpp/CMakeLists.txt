@@ -33,6 +33,12 @@ target_link_libraries(ringfuse_tests PRIVATE ringfuse_objects GTest::gmock GTest
 target_compile_options(ringfuse_tests PRIVATE -ffp-contract=off)
 add_test(NAME ringfuse_tests COMMAND ringfuse_tests)
 
+set(core ${PROJECT_SOURCE_DIR}/csrc)
+add_library(ringfuse_cuda_double MODULE gpu/double_module.cpp gpu/gpu_double.cpp gpu/machine.cpp
+  gpu/nccl_world.cpp support/oracle.cpp ${core}/core/tensor.cpp ${core}/core/text.cpp)
+target_include_directories(ringfuse_cuda_double PRIVATE . ${core} ${core}/include)
+target_link_libraries(ringfuse_cuda_double PRIVATE GTest::gtest)
+
 if(TARGET ringfuse_cuda)
   find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
 endif()

@@ -1,6 +1,5 @@
 """What a user is told when a GPU cannot be used."""
 
-import ctypes
 import json
 import os
 import shutil
@@ -13,31 +12,17 @@ import pytest
 import torch
 
 import ringfuse as rf
+from fake_gpu import Array
 from gpu_support import gpu_job, needs_gpu, stall
 from jobs import DIED, RINGFUSE, run, succeed
-
-
-class OnGpu99:
-    """Says that it is on a GPU that no machine has. Nothing may then read its memory."""
-
-    def __dlpack_device__(self):
-        return 2, 99
-
-    def __dlpack__(self, stream):
-        assert stream == 1
-        capsule = np.ones(3).__dlpack__()
-        signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        tensor = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-        (ctypes.c_int32 * 2).from_address(tensor + 8)[:] = self.__dlpack_device__()
-        return capsule
 
 
 def test_a_gpu_that_cannot_be_used_fails_only_that_operation(pair):
     def check(rank):
         with pytest.raises(rf.RingfuseError, match=r"no GPU 99|driver|nvidia-smi|toolkit"):
-            rf.allreduce_(OnGpu99())
+            rf.allreduce_(Array(np.ones(3), gpu=99))
         with pytest.raises(rf.MismatchError, match="rank 0 has the CPU; rank 1 has a GPU"):
-            rf.allreduce_(OnGpu99() if rank else np.ones(3))
+            rf.allreduce_(Array(np.ones(3), gpu=99) if rank else np.ones(3))
         assert rf.allreduce(1, op=rf.Sum) == 2
 
     pair.run(check)
