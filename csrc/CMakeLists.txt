@@ -82,9 +82,14 @@ target_include_directories(ringfuse_objects PUBLIC . include)
 target_compile_definitions(ringfuse_objects PRIVATE RINGFUSE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(ringfuse_objects
   PUBLIC ringfuse_timeline hwy::hwy Threads::Threads ${CMAKE_DL_LIBS})
+# Parsing these is half the work of compiling most files.
+set(standard_headers <algorithm> <chrono> <complex> <condition_variable> <functional> <future> <map>
+  <memory> <sstream> <thread> <unordered_map> <vector>)
+set(standard_headers ${standard_headers} PARENT_SCOPE)
+target_precompile_headers(ringfuse_objects PRIVATE ${standard_headers})
 # A fused multiply-add would round differently from the instruction sets that have none.
 set_source_files_properties(kernels/reduce_float.cpp kernels/reduce_integer.cpp
-  PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+  PROPERTIES COMPILE_OPTIONS -ffp-contract=off SKIP_PRECOMPILE_HEADERS ON)
 
 add_library(ringfuse SHARED)
 add_library(ringfuse::ringfuse ALIAS ringfuse)

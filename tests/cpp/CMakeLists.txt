@@ -31,6 +31,7 @@ add_executable(ringfuse_tests
 target_include_directories(ringfuse_tests PRIVATE .)
 target_link_libraries(ringfuse_tests PRIVATE ringfuse_objects GTest::gmock GTest::gtest_main)
 target_compile_options(ringfuse_tests PRIVATE -ffp-contract=off)
+target_precompile_headers(ringfuse_tests PRIVATE ${standard_headers} <random> <gmock/gmock.h>)
 add_test(NAME ringfuse_tests COMMAND ringfuse_tests)
 
 set(core ${PROJECT_SOURCE_DIR}/csrc)
