@@ -24,7 +24,9 @@ def test_a_cpp_program_finds_the_package_and_runs(tmp_path):
 def test_the_package_is_typed():
     package = Path(ringfuse.__file__).parent
     extensions = [path.name.partition(".")[0] for path in package.glob("*.so")]
-    assert sorted(extensions) == ["_bench", "_cnn", "_core"]
+    assert (
+        sorted(extensions) == ["_bench", "_cnn", "_core"] + ["_gpu_bench"] * ringfuse.cuda_built()
+    )
     for name in ["py.typed", *(f"{extension}.pyi" for extension in extensions)]:
         assert (package / name).is_file()
 
