@@ -12,11 +12,13 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 
 import cloudpickle
+import psutil
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 RINGFUSE = str(Path(sys.executable).with_name("ringfuse"))
 TIMEOUT = 120
+SECONDS_BETWEEN_LOOKS = 5
 DIED = "the rank died"
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
@@ -26,6 +28,32 @@ ON_LOOPBACK = ["--mca", "btl_tcp_if_include", "lo"]
 def environment(**variables):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HOROVOD_", "RINGFUSE_"))}
     return {**inherited, "OMP_NUM_THREADS": "1", **variables}
+
+
+def is_gone(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
+    return True
+
+
+def _is_mpirun_with_no_ranks(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        return process.name() == "mpirun" and all(is_gone(c.pid) for c in process.children())
+    return False
+
+
+def _finish(process, timeout):
+    """Waits for the output. If ranks exit without MPI_Finalize, Open MPI 4.1's mpirun now and then
+    deadlocks in PMIx_server_finalize after the last has gone, so that one is killed."""
+    idle_looks = 0
+    for _ in range(0, timeout, SECONDS_BETWEEN_LOOKS):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return process.communicate(timeout=SECONDS_BETWEEN_LOOKS)
+        idle_looks = idle_looks + 1 if _is_mpirun_with_no_ranks(process.pid) else 0
+        if idle_looks == 3:
+            process.kill()
+    return process.communicate(timeout=1)
 
 
 def run(*command, ranks=None, timeout=TIMEOUT, cwd=None, **variables):
@@ -42,7 +70,7 @@ def run(*command, ranks=None, timeout=TIMEOUT, cwd=None, **variables):
         stderr=subprocess.PIPE,
     ) as process:
         try:
-            stdout, stderr = process.communicate(timeout=timeout)
+            stdout, stderr = _finish(process, timeout)
         finally:
             process.terminate()  # Unlike a kill, this lets mpirun end its ranks.
     return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
@@ -130,7 +158,8 @@ class Job:
         for rank in self._ranks:
             rank.close()
         try:
-            return self.process.wait(TIMEOUT)
+            _finish(self.process, TIMEOUT)
+            return self.process.returncode
         finally:
             self.process.terminate()
             self._directory.cleanup()

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import os
 import pty
+import shutil
 import signal
 import socket
 import subprocess
@@ -15,7 +16,7 @@ import numpy as np
 import pytest
 
 import ringfuse as rf
-from jobs import DIED, ON_LOOPBACK, RINGFUSE, TIMEOUT, Job, environment, run, succeed
+from jobs import DIED, ON_LOOPBACK, RINGFUSE, TIMEOUT, Job, environment, is_gone, run, succeed
 from ringfuse._launch.agent import authenticate
 from ringfuse._launch.hosts import place_ranks
 from ringfuse._launch.switchboard import Switchboard
@@ -30,11 +31,6 @@ def launch(controller, ranks, *options):
 
 
 def are_gone(pids):
-    def is_gone(pid):
-        with contextlib.suppress(OSError):
-            return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
-        return True
-
     assert pids
     return all(map(is_gone, pids))
 
@@ -122,6 +118,15 @@ def test_a_killed_rank_and_a_missing_command_are_reported(controller):
     missing = run(*launch(controller, 2, "no such program"))
     assert missing.returncode == 127
     assert missing.stderr.endswith("cannot run no such program: No such file or directory\n")
+
+
+def test_an_mpirun_that_hangs_after_its_ranks_have_ended_is_not_waited_for(tmp_path):
+    (tmp_path / "mpirun").write_text(
+        f'#!/bin/sh\n{shutil.which("mpirun")} "$@"\n[ "$1" = --version ] || exec sleep 600\n'
+    )
+    (tmp_path / "mpirun").chmod(0o755)
+    path = f"{tmp_path}:{os.environ['PATH']}"
+    assert succeed(*launch("--mpi", 2, "echo", "done"), PATH=path).count("done") == 2
 
 
 def test_a_failure_of_mpirun_itself_is_reported():

@@ -117,7 +117,9 @@ class _Supervisor:
                 "seconds; check ssh and the firewall, or raise --start-timeout"
             )
         board.stop_listening()
-        self._until(lambda: self._troubled() or not (self._starters or self._agents))
+        self._until(lambda: self._troubled() or not self._agents)
+        # Open MPI 4.1's mpirun can deadlock after its last rank has gone.
+        self._until(lambda: self._troubled() or not self._starters, SECONDS_TO_END)
         # A rank that raises says goodbye before it exits, so its peers' errors may come first.
         self._until(lambda: self._culprit()[1] or not self._agents, _SECONDS_FOR_THE_BLAMED)
 
