@@ -6,14 +6,16 @@ add_library(ringfuse_objects OBJECT
   collectives/allreduce.cpp
   collectives/alltoall.cpp
   collectives/broadcast.cpp
+  collectives/butterfly_allreduce.cpp
+  collectives/calibrate.cpp
   collectives/direct_allreduce.cpp
   collectives/fused.cpp
   collectives/host_steps.cpp
   collectives/pipeline.cpp
-  collectives/recursive_doubling.cpp
   collectives/ring_allreduce.cpp
   collectives/side_channel.cpp
   collectives/topology.cpp
+  collectives/zero_copy.cpp
   control/control_plane.cpp
   control/link.cpp
   control/local_socket.cpp
@@ -29,7 +31,6 @@ add_library(ringfuse_objects OBJECT
   core/strided.cpp
   core/tensor.cpp
   core/text.cpp
-  engine/backlog.cpp
   cuda/api.cpp
   cuda/clique.cpp
   cuda/format.cpp
@@ -37,6 +38,7 @@ add_library(ringfuse_objects OBJECT
   cuda/ordering.cpp
   cuda/sequence.cpp
   cuda/watchdog.cpp
+  engine/backlog.cpp
   engine/clock_sync.cpp
   engine/communicator.cpp
   engine/communicator_calls.cpp
@@ -54,6 +56,7 @@ add_library(ringfuse_objects OBJECT
   engine/mismatch.cpp
   engine/operation.cpp
   engine/plan.cpp
+  engine/progress_thread.cpp
   engine/requests.cpp
   engine/rounds.cpp
   engine/stall_watch.cpp
@@ -68,6 +71,7 @@ add_library(ringfuse_objects OBJECT
   kernels/reduce.cpp
   kernels/reduce_float.cpp
   kernels/reduce_integer.cpp
+  shm/heap.cpp
   shm/host_group.cpp
   shm/segment.cpp
   shm/waiter.cpp

@@ -5,6 +5,9 @@ target_link_libraries(ringfuse_race PUBLIC ringfuse)
 if(MPI_CXX_FOUND)
   add_library(ringfuse_bench STATIC allreduce_bench.cpp)
   target_link_libraries(ringfuse_bench PUBLIC ringfuse_race PRIVATE MPI::MPI_CXX)
+  # `make bench` compiles it once for each MPI that it finds.
+  add_executable(beside_mpi EXCLUDE_FROM_ALL beside_mpi.cpp)
+  target_link_libraries(beside_mpi PRIVATE ringfuse_race MPI::MPI_CXX)
 endif()
 
 if(TARGET ringfuse_cuda)

@@ -19,19 +19,31 @@ inline float summed_value(std::size_t tensor, std::size_t index, int ranks) {
   return float(ranks) * (input_value(tensor, index, 0) + float(ranks - 1) / 2);
 }
 
-// What the contestants work on. All of these are collective.
-class Course {
+// How the ranks time a call together. All of these are collective.
+class Stopwatch {
  public:
-  virtual ~Course() = default;
-  // The number of wrong elements after one `call` on fresh inputs.
-  [[nodiscard]] virtual std::int64_t check(const Call& call) const = 0;
+  virtual ~Stopwatch() = default;
   // The largest of the ranks' values, once all have given theirs.
   [[nodiscard]] virtual double slowest(double seconds) const = 0;
   // Waits for the work that calls have left running.
   virtual void finish() const {}
 };
 
+// Tensors that all contestants work on.
+class Course : public Stopwatch {
+ public:
+  // The number of wrong elements after one `call` on fresh inputs.
+  [[nodiscard]] virtual std::int64_t check(const Call& call) const = 0;
+};
+
+struct Contestant {
+  Call call;
+  // The number of wrong elements, over all ranks, after one call on fresh inputs.
+  std::function<std::int64_t()> check;
+};
+
 // The contestants take turns, so that a noisy moment hurts all alike.
+Timings race(const Stopwatch& stopwatch, const std::map<std::string, Contestant>& contestants);
 Timings race(const Course& course, const std::map<std::string, Call>& calls);
 
 }  // namespace ringfuse::bench

@@ -85,7 +85,13 @@ py::tuple reduce(Communicator& self, py::handle source, py::handle target, bool 
                           unpack(std::move(options)));
   };
   const py::object handle = operands.launch(
-      blocking, [&] { call(kScatters ? &Communicator::reducescatter : &Communicator::allreduce); },
+      blocking,
+      [&] {
+        if constexpr (kScatters)
+          call(&Communicator::reducescatter);
+        else
+          call(&Communicator::allreduce);
+      },
       [&] {
         return call(kScatters ? &Communicator::reducescatter_async
                               : &Communicator::allreduce_async);

@@ -15,8 +15,10 @@ enum class Algorithm {
   kWithHeader,
   kOneShot,
   kTwoShot,
+  kZeroCopy,
   // Between hosts.
   kRecursiveDoubling,
+  kHalvingDoubling,
   kRing,
   kDirect,
   kTree,
@@ -35,6 +37,15 @@ struct Route {
 };
 
 std::string_view name_of(Algorithm algorithm);
+
+// The most bytes that one lane of the pipeline carries in an allreduce between `members`.
+std::size_t chunk_bytes(Algorithm algorithm, int members);
+
+// The model's microseconds for `bytes` on each of `members`: ranks of a host, or else hosts.
+double cost_of(Algorithm algorithm, const CostModel& costs, int members, std::size_t bytes);
+
+// The cheapest allreduce between hosts that may round at each step.
+Algorithm cheapest_between_hosts(const CostModel& costs, int hosts, std::size_t bytes);
 
 // Each depends only on what all ranks know alike. `bytes` is the size of the output.
 Route choose_allreduce(const Context& context, const Reduction& reduction, std::size_t bytes);

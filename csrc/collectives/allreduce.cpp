@@ -11,15 +11,17 @@
 namespace ringfuse {
 namespace {
 
-// The elements in a chunk: a full message for each member, or fewer if that covers `count`.
-std::size_t chunk_length(const Team& team, std::size_t element, std::size_t count) {
-  return std::min(message_bytes_for(team) / element, divide_up(count, team.size())) * team.size();
+// The elements in a chunk: as many for each member, and no more than cover `count`.
+std::size_t chunk_length(Algorithm algorithm, int members, std::size_t element, std::size_t count) {
+  const std::size_t most =
+      std::max<std::size_t>(1, chunk_bytes(algorithm, members) / element / members);
+  return std::min(most, divide_up(count, members)) * members;
 }
 
 Flight launch(Algorithm algorithm, Wire& wire, const Chunk& chunk) {
   if (algorithm == Algorithm::kRing) return ring_allreduce(wire, chunk);
   if (algorithm == Algorithm::kDirect) return direct_allreduce(wire, chunk);
-  return recursive_doubling_allreduce(wire, chunk);
+  return butterfly_allreduce(wire, chunk, algorithm == Algorithm::kHalvingDoubling);
 }
 
 void alone(Context& context, const Reduction& reduction, const Fused& input, const Fused& output) {
@@ -34,7 +36,7 @@ void alone(Context& context, const Reduction& reduction, const Fused& input, con
 void over_all_ranks(Context& context, Algorithm algorithm, const Reduction& reduction,
                     const Fused& input, const Fused& output) {
   const Team& team = context.topology.everyone();
-  const std::size_t length = chunk_length(team, input.element(), input.count());
+  const std::size_t length = chunk_length(algorithm, team.size(), input.element(), input.count());
   const std::size_t bytes = length * input.element();
   const auto range_of = [&](std::size_t chunk) { return input.all().slice(chunk, length); };
   Pipeline{
@@ -74,7 +76,8 @@ void in_two_levels(Context& context, Algorithm algorithm, const Reduction& reduc
   within.divisor = headroom_for(reduction, topology);
   between.scale *= within.divisor;
 
-  const std::size_t shard = chunk_length(team, input.element(), divide_up(input.count(), shards));
+  const std::size_t shard = chunk_length(algorithm, topology.host_count(), input.element(),
+                                         divide_up(input.count(), shards));
   const std::size_t bytes = shard * input.element();
   const auto range_of = [&](std::size_t chunk) { return input.all().slice(chunk, shard * shards); };
   Pipeline{
@@ -99,14 +102,19 @@ void in_two_levels(Context& context, Algorithm algorithm, const Reduction& reduc
 
 Route allreduce(Context& context, const Reduction& reduction, const Fused& input,
                 const Fused& output) {
-  const Route route = choose_allreduce(context, reduction, input.bytes());
+  return allreduce(context, choose_allreduce(context, reduction, input.bytes()), reduction, input,
+                   output);
+}
+
+Route allreduce(Context& context, Route route, const Reduction& reduction, const Fused& input,
+                const Fused& output) {
   if (input.count() == 0) return route;
   if (route.algorithm == Algorithm::kCopy) {
     alone(context, reduction, input, output);
   } else if (route.algorithm == Algorithm::kOneShot) {
     one_shot_allreduce(context, reduction, input, output);
   } else if (route.algorithm == Algorithm::kTwoShot) {
-    two_shot_allreduce(context, reduction, input, output);
+    route.algorithm = two_shot_allreduce(context, reduction, input, output);
   } else if (route.two_level) {
     in_two_levels(context, route.algorithm, reduction, input, output);
   } else {

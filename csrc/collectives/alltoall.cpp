@@ -65,7 +65,8 @@ Flight deal_slices(Wire& wire, const Team& team, const Deal& deal, std::size_t i
 
 void over_network(Context& context, const Deal& deal) {
   const Team& team = context.topology.everyone();
-  const std::size_t length = std::min(deal.longest, message_bytes_for(team) / deal.element());
+  const std::size_t length =
+      std::min(deal.longest, message_bytes_for(team.size()) / deal.element());
   const std::size_t bytes = length * deal.element();
   Pipeline{
       .chunks = divide_up(deal.longest, length),

@@ -15,6 +15,10 @@ namespace ringfuse {
 Route allreduce(Context& context, const Reduction& reduction, const Fused& input,
                 const Fused& output);
 
+// By a route of the caller's choice, which must suit the topology.
+Route allreduce(Context& context, Route route, const Reduction& reduction, const Fused& input,
+                const Fused& output);
+
 Route broadcast(Context& context, int root, const Fused& input, const Fused& output);
 
 // `outputs[r]` receives rank r's input.

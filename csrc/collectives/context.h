@@ -5,7 +5,9 @@
 #include <span>
 #include <vector>
 
+#include "collectives/cost_model.h"
 #include "collectives/topology.h"
+#include "shm/heap.h"
 #include "shm/host_group.h"
 #include "transport/transport.h"
 
@@ -38,6 +40,8 @@ struct Context {
   HostGroup& host;
   std::span<const int> job_ranks;  // What messages call each rank.
   bool force_ring = false;
+  HeapView heap;
+  CostModel costs;
 
   // For a piece that is not in place, whether of a window or a slice.
   std::byte* spare() { return spare_memory.reserve(kWindowBytes); }

@@ -90,6 +90,15 @@ Fused Fused::part(Range range) const {
   return part;
 }
 
+std::vector<std::span<std::byte>> Fused::runs() const {
+  std::vector<std::span<std::byte>> runs;
+  for (const Piece& piece : pieces_) {
+    if (piece.dense == nullptr || scale_ != 1) return {};
+    runs.emplace_back(piece.dense, piece.range.count * element_);
+  }
+  return runs;
+}
+
 void Fused::fill_with_identity(std::byte* to, std::size_t count) const {
   const std::uint64_t bits = identity_bits(dtype_, op_);
   std::memset(to, 0, count * element_);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <vector>
 
 #include "core/range.h"
@@ -30,6 +31,9 @@ class Fused {
   [[nodiscard]] Range all() const { return {0, count_}; }
 
   [[nodiscard]] Fused part(Range range) const;
+
+  // The tensors where they lie, or nothing unless all are dense and unscaled.
+  [[nodiscard]] std::vector<std::span<std::byte>> runs() const;
 
   void gather(Range range, std::byte* to) const;
   void scatter(Range range, const std::byte* from) const;

@@ -1,5 +1,6 @@
 #include "collectives/host_steps.h"
 
+#include "collectives/zero_copy.h"
 #include "kernels/copy.h"
 
 namespace ringfuse {
@@ -80,16 +81,26 @@ void one_shot_allreduce(Context& context, const Reduction& reduction, const Fuse
   reduce_sources(context, reduction, input.all(), output);
 }
 
-void two_shot_allreduce(Context& context, const Reduction& reduction, const Fused& input,
-                        const Fused& output) {
+Algorithm two_shot_allreduce(Context& context, const Reduction& reduction, const Fused& input,
+                             const Fused& output) {
   HostGroup& host = context.host;
   const int me = host.index();
   std::byte* spare = context.spare();
   context.results.resize(host.size());
   const Parts parts(input.all(), host.size(), input.element());
-  show_pieces(host, input, parts, 0);
-  for (std::size_t pass = 0; pass < parts.passes(); ++pass) {
+  const bool in_heap = show_places(context, input, output);
+  if (!in_heap) show_pieces(host, input, parts, 0);
+  const int ranks_in_heap = host.meet(in_heap);
+  if (ranks_in_heap == host.size()) {
+    zero_copy_allreduce(context, reduction, input, output);
+    return Algorithm::kZeroCopy;
+  }
+  if (ranks_in_heap > 0) {
+    show_pieces(host, input, parts, 0);
     host.meet();
+  }
+  for (std::size_t pass = 0; pass < parts.passes(); ++pass) {
+    if (pass > 0) host.meet();
     point_sources_at_piece(context, input, parts, pass);
     const Range mine = parts.piece(me, pass);
     for (int peer = 0; peer < host.size(); ++peer) {
@@ -105,6 +116,7 @@ void two_shot_allreduce(Context& context, const Reduction& reduction, const Fuse
                 parts.piece(owner, pass + 1));
     }
   }
+  return Algorithm::kTwoShot;
 }
 
 void host_reduce_scatter(Context& context, const Reduction& reduction, const Fused& input,

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 
+#include "collectives/algorithm.h"
 #include "collectives/context.h"
 #include "collectives/fused.h"
 #include "kernels/reduce.h"
@@ -17,9 +18,10 @@ void one_shot_allreduce(Context& context, const Reduction& reduction, const Fuse
 // Each rank reduces one part, and writes the result over the values that it read. A cache line so
 // goes to one peer and comes back, and is never shared. Between cores with no common cache that is
 // more than twice as fast as one-shot, even for two ranks. Two meetings a slice; a rank reads
-// 2S(p - 1)/p bytes that its peers wrote.
-void two_shot_allreduce(Context& context, const Reduction& reduction, const Fused& input,
-                        const Fused& output);
+// 2S(p - 1)/p bytes that its peers wrote. Tensors that are in the heap on all ranks skip the
+// windows: the result says which way they went.
+Algorithm two_shot_allreduce(Context& context, const Reduction& reduction, const Fused& input,
+                             const Fused& output);
 
 // Reduces `range` from `context.sources`, one a local rank, into `output`.
 void reduce_sources(Context& context, const Reduction& reduction, Range range, const Fused& output);

@@ -27,7 +27,7 @@ struct Chunk {
 };
 
 Flight ring_allreduce(Wire& wire, Chunk chunk);
-Flight recursive_doubling_allreduce(Wire& wire, Chunk chunk);
+Flight butterfly_allreduce(Wire& wire, Chunk chunk, bool halving);
 Flight direct_allreduce(Wire& wire, Chunk chunk);
 
 }  // namespace ringfuse

@@ -7,7 +7,6 @@
 namespace ringfuse {
 namespace {
 
-constexpr std::size_t kLanes = 8;
 static_assert(kFirstLaneTag + kLanes <= kTagsPerSet);
 
 struct Lane {

@@ -12,12 +12,14 @@ namespace ringfuse {
 // Under the 64 KiB up to which Open MPI sends over TCP without first asking the receiver.
 inline constexpr std::size_t kMessageBytes = std::size_t{60} << 10;
 
+inline constexpr std::size_t kLanes = 8;
+inline constexpr std::size_t kLargestChunkBytes = std::size_t{1} << 20;
+
 // For a chunk with a message for each member. In a large team they shrink, so that the lanes'
 // memory does not grow.
-inline std::size_t message_bytes_for(const Team& team) {
-  constexpr std::size_t kLargestChunkBytes = std::size_t{1} << 20;
+inline std::size_t message_bytes_for(int members) {
   constexpr std::size_t kSmallestMessageBytes = std::size_t{4} << 10;
-  return std::clamp(kLargestChunkBytes / team.size(), kSmallestMessageBytes, kMessageBytes);
+  return std::clamp(kLargestChunkBytes / members, kSmallestMessageBytes, kMessageBytes);
 }
 
 // A transfer between hosts, cut into chunks. Each chunk flies on a lane with memory of its own,

@@ -63,6 +63,8 @@ constexpr std::array kVariables{
              [](auto text, auto& to) { return parse_integer(text, to.fusion_threshold); }},
     Variable{"ALGORITHM", "auto or ring",
              [](auto text, auto& to) { return parse_choice(text, kAlgorithms, to.force_ring); }},
+    Variable{"AUTOTUNE", kSwitch,
+             [](auto text, auto& to) { return parse_switch(text, to.autotune); }},
     Variable{"TIMELINE", "a file's path, or DYNAMIC",
              [](auto text, auto& to) {
                to.timeline = text == "DYNAMIC" ? "" : text;

@@ -13,6 +13,7 @@ namespace ringfuse {
 struct Settings {
   std::uint64_t fusion_threshold = std::uint64_t{128} << 20;
   bool force_ring = false;
+  bool autotune = false;
   std::string timeline;
   bool timeline_mark_cycles = false;
   std::uint64_t timeline_max_bytes = 250'000'000;

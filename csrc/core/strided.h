@@ -8,6 +8,9 @@
 
 namespace ringfuse {
 
+// Of a dense tensor. Throws `std::invalid_argument` for a negative extent, or an overflow.
+std::size_t bytes_to_allocate(DType dtype, const std::vector<std::int64_t>& shape);
+
 struct Axis {
   std::int64_t extent;
   std::int64_t stride;

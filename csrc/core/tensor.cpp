@@ -8,6 +8,7 @@
 #include <new>
 #include <stdexcept>
 
+#include "core/strided.h"
 #include "core/text.h"
 
 namespace ringfuse {
@@ -63,13 +64,18 @@ std::string_view name_of(ReduceOp op) {
   throw std::invalid_argument(cat("unknown reduce op ", int(op)));
 }
 
-TensorView TensorView::allocate(DType dtype, std::vector<std::int64_t> shape) {
+std::size_t bytes_to_allocate(DType dtype, const std::vector<std::int64_t>& shape) {
   std::size_t bytes = size_of(dtype);
   for (const std::int64_t extent : shape) {
     if (extent < 0 || __builtin_mul_overflow(bytes, std::size_t(extent), &bytes)) {
       throw std::invalid_argument(cat("cannot allocate a tensor of shape ", format_shape(shape)));
     }
   }
+  return bytes;
+}
+
+TensorView TensorView::allocate(DType dtype, std::vector<std::int64_t> shape) {
+  const std::size_t bytes = bytes_to_allocate(dtype, shape);
   // Page faults cost more than the collective that fills a large output, so ask for huge pages.
   const bool huge = bytes >= 2 * kHugePage;
   void* data = nullptr;

@@ -57,8 +57,8 @@ Communicator::State::State(Fabric fabric, std::shared_ptr<JobServices> job_servi
 Communicator CommunicatorFactory::make(Fabric fabric, const Settings& settings,
                                        std::shared_ptr<Interrupter> interrupter,
                                        cuda::ApiLoader load_cuda) {
-  auto services = std::make_shared<JobServices>(settings, std::move(interrupter),
-                                                std::move(load_cuda), fabric.job_rank());
+  auto services =
+      std::make_shared<JobServices>(settings, std::move(interrupter), std::move(load_cuda), fabric);
   return Communicator(
       std::make_unique<Communicator::State>(std::move(fabric), std::move(services)));
 }

@@ -1,4 +1,5 @@
 // A communicator's collectives.
+#include "core/strided.h"
 #include "engine/communicator_state.h"
 #include "engine/requests.h"
 #include "ringfuse/communicator.h"
@@ -31,10 +32,10 @@ Handle Communicator::start(std::shared_ptr<Operation> operation) {
   return {state_->engine, std::move(operation)};
 }
 
-void Communicator::allreduce(TensorView input, TensorView output, ReduceOptions options) {
-  Engine& engine = *state_->engine;
-  run(engine,
-      one(engine, Kind::kAllreduce, std::move(input), std::move(output), std::move(options)));
+void Communicator::allreduce(const TensorView& input, const TensorView& output,
+                             const ReduceOptions& options) {
+  const OperationPtr operation = state_->engine->allreduce({input, output, options});
+  if (operation) operation->hand_over();
 }
 
 Handle Communicator::allreduce_async(TensorView input, TensorView output, ReduceOptions options) {
@@ -109,6 +110,14 @@ Handle Communicator::alltoall_async(TensorView input,
                                     std::optional<std::vector<std::int64_t>> splits,
                                     std::string name) {
   return start(make_alltoall(std::move(input), std::move(splits), size(), std::move(name)));
+}
+
+TensorView Communicator::allocate(DType dtype, std::vector<std::int64_t> shape) {
+  const std::shared_ptr<Heap>& heap = state_->services->heap;
+  if (!heap || state_->engine->in_forked_child())
+    return TensorView::allocate(dtype, std::move(shape));
+  std::shared_ptr<void> memory = heap->allocate(bytes_to_allocate(dtype, shape));
+  return {memory.get(), dtype, std::move(shape), {}, std::move(memory)};
 }
 
 TensorView Communicator::allocate_like(const TensorView& tensor, std::vector<std::int64_t> shape) {

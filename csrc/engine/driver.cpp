@@ -1,14 +1,36 @@
 #include "engine/driver.h"
 
-namespace ringfuse {
+#include "core/text.h"
+#include "kernels/copy.h"
 
-Driver::Driver(const Fabric& fabric, HostGroup& host, GpuExecutor& gpu, const Settings& settings,
+namespace ringfuse {
+namespace {
+
+CostModel assumed_costs(const Fabric& fabric) {
+  CostModel costs;
+  // Only within one host are the ranks sure to agree on it.
+  if (fabric.topology.host_count() == 1 && fabric.crowded())
+    costs.meeting = CostModel::kCrowdedMeeting;
+  return costs;
+}
+
+}  // namespace
+
+Driver::Driver(const Fabric& fabric, HostGroup& host, GpuExecutor& gpu, const JobServices& services,
                Observer& observer, Executor::Complete complete)
-    : context_{*fabric.transport, fabric.topology, host, fabric.job_ranks, settings.force_ring},
+    : context_{*fabric.transport,
+               fabric.topology,
+               host,
+               fabric.job_ranks,
+               services.settings.force_ring,
+               HeapView(services.heap),
+               assumed_costs(fabric)},
       observer_(observer),
       rounds_(context_),
       ledger_(context_),
-      executor_(context_, gpu, settings.fusion_threshold, observer, std::move(complete)) {}
+      executor_(context_, gpu, services.settings.fusion_threshold, observer, std::move(complete)),
+      log_{services.settings.log_level, fabric.job_rank()},
+      wants_tuning_(services.settings.autotune) {}
 
 bool Driver::await_next_round(const std::function<bool()>& stop, TimePoint deadline) {
   Waiter& waiter = context_.host.waiter();
@@ -20,13 +42,41 @@ bool Driver::await_next_round(const std::function<bool()>& stop, TimePoint deadl
                        .deadline = deadline});
 }
 
-void Driver::publish(std::vector<OperationPtr>& submitted) {
+void Driver::take(std::vector<OperationPtr>& submitted) {
   if (!ledger_.waits_for_peers()) observer_.on_wait_begin();
   ledger_.add(submitted);
   // Equal digests imply equal ledgers, so every rank then made the same choice here.
   packed_in_header_ = !ledger_.waits_for_peers() && !ledger_.peers_wait() &&
-                      executor_.pack_into_header(ledger_.fresh(), rounds_);
+                      executor_.plan_for_header(ledger_.fresh());
+}
+
+void Driver::publish(std::vector<OperationPtr>& submitted) {
+  take(submitted);
+  if (packed_in_header_) executor_.pack_into_header(rounds_);
   rounds_.publish(ledger_.digest());
+  context_.host.waiter().enter_round(rounds_.number());
+}
+
+bool Driver::can_try_at_once(const AllreduceCall& call) const {
+  return executor_.fits_header(call.input.bytes()) && call.is_plain() && !busy() && !peers_wait() &&
+         !wants_tuning_ && !observer_.listening();
+}
+
+bool Driver::try_at_once(const AllreduceCall& call, std::uint64_t key) {
+  const auto& [input, output, options] = call;
+  const std::uint64_t signature =
+      signature_of(key, AllreduceCall::kTerms, options, {&input, 1}, false);
+  copy_bytes(rounds_.next_payload(), static_cast<const std::byte*>(input.data), input.bytes());
+  rounds_.publish({key, signature});
+  if (!rounds_.try_conclude_unanimously()) return false;
+  reduce(reduction_for(options, input.dtype, context_.host.size()), executor_.headers(rounds_),
+         static_cast<std::byte*>(output.data), input.count());
+  finished_round_ = rounds_.number();
+  return true;
+}
+
+void Driver::adopt(std::vector<OperationPtr>& submitted) {
+  take(submitted);
   context_.host.waiter().enter_round(rounds_.number());
 }
 
@@ -48,6 +98,7 @@ bool Driver::finish_round(const std::function<bool()>& stop, TimePoint deadline)
 }
 
 void Driver::run_round() {
+  if (std::exchange(wants_tuning_, false)) tune();
   if (rounds_.unanimous()) {
     ledger_.take_all(ready_);
   } else {
@@ -65,6 +116,16 @@ void Driver::run_round() {
   ready_.clear();
   finished_round_ = rounds_.number();
   if (ledger_.waits_for_peers()) observer_.on_wait_begin();
+}
+
+void Driver::tune() {
+  executor_.tune();
+  if (context_.topology.rank() != 0) return;
+  const CostModel& costs = context_.costs;
+  const bool one_host = context_.topology.host_count() == 1;
+  log_(LogLevel::kInfo, "autotune: ", one_host ? "a meeting takes " : "a message takes ",
+       one_host ? costs.meeting : costs.message, " us, and bytes move at ",
+       1e-3 / (one_host ? costs.host_byte : costs.network_byte), " GB/s");
 }
 
 std::vector<OperationPtr> Driver::abandon() {

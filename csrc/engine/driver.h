@@ -5,9 +5,10 @@
 #include <vector>
 
 #include "collectives/context.h"
-#include "core/settings.h"
+#include "engine/allreduce_call.h"
 #include "engine/executor.h"
 #include "engine/fabric.h"
+#include "engine/job_services.h"
 #include "engine/ledger.h"
 #include "engine/rounds.h"
 
@@ -17,7 +18,7 @@ namespace ringfuse {
 // engine's wheel, and may change hands at any wait between transfers.
 class Driver {
  public:
-  Driver(const Fabric& fabric, HostGroup& host, GpuExecutor& gpu, const Settings& settings,
+  Driver(const Fabric& fabric, HostGroup& host, GpuExecutor& gpu, const JobServices& services,
          Observer& observer, Executor::Complete complete);
 
   // Whether this rank has published work that is not complete.
@@ -34,6 +35,13 @@ class Driver {
   // Opens the next round with all of `submitted` added to this rank's work.
   void publish(std::vector<OperationPtr>& submitted);
 
+  // Whether `try_at_once` may be given this call, provided that nothing else is submitted.
+  [[nodiscard]] bool can_try_at_once(const AllreduceCall& call) const;
+  // Publishes the call just as `publish` would its operation. If the peers do the same within a few
+  // microseconds, finishes it and returns true. Otherwise `adopt` must follow, with that operation.
+  bool try_at_once(const AllreduceCall& call, std::uint64_t key);
+  void adopt(std::vector<OperationPtr>& submitted);
+
   // Waits for the open round to conclude, and runs what it agreed on. Returns false, with the
   // round still open, on `stop()` or at the deadline.
   bool finish_round(const std::function<bool()>& stop, TimePoint deadline);
@@ -42,13 +50,17 @@ class Driver {
   std::vector<OperationPtr> abandon();
 
  private:
+  void take(std::vector<OperationPtr>& submitted);
   void run_round();
+  void tune();
 
   Context context_;
   Observer& observer_;
   Rounds rounds_;
   Ledger ledger_;
   Executor executor_;
+  Log log_;
+  bool wants_tuning_;
   bool packed_in_header_ = false;
   std::vector<OperationPtr> ready_;
   std::uint64_t finished_round_ = 0;

@@ -6,17 +6,9 @@
 
 #include "core/keep_for_ever.h"
 #include "core/thread.h"
+#include "engine/requests.h"
 
 namespace ringfuse {
-namespace {
-
-using namespace std::chrono_literals;
-
-// A pause in submissions this long ends a burst.
-constexpr Duration kHoldBack = 200us;
-constexpr int kMostHoldBacks = 10;
-
-}  // namespace
 
 Engine::Engine(Fabric fabric, std::shared_ptr<JobServices> services,
                std::unique_ptr<Observer> observer)
@@ -30,9 +22,9 @@ Engine::Engine(Fabric fabric, std::shared_ptr<JobServices> services,
                                ? fabric_.transport->allows_background_thread()
                                : fabric_.topology.size() > 1),
       host_(fabric_.segment, fabric_.topology.local().index, fabric_.topology.local().size(),
-            health_, fabric_.hosts.local().size() > fabric_.host_cores),
+            health_, fabric_.crowded()),
       gpu_(services_->gpus, fabric_.hosts, fabric_.set, services_->settings, *observer_),
-      driver_(std::make_shared<Driver>(fabric_, host_, gpu_, services_->settings, *observer_,
+      driver_(std::make_shared<Driver>(fabric_, host_, gpu_, *services_, *observer_,
                                        [this](const auto& done) { complete(done); })),
       control_(fabric_.topology.rank(), fabric_.job_ranks, std::move(fabric_.links), health_,
                [this] { hear_news(); }) {
@@ -66,6 +58,33 @@ void Engine::submit_and_wait(const OperationPtr& operation) {
   Lock lock = enter();
   enqueue(operation);
   wait(lock, *operation);
+}
+
+OperationPtr Engine::allreduce(const AllreduceCall& call) {
+  // The mutex stands in for the wheel, which is fair only because the try is over so soon.
+  Lock lock = enter();
+  bool published = false;
+  if (!wheel_taken_ && !leaving_ && !ended_ && submitted_.empty() &&
+      driver_->can_try_at_once(call) && health_.allows(driver_->published_round() + 1)) {
+    std::uint64_t& count = unnamed_counts_[AllreduceCall::kTerms.series()];
+    const std::string& name = call.options.name;
+    const std::uint64_t key = key_of(fabric_.set, AllreduceCall::kTerms, count, name);
+    published = names_in_use_.empty() || !names_in_use_.contains(key);
+    if (published && driver_->try_at_once(call, key)) {
+      if (name.empty()) ++count;
+      release_names();
+      return nullptr;
+    }
+  }
+  OperationPtr operation = make_reduction(AllreduceCall::kTerms, only(call.input),
+                                          only(call.output), call.options, fabric_.hosts);
+  enqueue(operation);
+  if (published) {
+    has_submitted_ = false;
+    driver_->adopt(submitted_);
+  }
+  wait(lock, *operation);
+  return operation;
 }
 
 void Engine::require_running() {
@@ -259,59 +278,6 @@ void Engine::disconnect() {
   gpu_.close();
   stall_watch_.stop();
   control_.close();
-}
-
-// With the wheel free. Published work needs a driver, since peers may be waiting on it. Work that
-// is only submitted is left for its own wait unless somebody needs it sooner.
-bool Engine::has_background_work() const {
-  if (driver_->busy()) return true;
-  const bool round_is_open = host_.mine().summoned_to_round > driver_->published_round();
-  return !submitted_.empty() &&
-         (eager_ || submitted_for_gpu_ || polled_ || round_is_open || driver_->peers_wait());
-}
-
-void Engine::wake_progress_thread_if_useful() {
-  if (progress_thread_awake_ || wheel_taken_ || !has_background_work()) return;
-  progress_thread_awake_ = true;
-  host_.mine().progress_bell.ring();
-}
-
-void Engine::run_progress_thread() {
-  Doorbell& bell = host_.mine().progress_bell;
-  const auto useful = [&] {
-    return !leaving_ && !wheel_taken_ && passengers_ == 0 && has_background_work();
-  };
-  Lock lock(mutex_);
-  while (!leaving_) {
-    const std::uint32_t ticket = bell.ticket();
-    progress_thread_awake_ = useful();
-    if (!progress_thread_awake_) {
-      lock.unlock();
-      bell.sleep(ticket);
-      lock.lock();
-      continue;
-    }
-    hold_back(lock);
-    if (!useful()) continue;
-    host_.waiter().serve_background();
-    const std::uint64_t first_round = driver_->finished_round();
-    const auto stop = [&] {
-      const bool caught_up = driver_->finished_round() > first_round && !driver_->busy();
-      return caught_up || passengers_ > 0 || leaving_;
-    };
-    drive(lock, std::ref(stop), kNever);
-  }
-}
-
-// Lets a burst of submissions end, so that it fuses, or so that its own thread comes to wait.
-void Engine::hold_back(Lock& lock) {
-  for (int pause = 0; pause < kMostHoldBacks && !polled_ && !leaving_; ++pause) {
-    const std::uint64_t calls_before = calls_;
-    lock.unlock();
-    std::this_thread::sleep_for(kHoldBack);
-    lock.lock();
-    if (calls_ == calls_before) return;
-  }
 }
 
 }  // namespace ringfuse

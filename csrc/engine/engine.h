@@ -40,9 +40,11 @@ class Engine {
   void require_running();
 
   void submit(const OperationPtr& operation);
-  // These two return once the operation is done, with or without an error.
+  // These return once the operation is done, with or without an error.
   void submit_and_wait(const OperationPtr& operation);
   void wait(const Operation& operation);
+  // The same. Returns the operation, or null if it succeeded before one was needed.
+  OperationPtr allreduce(const AllreduceCall& call);
   bool poll(const Operation& operation);
 
   // Fails the communicator on every rank.

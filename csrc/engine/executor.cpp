@@ -4,6 +4,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "collectives/calibrate.h"
 #include "collectives/collectives.h"
 #include "collectives/host_steps.h"
 #include "engine/host_transfer.h"
@@ -16,6 +17,16 @@ bool may_ride_header(const Operation& operation) {
          operation.gpu == kHost && !operation.inputs.empty() && !operation.error;
 }
 
+// The first size that does not travel in a header.
+std::size_t header_limit_for(const Context& context) {
+  std::size_t bytes = 0;
+  while (bytes <= kHeaderPayloadBytes &&
+         choose_allreduce(context, {}, bytes).algorithm == Algorithm::kOneShot) {
+    bytes += kApart;
+  }
+  return bytes == 0 ? 0 : bytes - kApart + 1;
+}
+
 }  // namespace
 
 Executor::Executor(Context& context, GpuExecutor& gpu, std::uint64_t fusion_threshold,
@@ -24,31 +35,43 @@ Executor::Executor(Context& context, GpuExecutor& gpu, std::uint64_t fusion_thre
       gpu_(gpu),
       fusion_threshold_(fusion_threshold),
       observer_(observer),
-      complete_(std::move(complete)) {}
+      complete_(std::move(complete)),
+      header_limit_(header_limit_for(context)) {}
 
-bool Executor::pack_into_header(std::vector<OperationPtr>& operations, const Rounds& rounds) {
-  if (context_.topology.host_count() > 1 || context_.topology.size() == 1) return false;
+void Executor::tune() {
+  context_.costs = calibrate(context_);
+  header_limit_ = header_limit_for(context_);
+}
+
+bool Executor::plan_for_header(std::vector<OperationPtr>& operations) {
   std::size_t bytes = 0;
   for (const OperationPtr& operation : operations) {
     if (!may_ride_header(*operation)) return false;
     for (const TensorView& input : operation->inputs) bytes += input.bytes();
-    if (bytes > kHeaderPayloadBytes) return false;
+    if (!fits_header(bytes)) return false;
   }
   sort_by_key(operations);
   batches_ = plan_batches(operations, fusion_threshold_);
-  if (batches_.size() != 1) return false;
+  return batches_.size() == 1;
+}
+
+void Executor::pack_into_header(const Rounds& rounds) {
   const Fused input = inputs_of(batches_[0]);
   input.gather(input.all(), rounds.next_payload());
-  return true;
+}
+
+Sources Executor::headers(const Rounds& rounds) {
+  context_.sources.resize(context_.host.size());
+  for (int peer = 0; peer < context_.host.size(); ++peer) {
+    context_.sources[peer] = rounds.payload_of(peer);
+  }
+  return context_.sources;
 }
 
 void Executor::run_from_headers(const Rounds& rounds) {
   const Batch& batch = batches_[0];
   observer_.on_transfer_begin();
-  context_.sources.resize(context_.host.size());
-  for (int peer = 0; peer < context_.host.size(); ++peer) {
-    context_.sources[peer] = rounds.payload_of(peer);
-  }
+  headers(rounds);
   const Fused output = outputs_of(batch);
   reduce_sources(context_, batch.reduction(context_.host.size()), output.all(), output);
   finish(batch, {Algorithm::kWithHeader});

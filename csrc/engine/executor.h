@@ -21,11 +21,18 @@ class Executor {
   Executor(Context& context, GpuExecutor& gpu, std::uint64_t fusion_threshold, Observer& observer,
            Complete complete);
 
-  // If everything that this rank is about to publish is one small allreduce batch, packs it into
-  // the round's header, so that agreeing on it also moves it. Returns whether it did.
-  bool pack_into_header(std::vector<OperationPtr>& operations, const Rounds& rounds);
-  // Finishes that batch, after a round with equal digests.
+  // Whether an allreduce of this size should travel in a round's header, so that agreeing on it
+  // also moves it.
+  [[nodiscard]] bool fits_header(std::size_t bytes) const { return bytes < header_limit_; }
+  // Whether everything that this rank is about to publish is one such batch.
+  bool plan_for_header(std::vector<OperationPtr>& operations);
+  void pack_into_header(const Rounds& rounds);
+  // These follow a round with equal digests. The first finishes that batch.
   void run_from_headers(const Rounds& rounds);
+  Sources headers(const Rounds& rounds);
+
+  // Measures the costs that algorithms are chosen by. Collective.
+  void tune();
 
   // Runs and completes all of `operations`. Collective.
   void run(std::vector<OperationPtr>& operations);
@@ -42,6 +49,7 @@ class Executor {
   Observer& observer_;
   Complete complete_;
   std::vector<Batch> batches_;
+  std::size_t header_limit_;
 };
 
 }  // namespace ringfuse

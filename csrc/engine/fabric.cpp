@@ -26,6 +26,7 @@ struct Card {
   std::uint64_t version;
   std::uint64_t fusion_threshold;
   std::uint64_t force_ring;
+  std::uint64_t autotune;
   std::uint64_t host_id;
   std::uint64_t network_stack;
   Secret local_address;
@@ -48,6 +49,7 @@ class Handshake {
     Card mine{Hash().add(RINGFUSE_VERSION).value(),
               settings_.fusion_threshold,
               settings_.force_ring ? 1U : 0U,
+              settings_.autotune ? 1U : 0U,
               Hash().add(settings_.host_id).value(),
               network_stack_id(),
               make_secret(),
@@ -82,19 +84,21 @@ class Handshake {
   std::shared_ptr<Segment> share_segment(const Team& local) {
     const std::size_t bytes = HostGroup::segment_bytes(local.size());
     std::shared_ptr<Segment> segment;
-    FileDescriptor file;
     try {
+      FileDescriptor file;
       if (local.index > 0) {
         file = receive_descriptor(links_.at(local.ranks[0]), deadline());
       } else if (local.size() > 1) {
         file = create_memory_file(bytes);
       }
-      if (file || local.size() == 1) segment = std::make_shared<Segment>(file, bytes);
+      if (file || local.size() == 1) segment = std::make_shared<Segment>(std::move(file), bytes);
     } catch (const Error& error) {
       log_(LogLevel::kWarning, error.what());
     }
     if (local.index == 0) {
-      for (const auto& [member, link] : links_) send_descriptor(link, file);
+      const FileDescriptor none;
+      for (const auto& [member, link] : links_)
+        send_descriptor(link, segment ? segment->file() : none);
     }
     const std::vector<int> without = ranks_where(segment == nullptr);
     if (without.empty()) return segment;
@@ -181,6 +185,8 @@ class Handshake {
                   [](const Card& card) { return card.fusion_threshold; });
     require_equal("RINGFUSE_ALGORITHM",
                   [](const Card& card) { return card.force_ring != 0 ? "ring" : "auto"; });
+    require_equal("HOROVOD_AUTOTUNE (or RINGFUSE_AUTOTUNE)",
+                  [](const Card& card) { return card.autotune; });
   }
 
   const Settings& settings_;

@@ -26,6 +26,7 @@ struct Fabric {
   int set = 0;
 
   [[nodiscard]] int job_rank() const { return job_ranks[hosts.rank()]; }
+  [[nodiscard]] bool crowded() const { return hosts.local().size() > host_cores; }
 };
 
 // Finds the hosts, shares their segments, and links the ranks in a tree. Collective.

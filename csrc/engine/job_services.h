@@ -5,21 +5,25 @@
 #include "control/failure_relay.h"
 #include "core/settings.h"
 #include "cuda/gpus.h"
+#include "engine/fabric.h"
 #include "engine/timeline_recorder.h"
 #include "ringfuse/communicator.h"
+#include "shm/heap.h"
 
 namespace ringfuse {
 
 // What the engines of one rank share: the job's, and those of its subsets.
 struct JobServices {
   JobServices(Settings job_settings, std::shared_ptr<Interrupter> job_interrupter,
-              cuda::ApiLoader load_cuda, int rank)
+              cuda::ApiLoader load_cuda, const Fabric& job)
       : settings(std::move(job_settings)),
         interrupter(std::move(job_interrupter)),
-        gpus(std::move(load_cuda), failures, rank) {}
+        heap(job.segment->file() ? std::make_shared<Heap>(job.segment) : nullptr),
+        gpus(std::move(load_cuda), failures, job.job_rank()) {}
 
   const Settings settings;
   const std::shared_ptr<Interrupter> interrupter;
+  const std::shared_ptr<Heap> heap;  // Null if this rank shares memory with no other.
   FailureRelay failures;
   TimelineRecorder recorder;
   cuda::Gpus gpus;

@@ -16,6 +16,9 @@ class Observer {
  public:
   virtual ~Observer() = default;
 
+  // While it is not, the engine may leave calls out.
+  [[nodiscard]] virtual bool listening() const = 0;
+
   virtual void on_submit(const OperationPtr& operation) = 0;
   // This rank has published work that needs its peers, and does until the next agreement.
   virtual void on_wait_begin() = 0;

@@ -22,27 +22,41 @@ std::string capital_name_of(Kind kind) {
   return name;
 }
 
-void Operation::identify(int set, std::uint64_t unnamed_number) {
-  number = options.name.empty() ? unnamed_number : 0;
+std::uint64_t key_of(int set, const Terms& terms, std::uint64_t number, std::string_view name) {
   Hash hash;
-  key = hash.add(std::uint64_t(set) << 8 | series()).add(number).add(options.name).value();
+  hash.add(std::uint64_t(set) << 9 | terms.series() << 1 | (name.empty() ? 1U : 0U));
+  return (name.empty() ? hash.add(number) : hash.add(name)).value();
+}
 
-  // Whatever is hashed here, mismatch.cpp must be able to name.
-  std::uint64_t small = std::uint32_t(root);
-  for (const int field : {gpu_slot + 1, int(options.op) << 4 | int(options.compression),
-                          int(options.bucket) << 2 | int(allows_join) << 1 | int(bool(error))}) {
+// Whatever is hashed here, mismatch.cpp must be able to name.
+std::uint64_t signature_of(std::uint64_t key, const Terms& terms, const ReduceOptions& options,
+                           std::span<const TensorView> inputs, bool failed) {
+  const bool scaled = options.prescale != 1 || options.postscale != 1;
+  std::uint64_t small = std::uint32_t(terms.root);
+  for (const int field :
+       {terms.gpu_slot + 1, int(options.op) << 4 | int(options.compression),
+        int(scaled) << 3 | int(options.bucket) << 2 | int(terms.allows_join) << 1 | int(failed)}) {
     small = small << 8 | std::uint64_t(field);
   }
+  Hash hash;
   hash.add(small);
-  hash.add(std::bit_cast<std::uint64_t>(options.prescale));
-  hash.add(std::bit_cast<std::uint64_t>(options.postscale));
+  if (scaled) {
+    hash.add(std::bit_cast<std::uint64_t>(options.prescale));
+    hash.add(std::bit_cast<std::uint64_t>(options.postscale));
+  }
   for (const TensorView& input : inputs) {
     hash.add(input.shape.size() << 8 | std::uint64_t(input.dtype));
-    for (std::size_t d = allocates_outputs() ? 1 : 0; d < input.shape.size(); ++d) {
+    for (std::size_t d = terms.allocates_outputs() ? 1 : 0; d < input.shape.size(); ++d) {
       hash.add(std::uint64_t(input.shape[d]));
     }
   }
-  signature = hash.value();
+  return hash.add(key).value();  // Last, so that the processor works on both at once.
+}
+
+void Operation::identify(int set, std::uint64_t unnamed_number) {
+  number = options.name.empty() ? unnamed_number : 0;
+  key = key_of(set, *this, number, options.name);
+  signature = signature_of(key, *this, options, inputs, bool(error));
 }
 
 std::string Operation::title() const {

@@ -5,6 +5,7 @@
 #include <exception>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -39,7 +40,19 @@ struct Terms {
   bool allows_join = false;  // Whether it may run without the ranks that have joined.
   int root = 0;              // A rank of the job.
   int gpu_slot = kHost;      // Which of a rank's GPUs, in the order of their first use in the set.
+
+  // These are also the kinds whose inputs may differ in their number of rows.
+  [[nodiscard]] bool allocates_outputs() const {
+    return kind == Kind::kAllgather || kind == Kind::kAlltoall;
+  }
+  // Unnamed operations are numbered apart for each value of this.
+  [[nodiscard]] std::size_t series() const { return 2 * std::size_t(kind) + (grouped ? 1 : 0); }
 };
+
+// Ranks pair operations by key, and require equal signatures. `number` is 0 if there is a name.
+std::uint64_t key_of(int set, const Terms& terms, std::uint64_t number, std::string_view name);
+std::uint64_t signature_of(std::uint64_t key, const Terms& terms, const ReduceOptions& options,
+                           std::span<const TensorView> inputs, bool failed);
 
 // One submitted collective.
 struct Operation : Terms {
@@ -53,7 +66,7 @@ struct Operation : Terms {
   // Made by the engine for a rank that has joined. Its tensors have no data.
   bool stands_in = false;
 
-  // Set by `identify`. Ranks pair operations by key, and require equal signatures.
+  // Set by `identify`.
   std::uint64_t number = 0;
   std::uint64_t key = 0;
   std::uint64_t signature = 0;
@@ -71,12 +84,6 @@ struct Operation : Terms {
   std::atomic<bool> done{false};
 
   [[nodiscard]] bool reduces() const { return kind <= Kind::kReducescatter; }
-  // These are also the kinds whose inputs may differ in their number of rows.
-  [[nodiscard]] bool allocates_outputs() const {
-    return kind == Kind::kAllgather || kind == Kind::kAlltoall;
-  }
-  // Unnamed operations are numbered apart for each value of this.
-  [[nodiscard]] std::size_t series() const { return 2 * std::size_t(kind) + (grouped ? 1 : 0); }
 
   // `unnamed_number` counts the series' unnamed operations, and matters only without a name.
   void identify(int set, std::uint64_t unnamed_number);

@@ -43,10 +43,7 @@ DType Batch::wire_dtype() const {
 }
 
 Reduction Batch::reduction(int size) const {
-  const ReduceOptions& options = first().options;
-  const bool average = options.op == ReduceOp::kAverage;
-  return {wire_dtype(), average ? ReduceOp::kSum : options.op, average ? size : 1,
-          options.postscale};
+  return reduction_for(first().options, wire_dtype(), size);
 }
 
 int Batch::root_in(std::span<const int> job_ranks) const {

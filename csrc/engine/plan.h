@@ -35,11 +35,17 @@ struct Batch {
   [[nodiscard]] DType dtype() const { return members.front().input().dtype; }
   // After compression.
   [[nodiscard]] DType wire_dtype() const;
-  // What follows the prescale, in the wire's dtype.
+  // In the wire's dtype.
   [[nodiscard]] Reduction reduction(int size) const;
   // The root's place among `job_ranks`.
   [[nodiscard]] int root_in(std::span<const int> job_ranks) const;
 };
+
+// What follows the prescale, among `size` ranks.
+inline Reduction reduction_for(const ReduceOptions& options, DType dtype, int size) {
+  const bool average = options.op == ReduceOp::kAverage;
+  return {dtype, average ? ReduceOp::kSum : options.op, average ? size : 1, options.postscale};
+}
 
 // Puts operations in the order that every rank runs them in.
 void sort_by_key(std::vector<OperationPtr>& operations);

@@ -43,6 +43,11 @@ bool Rounds::try_conclude() {
   return true;
 }
 
+bool Rounds::try_conclude_unanimously() {
+  open_ = !(host_.waiter().briefly_until([&] { return tally_host(); }) && unanimous());
+  return !open_;
+}
+
 bool Rounds::tally_host() {
   for (; peers_tallied_ < host_.size(); ++peers_tallied_) {
     if (peers_tallied_ == host_.index()) continue;

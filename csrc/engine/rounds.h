@@ -28,6 +28,8 @@ class Rounds {
 
   void publish(const Digest& digest);
   bool try_conclude();
+  // On one host. Leaves the round open unless all digests come at once, and are equal.
+  bool try_conclude_unanimously();
   [[nodiscard]] bool unanimous() const { return tally_.unanimous != 0; }
 
   // Whether another rank has published in the next round. Between hosts, the news passes from

@@ -10,6 +10,7 @@ class TimelineObserver final : public Observer {
  public:
   TimelineObserver(TimelineRecorder& recorder, int set) : recorder_(recorder), set_(set) {}
 
+  [[nodiscard]] bool listening() const override { return recorder_.recording(); }
   void on_submit(const OperationPtr& operation) override;
   void on_wait_begin() override;
   void on_agreement(std::uint64_t round, std::span<const OperationPtr> operations) override;

@@ -5,7 +5,7 @@ namespace ringfuse {
 HostGroup::HostGroup(std::shared_ptr<Segment> segment, int index, int size, const Health& health,
                      bool crowded)
     : segment_(std::move(segment)),
-      sleepers_(*reinterpret_cast<std::atomic<int>*>(segment_->data())),
+      sleepers_(preamble_of(*segment_).sleepers),
       blocks_(reinterpret_cast<RankBlock*>(segment_->data() + kPreamble)),
       index_(index),
       size_(size),
@@ -17,6 +17,14 @@ void HostGroup::meet() {
     if (peer == index_) continue;
     waiter_.until([&] { return blocks_[peer].meetings >= meetings_; }, {.peer = peer});
   }
+}
+
+int HostGroup::meet(bool offer) {
+  mine().offers[(meetings_ + 1) % 2] = offer;
+  meet();
+  int offers = 0;
+  for (int peer = 0; peer < size_; ++peer) offers += blocks_[peer].offers[meetings_ % 2] ? 1 : 0;
+  return offers;
 }
 
 void HostGroup::wake_peers() {

@@ -14,7 +14,7 @@ namespace ringfuse {
 // Two cache lines, because the hardware prefetches them in pairs.
 inline constexpr std::size_t kApart = 128;
 inline constexpr std::size_t kWindowBytes = std::size_t{512} << 10;
-inline constexpr std::size_t kHeaderPayloadBytes = std::size_t{4} << 10;
+inline constexpr std::size_t kHeaderPayloadBytes = std::size_t{32} << 10;
 
 // What a rank publishes in a round. A tiny payload shares the cache line of its flag.
 struct alignas(kApart) RoundHeader {
@@ -27,6 +27,7 @@ struct alignas(kApart) RoundHeader {
 // in two copies used by turns, so no step needs a closing barrier.
 struct RankBlock {
   alignas(kApart) std::atomic<std::uint64_t> meetings;
+  std::array<bool, 2> offers;  // What it said at each of the last two.
   alignas(kApart) Bed bed;
   alignas(kApart) Doorbell progress_bell;
   std::atomic<std::uint64_t> summoned_to_round;
@@ -35,6 +36,16 @@ struct RankBlock {
   std::array<RoundHeader, 2> headers;
   alignas(4096) std::array<std::array<std::byte, kWindowBytes>, 2> windows;
 };
+
+// The start of a segment, before the ranks' blocks.
+struct Preamble {
+  std::atomic<int> sleepers;
+  alignas(kApart) std::atomic<std::size_t> heap_bytes;
+};
+
+inline Preamble& preamble_of(const Segment& segment) {
+  return *reinterpret_cast<Preamble*>(segment.data());
+}
 
 // The ranks that share one segment, as one of them sees it.
 class HostGroup {
@@ -60,6 +71,8 @@ class HostGroup {
   // the next meeting. After that meeting it is the peer's `window()` again.
   [[nodiscard]] std::byte* window() const { return mine().windows[(meetings_ + 1) % 2].data(); }
   void meet();
+  // The same. Returns how many ranks made an offer.
+  int meet(bool offer);
   [[nodiscard]] std::byte* shown_by(int peer) const {
     return blocks_[peer].windows[meetings_ % 2].data();
   }

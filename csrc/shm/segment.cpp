@@ -10,20 +10,23 @@
 
 namespace ringfuse {
 
+void reserve_pages(const FileDescriptor& file, std::size_t offset, std::size_t bytes) {
+  do {
+    errno = posix_fallocate(file.get(), off_t(offset), off_t(bytes));
+  } while (errno == EINTR);
+  if (errno != 0) throw Error(with_errno("cannot allocate shared memory"));
+}
+
 FileDescriptor create_memory_file(std::size_t bytes) {
   FileDescriptor file(memfd_create("ringfuse", MFD_CLOEXEC));
   if (!file) throw Error(with_errno("cannot create shared memory"));
-  // Taking the pages now turns a shortage into an error here, and not a SIGBUS later.
-  do {
-    errno = posix_fallocate(file.get(), 0, off_t(bytes));
-  } while (errno == EINTR);
-  if (errno != 0) throw Error(with_errno("cannot allocate shared memory"));
+  reserve_pages(file, 0, bytes);
   return file;
 }
 
-Segment::Segment(const FileDescriptor& file, std::size_t bytes) : bytes_(bytes) {
-  const int flags = file ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS;
-  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file.get(), 0);
+Segment::Segment(FileDescriptor file, std::size_t bytes) : file_(std::move(file)), bytes_(bytes) {
+  const int flags = file_ ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS;
+  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file_.get(), 0);
   if (address == MAP_FAILED) throw Error(with_errno("cannot map shared memory"));
   madvise(address, bytes, MADV_DONTFORK);
   data_ = static_cast<std::byte*>(address);

@@ -49,11 +49,18 @@ class Waiter {
   // Returns false at the deadline. `ready` is not called again after it has returned true.
   template <class Ready>
   bool until(Ready&& ready, const Awaited& awaited) {
-    for (int spin = awaited.network ? 1 : quick_spins_; spin > 0; --spin) {
+    return (awaited.network ? ready() : briefly_until(ready)) ||
+           keep_waiting(std::ref(ready), awaited);
+  }
+
+  // Spins for a few microseconds at most, and never throws.
+  template <class Ready>
+  bool briefly_until(Ready&& ready) const {
+    for (int spin = quick_spins_; spin > 0; --spin) {
       if (ready()) return true;
       relax();
     }
-    return keep_waiting(std::ref(ready), awaited);
+    return false;
   }
 
  private:

@@ -112,7 +112,8 @@ class RINGFUSE_API Communicator {
   /// Subsets may overlap, and make progress independently. They end with the job.
   [[nodiscard]] Communicator subset(std::vector<int> ranks);
 
-  void allreduce(TensorView input, TensorView output, ReduceOptions options = {});
+  void allreduce(const TensorView& input, const TensorView& output,
+                 const ReduceOptions& options = {});
   [[nodiscard]] Handle allreduce_async(TensorView input, TensorView output,
                                        ReduceOptions options = {});
 
@@ -150,6 +151,11 @@ class RINGFUSE_API Communicator {
   [[nodiscard]] Handle alltoall_async(TensorView input,
                                       std::optional<std::vector<std::int64_t>> splits = {},
                                       std::string name = {});
+
+  /// Uninitialised host memory that the other ranks of this host can reach. An allreduce within a
+  /// host makes no copy if all its tensors are in such memory on every rank. Not collective. The
+  /// memory may outlive the communicator, and a forked child shares it.
+  [[nodiscard]] TensorView allocate(DType dtype, std::vector<std::int64_t> shape);
 
   /// Uninitialised memory of the tensor's dtype, on its device. A GPU's is for use on the legacy
   /// default stream.

@@ -1,0 +1,248 @@
+// Races Ringfuse against whichever MPI this is compiled with, and prints a line of JSON a race.
+// Usage: beside_mpi tcp|mpi RACE:BYTES...
+// The first word says what carries Ringfuse's messages between hosts. Only Open MPI can.
+#include <mpi.h>
+
+#include <iostream>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "benchmarks/native/bare_loops.h"
+#include "benchmarks/native/race.h"
+#include "ringfuse/ringfuse.h"
+
+namespace ringfuse::bench {
+namespace {
+
+using Contestants = std::map<std::string, Contestant>;
+using Floats = std::span<float>;
+using Values = std::function<float(std::size_t index)>;
+
+class MpiStopwatch final : public Stopwatch {
+ public:
+  [[nodiscard]] double slowest(double seconds) const override {
+    MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    return seconds;
+  }
+};
+
+Timings race(const Contestants& contestants) { return race(MpiStopwatch(), contestants); }
+
+Floats floats(const TensorView& tensor) {
+  return {static_cast<float*>(tensor.data), tensor.count()};
+}
+TensorView view(Floats values) { return TensorView::of(values.data(), values.size()); }
+TensorView allocate(std::size_t count) {
+  return TensorView::allocate(DType::kFloat32, {std::int64_t(count)});
+}
+
+std::int64_t over_all_ranks(std::int64_t wrong) {
+  MPI_Allreduce(MPI_IN_PLACE, &wrong, 1, MPI_INT64_T, MPI_SUM, MPI_COMM_WORLD);
+  return wrong;
+}
+
+class Races {
+ public:
+  Races(Communicator& communicator, std::size_t bytes)
+      : communicator_(communicator),
+        rank_(communicator.rank()),
+        size_(communicator.size()),
+        count_(bytes / sizeof(float)),
+        share_(count_ / size_) {}
+
+  Timings allreduce() { return race(sums()); }
+
+  Timings staged() {
+    BareLoops loops(0);
+    Contestants contestants = sums();
+    contestants["staged"] = summing(input_, [&] { loops.staged(input_); });
+    return race(contestants);
+  }
+
+  Timings zero_copy() {
+    BareLoops loops(count_);
+    const TensorView shared = communicator_.allocate(DType::kFloat32, {std::int64_t(count_)});
+    return race({{"ringfuse", summing(floats(shared), [&] { sum(view(floats(shared))); })},
+                 {"zero_copy", summing(loops.shared(), [&] { loops.zero_copy(); })}});
+  }
+
+  Timings compressed() {
+    return race({{"ringfuse", summing(input_, [&] { sum(view(input_)); })},
+                 {"float16", summing(input_, [&] { sum(view(input_), Compression::kFloat16); })}});
+  }
+
+  // As many bytes of each type.
+  Timings halves() {
+    const auto of = [&](DType dtype, std::uint16_t one, std::uint16_t two) {
+      const std::span bits(reinterpret_cast<std::uint16_t*>(input_.data()), 2 * count_);
+      const Call call = [=, this] { sum({bits.data(), dtype, {std::int64_t(bits.size())}}); };
+      return Contestant{call, [=, this] {
+                          const auto is_set = [](std::size_t i) { return i % 251 % 2 == 0; };
+                          for (std::size_t i = 0; i < bits.size(); ++i)
+                            bits[i] = is_set(i) && rank_ < 2 ? one : 0;
+                          call();
+                          std::int64_t wrong = 0;
+                          for (std::size_t i = 0; i < bits.size(); ++i)
+                            wrong += bits[i] == (is_set(i) ? two : 0) ? 0 : 1;
+                          return over_all_ranks(wrong);
+                        }};
+    };
+    return race({{"float32", summing(input_, [&] { sum(view(input_)); })},
+                 {"float16", of(DType::kFloat16, 0x3c00, 0x4000)},
+                 {"bfloat16", of(DType::kBFloat16, 0x3f80, 0x4000)}});
+  }
+
+  Timings broadcast() {
+    const Values roots = [](std::size_t i) { return input_value(0, i, 0); };
+    result_ = view(input_);
+    return race({{"ringfuse",
+                  giving(roots, [&] { communicator_.broadcast(view(input_), view(input_), 0); })},
+                 {"mpi", giving(roots, [&] {
+                    MPI_Bcast(input_.data(), int(count_), MPI_FLOAT, 0, MPI_COMM_WORLD);
+                  })}});
+  }
+
+  Timings reducescatter() {
+    const Values sums = [&](std::size_t i) { return summed_value(0, rank_ * share_ + i, size_); };
+    result_ = allocate(share_);
+    const Call ours = [&] {
+      communicator_.reducescatter(view(input_), view(floats(result_)), {.op = ReduceOp::kSum});
+    };
+    const Call theirs = [&] {
+      MPI_Reduce_scatter_block(input_.data(), result_.data, int(share_), MPI_FLOAT, MPI_SUM,
+                               MPI_COMM_WORLD);
+    };
+    return race({{"ringfuse", giving(sums, ours)}, {"mpi", giving(sums, theirs)}});
+  }
+
+  Timings allgather() {
+    return with_new_output(
+        [&](std::size_t i) { return input_value(0, i % share_, int(i / share_)); },
+        [&] { return communicator_.allgather(view(input_.first(share_))); }, MPI_Allgather);
+  }
+
+  Timings alltoall() {
+    return with_new_output(
+        [&](std::size_t i) { return input_value(0, rank_ * share_ + i % share_, int(i / share_)); },
+        [&] { return communicator_.alltoall_async(view(input_)).result(); }, MPI_Alltoall);
+  }
+
+ private:
+  void sum(const TensorView& tensor, Compression compression = Compression::kNone) {
+    communicator_.allreduce(tensor, tensor, {.op = ReduceOp::kSum, .compression = compression});
+  }
+
+  Contestants sums() {
+    return {{"ringfuse", summing(input_, [this] { sum(view(input_)); })},
+            {"mpi", summing(input_, [this] {
+               MPI_Allreduce(MPI_IN_PLACE, input_.data(), int(count_), MPI_FLOAT, MPI_SUM,
+                             MPI_COMM_WORLD);
+             })}};
+  }
+
+  // Ringfuse returns a new tensor. MPI is timed with one too, and with a buffer that it reuses.
+  Timings with_new_output(const Values& expected, const std::function<TensorView()>& ours,
+                          decltype(&MPI_Allgather) collective) {
+    const TensorView reused = allocate(count_);
+    const auto theirs = [&](const std::function<TensorView()>& output) {
+      return giving(expected, [=, this] {
+        result_ = {};
+        result_ = output();
+        collective(input_.data(), int(share_), MPI_FLOAT, result_.data, int(share_), MPI_FLOAT,
+                   MPI_COMM_WORLD);
+      });
+    };
+    return race({{"ringfuse", giving(expected,
+                                     [&] {
+                                       result_ = {};
+                                       result_ = ours();
+                                     })},
+                 {"mpi", theirs([&] { return view(floats(reused)); })},
+                 {"mpi_allocating", theirs([&] { return allocate(count_); })}});
+  }
+
+  Contestant summing(Floats values, const Call& call) {
+    return {call, [=, this] {
+              result_ = view(values);
+              return check(
+                  values, [this](std::size_t i) { return summed_value(0, i, size_); }, call);
+            }};
+  }
+
+  // One that leaves `expected` in `result_`.
+  Contestant giving(const Values& expected, const Call& call) {
+    return {call, [=, this] { return check(input_, expected, call); }};
+  }
+
+  std::int64_t check(Floats input, const Values& expected, const Call& call) {
+    if (result_.data != nullptr) std::ranges::fill(floats(result_), -1.F);
+    for (std::size_t i = 0; i < input.size(); ++i) input[i] = input_value(0, i, rank_);
+    call();
+    std::int64_t wrong = 0;
+    std::size_t at = 0;
+    for (const float value : floats(result_)) wrong += value == expected(at++) ? 0 : 1;
+    return over_all_ranks(wrong);
+  }
+
+  Communicator& communicator_;
+  int rank_;
+  int size_;
+  std::size_t count_;
+  std::size_t share_;
+  TensorView memory_ = allocate(count_);
+  Floats input_ = floats(memory_);
+  TensorView result_;
+};
+
+Communicator join_over_tcp() {
+  Rendezvous rendezvous;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rendezvous.rank);
+  MPI_Comm_size(MPI_COMM_WORLD, &rendezvous.size);
+  rendezvous.allgather = [size = rendezvous.size](const std::string& mine) {
+    std::string all(mine.size() * size, '\0');
+    MPI_Allgather(mine.data(), int(mine.size()), MPI_CHAR, all.data(), int(mine.size()), MPI_CHAR,
+                  MPI_COMM_WORLD);
+    return all;
+  };
+  return Communicator::from_environment(nullptr, {.rendezvous = rendezvous});
+}
+
+void run(bool over_mpi, std::span<const std::string> requests) {
+  const std::map<std::string, Timings (Races::*)()> races{{"allreduce", &Races::allreduce},
+                                                          {"staged", &Races::staged},
+                                                          {"zero_copy", &Races::zero_copy},
+                                                          {"compressed", &Races::compressed},
+                                                          {"halves", &Races::halves},
+                                                          {"broadcast", &Races::broadcast},
+                                                          {"reducescatter", &Races::reducescatter},
+                                                          {"allgather", &Races::allgather},
+                                                          {"alltoall", &Races::alltoall}};
+  Communicator communicator = over_mpi ? Communicator::from_environment() : join_over_tcp();
+  for (const std::string& request : requests) {
+    const std::string name = request.substr(0, request.find(':'));
+    const std::size_t bytes = std::stoull(request.substr(name.size() + 1));
+    const Timings timings = (Races(communicator, bytes).*races.at(name))();
+    if (communicator.rank() != 0) continue;
+    std::int64_t wrong = 0;
+    std::cout << R"({"race": ")" << name << R"(", "bytes": )" << bytes;
+    for (const auto& [contestant, timing] : timings) {
+      std::cout << ", \"" << contestant << "\": " << timing.first;
+      wrong += timing.second;
+    }
+    std::cout << R"(, "wrong": )" << wrong << '}' << std::endl;
+  }
+}
+
+}  // namespace
+}  // namespace ringfuse::bench
+
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): that ends the job
+  const std::vector<std::string> arguments(argv + 1, argv + argc);
+  const bool over_mpi = arguments.at(0) == "mpi";
+  // Threads slow MPI's small messages, so it is asked for them only where Ringfuse's `init` would.
+  int level = 0;
+  MPI_Init_thread(nullptr, nullptr, over_mpi ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &level);
+  ringfuse::bench::run(over_mpi, std::span(arguments).subspan(1));
+  MPI_Finalize();
+}
