@@ -14,6 +14,7 @@ add_library(ringfuse_objects OBJECT
   collectives/pipeline.cpp
   collectives/ring_allreduce.cpp
   collectives/side_channel.cpp
+  collectives/single_copy.cpp
   collectives/topology.cpp
   collectives/zero_copy.cpp
   control/control_plane.cpp
@@ -73,6 +74,7 @@ add_library(ringfuse_objects OBJECT
   kernels/reduce_integer.cpp
   shm/heap.cpp
   shm/host_group.cpp
+  shm/peer_memory.cpp
   shm/segment.cpp
   shm/waiter.cpp
   transport/agent_rendezvous.cpp

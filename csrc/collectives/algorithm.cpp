@@ -23,11 +23,12 @@ Algorithm cheapest(std::initializer_list<Algorithm> candidates, const CostModel&
 }  // namespace
 
 std::string_view name_of(Algorithm algorithm) {
-  constexpr std::array<std::string_view, 13> kNames{"copy",
+  constexpr std::array<std::string_view, 14> kNames{"copy",
                                                     "with_header",
                                                     "one_shot",
                                                     "two_shot",
                                                     "zero_copy",
+                                                    "single_copy",
                                                     "recursive_doubling",
                                                     "halving_doubling",
                                                     "ring",

@@ -16,6 +16,7 @@ enum class Algorithm {
   kOneShot,
   kTwoShot,
   kZeroCopy,
+  kSingleCopy,
   // Between hosts.
   kRecursiveDoubling,
   kHalvingDoubling,

@@ -1,10 +1,12 @@
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <numeric>
 
 #include "collectives/bruck.h"
 #include "collectives/collectives.h"
 #include "collectives/pipeline.h"
+#include "collectives/single_copy.h"
 
 namespace ringfuse {
 namespace {
@@ -78,7 +80,7 @@ void by_ring(Context& context, std::span<const Fused> outputs) {
 
 // Gathers blocks of known sizes into `context.exchange`, one after another.
 const char* gather_blocks(Context& context, std::span<const std::byte> mine,
-                          std::span<const std::uint64_t> sizes) {
+                          std::span<const std::int64_t> sizes) {
   std::byte* all = context.exchange.reserve(std::reduce(sizes.begin(), sizes.end()));
   Fused input(DType::kUInt8);
   input.append(const_cast<std::byte*>(mine.data()), mine.size());
@@ -96,6 +98,10 @@ Route allgather(Context& context, const Fused& input, std::span<const Fused> out
   std::size_t bytes = 0;
   for (const Fused& output : outputs) bytes += output.bytes();
   const Route route = choose_allgather(context, bytes);
+  if (route.algorithm == Algorithm::kOneShot &&
+      try_single_copy(context, bytes / outputs.size(), {&input, 1}, outputs)) {
+    return {Algorithm::kSingleCopy};
+  }
   input.copy_to(outputs[context.topology.rank()], context.spare(), kSliceBytes);
   if (route.algorithm == Algorithm::kOneShot) through_windows(context, outputs);
   if (route.algorithm == Algorithm::kBruck) by_bruck(context, outputs);
@@ -103,14 +109,29 @@ Route allgather(Context& context, const Fused& input, std::span<const Fused> out
   return route;
 }
 
+std::vector<std::int64_t> exchange_numbers(Context& context, std::span<const std::int64_t> mine) {
+  const std::size_t bytes = mine.size_bytes();
+  const int ranks = context.topology.size();
+  std::vector<std::int64_t> all(mine.size() * ranks);
+  if (context.topology.host_count() > 1 || bytes > kWindowBytes) {
+    const std::vector sizes(ranks, std::int64_t(bytes));
+    std::memcpy(all.data(), gather_blocks(context, std::as_bytes(mine), sizes), ranks * bytes);
+    return all;
+  }
+  // Describing the blocks would take longer than this does.
+  std::memcpy(context.host.window(), mine.data(), bytes);
+  context.host.meet();
+  for (int rank = 0; rank < ranks; ++rank) {
+    std::memcpy(&all[rank * mine.size()], context.host.shown_by(rank), bytes);
+  }
+  return all;
+}
+
 std::vector<std::string> exchange(Context& context, std::span<const std::byte> mine) {
-  const std::uint64_t own_size = mine.size();
-  std::vector<std::uint64_t> sizes(context.topology.size(), sizeof own_size);
-  std::memcpy(sizes.data(), gather_blocks(context, std::as_bytes(std::span(&own_size, 1)), sizes),
-              sizes.size() * sizeof own_size);
+  const std::vector<std::int64_t> sizes = exchange_numbers(context, std::array{std::ssize(mine)});
   const char* next = gather_blocks(context, mine, sizes);
   std::vector<std::string> blocks;
-  for (const std::uint64_t size : sizes) {
+  for (const std::int64_t size : sizes) {
     blocks.emplace_back(next, next + size);
     next += size;
   }

@@ -6,6 +6,7 @@
 #include "collectives/collectives.h"
 #include "collectives/host_steps.h"
 #include "collectives/pipeline.h"
+#include "collectives/single_copy.h"
 
 namespace ringfuse {
 namespace {
@@ -95,6 +96,10 @@ Route run(Context& context, const Deal& deal) {
 
 Route alltoall(Context& context, std::span<const Fused> inputs, std::span<const Fused> outputs,
                std::size_t longest) {
+  if (choose_alltoall(context).algorithm == Algorithm::kOneShot &&
+      try_single_copy(context, longest * inputs[0].element(), inputs, outputs)) {
+    return {Algorithm::kSingleCopy};
+  }
   const auto take = [&](std::size_t index, std::size_t length) {
     for (std::size_t rank = 0; rank < outputs.size(); ++rank) {
       outputs[rank].scatter(outputs[rank].all().slice(index, length), context.sources[rank]);

@@ -3,6 +3,7 @@
 #include "collectives/collectives.h"
 #include "collectives/host_steps.h"
 #include "collectives/pipeline.h"
+#include "collectives/single_copy.h"
 
 namespace ringfuse {
 namespace {
@@ -25,14 +26,27 @@ Flight tree_broadcast(Wire& wire, int root, std::span<std::byte> chunk) {
   }
 }
 
+// Beyond the caches the windows are quicker, since the root then does half of the work.
+bool from_root_in_one_copy(Context& context, int root, const Fused& input, const Fused& output) {
+  constexpr std::size_t kLargestBytes = std::size_t{4} << 20;
+  if (output.bytes() > kLargestBytes) return false;
+  const Fused nothing(output.dtype());
+  std::vector incoming(context.host.size(), nothing);
+  incoming[root] = output;
+  return try_single_copy(context, output.bytes(),
+                         {context.host.index() == root ? &input : &nothing, 1}, incoming);
+}
+
 }  // namespace
 
 Route broadcast(Context& context, int root, const Fused& input, const Fused& output) {
   const Topology& topology = context.topology;
   const Route route = choose_broadcast(context, output.bytes());
-  if (topology.rank() == root) {
-    input.copy_to(output, context.spare(), kSliceBytes);
+  if (route.algorithm == Algorithm::kOneShot &&
+      from_root_in_one_copy(context, root, input, output)) {
+    return {Algorithm::kSingleCopy};
   }
+  if (topology.rank() == root) input.copy_to(output, context.spare(), kSliceBytes);
   // The root speaks for its own host, and a leader for each of the others.
   const std::vector<int>& local = topology.local().ranks;
   const auto local_root = std::find(local.begin(), local.end(), root);

@@ -40,6 +40,9 @@ Route adasum(Context& context, const Fused& input, const Fused& output,
 // Every rank's bytes, by rank. They may differ in length.
 std::vector<std::string> exchange(Context& context, std::span<const std::byte> mine);
 
+// Every rank's numbers, one rank after another. All give as many.
+std::vector<std::int64_t> exchange_numbers(Context& context, std::span<const std::int64_t> mine);
+
 // Reduces a few of the library's own numbers in place.
 template <class T>
 void allreduce_values(Context& context, ReduceOp op, std::span<T> values) {

@@ -9,6 +9,7 @@
 #include "collectives/topology.h"
 #include "shm/heap.h"
 #include "shm/host_group.h"
+#include "shm/peer_memory.h"
 #include "transport/transport.h"
 
 namespace ringfuse {
@@ -42,6 +43,7 @@ struct Context {
   bool force_ring = false;
   HeapView heap;
   CostModel costs;
+  PeerMemory peer_memory{};
 
   // For a piece that is not in place, whether of a window or a slice.
   std::byte* spare() { return spare_memory.reserve(kWindowBytes); }

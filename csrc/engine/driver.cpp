@@ -66,11 +66,13 @@ bool Driver::try_at_once(const AllreduceCall& call, std::uint64_t key) {
   const auto& [input, output, options] = call;
   const std::uint64_t signature =
       signature_of(key, AllreduceCall::kTerms, options, {&input, 1}, false);
-  copy_bytes(rounds_.next_payload(), static_cast<const std::byte*>(input.data), input.bytes());
+  const std::size_t bytes = input.bytes();
+  copy_bytes(rounds_.next_payload(bytes), static_cast<const std::byte*>(input.data), bytes);
   rounds_.publish({key, signature});
   if (!rounds_.try_conclude_unanimously()) return false;
-  reduce(reduction_for(options, input.dtype, context_.host.size()), executor_.headers(rounds_),
-         static_cast<std::byte*>(output.data), input.count());
+  reduce(reduction_for(options, input.dtype, context_.host.size()),
+         executor_.headers(rounds_, bytes), static_cast<std::byte*>(output.data), input.count());
+  claim_lines(rounds_.next_payload(bytes), bytes);
   finished_round_ = rounds_.number();
   return true;
 }

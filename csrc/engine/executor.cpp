@@ -1,7 +1,6 @@
 #include "engine/executor.h"
 
 #include <algorithm>
-#include <cstring>
 #include <numeric>
 
 #include "collectives/calibrate.h"
@@ -57,13 +56,13 @@ bool Executor::plan_for_header(std::vector<OperationPtr>& operations) {
 
 void Executor::pack_into_header(const Rounds& rounds) {
   const Fused input = inputs_of(batches_[0]);
-  input.gather(input.all(), rounds.next_payload());
+  input.gather(input.all(), rounds.next_payload(input.bytes()));
 }
 
-Sources Executor::headers(const Rounds& rounds) {
+Sources Executor::headers(const Rounds& rounds, std::size_t bytes) {
   context_.sources.resize(context_.host.size());
   for (int peer = 0; peer < context_.host.size(); ++peer) {
-    context_.sources[peer] = rounds.payload_of(peer);
+    context_.sources[peer] = rounds.payload_of(peer, bytes);
   }
   return context_.sources;
 }
@@ -71,8 +70,8 @@ Sources Executor::headers(const Rounds& rounds) {
 void Executor::run_from_headers(const Rounds& rounds) {
   const Batch& batch = batches_[0];
   observer_.on_transfer_begin();
-  headers(rounds);
   const Fused output = outputs_of(batch);
+  headers(rounds, output.bytes());
   reduce_sources(context_, batch.reduction(context_.host.size()), output.all(), output);
   finish(batch, {Algorithm::kWithHeader});
   batches_.clear();
@@ -122,18 +121,17 @@ void Executor::shape_outputs(std::span<const OperationPtr> operations) {
   }
   if (own.empty()) return;
 
-  std::vector<std::vector<std::int64_t>> by_rank;
-  for (const std::string& block : exchange(context_, std::as_bytes(std::span(own)))) {
-    std::memcpy(by_rank.emplace_back(own.size()).data(), block.data(), block.size());
-  }
+  const std::vector<std::int64_t> all = exchange_numbers(context_, own);
+  const std::size_t ranks = context_.topology.size();
   std::size_t at = 0;
   for (Operation* operation : shaped) {
     const bool deals = operation->kind == Kind::kAlltoall;
-    const std::size_t width = deals ? by_rank.size() : 1;
+    const std::size_t width = deals ? ranks : 1;
     for (const TensorView& input : operation->inputs) {
       std::vector<std::int64_t>& rows = operation->rows_by_rank.emplace_back();
-      for (const auto& theirs : by_rank) {
-        const auto counts = std::span(theirs).subspan(at, width);
+      rows.reserve(ranks);
+      for (std::size_t rank = 0; rank < ranks; ++rank) {
+        const auto counts = std::span(all).subspan(rank * own.size() + at, width);
         rows.push_back(counts[deals ? context_.topology.rank() : 0]);
         operation->longest_split =
             std::max(operation->longest_split, *std::max_element(counts.begin(), counts.end()));

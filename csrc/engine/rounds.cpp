@@ -9,14 +9,6 @@ Rounds::Rounds(Context& context)
       spans_hosts_(context.topology.host_count() > 1),
       wire_(context.transport, context.topology.leaders(), kRoundTag) {}
 
-std::byte* Rounds::next_payload() const {
-  return header(host_.index(), number_ + 1).payload.data();
-}
-
-const std::byte* Rounds::payload_of(int local_peer) const {
-  return header(local_peer, number_).payload.data();
-}
-
 void Rounds::publish(const Digest& digest) {
   RoundHeader& mine = header(host_.index(), ++number_);
   mine.digest = digest;

@@ -23,8 +23,12 @@ class Rounds {
   [[nodiscard]] bool open() const { return open_; }
 
   // Bytes that travel with the next digest, and those that came with the last, on this host.
-  [[nodiscard]] std::byte* next_payload() const;
-  [[nodiscard]] const std::byte* payload_of(int local_peer) const;
+  [[nodiscard]] std::byte* next_payload(std::size_t bytes) const {
+    return header(host_.index(), number_ + 1).payload(bytes);
+  }
+  [[nodiscard]] const std::byte* payload_of(int local_peer, std::size_t bytes) const {
+    return header(local_peer, number_).payload(bytes);
+  }
 
   void publish(const Digest& digest);
   bool try_conclude();

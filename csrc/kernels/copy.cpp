@@ -53,6 +53,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace ringfuse {
 
+constexpr std::size_t kLine = 64;
+
 HWY_EXPORT(copy_vectors);
 HWY_EXPORT(rotate_vectors);
 
@@ -60,6 +62,13 @@ void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) {
   if (bytes == 0) return;
   const auto copy = HWY_DYNAMIC_DISPATCH(copy_vectors);
   copy(reinterpret_cast<std::uint8_t*>(to), reinterpret_cast<const std::uint8_t*>(from), bytes);
+}
+
+#if defined(__x86_64__)
+[[gnu::target("prfchw")]]  // Older processors ignore it.
+#endif
+void claim_lines(const std::byte* data, std::size_t bytes) {
+  for (std::size_t at = 0; at + kLine <= bytes; at += kLine) __builtin_prefetch(data + at, 1);
 }
 
 void drain_and_refill(std::byte* window, std::byte* out, const std::byte* in, std::size_t bytes) {

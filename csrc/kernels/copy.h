@@ -9,6 +9,10 @@ namespace ringfuse {
 // array's data does.
 void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes);
 
+// Starts to take memory that other cores have read back from their caches, so that a later write
+// does not wait for that.
+void claim_lines(const std::byte* data, std::size_t bytes);
+
 // Empties `window` into `out` and refills it from `in`, in one pass over its cache lines.
 void drain_and_refill(std::byte* window, std::byte* out, const std::byte* in, std::size_t bytes);
 

@@ -27,6 +27,21 @@ int HostGroup::meet(bool offer) {
   return offers;
 }
 
+int HostGroup::meet_after_visits(bool offer) {
+  int offers = 0;
+  try {
+    offers = meet(offer);
+  } catch (const Error&) {
+    mine().gave_up = true;
+    throw;
+  }
+  for (int peer = 0; peer < size_; ++peer) {
+    if (blocks_[peer].gave_up)
+      throw Error("another rank of its host gave up in the middle of a transfer");
+  }
+  return offers;
+}
+
 void HostGroup::wake_peers() {
   for (int peer = 0; peer < size_; ++peer) {
     Bed& bed = blocks_[peer].bed;

@@ -16,11 +16,17 @@ inline constexpr std::size_t kApart = 128;
 inline constexpr std::size_t kWindowBytes = std::size_t{512} << 10;
 inline constexpr std::size_t kHeaderPayloadBytes = std::size_t{32} << 10;
 
-// What a rank publishes in a round. A tiny payload shares the cache line of its flag.
+// What a rank publishes in a round. A tiny payload comes with the cache lines of its flag. A larger
+// one keeps off them, since the peers' polling would take them away between its stores.
 struct alignas(kApart) RoundHeader {
+  [[nodiscard]] std::byte* payload(std::size_t bytes) {
+    return bytes <= tiny.size() ? tiny.data() : large.data();
+  }
+
   std::atomic<std::uint64_t> round;
   std::array<std::uint64_t, 2> digest;
-  alignas(32) std::array<std::byte, kHeaderPayloadBytes> payload;
+  alignas(32) std::array<std::byte, kApart - 32> tiny;
+  std::array<std::byte, kHeaderPayloadBytes> large;
 };
 
 // One rank's part of its host's segment. All zeros is its first state. Whatever peers read comes
@@ -28,6 +34,7 @@ struct alignas(kApart) RoundHeader {
 struct RankBlock {
   alignas(kApart) std::atomic<std::uint64_t> meetings;
   std::array<bool, 2> offers;  // What it said at each of the last two.
+  std::atomic<bool> gave_up;
   alignas(kApart) Bed bed;
   alignas(kApart) Doorbell progress_bell;
   std::atomic<std::uint64_t> summoned_to_round;
@@ -73,6 +80,9 @@ class HostGroup {
   void meet();
   // The same. Returns how many ranks made an offer.
   int meet(bool offer);
+  // The same, after the ranks have used each other's tensors. A rank that fails while it waits here
+  // lets go of those, so a slower peer must not trust what it read.
+  int meet_after_visits(bool offer = false);
   [[nodiscard]] std::byte* shown_by(int peer) const {
     return blocks_[peer].windows[meetings_ % 2].data();
   }
