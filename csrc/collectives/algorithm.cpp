@@ -40,10 +40,10 @@ std::string_view name_of(Algorithm algorithm) {
   return kNames.at(std::size_t(algorithm));
 }
 
-std::size_t chunk_bytes(Algorithm algorithm, int members) {
-  if (algorithm == Algorithm::kRecursiveDoubling) return kMessageBytes;
-  if (algorithm == Algorithm::kHalvingDoubling) return 2 * kMessageBytes;
-  return message_bytes_for(members) * members;
+std::size_t chunk_bytes(Algorithm algorithm, const Pacing& pacing, int members) {
+  if (algorithm == Algorithm::kRecursiveDoubling) return pacing.message_bytes;
+  if (algorithm == Algorithm::kHalvingDoubling) return 2 * pacing.message_bytes;
+  return message_bytes_for(members, pacing.message_bytes) * members;
 }
 
 double cost_of(Algorithm algorithm, const CostModel& costs, int members, std::size_t bytes) {
@@ -61,8 +61,10 @@ double cost_of(Algorithm algorithm, const CostModel& costs, int members, std::si
   const auto cost = [&](double steps, double sent, double reduced) {
     return steps * costs.message + sent * costs.network_byte + reduced * costs.host_byte;
   };
-  // The lanes wait for their messages side by side, so each step counts once for all of them.
-  const double waves = std::max(1.0, size / double(kLanes * chunk_bytes(algorithm, members)));
+  // How often the steps count. Half of a message's time is the processor's, which each chunk pays;
+  // the other half is a wait, which the lanes share.
+  const double chunks = std::max(1.0, size / double(chunk_bytes(algorithm, costs.pacing, members)));
+  const double waves = (chunks + std::max(1.0, chunks / double(costs.pacing.lanes))) / 2;
   const auto depth = double(std::bit_width(unsigned(members - 1)));
   // Beyond a power of two, ranks hand their values to a partner and get the result back.
   const double guests = std::has_single_bit(unsigned(members)) ? 0 : 1;

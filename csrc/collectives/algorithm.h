@@ -40,7 +40,7 @@ struct Route {
 std::string_view name_of(Algorithm algorithm);
 
 // The most bytes that one lane of the pipeline carries in an allreduce between `members`.
-std::size_t chunk_bytes(Algorithm algorithm, int members);
+std::size_t chunk_bytes(Algorithm algorithm, const Pacing& pacing, int members);
 
 // The model's microseconds for `bytes` on each of `members`: ranks of a host, or else hosts.
 double cost_of(Algorithm algorithm, const CostModel& costs, int members, std::size_t bytes);

@@ -12,9 +12,10 @@ namespace ringfuse {
 namespace {
 
 // The elements in a chunk: as many for each member, and no more than cover `count`.
-std::size_t chunk_length(Algorithm algorithm, int members, std::size_t element, std::size_t count) {
-  const std::size_t most =
-      std::max<std::size_t>(1, chunk_bytes(algorithm, members) / element / members);
+std::size_t chunk_length(const Context& context, Algorithm algorithm, int members,
+                         std::size_t element, std::size_t count) {
+  const std::size_t most = std::max<std::size_t>(
+      1, chunk_bytes(algorithm, context.costs.pacing, members) / element / members);
   return std::min(most, divide_up(count, members)) * members;
 }
 
@@ -36,11 +37,13 @@ void alone(Context& context, const Reduction& reduction, const Fused& input, con
 void over_all_ranks(Context& context, Algorithm algorithm, const Reduction& reduction,
                     const Fused& input, const Fused& output) {
   const Team& team = context.topology.everyone();
-  const std::size_t length = chunk_length(algorithm, team.size(), input.element(), input.count());
+  const std::size_t length =
+      chunk_length(context, algorithm, team.size(), input.element(), input.count());
   const std::size_t bytes = length * input.element();
   const auto range_of = [&](std::size_t chunk) { return input.all().slice(chunk, length); };
   Pipeline{
       .chunks = divide_up(input.count(), length),
+      .most_lanes = context.costs.pacing.lanes,
       .lane_bytes = 2 * bytes,
       .launch =
           [&](std::size_t chunk, Wire& wire, std::byte* lane) {
@@ -76,12 +79,13 @@ void in_two_levels(Context& context, Algorithm algorithm, const Reduction& reduc
   within.divisor = headroom_for(reduction, topology);
   between.scale *= within.divisor;
 
-  const std::size_t shard = chunk_length(algorithm, topology.host_count(), input.element(),
+  const std::size_t shard = chunk_length(context, algorithm, topology.host_count(), input.element(),
                                          divide_up(input.count(), shards));
   const std::size_t bytes = shard * input.element();
   const auto range_of = [&](std::size_t chunk) { return input.all().slice(chunk, shard * shards); };
   Pipeline{
       .chunks = divide_up(input.count(), shard * shards),
+      .most_lanes = context.costs.pacing.lanes,
       .lane_bytes = 2 * bytes,
       .launch =
           [&](std::size_t chunk, Wire& wire, std::byte* lane) {

@@ -12,8 +12,12 @@ namespace {
 
 constexpr std::size_t kTinyBytes = 8;
 constexpr std::size_t kHostProbeBytes = std::size_t{64} << 10;
-constexpr std::size_t kNetworkProbeBytes = std::size_t{2} << 20;
+constexpr std::size_t kNetworkProbeBytes = std::size_t{8} << 20;
 constexpr int kSamples = 7;
+// Where the processor is the limit, fewer bytes in flight stay in its cache, and longer messages
+// cost it less.
+constexpr std::array kOtherPacings{Pacing{kMessageBytes, 3}, Pacing{512 << 10, 4},
+                                   Pacing{512 << 10, 2}};
 
 // The median, on the slowest rank.
 double microseconds_for(Context& context, Algorithm algorithm, std::size_t bytes) {
@@ -38,8 +42,9 @@ double microseconds_for(Context& context, Algorithm algorithm, std::size_t bytes
 }
 
 // A cost is linear in each parameter, so one measurement settles one of them.
-void fit(Context& context, CostModel& costs, double CostModel::*parameter, Algorithm algorithm,
-         int members, std::size_t bytes) {
+void fit(Context& context, double CostModel::*parameter, Algorithm algorithm, int members,
+         std::size_t bytes) {
+  CostModel& costs = context.costs;
   const double measured = microseconds_for(context, algorithm, bytes);
   costs.*parameter = 0;
   const double rest = cost_of(algorithm, costs, members, bytes);
@@ -49,20 +54,33 @@ void fit(Context& context, CostModel& costs, double CostModel::*parameter, Algor
   costs.*parameter = std::max(measured - rest, kLeastShare * measured) / slope;
 }
 
+void choose_pacing(Context& context) {
+  constexpr double kClearGain = 0.95;
+  Pacing best = context.costs.pacing;
+  double time_to_beat =
+      kClearGain * microseconds_for(context, Algorithm::kRing, kNetworkProbeBytes);
+  for (const Pacing& pacing : kOtherPacings) {
+    context.costs.pacing = pacing;
+    const double time = microseconds_for(context, Algorithm::kRing, kNetworkProbeBytes);
+    if (time < time_to_beat) best = pacing;
+    time_to_beat = std::min(time_to_beat, time);
+  }
+  context.costs.pacing = best;
+}
+
 }  // namespace
 
-CostModel calibrate(Context& context) {
-  CostModel costs = context.costs;
+void calibrate(Context& context) {
   const int ranks = context.topology.size();
   const int hosts = context.topology.host_count();
   if (hosts > 1) {
-    fit(context, costs, &CostModel::message, Algorithm::kRecursiveDoubling, hosts, kTinyBytes);
-    fit(context, costs, &CostModel::network_byte, Algorithm::kRing, hosts, kNetworkProbeBytes);
+    choose_pacing(context);
+    fit(context, &CostModel::message, Algorithm::kRecursiveDoubling, hosts, kTinyBytes);
+    fit(context, &CostModel::network_byte, Algorithm::kRing, hosts, kNetworkProbeBytes);
   } else if (ranks > 1) {
-    fit(context, costs, &CostModel::meeting, Algorithm::kOneShot, ranks, kTinyBytes);
-    fit(context, costs, &CostModel::host_byte, Algorithm::kOneShot, ranks, kHostProbeBytes);
+    fit(context, &CostModel::meeting, Algorithm::kOneShot, ranks, kTinyBytes);
+    fit(context, &CostModel::host_byte, Algorithm::kOneShot, ranks, kHostProbeBytes);
   }
-  return costs;
 }
 
 }  // namespace ringfuse

@@ -4,8 +4,8 @@
 
 namespace ringfuse {
 
-// Times a few allreduces, and fits to them the part of the model that these ranks use. Every rank
-// gets the same result. Collective.
-CostModel calibrate(Context& context);
+// Times a few allreduces, and fits to them the part of `context.costs` that these ranks use. Every
+// rank gets the same result. Collective.
+void calibrate(Context& context);
 
 }  // namespace ringfuse

@@ -21,7 +21,7 @@ struct Lane {
 }  // namespace
 
 void Pipeline::run(Context& context, const Team& team) const {
-  const std::size_t depth = std::min(kLanes, chunks);
+  const std::size_t depth = std::min(most_lanes, chunks);
   const std::size_t stride = divide_up(lane_bytes, kApart) * kApart;
   std::byte* memory = context.lanes.reserve(depth * stride);
   std::deque<Lane> lanes;

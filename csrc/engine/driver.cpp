@@ -124,10 +124,14 @@ void Driver::tune() {
   executor_.tune();
   if (context_.topology.rank() != 0) return;
   const CostModel& costs = context_.costs;
-  const bool one_host = context_.topology.host_count() == 1;
-  log_(LogLevel::kInfo, "autotune: ", one_host ? "a meeting takes " : "a message takes ",
-       one_host ? costs.meeting : costs.message, " us, and bytes move at ",
-       1e-3 / (one_host ? costs.host_byte : costs.network_byte), " GB/s");
+  if (context_.topology.host_count() == 1) {
+    log_(LogLevel::kInfo, "autotune: a meeting takes ", costs.meeting, " us, and memory gives ",
+         1e-3 / costs.host_byte, " GB/s");
+  } else {
+    log_(LogLevel::kInfo, "autotune: a message takes ", costs.message,
+         " us, and the network gives ", 1e-3 / costs.network_byte, " GB/s with ",
+         costs.pacing.lanes, " lanes of ", costs.pacing.message_bytes, " bytes");
+  }
 }
 
 std::vector<OperationPtr> Driver::abandon() {

@@ -38,7 +38,7 @@ Executor::Executor(Context& context, GpuExecutor& gpu, std::uint64_t fusion_thre
       header_limit_(header_limit_for(context)) {}
 
 void Executor::tune() {
-  context_.costs = calibrate(context_);
+  calibrate(context_);
   header_limit_ = header_limit_for(context_);
 }
 
