@@ -72,6 +72,12 @@ Stream current_stream(py::handle streams, int gpu) {
   return reinterpret_cast<Stream>(streams(gpu).cast<std::uintptr_t>());  // NOLINT(*-int-to-ptr)
 }
 
+std::optional<TensorView> import_directly(py::handle array, bool writable) {
+  if (py::isinstance<py::array>(array))
+    return import_numpy(py::reinterpret_borrow<py::array>(array), writable);
+  return import_through_table(array);
+}
+
 TensorView import_array(py::handle array, bool writable) {
   if (is_pair(array)) {
     TensorView view =

@@ -2,6 +2,8 @@
 
 #include <pybind11/pybind11.h>
 
+#include <optional>
+
 #include "ringfuse/tensor.h"
 
 namespace ringfuse::bindings {
@@ -12,6 +14,10 @@ namespace py = pybind11;
 // array whose library tells its GPU streams comes as a pair: its capsule, and a function from a
 // GPU's index to the calling thread's current stream there.
 TensorView import_array(py::handle array, bool writable);
+
+// The same for an ordinary host array that needs no exporting: NumPy's, or one whose type has
+// DLPack's table of C functions, as recent torch does. Nothing for any other.
+std::optional<TensorView> import_directly(py::handle array, bool writable);
 
 // That function, or None.
 py::object streams_of(py::handle array);

@@ -5,8 +5,11 @@
 #include <optional>
 
 #include "bindings/arrays.h"
+#include "bindings/fast_call.h"
 #include "bindings/gil.h"
 #include "bindings/interpreter.h"
+#include "bindings/numbered.h"
+#include "bindings/options.h"
 #include "bindings/pending.h"
 
 namespace ringfuse::bindings {
@@ -67,41 +70,61 @@ class Operands {
   bool scatters_;
 };
 
-// Python passes these as one tuple.
-using Options = std::tuple<std::string, std::uint8_t, double, double, std::uint8_t, bool>;
-
-ReduceOptions unpack(Options options) {
-  auto [name, op, prescale, postscale, compression, bucket] = std::move(options);
-  return {std::move(name), ReduceOp(op), prescale, postscale, bucket, Compression(compression)};
+// _core.pyi describes the arguments.
+py::object allreduce(Arguments arguments) {
+  auto& self = py::handle(arguments[0]).cast<Communicator&>();
+  const py::handle target = arguments[2];
+  const bool in_place = target.ptr() == Py_True;
+  const bool blocking = arguments[3] == Py_True;
+  ReduceOptions options = unpack(arguments[4]);
+  Output output{py::reinterpret_borrow<py::object>(arguments[5]), target.is_none()};
+  return then_release([&]() -> py::object {
+    auto source = py::reinterpret_borrow<py::object>(arguments[1]);
+    std::optional<TensorView> direct = import_directly(source, in_place);
+    if (!direct && in_place) source = py::handle(arguments[6])(source);
+    TensorView from = direct ? *std::move(direct) : import_array(source, in_place);
+    TensorView to;
+    if (target.is_none()) {
+      to = self.allocate_like(from, from.shape);
+      const py::object result = py::cast(to, py::return_value_policy::copy);
+      output.object = py::reinterpret_steal<py::object>(PyMethod_New(arguments[5], result.ptr()));
+    } else if (!in_place) {
+      to = import_array(target, true);
+    }
+    Placement placement;
+    placement.add(source, from);
+    if (blocking && !placement.blocks_host()) {
+      without_gil([&] { self.allreduce(from, in_place ? from : to, options); });
+      return output.get();
+    }
+    if (in_place) to = from;
+    Pending pending{self.allreduce_async(std::move(from), std::move(to), std::move(options)),
+                    std::move(placement)};
+    if (!blocking) return number(std::move(pending), std::move(output));
+    pending.wait();
+    return output.get();
+  });
 }
 
-template <bool kScatters>
-py::tuple reduce(Communicator& self, py::handle source, py::handle target, bool blocking,
-                 Options options) {
-  Operands operands(self, kScatters);
+py::tuple reducescatter(Communicator& self, py::handle source, py::handle target, bool blocking,
+                        const py::tuple& packed) {
+  ReduceOptions options = unpack(packed);
+  Operands operands(self, true);
   const py::object result = operands.add(source, target);
   const auto call = [&](auto method) {
     return (self.*method)(std::move(operands.inputs[0]), std::move(operands.outputs[0]),
-                          unpack(std::move(options)));
+                          std::move(options));
   };
   const py::object handle = operands.launch(
-      blocking,
-      [&] {
-        if constexpr (kScatters)
-          call(&Communicator::reducescatter);
-        else
-          call(&Communicator::allreduce);
-      },
-      [&] {
-        return call(kScatters ? &Communicator::reducescatter_async
-                              : &Communicator::allreduce_async);
-      });
+      blocking, [&] { call(&Communicator::reducescatter); },
+      [&] { return call(&Communicator::reducescatter_async); });
   return py::make_tuple(handle, result);
 }
 
 template <bool kScatters>
 py::tuple reduce_group(Communicator& self, const py::list& sources, const py::list& targets,
-                       bool blocking, Options options) {
+                       bool blocking, const py::tuple& packed) {
+  ReduceOptions options = unpack(packed);
   Operands operands(self, kScatters);
   py::list results;
   for (std::size_t i = 0; i < sources.size(); ++i) {
@@ -111,7 +134,7 @@ py::tuple reduce_group(Communicator& self, const py::list& sources, const py::li
                                 : &Communicator::grouped_allreduce_async;
   const py::object handle = operands.launch(blocking, [&] {
     return (self.*method)(std::move(operands.inputs), std::move(operands.outputs),
-                          unpack(std::move(options)));
+                          std::move(options));
   });
   return py::make_tuple(handle, results);
 }
@@ -152,10 +175,11 @@ Pending alltoall(Communicator& self, py::handle source,
 
 }  // namespace
 
-void bind_collectives(CommunicatorClass& communicator) {
-  communicator.def("allreduce", &reduce<false>)
-      .def("grouped_allreduce", &reduce_group<false>)
-      .def("reducescatter", &reduce<true>)
+void bind_collectives(py::module_& module, CommunicatorClass& communicator) {
+  def_fast<allreduce, 7>(module, "allreduce");
+  module.def("encode_name", [](py::handle name) { return py::bytes(encode_name(name)); });
+  communicator.def("grouped_allreduce", &reduce_group<false>)
+      .def("reducescatter", &reducescatter)
       .def("grouped_reducescatter", &reduce_group<true>)
       .def("share_of", &Communicator::share_of)
       .def("broadcast", &broadcast)

@@ -10,6 +10,6 @@ namespace ringfuse::bindings {
 
 using CommunicatorClass = pybind11::class_<Communicator>;
 
-void bind_collectives(CommunicatorClass& communicator);
+void bind_collectives(pybind11::module_& module, CommunicatorClass& communicator);
 
 }  // namespace ringfuse::bindings

@@ -6,6 +6,7 @@
 #include "bindings/gil.h"
 #include "bindings/interpreter.h"
 #include "bindings/joining.h"
+#include "bindings/numbered.h"
 #include "bindings/pending.h"
 #include "cuda/api.h"
 
@@ -46,6 +47,10 @@ void bind_lifecycle(CommunicatorClass& communicator) {
       .def("cross_rank", &Communicator::cross_rank)
       .def("cross_size", &Communicator::cross_size)
       .def("is_homogeneous", &Communicator::is_homogeneous)
+      .def("allocate",
+           [](Communicator& self, std::int64_t bytes) {
+             return without_gil([&] { return self.allocate(DType::kUInt8, {bytes}); });
+           })
       .def("subset",
            [](Communicator& self, const std::vector<int>& ranks) {
              return without_gil([&] { return self.subset(ranks); });
@@ -74,11 +79,12 @@ PYBIND11_MODULE(_core, module) {
   bind_errors(module);
   bind_result(module);
   bind_pending(module);
+  bind_numbered(module);
   bind_gpu_status(module);
   CommunicatorClass communicator(module, "Communicator");
   bind_joining(communicator);
   bind_lifecycle(communicator);
-  bind_collectives(communicator);
+  bind_collectives(module, communicator);
   bind_timeline(communicator);
 }
 

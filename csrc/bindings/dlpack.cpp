@@ -40,6 +40,16 @@ struct VersionedTensor {
   DlTensor tensor;
 };
 
+// From DLPack 1.2 on.
+struct ExchangeTable {
+  static constexpr const char* kCapsule = "dlpack_exchange_api";
+  std::uint32_t major;
+  std::uint32_t minor;
+  void* older_table;
+  std::array<void*, 3> functions_for_managed_tensors;
+  int (*describe)(void* array, DlTensor* tensor);  // May be null.
+};
+
 constexpr std::int32_t kCpu = 1;
 constexpr std::int32_t kCuda = 2;
 constexpr std::int32_t kPinnedHostMemory = 3;
@@ -82,6 +92,54 @@ bool is_row_major(const DlTensor& tensor) {
     if (tensor.strides[d] != expected) return false;
   }
   return true;
+}
+
+TensorView view_of(const DlTensor& tensor) {
+  const bool on_gpu = is_gpu(tensor.device_type);
+  if (!on_gpu && tensor.device_type != kCpu && tensor.device_type != kPinnedHostMemory) {
+    throw py::value_error("the tensor is on a device (DLPack device type " +
+                          std::to_string(tensor.device_type) +
+                          "), and Ringfuse takes CPU and CUDA tensors only");
+  }
+  const std::optional<DType> dtype = find_dtype(tensor.code, tensor.bits);
+  if (!dtype || tensor.lanes != 1) {
+    throw py::value_error("unsupported dtype: DLPack type code " +
+                          std::to_string(int(tensor.code)) + " with " +
+                          std::to_string(tensor.bits) + " bits");
+  }
+  TensorView view{static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
+                  *dtype,
+                  {tensor.shape, tensor.shape + tensor.ndim}};
+  const bool strided = !is_row_major(tensor);
+  for (int d = 0; d < tensor.ndim && strided; ++d) {
+    // Some releases of CuPy give negative strides that are right only once this has wrapped.
+    view.strides.push_back(std::int64_t(std::uint64_t(tensor.strides[d]) * (tensor.bits / 8)));
+  }
+  if (on_gpu) view.gpu = tensor.device_id;
+  return view;
+}
+
+// The way into the tensors of one type.
+struct Doorway {
+  py::object type;
+  const ExchangeTable* table = nullptr;
+  py::object is_neg;  // DLPack would lose a lazy sign.
+};
+
+// Remembers the last type. Only torch's are let through: the table does not say what is read-only.
+const Doorway& doorway_for(py::handle array) {
+  static auto* const last = new Doorway;  // Never destroyed: Python may be gone by then.
+  const py::handle type = py::type::handle_of(array);
+  if (last->type.is(type)) return *last;
+  Doorway found{py::reinterpret_borrow<py::object>(type), nullptr,
+                py::getattr(type, "is_neg", py::none())};
+  const py::object capsule = py::getattr(type, "__dlpack_c_exchange_api__", py::none());
+  const auto* table = contents<ExchangeTable>(capsule.ptr());
+  if (table != nullptr && table->major == 1 && table->describe != nullptr &&
+      !found.is_neg.is_none())
+    found.table = table;
+  std::swap(*last, found);
+  return *last;
 }
 
 template <class Managed>
@@ -144,28 +202,25 @@ py::object request_capsule(py::handle array) {
 // The capsule is left unclaimed, so that dropping it runs the producer's deleter.
 TensorView import_capsule(py::object capsule, bool writable) {
   const DlTensor& tensor = unwrap(capsule, writable);
-  const bool on_gpu = is_gpu(tensor.device_type);
-  if (!on_gpu && tensor.device_type != kCpu && tensor.device_type != kPinnedHostMemory) {
-    throw py::value_error("the tensor is on a device (DLPack device type " +
-                          std::to_string(tensor.device_type) +
-                          "), and Ringfuse takes CPU and CUDA tensors only");
+  TensorView view = view_of(tensor);
+  view.owner = hold(std::move(capsule), view.gpu != kHost);
+  return view;
+}
+
+std::optional<TensorView> import_through_table(py::handle array) {
+  if (PyTuple_CheckExact(array.ptr())) return std::nullopt;
+  const Doorway doorway = doorway_for(array);
+  if (doorway.table == nullptr) return std::nullopt;
+  const auto negated =
+      py::reinterpret_steal<py::object>(PyObject_CallOneArg(doorway.is_neg.ptr(), array.ptr()));
+  DlTensor tensor{};
+  if (negated.ptr() != Py_False || doorway.table->describe(array.ptr(), &tensor) != 0) {
+    PyErr_Clear();  // The usual way will say it better.
+    return std::nullopt;
   }
-  const std::optional<DType> dtype = find_dtype(tensor.code, tensor.bits);
-  if (!dtype || tensor.lanes != 1) {
-    throw py::value_error("unsupported dtype: DLPack type code " +
-                          std::to_string(int(tensor.code)) + " with " +
-                          std::to_string(tensor.bits) + " bits");
-  }
-  TensorView view{static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
-                  *dtype,
-                  {tensor.shape, tensor.shape + tensor.ndim}};
-  const bool strided = !is_row_major(tensor);
-  for (int d = 0; d < tensor.ndim && strided; ++d) {
-    // Some releases of CuPy give negative strides that are right only once this has wrapped.
-    view.strides.push_back(std::int64_t(std::uint64_t(tensor.strides[d]) * (tensor.bits / 8)));
-  }
-  view.owner = hold(std::move(capsule), on_gpu);
-  if (on_gpu) view.gpu = tensor.device_id;
+  if (tensor.device_type != kCpu || tensor.code == TypeCode::kComplex) return std::nullopt;
+  TensorView view = view_of(tensor);
+  view.owner = hold(py::reinterpret_borrow<py::object>(array));
   return view;
 }
 

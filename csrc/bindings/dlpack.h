@@ -35,4 +35,8 @@ TensorView import_capsule(py::object capsule, bool writable);
 // A capsule for a dense tensor that owns its memory.
 py::capsule export_dlpack(const TensorView& tensor, bool versioned);
 
+// Views a torch tensor of real numbers on the host through `__dlpack_c_exchange_api__`, with no
+// capsule. Nothing if this release of torch lacks that, or if `array` is anything else.
+std::optional<TensorView> import_through_table(py::handle array);
+
 }  // namespace ringfuse::bindings

@@ -62,6 +62,7 @@ std::shared_ptr<void> hold(py::object object, bool promptly) {
 }
 
 void release_dropped_objects() {
+  if (dropped.load() == nullptr) return;
   for (Held* held = dropped.exchange(nullptr); held != nullptr;) {
     delete std::exchange(held, held->next);
   }

@@ -15,6 +15,10 @@ void Placement::add(py::handle source, const TensorView& view) {
   streams = !streams || streams.is(own) ? own : py::none();
 }
 
+bool Pending::poll() const {
+  return then_release([&] { return without_gil([&] { return handle.poll(); }); });
+}
+
 void Pending::wait() const {
   if (!placement.knows_streams()) return without_gil([&] { handle.synchronize(); });
   Stream stream = current_stream(placement.streams, placement.gpu);
@@ -23,10 +27,6 @@ void Pending::wait() const {
 
 void bind_pending(py::module_& module) {
   py::class_<Pending>(module, "Handle")
-      .def("poll",
-           [](const Pending& self) {
-             return then_release([&] { return without_gil([&] { return self.handle.poll(); }); });
-           })
       .def("wait",
            [](const Pending& self) {
              then_release([&] {

@@ -22,6 +22,7 @@ struct Placement {
 
 // Python's `Handle`.
 struct Pending {
+  [[nodiscard]] bool poll() const;
   void wait() const;
 
   Handle handle;

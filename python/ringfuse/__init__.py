@@ -42,6 +42,7 @@ from ._job import (
     size,
 )
 from ._launch.function import run
+from ._memory import empty
 from ._objects import allgather_object, broadcast_object
 from ._process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
 from ._reduce_ops import Adasum, Average, Max, Min, Product, Sum
@@ -95,6 +96,7 @@ __all__ = [
     "cross_size",
     "cuda_built",
     "ddl_built",
+    "empty",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any, Callable
 
-from ._core import Handle, RingfuseError
-
-_numbers = itertools.count(1)
-_pending: dict[int, tuple[Handle, Callable[[], Any]]] = {}
+from . import _core
+from ._core import Handle
 
 
 def conclude(handle: Handle | None, blocking: bool, output: Callable[[], Any]) -> Any:
@@ -18,17 +15,12 @@ def conclude(handle: Handle | None, blocking: bool, output: Callable[[], Any]) -
     if blocking:
         handle.wait()
         return output()
-    number = next(_numbers)
-    _pending[number] = handle, output
-    return number
+    return _core.number(handle, output)
 
 
 def poll(handle: int) -> bool:
     """Whether the operation has finished, on a GPU too, so that `synchronize` would not block."""
-    entry = _pending.get(handle)
-    if entry is None:
-        raise ValueError(f"the handle {handle!r} is unknown, or has been synchronized")
-    return entry[0].poll()
+    return _core.poll(handle)
 
 
 def synchronize(handle: int) -> Any:
@@ -37,13 +29,4 @@ def synchronize(handle: int) -> Any:
     On a GPU it waits only for the launch, and makes the current stream wait for the rest.
     After a `KeyboardInterrupt` the operation goes on, and its handle stays valid.
     """
-    entry = _pending.get(handle)
-    if entry is None:
-        return None
-    try:
-        entry[0].wait()
-    except (RingfuseError, ValueError):
-        _pending.pop(handle, None)
-        raise
-    _pending.pop(handle, None)
-    return entry[1]()
+    return _core.synchronize(handle)

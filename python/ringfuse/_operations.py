@@ -8,10 +8,10 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from ._core import Communicator, Result
+from . import _core
+from ._core import Communicator, Result, encode_name
 from ._handles import conclude
 from ._libraries import Library, as_array, library_of
-from ._names import encode_name
 from ._process_sets import ProcessSet, communicator_of
 from ._reduce_ops import Adasum
 
@@ -19,18 +19,15 @@ NEW, IN_PLACE = False, True
 ASYNC, BLOCKING = False, True
 
 
-def _options(
-    name: str | None,
-    op: int,
-    prescale: float,
-    postscale: float,
-    process_set: ProcessSet,
-    wire: int,
-    bucket: bool = False,
-) -> tuple[bytes, int, float, float, int, bool]:
+def _reducing(op: int, process_set: ProcessSet) -> Communicator:
+    communicator = communicator_of(process_set)
     if op == Adasum and process_set.process_set_id != 0:
         raise NotImplementedError("Adasum runs on the global process set only")
-    return encode_name(name), op, float(prescale), float(postscale), wire, bucket
+    return communicator
+
+
+def _export(tensor: Any) -> Any:
+    return library_of(tensor).export(tensor)
 
 
 class _Operand:
@@ -83,12 +80,15 @@ def allreduce(
     wire: int = 0,
     bucket: bool = False,
 ) -> Any:
-    method = communicator_of(process_set).allreduce
-    options = _options(name, op, prescale, postscale, process_set, wire, bucket)
-    if in_place and blocking:  # A small one takes less time than the bookkeeping below.
-        method(library_of(tensor).export(tensor), True, True, options)
-        return tensor
-    return _run(method, _Operand(tensor, in_place), blocking, options)
+    communicator = _reducing(op, process_set)
+    options = name, op, prescale, postscale, wire, bucket
+    if in_place:
+        return _core.allreduce(communicator, tensor, True, blocking, options, tensor, _export)
+    operand = _Operand(tensor, NEW)
+    output = operand.finish if operand.output is None else operand.output
+    return _core.allreduce(
+        communicator, operand.source, operand.target, blocking, options, output, _export
+    )
 
 
 def grouped_allreduce(
@@ -104,8 +104,8 @@ def grouped_allreduce(
     bucket: bool = False,
 ) -> Any:
     """`wire` is from `wire_of`. A `bucket` fuses with no other operation."""
-    method = communicator_of(process_set).grouped_allreduce
-    options = _options(name, op, prescale, postscale, process_set, wire, bucket)
+    method = _reducing(op, process_set).grouped_allreduce
+    options = name, op, prescale, postscale, wire, bucket
     operands = [_Operand(tensor, in_place) for tensor in tensors]
     return _run_group(method, operands, blocking, options, tuple)
 
@@ -120,8 +120,8 @@ def reducescatter(
     process_set: ProcessSet,
     wire: int = 0,
 ) -> Any:
-    communicator = communicator_of(process_set)
-    options = _options(name, op, prescale, postscale, process_set, wire)
+    communicator = _reducing(op, process_set)
+    options = name, op, prescale, postscale, wire, False
     operand = _Operand(tensor, False, communicator)
     return _run(communicator.reducescatter, operand, blocking, options)
 
@@ -136,8 +136,8 @@ def grouped_reducescatter(
     process_set: ProcessSet,
     wire: int = 0,
 ) -> Any:
-    communicator = communicator_of(process_set)
-    options = _options(name, op, prescale, postscale, process_set, wire)
+    communicator = _reducing(op, process_set)
+    options = name, op, prescale, postscale, wire, False
     operands = [_Operand(tensor, False, communicator) for tensor in tensors]
     return _run_group(communicator.grouped_reducescatter, operands, blocking, options, list)
 

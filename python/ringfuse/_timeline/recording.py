@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 
 from .. import _job
-from .._names import encode_name
+from .._core import encode_name
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
