@@ -2,6 +2,10 @@ add_library(ringfuse_race STATIC race.cpp)
 target_include_directories(ringfuse_race PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(ringfuse_race PUBLIC ringfuse)
 
+add_executable(ringfuse_growth EXCLUDE_FROM_ALL growth.cpp)
+target_include_directories(ringfuse_growth PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(ringfuse_growth PRIVATE ringfuse_objects)
+
 if(MPI_CXX_FOUND)
   add_library(ringfuse_bench STATIC allreduce_bench.cpp)
   target_link_libraries(ringfuse_bench PUBLIC ringfuse_race PRIVATE MPI::MPI_CXX)

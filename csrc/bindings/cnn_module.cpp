@@ -52,7 +52,7 @@ py::tuple train_step(Model& model, Communicator& communicator, const ByteArray& 
 PYBIND11_MODULE(_cnn, module) {
   py::module_::import("ringfuse._core");  // For `Communicator` and the errors.
   py::class_<Model>(module, "Model")
-      .def(py::init<int, std::uint64_t, int>())
+      .def(py::init<int, std::uint64_t, int, Communicator*>())
       .def("parameters", [](const Model& self) { return views_of(self, &cnn::Parameter::value); })
       .def("gradients", [](const Model& self) { return views_of(self, &cnn::Parameter::gradient); })
       .def("forward", &forward)

@@ -35,19 +35,21 @@ std::span<float> elements(const TensorView& tensor) {
   return {static_cast<float*>(tensor.data), tensor.count()};
 }
 
-Parameter zeros(const std::vector<std::int64_t>& shape) {
+Parameter zeros(const std::vector<std::int64_t>& shape, Communicator* communicator) {
   Parameter parameter;
   for (TensorView* tensor : {&parameter.value, &parameter.gradient, &parameter.velocity}) {
-    *tensor = TensorView::allocate(DType::kFloat32, shape);
+    const bool shared = communicator != nullptr && tensor == &parameter.gradient;
+    *tensor = shared ? communicator->allocate(DType::kFloat32, shape)
+                     : TensorView::allocate(DType::kFloat32, shape);
     std::fill_n(elements(*tensor).data(), tensor->count(), 0.F);
   }
   return parameter;
 }
 
 // He's uniform initialisation. The standard fixes the generator's output, but not a distribution's.
-Layer make_layer(std::string name, const std::vector<std::int64_t>& shape,
-                 std::mt19937_64& random) {
-  Layer layer{std::move(name), zeros(shape), zeros({shape[0]})};
+Layer make_layer(std::string name, const std::vector<std::int64_t>& shape, std::mt19937_64& random,
+                 Communicator* communicator) {
+  Layer layer{std::move(name), zeros(shape, communicator), zeros({shape[0]}, communicator)};
   const double bound = std::sqrt(6.0 * double(shape[0]) / double(layer.weight.value.count()));
   for (float& weight : elements(layer.weight.value)) {
     weight = float((double(random() >> 11) * 0x1p-52 - 1) * bound);
@@ -80,15 +82,15 @@ struct Model::Graph {
   std::vector<Program> backward;  // By layer.
 };
 
-Model::Model(int batch_size, std::uint64_t seed, int threads)
+Model::Model(int batch_size, std::uint64_t seed, int threads, Communicator* communicator)
     : batch_size_(std::size_t(batch_size)), threads_(threads), graph_(std::make_unique<Graph>()) {
   if (batch_size < 1) throw std::invalid_argument("the batch size must be at least 1");
   limit_threads();
   std::mt19937_64 random(seed);
-  layers_.push_back(make_layer("conv1", {32, 1, 3, 3}, random));
-  layers_.push_back(make_layer("conv2", {64, 32, 3, 3}, random));
-  layers_.push_back(make_layer("dense1", {1024, 1600}, random));
-  layers_.push_back(make_layer("dense2", {kClasses, 1024}, random));
+  layers_.push_back(make_layer("conv1", {32, 1, 3, 3}, random, communicator));
+  layers_.push_back(make_layer("conv2", {64, 32, 3, 3}, random, communicator));
+  layers_.push_back(make_layer("dense1", {1024, 1600}, random, communicator));
+  layers_.push_back(make_layer("dense2", {kClasses, 1024}, random, communicator));
 
   Graph& graph = *graph_;
   graph.images = {plain({batch_size, kCopies, kCopyRows, kUsedSide}), graph.engine};

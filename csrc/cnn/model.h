@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "ringfuse/tensor.h"
+#include "ringfuse/communicator.h"
 
 namespace ringfuse::cnn {
 
@@ -34,8 +34,9 @@ struct Layer {
 // time.
 class Model {
  public:
-  // `threads` is the most that oneDNN may use; 0 leaves that to OpenMP.
-  Model(int batch_size, std::uint64_t seed, int threads);
+  // `threads` is the most that oneDNN may use; 0 leaves that to OpenMP. The gradients lie in the
+  // memory of `communicator`, if there is one, where they are reduced with no copy.
+  Model(int batch_size, std::uint64_t seed, int threads, Communicator* communicator);
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
   ~Model();

@@ -11,13 +11,9 @@ namespace ringfuse {
 namespace {
 
 constexpr std::size_t kTinyBytes = 8;
-constexpr std::size_t kHostProbeBytes = std::size_t{64} << 10;
-constexpr std::size_t kNetworkProbeBytes = std::size_t{8} << 20;
+constexpr std::size_t kMiddleBytes = std::size_t{64} << 10;
+constexpr std::size_t kLargeBytes = std::size_t{8} << 20;
 constexpr int kSamples = 7;
-// Where the processor is the limit, fewer bytes in flight stay in its cache, and longer messages
-// cost it less.
-constexpr std::array kOtherPacings{Pacing{kMessageBytes, 3}, Pacing{512 << 10, 4},
-                                   Pacing{512 << 10, 2}};
 
 // The median, on the slowest rank.
 double microseconds_for(Context& context, Algorithm algorithm, std::size_t bytes) {
@@ -54,18 +50,20 @@ void fit(Context& context, double CostModel::*parameter, Algorithm algorithm, in
   costs.*parameter = std::max(measured - rest, kLeastShare * measured) / slope;
 }
 
-void choose_pacing(Context& context) {
+// Keeps the present setting unless another is clearly quicker.
+template <class Value>
+void choose(Context& context, Algorithm algorithm, Value& setting,
+            std::initializer_list<Value> others) {
   constexpr double kClearGain = 0.95;
-  Pacing best = context.costs.pacing;
-  double time_to_beat =
-      kClearGain * microseconds_for(context, Algorithm::kRing, kNetworkProbeBytes);
-  for (const Pacing& pacing : kOtherPacings) {
-    context.costs.pacing = pacing;
-    const double time = microseconds_for(context, Algorithm::kRing, kNetworkProbeBytes);
-    if (time < time_to_beat) best = pacing;
+  Value best = setting;
+  double time_to_beat = kClearGain * microseconds_for(context, algorithm, kLargeBytes);
+  for (const Value& other : others) {
+    setting = other;
+    const double time = microseconds_for(context, algorithm, kLargeBytes);
+    if (time < time_to_beat) best = other;
     time_to_beat = std::min(time_to_beat, time);
   }
-  context.costs.pacing = best;
+  setting = best;
 }
 
 }  // namespace
@@ -74,12 +72,17 @@ void calibrate(Context& context) {
   const int ranks = context.topology.size();
   const int hosts = context.topology.host_count();
   if (hosts > 1) {
-    choose_pacing(context);
+    // Where the processor is the limit, fewer bytes in flight stay in its cache, and longer
+    // messages cost it less.
+    choose(context, Algorithm::kRing, context.costs.pacing,
+           {{kMessageBytes, 3}, {512 << 10, 4}, {512 << 10, 2}});
     fit(context, &CostModel::message, Algorithm::kRecursiveDoubling, hosts, kTinyBytes);
-    fit(context, &CostModel::network_byte, Algorithm::kRing, hosts, kNetworkProbeBytes);
+    fit(context, &CostModel::network_byte, Algorithm::kRing, hosts, kLargeBytes);
   } else if (ranks > 1) {
+    choose(context, Algorithm::kTwoShot, context.costs.host_slice_bytes,
+           {kWindowBytes / 4, kWindowBytes});
     fit(context, &CostModel::meeting, Algorithm::kOneShot, ranks, kTinyBytes);
-    fit(context, &CostModel::host_byte, Algorithm::kOneShot, ranks, kHostProbeBytes);
+    fit(context, &CostModel::host_byte, Algorithm::kOneShot, ranks, kMiddleBytes);
   }
 }
 

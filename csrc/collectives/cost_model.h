@@ -22,6 +22,9 @@ struct CostModel {
   double message = 25;               // From one host to another.
   double network_byte = 1.0 / 1250;  // 10 Gbit/s.
   Pacing pacing;
+  // What each owner reduces between two meetings, as far as a window has room. This much is still
+  // in the core's own cache when its result comes back.
+  std::size_t host_slice_bytes = std::size_t{64} << 10;
 
   // Where ranks outnumber cores, a meeting waits for each to be scheduled.
   static constexpr double kCrowdedMeeting = 4;

@@ -90,6 +90,12 @@ Fused Fused::part(Range range) const {
   return part;
 }
 
+bool Fused::drops_writes() const {
+  return std::ranges::any_of(pieces_, [](const Piece& piece) {
+    return piece.dense == nullptr && piece.tensor->data == nullptr;
+  });
+}
+
 std::vector<std::span<std::byte>> Fused::runs() const {
   std::vector<std::span<std::byte>> runs;
   for (const Piece& piece : pieces_) {

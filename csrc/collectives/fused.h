@@ -32,6 +32,8 @@ class Fused {
 
   [[nodiscard]] Fused part(Range range) const;
 
+  // Whether any of it stands in for a rank that has joined.
+  [[nodiscard]] bool drops_writes() const;
   // The tensors where they lie, or nothing unless all are dense and unscaled.
   [[nodiscard]] std::vector<std::span<std::byte>> runs() const;
 

@@ -1,5 +1,7 @@
 #include "collectives/host_steps.h"
 
+#include <algorithm>
+
 #include "collectives/zero_copy.h"
 #include "kernels/copy.h"
 
@@ -9,11 +11,11 @@ namespace {
 // A range cut into a part for each owner, as it passes through a window cut the same way.
 class Parts {
  public:
-  Parts(Range range, int owners, std::size_t element)
+  Parts(Range range, int owners, std::size_t element, std::size_t most_bytes = kWindowBytes)
       : range_(range),
         owners_(owners),
         element_(element),
-        share_bytes_(kWindowBytes / owners / kApart * kApart) {}
+        share_bytes_(std::min(most_bytes, kWindowBytes / owners / kApart * kApart)) {}
 
   [[nodiscard]] int owners() const { return owners_; }
   [[nodiscard]] std::size_t passes() const {
@@ -87,7 +89,7 @@ Algorithm two_shot_allreduce(Context& context, const Reduction& reduction, const
   const int me = host.index();
   std::byte* spare = context.spare();
   context.results.resize(host.size());
-  const Parts parts(input.all(), host.size(), input.element());
+  const Parts parts(input.all(), host.size(), input.element(), context.costs.host_slice_bytes);
   const bool in_heap = show_places(context, input, output);
   if (!in_heap) show_pieces(host, input, parts, 0);
   const int ranks_in_heap = host.meet(in_heap);

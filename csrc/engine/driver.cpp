@@ -9,8 +9,10 @@ namespace {
 CostModel assumed_costs(const Fabric& fabric) {
   CostModel costs;
   // Only within one host are the ranks sure to agree on it.
-  if (fabric.topology.host_count() == 1 && fabric.crowded())
+  if (fabric.topology.host_count() == 1 && fabric.crowded()) {
     costs.meeting = CostModel::kCrowdedMeeting;
+    costs.host_slice_bytes = kWindowBytes;
+  }
   return costs;
 }
 
@@ -126,7 +128,7 @@ void Driver::tune() {
   const CostModel& costs = context_.costs;
   if (context_.topology.host_count() == 1) {
     log_(LogLevel::kInfo, "autotune: a meeting takes ", costs.meeting, " us, and memory gives ",
-         1e-3 / costs.host_byte, " GB/s");
+         1e-3 / costs.host_byte, " GB/s; slices have up to ", costs.host_slice_bytes, " bytes");
   } else {
     log_(LogLevel::kInfo, "autotune: a message takes ", costs.message,
          " us, and the network gives ", 1e-3 / costs.network_byte, " GB/s with ",

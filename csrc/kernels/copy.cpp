@@ -15,6 +15,8 @@ namespace {
 namespace hn = hwy::HWY_NAMESPACE;
 using Byte = std::uint8_t;
 
+constexpr std::size_t kAhead = 2048;
+
 void copy_vectors(Byte* to, const Byte* from, std::size_t bytes) {
   const hn::ScalableTag<Byte> d;
   const std::size_t lanes = hn::Lanes(d);
@@ -33,6 +35,9 @@ void rotate_vectors(Byte* window, Byte* out, const Byte* in, std::size_t bytes) 
   const std::size_t lanes = hn::Lanes(d);
   std::size_t at = 0;
   for (; at + 2 * lanes <= bytes; at += 2 * lanes) {
+    // The hardware's own prefetching stops at the end of each page.
+    __builtin_prefetch(in + at + kAhead);
+    __builtin_prefetch(in + at + kAhead + lanes);
     const auto leaving0 = hn::LoadU(d, window + at);
     const auto leaving1 = hn::LoadU(d, window + at + lanes);
     const auto coming0 = hn::LoadU(d, in + at);

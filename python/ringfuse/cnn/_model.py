@@ -46,7 +46,7 @@ class Model:
         if not 0 <= seed < 2**64:
             raise ValueError(f"the seed is {seed}, but it must be from 0 to 2**64 - 1")
         self._batch_size = batch_size
-        self._native = _cnn.Model(batch_size, seed, _thread_count())
+        self._native = _cnn.Model(batch_size, seed, _thread_count(), _job.current)
 
     @property
     def parameters(self) -> dict[str, NDArray[np.float32]]:

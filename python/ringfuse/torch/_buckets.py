@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Callable
 
 import torch
 from torch import Tensor
 
-from ringfuse import ProcessSet, synchronize
+from ringfuse import ProcessSet, local_size, size, synchronize
 
 from .._compression import Compressor, wire_of
 from .._operations import grouped_allreduce
 
 BUCKET_BYTES = 16 << 20
+_SMALL_BUCKET_BYTES = 2 << 20
+_BUCKETS_BETWEEN_HOSTS = 16
 
 # What the ranks hold as a parameter's gradient; between these, the number of sparse dimensions.
 # The largest value over the ranks is what they all end up with.
@@ -124,16 +125,29 @@ def _stand_in(parameter: Tensor) -> Tensor:
     return dense if parameter.grad is None else dense.add_(parameter.grad.detach())
 
 
-def fill_buckets(slots: Iterable[Slot], name: str) -> list[Bucket]:
+def _bytes_of(parameter: Tensor) -> int:
+    return parameter.numel() * parameter.element_size()
+
+
+def _bucket_bytes(slots: list[Slot]) -> int:
+    """A network is idle until the first bucket is full, so between hosts they are smaller."""
+    if local_size() == size():
+        return BUCKET_BYTES
+    share = sum(_bytes_of(slot.parameter) for slot in slots) // _BUCKETS_BETWEEN_HOSTS
+    return min(BUCKET_BYTES, max(_SMALL_BUCKET_BYTES, share))
+
+
+def fill_buckets(slots: list[Slot], name: str) -> list[Bucket]:
     """Divides `slots`, in order, into buckets that each lie on one device."""
+    limit = _bucket_bytes(slots)
     members: list[list[Slot]] = []
     filling: dict[torch.device, tuple[list[Slot], int]] = {}
     for slot in slots:
         parameter = slot.parameter
-        bucket, size = filling.get(parameter.device, ([], BUCKET_BYTES))
-        if size >= BUCKET_BYTES:
-            bucket, size = [], 0
+        bucket, filled = filling.get(parameter.device, ([], limit))
+        if filled >= limit:
+            bucket, filled = [], 0
             members.append(bucket)
         bucket.append(slot)
-        filling[parameter.device] = bucket, size + parameter.numel() * parameter.element_size()
+        filling[parameter.device] = bucket, filled + _bytes_of(parameter)
     return [Bucket(f"{name}.{number}", bucket) for number, bucket in enumerate(members)]

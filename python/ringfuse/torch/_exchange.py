@@ -109,7 +109,8 @@ class Exchange:
 
     def _reduce(self, slots: list[Slot], reduction: Reduction) -> None:
         waits: list[Callable[[], None]] = []
-        for bucket in fill_buckets(filter(self._travels_dense, slots), f"{self.scope}.late"):
+        dense = list(filter(self._travels_dense, slots))
+        for bucket in fill_buckets(dense, f"{self.scope}.late"):
             bucket.start(reduction)
             waits.append(bucket.finish)
         waits += [self._start_sparse(s, reduction) for s in slots if not self._travels_dense(s)]
