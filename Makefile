@@ -57,10 +57,8 @@ test-python: build test-cuda-build $(VENV)/has-test
 test-full: test
 	$(VENV)/bin/pytest -m full
 
-bench: build $(VENV)/has-test
-	mpirun --allow-run-as-root --oversubscribe -np $(RANKS) $(VENV)/bin/ringfuse bench
-	mpirun --allow-run-as-root --oversubscribe -np $(RANKS) $(VENV)/bin/python benchmarks/numpy_allreduce.py
-	mpirun --allow-run-as-root --oversubscribe -np $(RANKS) $(VENV)/bin/python benchmarks/cnn_throughput.py
+bench: build $(VENV)/has-bench
+	$(VENV)/bin/python benchmarks/table.py $(BENCH)
 
 lint: $(VENV)/has-lint
 	$(VENV)/bin/ruff check
@@ -94,6 +92,10 @@ $(VENV)/has-build: pyproject.toml tools/system-packages
 $(VENV)/has-test: $(VENV)/has-build
 	tools/system-packages test
 	$(UV_INSTALL) --group test --compile-bytecode
+	touch $@
+
+$(VENV)/has-bench: $(VENV)/has-test
+	$(UV_INSTALL) --group bench
 	touch $@
 
 $(VENV)/has-lint: $(VENV)/has-test

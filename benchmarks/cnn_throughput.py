@@ -1,45 +1,37 @@
-"""Trains the reference model beside the same model in PyTorch with DDP over Gloo, on one host.
+"""Times the reference model's step beside PyTorch's with DDP over Gloo, and beside one rank's.
 
 mpirun -np 2 python benchmarks/cnn_throughput.py
 
-Both start from the same weights and see the same batches, one thread a rank. PyTorch runs in both
-of its memory formats, and the faster counts.
+All start from the same weights and see the same batches, one thread a rank. PyTorch runs in both
+of its memory formats.
 """
 
+import itertools
 import os
 import statistics
-import tempfile
-import time
-from typing import Callable
 
-import numpy as np
 import torch
 from torch import nn
 
 import ringfuse
+from racing import gloo, race, report, small_cnn
 from ringfuse import cnn
+from ringfuse._process_sets import communicator_of
 
 BATCH_SIZE = 128
 LEARNING_RATE = 0.01
-STEPS_PER_SAMPLE = 10
-SAMPLES = 11
-
-Step = Callable[[np.ndarray, np.ndarray], float]
+TURNS, STEPS = 21, 5
 
 
-def torch_step(weights: list[np.ndarray], memory_format: torch.memory_format) -> Step:
-    model = nn.Sequential(
-        *(nn.Conv2d(1, 32, 3), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
-        *(nn.Conv2d(32, 64, 3), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.Linear(1600, 1024), nn.ReLU(inplace=True), nn.Linear(1024, 10)),
-    )
+def torch_step(weights, memory_format):
+    model = small_cnn(in_place=True)
     model.load_state_dict(dict(zip(model.state_dict(), map(torch.from_numpy, weights))))
     ddp = nn.parallel.DistributedDataParallel(
         model.to(memory_format=memory_format), gradient_as_bucket_view=True
     )
     optimizer = torch.optim.SGD(ddp.parameters(), LEARNING_RATE, momentum=0.9)
 
-    def step(images: np.ndarray, labels: np.ndarray) -> float:
+    def step(images, labels):
         inputs = (torch.from_numpy(images).unsqueeze(1) / 255).to(memory_format=memory_format)
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(ddp(inputs), torch.from_numpy(labels).long())
@@ -50,51 +42,42 @@ def torch_step(weights: list[np.ndarray], memory_format: torch.memory_format) ->
     return step
 
 
-def race(steps: dict[str, Step]) -> dict[str, float]:
-    """The median images/s of each, taking turns."""
-    data = cnn.load_fashion_mnist()
-    mine = slice(ringfuse.rank(), None, ringfuse.size())
-    order = np.arange(SAMPLES * STEPS_PER_SAMPLE * BATCH_SIZE)
-    rates: dict[str, list[float]] = {name: [] for name in steps}
-    for sample in order.reshape(SAMPLES, STEPS_PER_SAMPLE, BATCH_SIZE):
-        losses = []
-        for name, step in steps.items():
-            ringfuse.barrier()
-            start = time.perf_counter()
-            each = [step(data.train_images[b[mine]], data.train_labels[b[mine]]) for b in sample]
-            seconds = ringfuse.allreduce(time.perf_counter() - start, op=ringfuse.Max)
-            rates[name].append(sample.size / float(seconds))
-            losses.append(statistics.mean(each))
-        assert max(losses) < 1.05 * min(losses), f"the models have drifted apart: {losses}"
-    return {name: statistics.median(each) for name, each in rates.items()}
+def lone_step(share):
+    """Trains on this rank's share with no other rank."""
+    sets = [ringfuse.add_process_set([rank]) for rank in range(ringfuse.size())]
+    alone, model = communicator_of(sets[ringfuse.rank()]), cnn.Model(share)
+    return lambda x, y: model._native.train_step(alone, x, y, share, LEARNING_RATE, 0.9)[0]
 
 
-def main() -> None:
-    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+def main():
+    os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     ringfuse.init()
     rank, size = ringfuse.rank(), ringfuse.size()
-    model = cnn.Model(BATCH_SIZE // size)
-    weights = list(model.parameters.values())
-    with tempfile.TemporaryDirectory() as directory:
-        store = f"file://{ringfuse.broadcast_object(directory)}/store"
-        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=size)
-        rates = race(
-            {
-                "ringfuse": lambda x, y: (
-                    model.train_step(x, y, BATCH_SIZE, LEARNING_RATE)[0] * size
-                ),
-                "torch, contiguous": torch_step(weights, torch.contiguous_format),
-                "torch, channels_last": torch_step(weights, torch.channels_last),
-            }
-        )
-        torch.distributed.destroy_process_group()
-        ringfuse.barrier()
-    if rank == 0:
-        for name, rate in rates.items():
-            print(f"{name:22}{rate:8.0f} images/s")
-        ours = rates.pop("ringfuse")
-        print(f"{ours / max(rates.values()):.2f}x PyTorch {torch.__version__} with DDP")
+    data, share = cnn.load_fashion_mnist(), BATCH_SIZE // size
+    model, lone = cnn.Model(share), lone_step(share)
+    weights, losses = list(model.parameters.values()), {}
+
+    def fed(name, step):
+        starts, losses[name] = itertools.count(rank * share, BATCH_SIZE), []
+
+        def call():
+            batch = slice(start := next(starts), start + share)
+            losses[name].append(step(data.train_images[batch], data.train_labels[batch]))
+
+        return call
+
+    with gloo():
+        together = {
+            "ringfuse": lambda x, y: model.train_step(x, y, BATCH_SIZE, LEARNING_RATE)[0] * size,
+            "torch_contiguous": torch_step(weights, torch.contiguous_format),
+            "torch_channels_last": torch_step(weights, torch.channels_last),
+        }
+        steps = {**together, "one_rank": lone if rank == 0 else lambda x, y: 0, "apart": lone}
+        times = race({name: fed(name, step) for name, step in steps.items()}, TURNS, STEPS)
+    means = [statistics.mean(losses[name]) for name in together]
+    assert max(means) < 1.05 * min(means), f"the models have drifted apart: {means}"
+    report("reference_cnn", 0, times)
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ void count_messages(Communicator& communicator, CountingTransport& sent) {
     communicator.allreduce(tensor, tensor, {.op = ReduceOp::kSum});
     require_sums(communicator, values);
     if (communicator.rank() != 0) continue;
-    std::cout << R"({"kind": "messages", "hosts": )" << communicator.size() << R"(, "bytes": )"
+    std::cout << R"({"race": "messages", "hosts": )" << communicator.size() << R"(, "bytes": )"
               << bytes << R"(, "agreement_messages": )" << sent.agreement_messages
               << R"(, "data_messages": )" << sent.data_messages << R"(, "bytes_sent": )"
               << sent.bytes << "}\n";
@@ -85,7 +85,7 @@ void time_pending(Communicator& communicator, CountingTransport& /*sent*/) {
   for (int sample = 0; sample < kSamples; ++sample) {
     for (const int count : {100, 1000, 10'000, 100'000}) {
       std::vector<std::string> names;
-      for (int i = 0; i < count; ++i) names.push_back("g" + std::to_string(i));
+      for (int i = 0; i < count; ++i) names.push_back(cat("g", i));
       microseconds_a_tensor(communicator, names);
       times[count].push_back(microseconds_a_tensor(communicator, names));
     }
@@ -93,7 +93,7 @@ void time_pending(Communicator& communicator, CountingTransport& /*sent*/) {
   for (auto& [count, each] : times) {
     std::ranges::sort(each);
     if (communicator.rank() != 0) continue;
-    std::cout << R"({"kind": "pending", "tensors": )" << count << R"(, "us_a_tensor": )"
+    std::cout << R"({"race": "pending", "tensors": )" << count << R"(, "us_a_tensor": )"
               << each[kSamples / 2] << "}\n";
   }
 }
@@ -102,7 +102,7 @@ void project(int hosts, std::size_t bytes) {
   const CostModel costs;
   const Algorithm algorithm = cheapest_between_hosts(costs, hosts, bytes);
   const double agreement = cost_of(Algorithm::kTree, costs, hosts, 0);
-  std::cout << R"({"kind": "projection", "hosts": )" << hosts << R"(, "bytes": )" << bytes
+  std::cout << R"({"race": "projection", "hosts": )" << hosts << R"(, "bytes": )" << bytes
             << R"(, "algorithm": ")" << name_of(algorithm) << R"(", "us": )"
             << agreement + cost_of(algorithm, costs, hosts, bytes) << "}\n";
 }

@@ -51,8 +51,15 @@ int Batch::root_in(std::span<const int> job_ranks) const {
 }
 
 void sort_by_key(std::vector<OperationPtr>& operations) {
-  std::sort(operations.begin(), operations.end(),
-            [](const OperationPtr& a, const OperationPtr& b) { return a->key < b->key; });
+  if (operations.size() < 2) return;
+  // With the keys at hand, comparisons miss no cache.
+  std::vector<std::pair<std::uint64_t, OperationPtr>> keyed;
+  keyed.reserve(operations.size());
+  for (OperationPtr& operation : operations)
+    keyed.emplace_back(operation->key, std::move(operation));
+  std::sort(keyed.begin(), keyed.end(),
+            [](const auto& a, const auto& b) { return a.first < b.first; });
+  for (std::size_t i = 0; i < keyed.size(); ++i) operations[i] = std::move(keyed[i].second);
 }
 
 std::vector<Batch> plan_batches(std::span<const OperationPtr> operations, std::uint64_t threshold) {

@@ -1,0 +1,174 @@
+"""Measures every speed target beside the peers that are installed. `make bench` runs it."""
+
+import argparse
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import launching
+import plots
+import ringfuse
+from launching import CROWDED, HERE, on_hosts, python_job, test_hosts
+from targets import KIB, MIB, TARGETS, judge
+
+FORMAT_VERSION = 1
+
+
+def sweep(race, smallest, largest, step=4):
+    sizes = (smallest * step**power for power in range(64))
+    return [f"{race}:{size}" for size in sizes if size <= largest]
+
+
+def native(mpis, **_):
+    for name, mpi in mpis.items():
+        yield name, mpi.race(sweep("staged", 8, 256 * MIB, 2))
+    requests = sweep("zero_copy", MIB, 256 * MIB) + sweep("halves", MIB, 64 * MIB)
+    for name in ("broadcast", "allgather", "reducescatter", "alltoall"):
+        requests += sweep(name, 64 * KIB, 64 * MIB)
+    yield "openmpi", mpis["openmpi"].race(requests)
+
+
+def crowded(mpis, **_):
+    two_cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
+    requests = sweep("allreduce", 64 * KIB, 64 * MIB)
+    for ranks in (4, 8):
+        mpirun = ["taskset", "-c", two_cores, "mpirun", *CROWDED, "-np", ranks]
+        command = [*mpirun, mpis["openmpi"].program, "tcp", *requests]
+        yield f"crowded/{ranks}", launching.records_of(command)
+
+
+def python(horovod, **_):
+    records = python_job("python_sums.py")
+    if horovod:
+        for ours, theirs in zip(
+            records, launching.horovod_job(horovod, "python_sums.py", "horovod")
+        ):
+            ours.update(theirs)
+    yield "python", records
+
+
+def training(**_):
+    yield "steps", python_job("training_steps.py", "cnn")
+    yield "cnn", python_job("cnn_throughput.py")
+
+
+def footprint(**_):
+    yield "footprint/one_host", python_job("footprint.py")
+    for controller in ("mpi", "gloo"):
+        # A host of its own for each rank, whose messages go over loopback.
+        apart = [
+            "sh",
+            "-c",
+            'RINGFUSE_HOST_ID=$$ exec "$0" "$1"',
+            sys.executable,
+            HERE / "footprint.py",
+        ]
+        run = [sys.executable, "-m", "ringfuse", "run", f"--{controller}", "-np", 2, *apart]
+        lines = launching.output_of(run, OMPI_MCA_btl="self,tcp")
+        yield f"footprint/{controller}", list(map(json.loads, re.findall("{.*}", lines)))
+
+
+def network(mpis, **_):
+    program = mpis["openmpi"].program
+    with test_hosts(4, "1gbit"):
+        for way in ("mpi", "tcp"):
+            for layout in ((1, 1), (1, 1, 1), (1, 1, 1, 1), (2, 2)):
+                records = on_hosts(layout, program, way, f"compressed:{16 * MIB}")
+                yield f"capped/{len(layout)}x{layout[0]}/{way}", records
+        yield "overlap", on_hosts((1, 1), sys.executable, HERE / "training_steps.py", "overlap")
+    with test_hosts(2):
+        for way in ("mpi", "tcp"):
+            race = partial(on_hosts, (1, 1), program, way, *sweep("allreduce", 256, 64 * MIB, 64))
+            yield f"uncapped/{way}", race()
+            yield f"uncapped/{way}/autotune", race(HOROVOD_AUTOTUNE="1")
+
+
+def growth(output, **_):
+    build = output / "growth"
+    without = [f"-DRINGFUSE_WITH_{part}=OFF" for part in ("MPI", "ONEDNN", "CUDA")]
+    launching.output_of(["cmake", "-S", HERE.parent, "-B", build, "-G", "Ninja", *without])
+    launching.output_of(["cmake", "--build", build, "--target", "ringfuse_growth"])
+    yield "growth", launching.records_of([build / "benchmarks/native/ringfuse_growth"])
+
+
+PARTS = {
+    part.__name__: part for part in (native, crowded, python, training, footprint, network, growth)
+}
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", type=Path, default="build/peers", help="see tools/bench-peers")
+    parser.add_argument("--output", type=Path, default="build/bench", help="for the JSON and plots")
+    parser.add_argument("--runs", type=int, default=1, help="figures are medians over them")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    options = parser.parse_args()
+    if options.runs < 1:
+        parser.error("--runs must be at least 1")
+    return options
+
+
+def print_row(row):
+    bound = f">= {row['at_least']}" if "at_least" in row else f"<= {row['at_most']}"
+    line = f"{row['title']:<56}{bound:<9}{row['verdict']:<8}"
+    if "worst" in row:
+        job, size = row["worst_case"].values()
+        line += f"{row['worst']:6.3f} to {row['best']:6.3f}  worst: {job}"
+        line += f", {plots.size_label(size)}" if size else ""
+    print(line)
+
+
+def main():
+    options = parse_options()
+    peers, output = options.peers.resolve(), options.output.resolve()
+    output.mkdir(parents=True, exist_ok=True)
+    found = launching.find_mpis(peers)
+    mpis = {name: mpi for name, mpi in found.items() if mpi}
+    horovod = peers / "horovod" if (peers / "horovod/bin/python").exists() else None
+    absent = [name for name, peer in {**found, "horovod": horovod}.items() if not peer]
+    parts = [name for name in options.only if name != "network" or launching.can_make_hosts()]
+    if {"native", "crowded", "network"} & set(parts):
+        for mpi in mpis.values():
+            mpi.build(output)
+
+    records, failed = [], []
+    for run in range(1, options.runs + 1):
+        for name in parts:
+            print(f"Run {run} of {options.runs}: {name}", flush=True)
+            try:
+                for job, fresh in PARTS[name](mpis=mpis, horovod=horovod, output=output):
+                    records += [{"job": job, "run": run, **record} for record in fresh]
+            except subprocess.CalledProcessError as error:
+                failed.append(f"{name}: {error}")
+
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    results = {
+        "ringfuse_bench_version": FORMAT_VERSION,
+        "ringfuse": ringfuse.__version__,
+        "processor": processor[1] if processor else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "mpis": {name: mpi.version() for name, mpi in mpis.items()},
+        "absent_peers": absent,
+        "failures": failed,
+        "targets": [judge(target, records) for target in TARGETS],
+        "records": records,
+    }
+    (output / "results.json").write_text(json.dumps(results, indent=1))
+    plots.draw_all(records, output)
+    for row in results["targets"]:
+        print_row(row)
+    if absent:
+        print(f"Not installed in {peers}: {', '.join(absent)}. tools/bench-peers installs them.")
+    if parts != options.only:
+        print("The jobs between hosts were left out: they need root, and iproute2.")
+    print(f"The figures and the plots are in {output}.")
+    sys.exit("\n".join(failed) or None)
+
+
+if __name__ == "__main__":
+    main()

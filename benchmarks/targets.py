@@ -1,0 +1,118 @@
+"""The targets, and how each figure follows from the jobs' records."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import statistics
+from collections import defaultdict
+from typing import Callable, NamedTuple
+
+KIB, MIB = 1 << 10, 1 << 20
+MPIS = "openmpi|openmpi5|mpich|intel"
+LINK_BYTES_A_MICROSECOND = 125
+
+
+class Target(NamedTuple):
+    title: str
+    bound: float
+    jobs: str  # A pattern, as is `races`.
+    races: str
+    figure: Callable[[dict], float]
+    sizes: tuple[float, float] = (0, float("inf"))
+    is_ceiling: bool = False
+
+
+def over(numerator, denominator="ringfuse"):
+    return lambda record: record[numerator] / record[denominator]
+
+
+def of_wire_rate(record):
+    hosts = int(re.match(r"capped/(\d+)", record["job"])[1])
+    sent = 2 * record["bytes"] * (hosts - 1) / hosts
+    return sent / LINK_BYTES_A_MICROSECOND / record["ringfuse"]
+
+
+def faster_torch(record):
+    return min(record["torch_contiguous"], record["torch_channels_last"]) / record["ringfuse"]
+
+
+def slower_half(record):
+    return max(record["float16"], record["bfloat16"]) / record["float32"]
+
+
+SMALL, LARGE = (8, 32 * KIB), (64 * KIB, 256 * MIB)
+# fmt: off
+TARGETS = [
+    Target("To 32 KiB: speedup over each MPI", 1, MPIS, "staged", over("mpi"), SMALL),
+    Target("From 64 KiB: speedup over each MPI", 1, MPIS, "staged", over("mpi"), LARGE),
+    Target("From 64 KiB: time over the staged loop's", 1.2,
+           MPIS, "staged", over("ringfuse", "staged"), LARGE, is_ceiling=True),
+    Target("In shared memory: time over the zero-copy loop's", 1.25,
+           "openmpi", "zero_copy", over("ringfuse", "zero_copy"), is_ceiling=True),
+    Target("Python, tensors: speedup over mpi4py", 1, "python", "blocking", over("mpi4py")),
+    Target("Python, NumPy arrays: speedup over mpi4py", 1,
+           "python", "blocking", over("mpi4py_numpy", "ringfuse_numpy")),
+    Target("ResNet-50: speedup over Horovod", 6, "python", "resnet50", over("horovod")),
+    Target("ResNet-50: speedup over mpi4py", 1.4, "python", "resnet50", over("mpi4py")),
+    Target("1000 x 1 KiB: speedup over mpi4py", 1, "python", "many_small", over("mpi4py")),
+    Target("DistributedOptimizer: speed of no communication", 0.93,
+           "steps", "cnn_step", over("alone")),
+    Target("Reference CNN: speed of twice one rank", 0.95,
+           "cnn", "reference_cnn", over("one_rank")),
+    Target("Reference CNN: speedup over DDP", 2, "cnn", "reference_cnn", faster_torch),
+    Target("16-bit floats: time over float32's", 1.3,
+           "openmpi", "halves", slower_half, is_ceiling=True),
+    *(Target(f"{name}: speedup over Open MPI", 1, "openmpi", name, over("mpi"))
+      for name in ("broadcast", "allgather", "reducescatter", "alltoall")),
+    Target("4 and 8 ranks: speedup over Open MPI", 1, "crowded/.*", "allreduce", over("mpi")),
+    Target("1 Gbit/s: share of the wire rate", 0.93, "capped/.*", "compressed", of_wire_rate),
+    Target("1 Gbit/s: speedup from float16", 1.8,
+           "capped/.*", "compressed", over("ringfuse", "float16")),
+    *(Target(f"Uncapped, 64 MiB, {way}: speedup over Open MPI", 2,
+             f"uncapped/{way}", "allreduce", over("mpi"), (64 * MIB, 64 * MIB))
+      for way in ("mpi", "mpi/autotune", "tcp", "tcp/autotune")),
+    Target("1 Gbit/s: share of the shorter part hidden", 0.7,
+           "overlap", "overlap", over("hidden", "shorter")),
+    Target("Timeline: time over the plain step's", 1.02,
+           "steps", "cnn_step", over("timeline"), is_ceiling=True),
+    Target("Idle or waiting: % of a core", 1, "footprint/.*", "waiting",
+           lambda record: 100 * max(record["idle"], record["late_peer"]), is_ceiling=True),
+    Target("Memory beyond the tensors: MiB", 32, "footprint/.*", "memory",
+           lambda record: record["extra_mib"], is_ceiling=True),
+]
+# fmt: on
+
+
+def medians(records, jobs, races, figure):
+    """Over the runs, by job and size. A peer that is absent gives none."""
+    figures = defaultdict(list)
+    for record in records:
+        if re.fullmatch(jobs, record["job"]) and re.fullmatch(races, record["race"]):
+            with contextlib.suppress(KeyError):
+                value = figure(record)
+                figures[record["job"], record["bytes"]].append(value)
+    return {case: statistics.median(values) for case, values in figures.items()}
+
+
+def judge(target, records):
+    """A target holds if it does in its worst case."""
+    low, high = target.sizes
+    figures = medians(records, target.jobs, target.races, target.figure)
+    cases = sorted(
+        (case for case in figures if low <= case[1] <= high),
+        key=figures.get,
+        reverse=target.is_ceiling,
+    )
+    row = {"title": target.title, "at_most" if target.is_ceiling else "at_least": target.bound}
+    if not cases:
+        return {**row, "verdict": "not measured"}
+    worst = figures[cases[0]]
+    holds = worst <= target.bound if target.is_ceiling else worst >= target.bound
+    return {
+        **row,
+        "verdict": "holds" if holds else "missed",
+        "worst": worst,
+        "best": figures[cases[-1]],
+        "worst_case": dict(zip(("job", "bytes"), cases[0])),
+    }
