@@ -10,6 +10,7 @@ import itertools
 import os
 import statistics
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -62,7 +63,7 @@ def main():
         starts, losses[name] = itertools.count(rank * share, BATCH_SIZE), []
 
         def call():
-            batch = slice(start := next(starts), start + share)
+            batch = np.arange(share) + next(starts)
             losses[name].append(step(data.train_images[batch], data.train_labels[batch]))
 
         return call

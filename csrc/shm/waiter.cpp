@@ -24,7 +24,7 @@ constexpr Duration kBackgroundSpin = 20us;
 // A poll comes at most this fraction of the wait so far too late.
 constexpr int kPollsPerWait = 16;
 constexpr Duration kShortestPoll = 20us;
-constexpr Duration kLongestPoll = 4ms;
+constexpr Duration kLongestPoll = 16ms;
 constexpr Duration kLongestSleep = 250ms;
 constexpr Duration kStalled = 1s;
 // Once a rank has left, news of a death may no longer reach everyone.

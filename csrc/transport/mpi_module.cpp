@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstring>
 #include <mutex>
+#include <vector>
 
 #include "ringfuse/errors.h"
 #include "transport/mpi_process.h"
@@ -16,6 +17,10 @@ namespace {
 using mpi::check;
 using mpi::finalized;
 
+// MPI buffers without limit what a sender that runs ahead has sent, as a broadcast's root can. So
+// after this many bytes to one rank, a send waits for its receive.
+constexpr std::size_t kMostUnconfirmedBytes = std::size_t{4} << 20;
+
 class MpiTransport final : public Transport {
  public:
   explicit MpiTransport(const Membership& membership) {
@@ -24,6 +29,7 @@ class MpiTransport final : public Transport {
     communicator_ = mpi::make_communicator(membership);
     MPI_Comm_rank(communicator_, &rank_);
     MPI_Comm_size(communicator_, &size_);
+    unconfirmed_bytes_.resize(size_);
   }
 
   [[nodiscard]] int rank() const override { return rank_; }
@@ -34,8 +40,11 @@ class MpiTransport final : public Transport {
   Request send(int peer, int tag, std::span<const std::byte> message) override {
     const auto lock = enter();
     MPI_Request request = MPI_REQUEST_NULL;
-    check(MPI_Isend(message.data(), int(message.size()), MPI_BYTE, peer, tag, communicator_,
-                    &request),
+    std::size_t& unconfirmed = unconfirmed_bytes_[peer] += message.size();
+    const bool confirms = unconfirmed >= kMostUnconfirmedBytes;
+    if (confirms) unconfirmed = 0;
+    check((confirms ? MPI_Issend : MPI_Isend)(message.data(), int(message.size()), MPI_BYTE, peer,
+                                              tag, communicator_, &request),
           "MPI_Isend");
     return wrap(request);
   }
@@ -123,6 +132,7 @@ class MpiTransport final : public Transport {
   int thread_level_ = MPI_THREAD_SINGLE;
   int rank_ = 0;
   int size_ = 1;
+  std::vector<std::size_t> unconfirmed_bytes_;
   bool broken_ = false;
   std::atomic<bool> holds_buffers_{false};
 };
