@@ -35,9 +35,10 @@ test-cpp-%: $(VENV)/has-test
 RUN_CPP_TESTS = timeout 1200 $(shell setarch -R true 2>/dev/null && echo setarch -R) \
   build/$*/tests/cpp/ringfuse_tests --gtest_brief=1
 # The second run puts the tensors on the GPU double. It leaves out the numerics that only the CPU
-# promises, faults in the middle of the CPU's transfers, and the tests that use the double anyway.
+# promises, the CPU's own algorithms and faults in them, and the tests that use the double anyway.
 NOT_ON_GPU_DOUBLE := *DoNotRoundAtEachHop* *ABucketAlwaysDoes* SharedMemory.* \
-  *InTheMiddleOfATransfer* *InAFrozenTransfer* Kernel* Tcp* Gpu* Streams.*
+  *InTheMiddleOfATransfer* *InAFrozenTransfer* Kernel* Tcp* Gpu* Streams.* \
+  AdasumInChunks.* Agreement.* Autotune.* CostModel.* HalvingDoubling.* Heap.* SingleCopy.* ZeroCopy.*
 comma := ,
 
 # The kernels compile for each architecture with no spills, and our declarations of NCCL agree with

@@ -25,6 +25,7 @@ constexpr Duration kBackgroundSpin = 20us;
 constexpr int kPollsPerWait = 16;
 constexpr Duration kShortestPoll = 20us;
 constexpr Duration kLongestPoll = 16ms;
+constexpr Duration kLongestPause = 1ms;
 constexpr Duration kLongestSleep = 250ms;
 constexpr Duration kStalled = 1s;
 // Once a rank has left, news of a death may no longer reach everyone.
@@ -79,9 +80,12 @@ Duration Waiter::spin_for(const Awaited& awaited) const {
 }
 
 bool Waiter::keep_waiting(const std::function<bool()>& ready, const Awaited& awaited) {
-  const TimePoint start = Clock::now();
+  TimePoint now = Clock::now();
+  // A long wait breaks off often to handle signals. It must not spin and poll afresh each time.
+  const TimePoint start = now - paused_at_ < kLongestPause ? paused_wait_start_ : now;
+  paused_at_ = {};
   const Duration spin = spin_for(awaited);
-  for (TimePoint now = start; now < std::min(start + spin, awaited.deadline); now = Clock::now()) {
+  for (; now < std::min(start + spin, awaited.deadline); now = Clock::now()) {
     if (ready()) return true;
     if (crowded_ || (!background_ && (awaited.network || now - start > kSpinWithoutYielding))) {
       sched_yield();
@@ -103,7 +107,11 @@ bool Waiter::sleep_until(const std::function<bool()>& ready, const Awaited& awai
     if (ready()) return true;
     if (hopeless) throw ShutdownError(health_.reason());
     const TimePoint now = Clock::now();
-    if (now >= awaited.deadline) return false;
+    if (now >= awaited.deadline) {
+      paused_wait_start_ = start;
+      paused_at_ = now;
+      return false;
+    }
     if (!awaited.between_transfers) check_stalled_transfer(now - start);
     const Duration nap =
         awaited.network ? std::clamp((now - start) / kPollsPerWait, kShortestPoll, kLongestPoll)

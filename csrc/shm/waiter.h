@@ -87,6 +87,9 @@ class Waiter {
   bool background_ = false;
   Interrupter* interrupter_ = nullptr;
   std::uint64_t round_ = 0;
+  // Of the last wait, if it reached its deadline.
+  TimePoint paused_wait_start_;
+  TimePoint paused_at_;
 };
 
 }  // namespace ringfuse

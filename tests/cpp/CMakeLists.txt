@@ -1,5 +1,6 @@
 add_executable(ringfuse_tests
   adasum_test.cpp
+  algorithm_test.cpp
   collectives_test.cpp
   compression_test.cpp
   control_test.cpp
@@ -16,8 +17,10 @@ add_executable(ringfuse_tests
   kernels_test.cpp
   mismatch_test.cpp
   numerics_test.cpp
+  peer_memory_test.cpp
   progress_test.cpp
   settings_test.cpp
+  small_calls_test.cpp
   stall_test.cpp
   subsets_test.cpp
   support/job.cpp

@@ -169,6 +169,34 @@ INSTANTIATE_TEST_SUITE_P(, Adasum,
                                          forced_ring(4)),
                          testing::PrintToStringParamName());
 
+// Two whole chunks and a bit, with a tensor across each border.
+TEST(AdasumInChunks, KeepsEachTensorsDotProductsAlsoWithAJoinedRank) {
+  const std::array<std::vector<Scalars>, 2> inputs{random_vectors(4, 300'001),
+                                                   random_vectors(4, 224'290)};
+  std::array<Scalars, 2> wanted;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    std::vector<Scalars> vectors = inputs[i];
+    std::ranges::fill(vectors[1], 0);
+    wanted[i] = adasum_of_all(vectors);
+  }
+  one_host(4).run([&](Communicator& communicator) {
+    if (const int rank = communicator.rank(); rank != 1) {
+      std::array<std::vector<double>, 2> values;
+      std::vector<TensorView> views;
+      for (std::size_t i = 0; i < inputs.size(); ++i) {
+        values[i].assign(inputs[i][rank].begin(), inputs[i][rank].end());
+        views.push_back(TensorView::of(values[i].data(), values[i].size()));
+      }
+      communicator.grouped_allreduce(views, views, kAdasum);
+      for (std::size_t i = 0; i < inputs.size(); ++i) {
+        const auto near = [](double got, Scalar right) { return std::abs(got - right) < 1e-10L; };
+        EXPECT_TRUE(std::ranges::equal(values[i], wanted[i], near)) << i;
+      }
+    }
+    communicator.join();
+  });
+}
+
 TEST(AdasumRefuses, OtherNumbersOfRanks) {
   host_each(3).run([](Communicator& communicator) {
     std::vector<float> values{1};

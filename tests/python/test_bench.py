@@ -1,10 +1,11 @@
 """That the benchmark runs and reports; never how fast."""
 
 import json
+import runpy
 
 import pytest
 
-from jobs import RINGFUSE, run, succeed
+from jobs import RINGFUSE, ROOT, run, succeed
 
 
 def test_the_json_report_covers_the_sweep_and_resnet():
@@ -27,3 +28,24 @@ def test_the_table_has_nccl_tests_columns():
 
 def test_one_rank_is_told_to_use_mpirun():
     assert "mpirun -np 2" in run(RINGFUSE, "bench").stderr
+
+
+def test_a_target_is_judged_by_its_worst_median():
+    targets = runpy.run_path(str(ROOT / "benchmarks" / "targets.py"))
+    floor = targets["Target"]("title", 2, "job.*", "race", targets["over"]("peer"), (8, 16))
+    speedups = {("job1", 8): [1, 3, 3], ("job2", 16): [2.5, 2.5, 9], ("job1", 32): [0.1]}
+    records = [
+        {"job": job, "race": "race", "bytes": size, "peer": 4 * speedup, "ringfuse": 4}
+        for (job, size), runs in speedups.items()
+        for speedup in runs
+    ]
+    without_peer = {"job": "job3", "race": "race", "bytes": 8, "ringfuse": 4}
+
+    def judge(target, records):
+        row = targets["judge"](target, records)
+        return row["verdict"], row.get("worst")
+
+    assert judge(floor, [*records, without_peer]) == ("holds", 2.5)
+    assert judge(floor._replace(bound=2.6), records) == ("missed", 2.5)
+    assert judge(floor._replace(bound=2.6, is_ceiling=True), records) == ("missed", 3)
+    assert judge(floor, [without_peer]) == ("not measured", None)

@@ -46,6 +46,9 @@ def test_settings_that_differ_between_ranks_are_refused():
         os.environ["RINGFUSE_ALGORITHM"] = ["auto", "ring"][rank]
         with pytest.raises(ValueError, match=r"ALGORITHM .*: rank 0 has auto; rank 1 has ring"):
             rf.init()
+        os.environ.update(RINGFUSE_ALGORITHM="auto", HOROVOD_AUTOTUNE=str(rank))
+        with pytest.raises(ValueError, match=r"AUTOTUNE.*: rank 0 has 0; rank 1 has 1"):
+            rf.init()
 
     with Job("aa", init=False) as job:
         assert job.run(case) == [None, None]
