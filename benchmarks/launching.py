@@ -95,7 +95,7 @@ def find_mpis(peers):
     openmpi5, mpich, intel = (peers / name for name in ("openmpi5", "mpich", "intel"))
     return {
         "openmpi": Mpi("openmpi", ["mpirun"], ["mpicxx"], [], {}),
-        "openmpi5": _in_prefix("openmpi5", openmpi5, openmpi5),
+        "openmpi5": _in_prefix("openmpi5", openmpi5, openmpi5, OMPI_MCA_osc="sm"),
         "mpich": _in_prefix("mpich", mpich, mpich, ["-bind-to", "core"]),
         # Intel's runtime has no header, but shares MPICH's ABI.
         "intel": _in_prefix("intel", intel, mpich, I_MPI_ROOT=str(intel), I_MPI_FABRICS="shm"),
@@ -107,9 +107,13 @@ def python_job(script, *arguments):
 
 
 def horovod_job(prefix, script, *arguments):
-    # Unbound, since its background thread needs whichever core is free.
-    command = [prefix / "bin/mpirun", "-np", 2, prefix / "bin/python", HERE / script, *arguments]
-    return records_of(command)
+    """Its speed depends on where its threads run, so each figure is the better of two ways."""
+    program = [prefix / "bin/python", "-W", "ignore", HERE / script, *arguments]
+    runs = [
+        records_of([prefix / "bin/mpirun", "-bind-to", binding, "-np", 2, *program])
+        for binding in ("none", "core")
+    ]
+    return [min(rivals, key=lambda record: record["horovod"]) for rivals in zip(*runs)]
 
 
 def can_make_hosts():

@@ -5,6 +5,7 @@
 
 #include "collectives/bruck.h"
 #include "collectives/collectives.h"
+#include "collectives/host_steps.h"
 #include "collectives/pipeline.h"
 #include "collectives/single_copy.h"
 
@@ -25,7 +26,7 @@ void through_windows(Context& context, std::span<const Fused> outputs) {
     outputs[host.index()].gather(slice_of(host.index()), host.window());
     host.meet();
     for (int peer = 0; peer < host.size(); ++peer) {
-      if (peer != host.index()) outputs[peer].scatter(slice_of(peer), host.shown_by(peer));
+      if (peer != host.index()) take_from_window(host, peer, outputs[peer], slice_of(peer));
     }
   }
 }

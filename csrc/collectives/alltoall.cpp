@@ -7,6 +7,7 @@
 #include "collectives/host_steps.h"
 #include "collectives/pipeline.h"
 #include "collectives/single_copy.h"
+#include "kernels/copy.h"
 
 namespace ringfuse {
 namespace {
@@ -42,6 +43,11 @@ void through_windows(Context& context, const Deal& deal) {
       if (peer != host.index()) context.sources[peer] = host.shown_by(peer) + host.index() * share;
     }
     deal.take(index, length);
+    for (int peer = 0; peer < host.size(); ++peer) {
+      if (peer == host.index()) continue;
+      const std::size_t count = Range{0, deal.incoming_count(peer)}.slice(index, length).count;
+      hand_back_lines(host.shown_by(peer) + host.index() * share, count * deal.element());
+    }
   }
 }
 

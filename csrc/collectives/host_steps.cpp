@@ -75,6 +75,13 @@ void reduce_sources(Context& context, const Reduction& reduction, Range range,
   output.commit(range, spare);
 }
 
+void take_from_window(HostGroup& host, int peer, const Fused& output, Range range) {
+  output.scatter(range, host.shown_by(peer));
+  if (host.size() == 2 && peer != host.index()) {
+    hand_back_lines(host.shown_by(peer), range.count * output.element());
+  }
+}
+
 void one_shot_allreduce(Context& context, const Reduction& reduction, const Fused& input,
                         const Fused& output) {
   input.gather(input.all(), context.host.window());
@@ -130,7 +137,12 @@ void host_reduce_scatter(Context& context, const Reduction& reduction, const Fus
     context.host.meet();
     if (me >= owners) continue;
     point_sources_at_piece(context, input, parts, pass);
-    reduce(reduction, context.sources, part + parts.offset(pass), parts.piece(me, pass).count);
+    const std::size_t count = parts.piece(me, pass).count;
+    reduce(reduction, context.sources, part + parts.offset(pass), count);
+    for (int peer = 0; peer < context.host.size(); ++peer) {
+      if (peer == me) continue;
+      hand_back_lines(context.host.shown_by(peer) + parts.offset(me), count * input.element());
+    }
   }
 }
 
@@ -145,7 +157,7 @@ void host_allgather(Context& context, const std::byte* part, Range range, int ow
     }
     host.meet();
     for (int owner = 0; owner < owners; ++owner) {
-      output.scatter(parts.piece(owner, pass), host.shown_by(owner));
+      take_from_window(host, owner, output, parts.piece(owner, pass));
     }
   }
 }
@@ -157,7 +169,7 @@ void host_broadcast(Context& context, int source, const Fused& data, Range range
   for (const Range slice : range.slices(length)) {
     if (host.index() == source) data.gather(slice, host.window());
     host.meet();
-    if (host.index() != source) data.scatter(slice, host.shown_by(source));
+    if (host.index() != source) take_from_window(host, source, data, slice);
   }
 }
 

@@ -74,7 +74,7 @@ bool Driver::try_at_once(const AllreduceCall& call, std::uint64_t key) {
   if (!rounds_.try_conclude_unanimously()) return false;
   reduce(reduction_for(options, input.dtype, context_.host.size()),
          executor_.headers(rounds_, bytes), static_cast<std::byte*>(output.data), input.count());
-  claim_lines(rounds_.next_payload(bytes), bytes);
+  rounds_.release_payloads(bytes);
   finished_round_ = rounds_.number();
   return true;
 }

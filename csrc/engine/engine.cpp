@@ -9,6 +9,11 @@
 #include "engine/requests.h"
 
 namespace ringfuse {
+namespace {
+
+constexpr int kQuickBreaks = 10;
+
+}  // namespace
 
 Engine::Engine(Fabric fabric, std::shared_ptr<JobServices> services,
                std::unique_ptr<Observer> observer)
@@ -127,8 +132,10 @@ void Engine::wait(const Operation& operation) {
 void Engine::wait(Lock& lock, const Operation& operation) {
   ++calls_;
   const auto finished = [&] { return operation.done || leaving_; };
-  while (!operation.done) {
-    const TimePoint deadline = interrupter_ != nullptr ? Clock::now() + kSignalInterval : kNever;
+  for (int breaks = 0; !operation.done; ++breaks) {
+    // Each break wakes two threads, which a long wait should seldom do.
+    const Duration interval = breaks < kQuickBreaks ? kSignalInterval : 4 * kSignalInterval;
+    const TimePoint deadline = interrupter_ != nullptr ? Clock::now() + interval : kNever;
     if (!wheel_taken_ && !leaving_) {
       host_.waiter().serve_program(interrupter_);
       drive(lock, std::ref(finished), deadline);

@@ -73,6 +73,7 @@ void Executor::run_from_headers(const Rounds& rounds) {
   const Fused output = outputs_of(batch);
   headers(rounds, output.bytes());
   reduce_sources(context_, batch.reduction(context_.host.size()), output.all(), output);
+  rounds.release_payloads(output.bytes());
   finish(batch, {Algorithm::kWithHeader});
   batches_.clear();
 }

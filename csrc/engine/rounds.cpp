@@ -1,6 +1,7 @@
 #include "engine/rounds.h"
 
 #include "core/bytes.h"
+#include "kernels/copy.h"
 
 namespace ringfuse {
 
@@ -8,6 +9,12 @@ Rounds::Rounds(Context& context)
     : host_(context.host),
       spans_hosts_(context.topology.host_count() > 1),
       wire_(context.transport, context.topology.leaders(), kRoundTag) {}
+
+void Rounds::release_payloads(std::size_t bytes) const {
+  RoundHeader& theirs = header(host_.size() - 1 - host_.index(), number_);
+  if (host_.size() == 2 && bytes > theirs.tiny.size()) hand_back_lines(theirs.large.data(), bytes);
+  claim_lines(next_payload(bytes), bytes);
+}
 
 void Rounds::publish(const Digest& digest) {
   RoundHeader& mine = header(host_.index(), ++number_);

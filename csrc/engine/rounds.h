@@ -30,6 +30,9 @@ class Rounds {
     return header(local_peer, number_).payload(bytes);
   }
 
+  // Once this rank has read the payloads of the last round.
+  void release_payloads(std::size_t bytes) const;
+
   void publish(const Digest& digest);
   bool try_conclude();
   // On one host. Leaves the round open unless all digests come at once, and are equal.

@@ -42,12 +42,12 @@ HWY_INLINE void store_16_bits(D /*d*/, Bits bits, std::uint16_t* to) {
   hn::StoreU(hn::DemoteTo(narrow, hn::BitCast(hn::RebindToSigned<D>(), bits)), narrow, to);
 }
 
-// Drops the low `kBits` bits, rounding to nearest even.
+// Rounds to nearest even above the low `kBits` bits, which the caller drops.
 template <int kBits, class DU>
-HWY_INLINE hn::Vec<DU> round_off(DU du, hn::Vec<DU> bits) {
+HWY_INLINE hn::Vec<DU> round_above(DU du, hn::Vec<DU> bits) {
   const auto odd = hn::And(hn::ShiftRight<kBits>(bits), hn::Set(du, 1));
   const auto under_half = hn::Set(du, (1U << (kBits - 1)) - 1);
-  return hn::ShiftRight<kBits>(hn::Add(hn::Add(bits, under_half), odd));
+  return hn::Add(hn::Add(bits, under_half), odd);
 }
 
 // Highway's own conversion to bfloat16 truncates in some releases.
@@ -62,11 +62,50 @@ struct BFloat16 {
   template <class D>
   static HWY_INLINE void store(D d, hn::Vec<D> value, Stored* to) {
     const hn::RebindToUnsigned<D> du;
-    const auto rounded = round_off<16>(du, hn::BitCast(du, value));
+    const auto rounded = hn::ShiftRight<16>(round_above<16>(du, hn::BitCast(du, value)));
     const auto is_nan = hn::RebindMask(du, hn::IsNaN(value));
     store_16_bits(d, hn::IfThenElse(is_nan, hn::Set(du, 0x7fc0), rounded), to);
   }
 };
+
+// Two vectors' worth of elements, in an order that only these two functions need agree on.
+template <class Codec>
+struct InPairs {
+  template <class D>
+  static HWY_INLINE void load(D d, const typename Codec::Stored* from, hn::Vec<D>& a,
+                              hn::Vec<D>& b) {
+    a = Codec::load(d, from);
+    b = Codec::load(d, from + hn::Lanes(d));
+  }
+  template <class D>
+  static HWY_INLINE void store(D d, hn::Vec<D> a, hn::Vec<D> b, typename Codec::Stored* to) {
+    Codec::store(d, a, to);
+    Codec::store(d, b, to + hn::Lanes(d));
+  }
+};
+
+#if HWY_TARGET != HWY_SCALAR
+// The even elements and the odd ones, since those need not move between lanes. A NaN that comes of
+// arithmetic on them has a low half of zeros, so rounding leaves it a NaN.
+template <>
+struct InPairs<BFloat16> {
+  template <class D>
+  static HWY_INLINE void load(D d, const std::uint16_t* from, hn::Vec<D>& a, hn::Vec<D>& b) {
+    const hn::RebindToUnsigned<D> du;
+    const auto both = hn::BitCast(du, hn::LoadU(hn::Repartition<std::uint16_t, D>(), from));
+    a = hn::BitCast(d, hn::ShiftLeft<16>(both));
+    b = hn::BitCast(d, hn::And(both, hn::Set(du, 0xffff0000)));
+  }
+  template <class D>
+  static HWY_INLINE void store(D d, hn::Vec<D> a, hn::Vec<D> b, std::uint16_t* to) {
+    const hn::RebindToUnsigned<D> du;
+    const hn::Repartition<std::uint16_t, D> narrow;
+    const auto both = hn::OrAnd(hn::ShiftRight<16>(round_above<16>(du, hn::BitCast(du, a))),
+                                round_above<16>(du, hn::BitCast(du, b)), hn::Set(du, 0xffff0000));
+    hn::StoreU(hn::BitCast(narrow, both), narrow, to);
+  }
+};
+#endif
 
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2 && !defined(HWY_DISABLE_F16C)
 
@@ -115,7 +154,8 @@ struct Float16 {
     const auto below = [&](float limit) HWY_ATTR {
       return hn::RebindMask(du, hn::Lt(magnitude, hn::Set(d, limit)));
     };
-    const auto normal = round_off<13>(du, hn::Sub(bits, hn::Set(du, 112U << 23)));
+    const auto rebiased = hn::Sub(bits, hn::Set(du, 112U << 23));
+    const auto normal = hn::ShiftRight<13>(round_above<13>(du, rebiased));
     // Floats near a half are 2^-24 apart, as subnormal float16s are, so the sum does the rounding.
     const auto half = hn::Set(d, 0.5F);
     const auto subnormal =

@@ -76,6 +76,13 @@ void claim_lines(const std::byte* data, std::size_t bytes) {
   for (std::size_t at = 0; at + kLine <= bytes; at += kLine) __builtin_prefetch(data + at, 1);
 }
 
+void hand_back_lines([[maybe_unused]] std::byte* data, [[maybe_unused]] std::size_t bytes) {
+#if defined(__x86_64__)
+  if (!__builtin_cpu_is("amd")) return;
+  for (std::size_t at = 0; at < bytes; at += kLine) data[at] = {};
+#endif
+}
+
 void drain_and_refill(std::byte* window, std::byte* out, const std::byte* in, std::size_t bytes) {
   const auto rotate = HWY_DYNAMIC_DISPATCH(rotate_vectors);
   rotate(reinterpret_cast<std::uint8_t*>(window), reinterpret_cast<std::uint8_t*>(out),

@@ -13,6 +13,10 @@ void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes);
 // does not wait for that.
 void claim_lines(const std::byte* data, std::size_t bytes);
 
+// For the only reader of another core's buffer, once it has read it. Leaves any values there.
+// AMD's cores rewrite a line that a peer has written up to 8 times as fast as one that it shares.
+void hand_back_lines(std::byte* data, std::size_t bytes);
+
 // Empties `window` into `out` and refills it from `in`, in one pass over its cache lines.
 void drain_and_refill(std::byte* window, std::byte* out, const std::byte* in, std::size_t bytes);
 

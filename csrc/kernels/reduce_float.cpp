@@ -45,7 +45,8 @@ class Reducer {
         results_(results),
         divisor_(Wide(reduction.divisor)),
         scale_(Wide(reduction.scale)) {
-    if constexpr (kNeedsHeadroom) {
+    const bool overflow_is_final = sources.size() <= 2 && divisor_ == 1 && scale_ == 1;
+    if (kNeedsHeadroom && !overflow_is_final) {
       headroom_ = 1 / Wide(std::bit_ceil(sources.size()));
       divisor_ *= headroom_;
     }
@@ -68,10 +69,21 @@ class Reducer {
 
  private:
   template <class D>
-  HWY_INLINE hn::Vec<D> load(D d, const std::byte* source, std::size_t at) const {
-    const auto value = Codec::load(d, reinterpret_cast<const Stored*>(source) + at);
+  HWY_INLINE hn::Vec<D> shrink(D d, hn::Vec<D> value) const {
     if constexpr (kNeedsHeadroom) return hn::Mul(value, hn::Set(d, headroom_));
     return value;
+  }
+
+  // The product is exact, so it does not matter whether the instruction set fuses it.
+  template <class D>
+  HWY_INLINE hn::Vec<D> absorb(D d, hn::Vec<D> total, hn::Vec<D> value) const {
+    if constexpr (kNeedsHeadroom) return hn::MulAdd(value, hn::Set(d, headroom_), total);
+    return combine<kOp>(total, value);
+  }
+
+  template <class D>
+  HWY_INLINE hn::Vec<D> load(D d, const std::byte* source, std::size_t at) const {
+    return Codec::load(d, reinterpret_cast<const Stored*>(source) + at);
   }
 
   template <class D>
@@ -82,10 +94,10 @@ class Reducer {
 
   template <class D>
   HWY_INLINE void one_vector(D d, std::size_t at) const {
-    auto total = load(d, sources_[0], at);
+    auto total = shrink(d, load(d, sources_[0], at));
     for (std::size_t i = 1; i < sources_.size(); ++i) {
       const std::byte* source = sources_[i];
-      total = combine<kOp>(total, load(d, source, at));
+      total = absorb(d, total, load(d, source, at));
     }
     total = finish(d, total);
     for (std::byte* result : results_)
@@ -94,16 +106,26 @@ class Reducer {
 
   template <class D>
   HWY_INLINE void four_vectors(D d, std::size_t at, std::size_t lanes) const {
-    auto total0 = load(d, sources_[0], at);
-    auto total1 = load(d, sources_[0], at + lanes);
-    auto total2 = load(d, sources_[0], at + 2 * lanes);
-    auto total3 = load(d, sources_[0], at + 3 * lanes);
+    hn::Vec<D> next0;
+    hn::Vec<D> next1;
+    hn::Vec<D> next2;
+    hn::Vec<D> next3;
+    const auto load_four = [&](const std::byte* source) HWY_ATTR {
+      const Stored* from = reinterpret_cast<const Stored*>(source) + at;
+      InPairs<Codec>::load(d, from, next0, next1);
+      InPairs<Codec>::load(d, from + 2 * lanes, next2, next3);
+    };
+    load_four(sources_[0]);
+    auto total0 = shrink(d, next0);
+    auto total1 = shrink(d, next1);
+    auto total2 = shrink(d, next2);
+    auto total3 = shrink(d, next3);
     for (std::size_t i = 1; i < sources_.size(); ++i) {
-      const std::byte* source = sources_[i];
-      total0 = combine<kOp>(total0, load(d, source, at));
-      total1 = combine<kOp>(total1, load(d, source, at + lanes));
-      total2 = combine<kOp>(total2, load(d, source, at + 2 * lanes));
-      total3 = combine<kOp>(total3, load(d, source, at + 3 * lanes));
+      load_four(sources_[i]);
+      total0 = absorb(d, total0, next0);
+      total1 = absorb(d, total1, next1);
+      total2 = absorb(d, total2, next2);
+      total3 = absorb(d, total3, next3);
     }
     total0 = finish(d, total0);
     total1 = finish(d, total1);
@@ -111,10 +133,8 @@ class Reducer {
     total3 = finish(d, total3);
     for (std::byte* result : results_) {
       Stored* to = reinterpret_cast<Stored*>(result) + at;
-      Codec::store(d, total0, to);
-      Codec::store(d, total1, to + lanes);
-      Codec::store(d, total2, to + 2 * lanes);
-      Codec::store(d, total3, to + 3 * lanes);
+      InPairs<Codec>::store(d, total0, total1, to);
+      InPairs<Codec>::store(d, total2, total3, to + 2 * lanes);
     }
   }
 

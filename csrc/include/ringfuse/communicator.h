@@ -43,8 +43,8 @@ struct GatherOptions {
 class RINGFUSE_API Interrupter {
  public:
   virtual ~Interrupter() = default;
-  /// Called on a waiting thread every 50 ms between transfers, with no lock held. If it throws, so
-  /// does the wait, and the operation goes on in the background.
+  /// Called on a waiting thread every 50 to 200 ms between transfers, with no lock held. If it
+  /// throws, so does the wait, and the operation goes on in the background.
   virtual void handle_signals() = 0;
   /// Called on a waiting thread whose transfer has stood still for a second. It must not call into
   /// Ringfuse. Returning true fails the communicator.
