@@ -11,16 +11,13 @@ import torch.distributed as dist
 from torch import nn
 
 import ringfuse.torch  # noqa: F401  Older torch finds the back end only after this import.
+from racing import small_cnn
 
 TURNS, STEPS = 30, 5
 
 
 def trainer(group):
-    torch.manual_seed(0)
-    first = nn.Conv2d(1, 32, 3), nn.ReLU(), nn.MaxPool2d(2)
-    second = nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)
-    head = nn.Flatten(), nn.Linear(1600, 1024), nn.ReLU(), nn.Linear(1024, 10)
-    model = nn.Sequential(*first, *second, *head)
+    model = small_cnn()
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     if group is not None:
         options = {"process_group": group, "gradient_as_bucket_view": True}
