@@ -38,7 +38,7 @@ RUN_CPP_TESTS = timeout 1200 $(shell setarch -R true 2>/dev/null && echo setarch
 # promises, the CPU's own algorithms and faults in them, and the tests that use the double anyway.
 NOT_ON_GPU_DOUBLE := *DoNotRoundAtEachHop* *ABucketAlwaysDoes* SharedMemory.* \
   *InTheMiddleOfATransfer* *InAFrozenTransfer* Kernel* Tcp* Gpu* Streams.* \
-  AdasumInChunks.* Agreement.* Autotune.* CostModel.* HalvingDoubling.* Heap.* SingleCopy.* ZeroCopy.*
+  AdasumInChunks.* Agreement.* Autotune.* CostModel.* HalvingDoubling.* HandBack.* Heap.* SingleCopy.* ZeroCopy.*
 comma := ,
 
 # The kernels compile for each architecture with no spills, and our declarations of NCCL agree with

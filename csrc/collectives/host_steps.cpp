@@ -77,9 +77,7 @@ void reduce_sources(Context& context, const Reduction& reduction, Range range,
 
 void take_from_window(HostGroup& host, int peer, const Fused& output, Range range) {
   output.scatter(range, host.shown_by(peer));
-  if (host.size() == 2 && peer != host.index()) {
-    hand_back_lines(host.shown_by(peer), range.count * output.element());
-  }
+  if (host.size() == 2) hand_back_lines(host.shown_by(peer), range.count * output.element());
 }
 
 void one_shot_allreduce(Context& context, const Reduction& reduction, const Fused& input,
@@ -157,7 +155,11 @@ void host_allgather(Context& context, const std::byte* part, Range range, int ow
     }
     host.meet();
     for (int owner = 0; owner < owners; ++owner) {
-      take_from_window(host, owner, output, parts.piece(owner, pass));
+      if (owner == host.index()) {
+        output.scatter(parts.piece(owner, pass), part + parts.offset(pass));
+      } else {
+        take_from_window(host, owner, output, parts.piece(owner, pass));
+      }
     }
   }
 }

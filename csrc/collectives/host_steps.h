@@ -26,7 +26,7 @@ Algorithm two_shot_allreduce(Context& context, const Reduction& reduction, const
 // Reduces `range` from `context.sources`, one a local rank, into `output`.
 void reduce_sources(Context& context, const Reduction& reduction, Range range, const Fused& output);
 
-// Copies what `peer` shows to all at the start of its window.
+// Copies what another rank shows at the start of its window, for all but itself.
 void take_from_window(HostGroup& host, int peer, const Fused& output, Range range);
 
 // `range` is cut into one part for each of the first `owners` local ranks. Only they use `part`.

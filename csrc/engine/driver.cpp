@@ -69,11 +69,13 @@ bool Driver::try_at_once(const AllreduceCall& call, std::uint64_t key) {
   const std::uint64_t signature =
       signature_of(key, AllreduceCall::kTerms, options, {&input, 1}, false);
   const std::size_t bytes = input.bytes();
-  copy_bytes(rounds_.next_payload(bytes), static_cast<const std::byte*>(input.data), bytes);
+  const auto* own = static_cast<const std::byte*>(input.data);
+  copy_bytes(rounds_.next_payload(bytes), own, bytes);
   rounds_.publish({key, signature});
   if (!rounds_.try_conclude_unanimously()) return false;
   reduce(reduction_for(options, input.dtype, context_.host.size()),
-         executor_.headers(rounds_, bytes), static_cast<std::byte*>(output.data), input.count());
+         executor_.headers(rounds_, own, bytes), static_cast<std::byte*>(output.data),
+         input.count());
   rounds_.release_payloads(bytes);
   finished_round_ = rounds_.number();
   return true;

@@ -59,10 +59,10 @@ void Executor::pack_into_header(const Rounds& rounds) {
   input.gather(input.all(), rounds.next_payload(input.bytes()));
 }
 
-Sources Executor::headers(const Rounds& rounds, std::size_t bytes) {
+Sources Executor::headers(const Rounds& rounds, const std::byte* own, std::size_t bytes) {
   context_.sources.resize(context_.host.size());
   for (int peer = 0; peer < context_.host.size(); ++peer) {
-    context_.sources[peer] = rounds.payload_of(peer, bytes);
+    context_.sources[peer] = peer == context_.host.index() ? own : rounds.payload_of(peer, bytes);
   }
   return context_.sources;
 }
@@ -71,7 +71,7 @@ void Executor::run_from_headers(const Rounds& rounds) {
   const Batch& batch = batches_[0];
   observer_.on_transfer_begin();
   const Fused output = outputs_of(batch);
-  headers(rounds, output.bytes());
+  headers(rounds, inputs_of(batch).read(output.all(), context_.spare()), output.bytes());
   reduce_sources(context_, batch.reduction(context_.host.size()), output.all(), output);
   rounds.release_payloads(output.bytes());
   finish(batch, {Algorithm::kWithHeader});

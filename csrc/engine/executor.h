@@ -29,7 +29,8 @@ class Executor {
   void pack_into_header(const Rounds& rounds);
   // These follow a round with equal digests. The first finishes that batch.
   void run_from_headers(const Rounds& rounds);
-  Sources headers(const Rounds& rounds, std::size_t bytes);
+  // `own` stands in for this rank's payload, which a peer may have handed back already.
+  Sources headers(const Rounds& rounds, const std::byte* own, std::size_t bytes);
 
   // Measures the costs that algorithms are chosen by. Collective.
   void tune();

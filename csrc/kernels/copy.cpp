@@ -77,9 +77,13 @@ void claim_lines(const std::byte* data, std::size_t bytes) {
 }
 
 void hand_back_lines([[maybe_unused]] std::byte* data, [[maybe_unused]] std::size_t bytes) {
-#if defined(__x86_64__)
+  // Not zero, which the low bytes of round numbers are: a second reader must get wrong results.
+  [[maybe_unused]] constexpr std::byte kRubbish{0xa5};
+#ifndef NDEBUG
+  std::memset(data, int(kRubbish), bytes);  // So that the tests find one on any processor.
+#elif defined(__x86_64__)
   if (!__builtin_cpu_is("amd")) return;
-  for (std::size_t at = 0; at < bytes; at += kLine) data[at] = {};
+  for (std::size_t at = 0; at < bytes; at += kLine) data[at] = kRubbish;
 #endif
 }
 

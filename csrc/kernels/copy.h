@@ -13,7 +13,8 @@ void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes);
 // does not wait for that.
 void claim_lines(const std::byte* data, std::size_t bytes);
 
-// For the only reader of another core's buffer, once it has read it. Leaves any values there.
+// For the only reader of another core's buffer, once it has read it. Spoils the values, so not even
+// their writer may read them back.
 // AMD's cores rewrite a line that a peer has written up to 8 times as fast as one that it shares.
 void hand_back_lines(std::byte* data, std::size_t bytes);
 
