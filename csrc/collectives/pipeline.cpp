@@ -28,16 +28,25 @@ void Pipeline::run(Context& context, const Team& team) const {
   for (std::size_t i = 0; i < depth; ++i) {
     lanes.emplace_back(context.transport, team, kFirstLaneTag + int(i), memory + i * stride);
   }
+  const TimePoint start = Clock::now();
+  std::int64_t moves = 0;
   const auto advance_any = [&] {
-    bool moved = false;
-    for (Lane& lane : lanes) moved |= lane.flight.advance(lane.wire);
-    return moved;
+    const std::int64_t before = moves;
+    for (Lane& lane : lanes) moves += lane.flight.advance(lane.wire) ? 1 : 0;
+    return moves > before;
+  };
+  // What a quarter of the lanes take to move. If the naps are what holds them up, it shrinks.
+  const auto slack = [&] {
+    return moves < std::int64_t(depth) ? Duration()
+                                       : (Clock::now() - start) / moves * int(depth) / 4;
   };
 
   for (std::size_t step = 0; step < chunks + depth; ++step) {
     Lane& lane = lanes[step % depth];
     if (step >= depth) {
-      while (!lane.flight.done()) context.host.waiter().until(advance_any, {.network = true});
+      while (!lane.flight.done()) {
+        context.host.waiter().until(advance_any, {.network = true, .slack = slack()});
+      }
       land(step - depth, lane.memory);
     }
     if (step < chunks) {

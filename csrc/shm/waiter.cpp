@@ -74,7 +74,12 @@ void Waiter::serve_background() {
   interrupter_ = nullptr;
 }
 
+Duration Waiter::slack_for(const Awaited& awaited) const {
+  return background_ ? awaited.slack : Duration();
+}
+
 Duration Waiter::spin_for(const Awaited& awaited) const {
+  if (slack_for(awaited) > kBackgroundSpin) return {};
   if (awaited.between_transfers || awaited.network) return background_ ? kBackgroundSpin : kSpin;
   return background_ || crowded_ ? kSpin : kTransferSpin;
 }
@@ -113,9 +118,9 @@ bool Waiter::sleep_until(const std::function<bool()>& ready, const Awaited& awai
       return false;
     }
     if (!awaited.between_transfers) check_stalled_transfer(now - start);
+    const Duration poll = std::max((now - start) / kPollsPerWait, slack_for(awaited));
     const Duration nap =
-        awaited.network ? std::clamp((now - start) / kPollsPerWait, kShortestPoll, kLongestPoll)
-                        : kLongestSleep;
+        awaited.network ? std::clamp(poll, kShortestPoll, kLongestPoll) : kLongestSleep;
     bed_.bell.sleep(ticket, std::min(nap, awaited.deadline - now));
   }
 }

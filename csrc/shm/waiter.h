@@ -25,6 +25,9 @@ struct Bed {
 struct Awaited {
   int peer = kNoPeer;    // The local rank whose next step should wake the waiter.
   bool network = false;  // The transport cannot wake anyone, so the waiter polls it.
+  // How long the messages in flight keep the link busy. The progress thread leaves the core to the
+  // program for that long.
+  Duration slack{};
   // Between transfers a wait may time out, to be taken up later or by another thread.
   bool between_transfers = false;
   TimePoint deadline = kNever;
@@ -72,6 +75,7 @@ class Waiter {
 #endif
   }
 
+  [[nodiscard]] Duration slack_for(const Awaited& awaited) const;
   [[nodiscard]] Duration spin_for(const Awaited& awaited) const;
   bool keep_waiting(const std::function<bool()>& ready, const Awaited& awaited);
   bool sleep_until(const std::function<bool()>& ready, const Awaited& awaited, TimePoint start);
