@@ -47,7 +47,9 @@ void HostGroup::wake_peers() {
     Bed& bed = blocks_[peer].bed;
     if (peer == index_ || !bed.occupied) continue;
     const int awaited = bed.awaited;
-    if (awaited == index_ || awaited == kAnyPeer) bed.bell.ring();
+    if (awaited != index_ && awaited != kAnyPeer) continue;
+    bed.bell.ring();
+    waiter_.note_woken_peer();
   }
 }
 

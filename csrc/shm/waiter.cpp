@@ -78,9 +78,12 @@ Duration Waiter::slack_for(const Awaited& awaited) const {
   return background_ ? awaited.slack : Duration();
 }
 
-Duration Waiter::spin_for(const Awaited& awaited) const {
+Duration Waiter::spin_for(const Awaited& awaited, TimePoint start) const {
   if (slack_for(awaited) > kBackgroundSpin) return {};
-  if (awaited.between_transfers || awaited.network) return background_ ? kBackgroundSpin : kSpin;
+  const bool peer_is_waking = !background_ && start - woke_peer_at_ < kTransferSpin;
+  if (awaited.network || (awaited.between_transfers && !peer_is_waking)) {
+    return background_ ? kBackgroundSpin : kSpin;
+  }
   return background_ || crowded_ ? kSpin : kTransferSpin;
 }
 
@@ -89,7 +92,7 @@ bool Waiter::keep_waiting(const std::function<bool()>& ready, const Awaited& awa
   // A long wait breaks off often to handle signals. It must not spin and poll afresh each time.
   const TimePoint start = now - paused_at_ < kLongestPause ? paused_wait_start_ : now;
   paused_at_ = {};
-  const Duration spin = spin_for(awaited);
+  const Duration spin = spin_for(awaited, start);
   for (; now < std::min(start + spin, awaited.deadline); now = Clock::now()) {
     if (ready()) return true;
     if (crowded_ || (!background_ && (awaited.network || now - start > kSpinWithoutYielding))) {

@@ -49,6 +49,10 @@ class Waiter {
   // Waits fail once a rank has left without finishing this round.
   void enter_round(std::uint64_t round) { round_ = round; }
 
+  // A peer can take longer to wake than a wait spins. If this rank then slept, the two would go on
+  // waking each other at every call.
+  void note_woken_peer() { woke_peer_at_ = Clock::now(); }
+
   // Returns false at the deadline. `ready` is not called again after it has returned true.
   template <class Ready>
   bool until(Ready&& ready, const Awaited& awaited) {
@@ -76,7 +80,7 @@ class Waiter {
   }
 
   [[nodiscard]] Duration slack_for(const Awaited& awaited) const;
-  [[nodiscard]] Duration spin_for(const Awaited& awaited) const;
+  [[nodiscard]] Duration spin_for(const Awaited& awaited, TimePoint start) const;
   bool keep_waiting(const std::function<bool()>& ready, const Awaited& awaited);
   bool sleep_until(const std::function<bool()>& ready, const Awaited& awaited, TimePoint start);
   void check_stalled_transfer(Duration waited) const;
@@ -91,6 +95,7 @@ class Waiter {
   bool background_ = false;
   Interrupter* interrupter_ = nullptr;
   std::uint64_t round_ = 0;
+  TimePoint woke_peer_at_;
   // Of the last wait, if it reached its deadline.
   TimePoint paused_wait_start_;
   TimePoint paused_at_;
