@@ -7,6 +7,7 @@ import importlib
 import json
 import re
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -41,15 +42,22 @@ def main():
         time.sleep(SECONDS if rf.rank() == rf.size() - 1 else 0)
         rf.allreduce_(memory[:256])
 
+    def check(tensor, wanted, collective):
+        tensor[:] = rf.rank() + 1
+        collective(tensor)
+        assert np.allclose([tensor.min(), tensor.max()], wanted), "a result is wrong"
+
+    mean = (rf.size() + 1) / 2
     for size in SIZES:
         tensor = memory[: size // 4]
-        rf.allreduce_(tensor)
-        rf.allreduce_(tensor[::2], prescale_factor=2, postscale_factor=0.5)
-        rf.allreduce_(tensor, op=rf.Adasum)
-        rf.grouped_allreduce_(np.array_split(tensor, 200))
-        rf.broadcast_(tensor, 0)
+        check(tensor, mean, rf.allreduce_)
+        check(
+            tensor[::2], 2 * mean, partial(rf.allreduce_, prescale_factor=4, postscale_factor=0.5)
+        )
+        check(tensor, mean, lambda whole: rf.grouped_allreduce_(np.array_split(whole, 200)))
+        check(tensor, 1, partial(rf.broadcast_, root_rank=0))
+        check(tensor, mean, partial(rf.allreduce_, op=rf.Adasum))  # Parallel vectors average.
         report("memory", size, extra_mib=(resident_bytes("VmHWM") - before) / 2**20)
-    assert memory.min() == memory.max() == 1, "a result is wrong"
     idle = core_share(lambda: time.sleep(SECONDS))
     report("waiting", 0, idle=idle, late_peer=core_share(with_a_late_peer))
 

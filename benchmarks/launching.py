@@ -24,8 +24,9 @@ ENVIRONMENT = {
     "OMPI_MCA_btl_tcp_if_include": "lo",
     "TESTHOSTS": f"bench{os.getpid()}",
 }
+UNBOUND = ["--bind-to", "none"]
 # With more ranks than cores, Open MPI is at its best if it yields.
-CROWDED = ["--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
+CROWDED = [*UNBOUND, "--oversubscribe", "--mca", "mpi_yield_when_idle", "1"]
 
 
 def output_of(command, **variables):
@@ -133,5 +134,7 @@ def on_hosts(ranks_on_hosts, *command, **variables):
     slots = ",".join(f"host{i + 1}:{ranks}" for i, ranks in enumerate(ranks_on_hosts))
     options = ["--mca", "plm_rsh_agent", TESTHOSTS, "-H", slots, "-np", sum(ranks_on_hosts)]
     options += [word for name in ("OMP_NUM_THREADS", *variables) for word in ("-x", name)]
-    line = shlex.join(map(str, ["mpirun", *CROWDED, *options, *command]))
+    # Each host would bind its first rank to the same core.
+    options += CROWDED if sum(ranks_on_hosts) > len(os.sched_getaffinity(0)) else UNBOUND
+    line = shlex.join(map(str, ["mpirun", *options, *command]))
     return records_of([TESTHOSTS, "host1", line], OMPI_MCA_btl_tcp_if_include="eth0", **variables)

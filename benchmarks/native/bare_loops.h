@@ -11,7 +11,7 @@
 
 namespace ringfuse::bench {
 
-// The limits of an in-place float32 sum between two processes of one host: loops with no queue, no
+// Yardsticks for an in-place float32 sum between two processes of one host: loops with no queue, no
 // checks and no handling of failure. All of it is collective.
 class BareLoops {
  public:

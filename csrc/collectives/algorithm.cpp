@@ -42,7 +42,10 @@ std::string_view name_of(Algorithm algorithm) {
 
 std::size_t chunk_bytes(Algorithm algorithm, const Pacing& pacing, int members) {
   if (algorithm == Algorithm::kRecursiveDoubling) return pacing.message_bytes;
-  if (algorithm == Algorithm::kHalvingDoubling) return 2 * pacing.message_bytes;
+  if (algorithm == Algorithm::kHalvingDoubling) {
+    // Partners swap half of a chunk, but a guest sends all of it.
+    return (std::has_single_bit(unsigned(members)) ? 2 : 1) * pacing.message_bytes;
+  }
   return message_bytes_for(members, pacing.message_bytes) * members;
 }
 

@@ -80,7 +80,7 @@ void calibrate(Context& context) {
     fit(context, &CostModel::network_byte, Algorithm::kRing, hosts, kLargeBytes);
   } else if (ranks > 1) {
     choose(context, Algorithm::kTwoShot, context.costs.host_slice_bytes,
-           {kWindowBytes / 4, kWindowBytes});
+           {kWindowBytes / 8, kWindowBytes / 4, kWindowBytes});
     fit(context, &CostModel::meeting, Algorithm::kOneShot, ranks, kTinyBytes);
     fit(context, &CostModel::host_byte, Algorithm::kOneShot, ranks, kMiddleBytes);
   }

@@ -40,6 +40,7 @@ void Pipeline::run(Context& context, const Team& team) const {
     return moves < std::int64_t(depth) ? Duration()
                                        : (Clock::now() - start) / moves * int(depth) / 4;
   };
+  const Waiter::Errand errand(context.host.waiter(), std::ref(advance_any));
 
   for (std::size_t step = 0; step < chunks + depth; ++step) {
     Lane& lane = lanes[step % depth];

@@ -34,6 +34,8 @@ class FailureRelay {
     for (const auto& [owner, listener] : listeners_) listener(reason);
   }
 
+  [[nodiscard]] bool reported() const { return reported_; }
+
  private:
   std::atomic<bool> reported_{false};
   std::mutex mutex_;

@@ -24,8 +24,9 @@ struct AllreduceCall {
            (is_real_float(input.dtype) || is_integer(input.dtype)) &&
            std::ranges::equal(input.shape, output.shape) &&
            std::ranges::all_of(input.shape, [](std::int64_t extent) { return extent > 0; }) &&
-           options.op != ReduceOp::kAdasum && options.prescale == 1 &&
-           std::isfinite(options.postscale) && options.compression == Compression::kNone;
+           options.op != ReduceOp::kAdasum && options.op <= ReduceOp::kProduct &&
+           options.prescale == 1 && std::isfinite(options.postscale) &&
+           options.compression == Compression::kNone;
   }
 
   const TensorView& input;

@@ -114,8 +114,10 @@ Handle Communicator::alltoall_async(TensorView input,
 
 TensorView Communicator::allocate(DType dtype, std::vector<std::int64_t> shape) {
   const std::shared_ptr<Heap>& heap = state_->services->heap;
-  if (!heap || state_->engine->in_forked_child())
+  // After a failure a slow peer may still write to a place that this rank has freed.
+  if (!heap || state_->services->failures.reported() || state_->engine->in_forked_child()) {
     return TensorView::allocate(dtype, std::move(shape));
+  }
   std::shared_ptr<void> memory = heap->allocate(bytes_to_allocate(dtype, shape));
   return {memory.get(), dtype, std::move(shape), {}, std::move(memory)};
 }

@@ -24,9 +24,9 @@ using Sources = std::span<const std::byte* const>;
 using Results = std::span<std::byte* const>;
 
 // Writes the same values to each of `results`, any of which may be a source too. With one source
-// this scales. The bits depend on neither the instruction set nor the thread's floating-point mode.
-// Integers wrap, except that a sum with a divisor is exact and that scaling saturates; both
-// truncate toward zero. Min and Max keep NaNs.
+// this scales. But for a NaN's, the bits depend on neither the instruction set nor the thread's
+// floating-point mode. Integers wrap, except that a sum with a divisor is exact and that scaling
+// saturates; both truncate toward zero. Min and Max keep NaNs.
 void reduce(const Reduction& reduction, Sources sources, Results results, std::size_t count);
 
 inline void reduce(const Reduction& reduction, Sources sources, std::byte* result,

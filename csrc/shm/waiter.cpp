@@ -121,9 +121,10 @@ bool Waiter::sleep_until(const std::function<bool()>& ready, const Awaited& awai
       return false;
     }
     if (!awaited.between_transfers) check_stalled_transfer(now - start);
+    if (errand_ && !awaited.network) errand_();
     const Duration poll = std::max((now - start) / kPollsPerWait, slack_for(awaited));
     const Duration nap =
-        awaited.network ? std::clamp(poll, kShortestPoll, kLongestPoll) : kLongestSleep;
+        awaited.network || errand_ ? std::clamp(poll, kShortestPoll, kLongestPoll) : kLongestSleep;
     bed_.bell.sleep(ticket, std::min(nap, awaited.deadline - now));
   }
 }

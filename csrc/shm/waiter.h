@@ -46,6 +46,21 @@ class Waiter {
   void serve_program(Interrupter* interrupter);
   void serve_background();
 
+  // While one exists, waits for local ranks poll the network too. A transport moves only when it is
+  // called, and a local rank may be held up, through another host, by a message of this one's.
+  class [[nodiscard]] Errand {
+   public:
+    Errand(Waiter& waiter, std::function<void()> poll) : waiter_(waiter) {
+      waiter_.errand_ = std::move(poll);
+    }
+    Errand(const Errand&) = delete;
+    Errand& operator=(const Errand&) = delete;
+    ~Errand() { waiter_.errand_ = nullptr; }
+
+   private:
+    Waiter& waiter_;
+  };
+
   // Waits fail once a rank has left without finishing this round.
   void enter_round(std::uint64_t round) { round_ = round; }
 
@@ -94,6 +109,7 @@ class Waiter {
   int quick_spins_;
   bool background_ = false;
   Interrupter* interrupter_ = nullptr;
+  std::function<void()> errand_;
   std::uint64_t round_ = 0;
   TimePoint woke_peer_at_;
   // Of the last wait, if it reached its deadline.

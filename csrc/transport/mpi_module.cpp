@@ -18,7 +18,9 @@ using mpi::check;
 using mpi::finalized;
 
 // MPI buffers without limit what a sender that runs ahead has sent, as a broadcast's root can. So
-// after this many bytes to one rank, a send waits for its receive.
+// after this many more bytes to a rank than from it, a send waits for its receive. With traffic
+// both ways there is no need, and the answer could lie behind that rank's data until its next MPI
+// call.
 constexpr std::size_t kMostUnconfirmedBytes = std::size_t{4} << 20;
 
 class MpiTransport final : public Transport {
@@ -52,6 +54,7 @@ class MpiTransport final : public Transport {
   Request receive(int peer, int tag, std::span<std::byte> message) override {
     const auto lock = enter();
     MPI_Request request = MPI_REQUEST_NULL;
+    unconfirmed_bytes_[peer] -= std::min(unconfirmed_bytes_[peer], message.size());
     check(MPI_Irecv(message.data(), int(message.size()), MPI_BYTE, peer, tag, communicator_,
                     &request),
           "MPI_Irecv");

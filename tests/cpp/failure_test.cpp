@@ -1,5 +1,6 @@
 // Ranks that leave, fail or are interrupted. Real deaths are tested with real processes.
 #include <gmock/gmock.h>
+#include <sys/mman.h>
 
 #include <atomic>
 #include <barrier>
@@ -129,6 +130,20 @@ TEST(Failure, InTheMiddleOfATransferReachesEveryRank) {
       });
     }
   }
+}
+
+TEST(Failure, InTheMiddleOfATransferEndsTheSharingOfNewTensors) {
+  with_hook(Job{"aabb"}, 3, [] { throw Error("the cable melted"); }).run([](Communicator& job) {
+    const auto allocates_shared = [&] {
+      constexpr std::int64_t kBytes = 4 << 20;
+      return madvise(job.allocate(DType::kUInt8, {kBytes}).data, kBytes, MADV_REMOVE) == 0;
+    };
+    EXPECT_TRUE(allocates_shared());
+    job.barrier();
+    std::vector<float> values(500'000);
+    EXPECT_THROW(job.allreduce(view(values), view(values)), ShutdownError);
+    EXPECT_FALSE(allocates_shared());
+  });
 }
 
 TEST(Interrupt, BetweenTransfersLeavesTheOperationRunning) {

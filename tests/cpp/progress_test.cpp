@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "core/text.h"
+#include "shm/waiter.h"
 #include "support/job.h"
 
 namespace ringfuse::test {
@@ -126,6 +127,18 @@ TEST_P(Progress, ABarrierHoldsEveryRankUntilTheLastComes) {
 
 INSTANTIATE_TEST_SUITE_P(, Progress, testing::ValuesIn(every_route()),
                          testing::PrintToStringParamName());
+
+TEST(Waiter, RunsItsErrandWhileItWaitsForALocalRank) {
+  const Health health;
+  Waiter waiter(health, nullptr);
+  int polls = 0;
+  {
+    const Waiter::Errand errand(waiter, [&] { ++polls; });
+    EXPECT_TRUE(waiter.until([&] { return polls == 3; }, {.peer = 1}));
+  }
+  EXPECT_FALSE(waiter.until([] { return false; }, {.peer = 1, .deadline = Clock::now() + 2ms}));
+  EXPECT_EQ(polls, 3);
+}
 
 TEST(Names, StayInUseUntilAWaitOrPollReturns) {
   std::barrier elsewhere(2);

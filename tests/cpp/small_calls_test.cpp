@@ -89,6 +89,17 @@ TEST_P(SmallCalls, AreCheckedAndLeaveTheOutputAloneOnAMismatch) {
   });
 }
 
+TEST_P(SmallCalls, WithAnUnknownOpPublishNothing) {
+  GetParam().run([](Communicator& communicator) {
+    std::vector<int> value{1};
+    take_turns(communicator, 0);
+    // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): that is the mistake
+    EXPECT_THROW(communicator.allreduce(view(value), view(value), {.op = ReduceOp(9)}),
+                 std::invalid_argument);
+    EXPECT_EQ(sum_of(communicator, 1), ranks());
+  });
+}
+
 TEST_P(SmallCalls, CannotTakeANameThatIsNotYetFree) {
   std::barrier elsewhere(ranks());
   GetParam().run([&](Communicator& communicator) {
