@@ -110,17 +110,17 @@ def parse_options():
     options = parser.parse_args()
     if options.runs < 1:
         parser.error("--runs must be at least 1")
+    if options.output.is_file():
+        parser.error(f"--output must be a directory, and {options.output} is a file")
     return options
 
 
 def print_row(row):
     bound = f">= {row['at_least']}" if "at_least" in row else f"<= {row['at_most']}"
-    line = f"{row['title']:<56}{bound:<9}{row['verdict']:<8}"
-    if "worst" in row:
-        job, size = row["worst_case"].values()
-        line += f"{row['worst']:6.3f} to {row['best']:6.3f}  worst: {job}"
-        line += f", {plots.size_label(size)}" if size else ""
-    print(line)
+    job, size = row["worst_case"].values()
+    figures = f"best {row['best']:6.3f}, worst {row['worst']:6.3f}"
+    case = f"{job}, {plots.size_label(size)}" if size else job
+    print(f"{row['title']:<56}{bound:<9}{row['verdict']:<8}{figures} ({case})")
 
 
 def main():
@@ -160,13 +160,16 @@ def main():
     }
     (output / "results.json").write_text(json.dumps(results, indent=1))
     plots.draw_all(records, output)
-    for row in results["targets"]:
+    measured = [row for row in results["targets"] if "worst" in row]
+    for row in measured:
         print_row(row)
+    if len(measured) < len(TARGETS):
+        print(f"{len(TARGETS) - len(measured)} of the {len(TARGETS)} targets were not measured.")
     if absent:
         print(f"Not installed in {peers}: {', '.join(absent)}. tools/bench-peers installs them.")
     if parts != options.only:
         print("The jobs between hosts were left out: they need root, and iproute2.")
-    print(f"The figures and the plots are in {output}.")
+    print(f"The results are in {output}.")
     sys.exit("\n".join(failed) or None)
 
 

@@ -126,15 +126,17 @@ void Driver::run_round() {
 
 void Driver::tune() {
   executor_.tune();
-  if (context_.topology.rank() != 0) return;
+  if (context_.topology.rank() != 0 || context_.topology.size() == 1) return;
   const CostModel& costs = context_.costs;
+  const std::string among = cat("among ", context_.topology.size(), " ranks");
   if (context_.topology.host_count() == 1) {
-    log_(LogLevel::kInfo, "autotune: a meeting takes ", costs.meeting, " us, and memory gives ",
-         1e-3 / costs.host_byte, " GB/s; slices have up to ", costs.host_slice_bytes, " bytes");
+    log_(LogLevel::kInfo, "autotune: a meeting ", among, " takes ", costs.meeting,
+         " us, and memory gives ", 1e-3 / costs.host_byte, " GB/s; an owner reduces up to ",
+         costs.host_slice_bytes, " bytes between meetings");
   } else {
-    log_(LogLevel::kInfo, "autotune: a message takes ", costs.message,
+    log_(LogLevel::kInfo, "autotune: a message ", among, " takes ", costs.message,
          " us, and the network gives ", 1e-3 / costs.network_byte, " GB/s with ",
-         costs.pacing.lanes, " lanes of ", costs.pacing.message_bytes, " bytes");
+         costs.pacing.lanes, " messages of up to ", costs.pacing.message_bytes, " bytes in flight");
   }
 }
 

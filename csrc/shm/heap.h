@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -19,7 +20,8 @@ class Heap : public std::enable_shared_from_this<Heap> {
   // `segment` is the whole job's, and has a file.
   explicit Heap(std::shared_ptr<Segment> segment) : segment_(std::move(segment)) {}
 
-  // The memory outlives the job. Its pages go back to the system with its last owner.
+  // The memory outlives the job. Its pages go back to the system with its last owner, or if a
+  // forked child has it longer, at a later call.
   std::shared_ptr<void> allocate(std::size_t bytes);
 
   [[nodiscard]] bool empty() const { return !in_use_.load(std::memory_order_relaxed); }
@@ -35,11 +37,13 @@ class Heap : public std::enable_shared_from_this<Heap> {
 
   Place take_place(std::size_t bytes);
   void release(void* data, Place place);
+  void reclaim();  // Under the mutex.
 
   std::shared_ptr<Segment> segment_;
   const std::uint32_t fork_generation_ = fork_generation();
   mutable std::mutex mutex_;
   std::map<const std::byte*, Place> allocations_;
+  std::deque<Place> freed_;                         // Not yet vacant.
   std::multimap<std::size_t, std::size_t> vacant_;  // Offsets, by their room: a power of two.
   std::atomic<bool> in_use_{false};
 };

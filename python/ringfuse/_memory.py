@@ -27,8 +27,11 @@ def empty(shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any = np.float3
     size = math.prod(extents) * dtype.itemsize
     if min(extents, default=0) < 0 or size >= 1 << 63:
         raise ValueError(f"cannot allocate a tensor of shape {extents}")
-    # torch cannot change the dtype of no bytes.
-    memory = communicator().allocate(max(size, dtype.itemsize))
+    try:
+        # torch cannot change the dtype of no bytes.
+        memory = communicator().allocate(max(size, dtype.itemsize))
+    except MemoryError:
+        raise MemoryError(f"cannot allocate {size} bytes for a tensor of shape {extents}") from None
     if torch is None or not for_torch:
         return np.ndarray(extents, dtype, memory.numpy(np.dtype(np.uint8)))
     flat = torch.from_dlpack(memory.__dlpack__()).view(dtype)

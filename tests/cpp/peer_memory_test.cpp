@@ -134,6 +134,9 @@ TEST(Heap, ReturnsPagesAndPlacesAndOutlivesTheJob) {
     survivor = shared(communicator);
     EXPECT_GT(size_and_blocks().second, after_first.second);
 
+    const TensorView untouched = communicator.allocate(DType::kUInt8, {1 << 28});
+    EXPECT_LT(size_and_blocks().second * 512, 1 << 24);
+
     EXPECT_THROW(shared(communicator, std::int64_t{1} << 50), std::bad_alloc);
     EXPECT_THROW(shared(communicator, -1), std::invalid_argument);
   });

@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -59,6 +60,32 @@ def test_a_forked_child_that_frees_a_tensor_leaves_the_parents_values(pair):
     pair.run(case)
 
 
+def test_a_tensor_that_the_parent_frees_is_the_childs_until_that_exits(pair):
+    def case(_):
+        def offset_in_file(array):
+            lines = Path("/proc/self/maps").read_text().splitlines()
+            return next(x.split()[2] for x in lines if x.startswith(f"{array.ctypes.data:x}-"))
+
+        count = 3_000_000  # No other case leaves a vacant place of this size.
+        first = rf.empty(count)
+        first[:], place = 7, offset_in_file(first)
+        wait, go = os.pipe()
+        if (child := os.fork()) == 0:
+            os.read(wait, 1)
+            intact = (first == 7).all()
+            first[:] = 123
+            os._exit(0 if intact else 1)
+        del first
+        second = rf.empty(count)
+        second[:] = 9
+        os.write(go, b"x")
+        assert os.waitpid(child, 0)[1] == 0
+        assert (second == 9).all()
+        assert offset_in_file(rf.empty(count)) == place
+
+    pair.run(case)
+
+
 def test_bad_arguments_are_named(pair):
     def case(_):
         for shape in (-1, (2, -3), (1 << 40, 1 << 40)):
@@ -68,7 +95,7 @@ def test_bad_arguments_are_named(pair):
             rf.empty(3, object)
         with pytest.raises(TypeError, match="float"):
             rf.empty(2.5)
-        with pytest.raises(MemoryError):
+        with pytest.raises(MemoryError, match=f"cannot allocate {4 << 50} bytes"):
             rf.empty(1 << 50)
 
     pair.run(case)

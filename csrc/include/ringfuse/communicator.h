@@ -154,7 +154,7 @@ class RINGFUSE_API Communicator {
 
   /// Uninitialised host memory that the other ranks of this host can reach. An allreduce within a
   /// host makes no copy if all its tensors are in such memory on every rank. Not collective. The
-  /// memory may outlive the communicator, and a forked child shares it.
+  /// memory may outlive the communicator, and a forked child may share it.
   [[nodiscard]] TensorView allocate(DType dtype, std::vector<std::int64_t> shape);
 
   /// Uninitialised memory of the tensor's dtype, on its device. A GPU's is for use on the legacy
