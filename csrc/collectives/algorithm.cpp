@@ -16,8 +16,8 @@ namespace {
 // The first of those that cost least.
 Algorithm cheapest(std::initializer_list<Algorithm> candidates, const CostModel& costs, int members,
                    std::size_t bytes) {
-  return std::ranges::min(candidates, {},
-                          [&](Algorithm each) { return cost_of(each, costs, members, bytes); });
+  return *std::ranges::min_element(
+      candidates, {}, [&](Algorithm each) { return cost_of(each, costs, members, bytes); });
 }
 
 }  // namespace

@@ -97,7 +97,7 @@ struct InPairs<BFloat16> {
     b = hn::BitCast(d, hn::And(both, hn::Set(du, 0xffff0000)));
   }
   template <class D>
-  static HWY_INLINE void store(D d, hn::Vec<D> a, hn::Vec<D> b, std::uint16_t* to) {
+  static HWY_INLINE void store(D /*d*/, hn::Vec<D> a, hn::Vec<D> b, std::uint16_t* to) {
     const hn::RebindToUnsigned<D> du;
     const hn::Repartition<std::uint16_t, D> narrow;
     const auto both = hn::OrAnd(hn::ShiftRight<16>(round_above<16>(du, hn::BitCast(du, a))),

@@ -133,13 +133,14 @@ TEST(Failure, InTheMiddleOfATransferReachesEveryRank) {
 }
 
 TEST(Failure, InTheMiddleOfATransferEndsTheSharingOfNewTensors) {
-  with_hook(Job{"aabb"}, 3, [] { throw Error("the cable melted"); }).run([](Communicator& job) {
+  std::latch all_checked(4);
+  with_hook(Job{"aabb"}, 3, [] { throw Error("the cable melted"); }).run([&](Communicator& job) {
     const auto allocates_shared = [&] {
       constexpr std::int64_t kBytes = 4 << 20;
       return madvise(job.allocate(DType::kUInt8, {kBytes}).data, kBytes, MADV_REMOVE) == 0;
     };
     EXPECT_TRUE(allocates_shared());
-    job.barrier();
+    all_checked.arrive_and_wait();
     std::vector<float> values(500'000);
     EXPECT_THROW(job.allreduce(view(values), view(values)), ShutdownError);
     EXPECT_FALSE(allocates_shared());
