@@ -134,7 +134,14 @@ def on_hosts(ranks_on_hosts, *command, **variables):
     slots = ",".join(f"host{i + 1}:{ranks}" for i, ranks in enumerate(ranks_on_hosts))
     options = ["--mca", "plm_rsh_agent", TESTHOSTS, "-H", slots, "-np", sum(ranks_on_hosts)]
     options += [word for name in ("OMP_NUM_THREADS", *variables) for word in ("-x", name)]
-    # Each host would bind its first rank to the same core.
-    options += CROWDED if sum(ranks_on_hosts) > len(os.sched_getaffinity(0)) else UNBOUND
+    cores = sorted(os.sched_getaffinity(0))
+    if sum(ranks_on_hosts) > len(cores):
+        options += CROWDED
+    else:
+        # Real hosts share no core, and mpirun would bind the first rank of each to the same.
+        own_core = (
+            f"$(echo {' '.join(map(str, cores))} | cut -d' ' -f$((OMPI_COMM_WORLD_RANK + 1)))"
+        )
+        options += [*UNBOUND, "sh", "-c", f'exec taskset -c {own_core} "$0" "$@"']
     line = shlex.join(map(str, ["mpirun", *options, *command]))
     return records_of([TESTHOSTS, "host1", line], OMPI_MCA_btl_tcp_if_include="eth0", **variables)

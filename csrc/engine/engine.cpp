@@ -250,6 +250,8 @@ void Engine::hear_news() {
 }
 
 void Engine::fail_everything() {
+  // The control thread may not have got to it, and the program must not hear first.
+  if (health_.failed()) services_->failures.report(health_.cause());
   std::vector<OperationPtr> unfinished = driver_->abandon();
   {
     const Lock lock(mutex_);
