@@ -195,7 +195,7 @@ def wheel():
 def test_one_wheel_passes_the_torch_tests(wheel, tmp_path, packages):
     uv, python = shutil.which("uv"), tmp_path / "venv/bin/python"
     succeed(uv, "venv", "--python", sys.executable, tmp_path / "venv")
-    requirements = wheel, "pytest", *packages
+    requirements = wheel, "pytest", "psutil", *packages
     succeed(uv, "pip", "install", "--python", python, *requirements, timeout=INSTALL_SECONDS)
     files = sorted(HERE.glob("test_torch*.py"))
     succeed(python, "-m", "pytest", *files, __file__, timeout=INSTALL_SECONDS)
