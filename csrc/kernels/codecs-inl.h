@@ -98,11 +98,14 @@ struct InPairs<BFloat16> {
   }
   template <class D>
   static HWY_INLINE void store(D /*d*/, hn::Vec<D> a, hn::Vec<D> b, std::uint16_t* to) {
-    const hn::RebindToUnsigned<D> du;
     const hn::Repartition<std::uint16_t, D> narrow;
-    const auto both = hn::OrAnd(hn::ShiftRight<16>(round_above<16>(du, hn::BitCast(du, a))),
-                                round_above<16>(du, hn::BitCast(du, b)), hn::Set(du, 0xffff0000));
-    hn::StoreU(hn::BitCast(narrow, both), narrow, to);
+    const auto halves = [&](auto bits) HWY_ATTR { return hn::BitCast(narrow, bits); };
+    const hn::RebindToUnsigned<D> du;
+    const auto kept = hn::OddEven(halves(b), halves(hn::ShiftRight<16>(hn::BitCast(du, a))));
+    const auto dropped = hn::OddEven(halves(hn::ShiftLeft<16>(hn::BitCast(du, b))), halves(a));
+    // Both vectors round at once: up from a half, or from just above it where `kept` is even.
+    const auto even = hn::AndNot(kept, hn::Set(narrow, 1));
+    hn::StoreU(hn::Add(kept, hn::ShiftRight<15>(hn::SaturatedSub(dropped, even))), narrow, to);
   }
 };
 #endif
