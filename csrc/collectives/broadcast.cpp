@@ -26,10 +26,7 @@ Flight tree_broadcast(Wire& wire, int root, std::span<std::byte> chunk) {
   }
 }
 
-// Beyond the caches the windows are quicker, since the root then does half of the work.
 bool from_root_in_one_copy(Context& context, int root, const Fused& input, const Fused& output) {
-  constexpr std::size_t kLargestBytes = std::size_t{4} << 20;
-  if (output.bytes() > kLargestBytes) return false;
   const Fused nothing(output.dtype());
   std::vector incoming(context.host.size(), nothing);
   incoming[root] = output;
