@@ -173,6 +173,13 @@ Pending alltoall(Communicator& self, py::handle source,
           operands.placement};
 }
 
+std::uint64_t await_completions(Communicator& self, std::uint64_t seen,
+                                std::optional<std::int64_t> microseconds) {
+  std::optional<std::chrono::microseconds> timeout;
+  if (microseconds) timeout.emplace(*microseconds);
+  return without_gil([&] { return self.await_completions(seen, timeout); });
+}
+
 }  // namespace
 
 void bind_collectives(py::module_& module, CommunicatorClass& communicator) {
@@ -188,6 +195,7 @@ void bind_collectives(py::module_& module, CommunicatorClass& communicator) {
       .def("alltoall", &alltoall)
       .def("barrier", [](Communicator& self) { without_gil([&] { self.barrier(); }); })
       .def("barrier_async", [](Communicator& self) { return Pending{self.barrier_async()}; })
+      .def("await_completions", &await_completions)
       .def("join",
            [](Communicator& self, int gpu) { return without_gil([&] { return self.join(gpu); }); });
 }

@@ -39,6 +39,12 @@ py::object poll(Arguments arguments) {
                             .format(py::handle(arguments[0])));
 }
 
+// A number that is spent has nothing left to wait for.
+py::object ready(Arguments arguments) {
+  const auto entry = find(number_in(arguments[0]));
+  return py::bool_(!entry || entry->pending.handle.ready());
+}
+
 py::object synchronize(Arguments arguments) {
   const Py_ssize_t number = number_in(arguments[0]);
   const std::optional<Entry> entry = find(number);
@@ -70,6 +76,7 @@ void bind_numbered(py::module_& module) {
     return number(std::move(pending), {std::move(output), true});
   });
   def_fast<poll, 1>(module, "poll");
+  def_fast<ready, 1>(module, "ready");
   def_fast<synchronize, 1>(module, "synchronize");
 }
 

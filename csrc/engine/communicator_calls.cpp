@@ -135,6 +135,11 @@ void Communicator::barrier() { run(*state_->engine, make_barrier()); }
 
 Handle Communicator::barrier_async() { return start(make_barrier()); }
 
+std::uint64_t Communicator::await_completions(std::uint64_t seen,
+                                              std::optional<std::chrono::microseconds> timeout) {
+  return state_->engine->await_completions(seen, timeout ? Clock::now() + *timeout : kNever);
+}
+
 int Communicator::join(int gpu) { return run(*state_->engine, make_join(gpu))->last_to_join; }
 
 }  // namespace ringfuse

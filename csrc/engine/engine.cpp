@@ -2,6 +2,7 @@
 
 #include <sched.h>
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "core/keep_for_ever.h"
@@ -129,32 +130,45 @@ void Engine::wait(const Operation& operation) {
   wait(lock, operation);
 }
 
-void Engine::wait(Lock& lock, const Operation& operation) {
+template <class Done>
+void Engine::wait_until(Lock& lock, Done done, TimePoint limit) {
   ++calls_;
-  const auto finished = [&] { return operation.done || leaving_; };
-  for (int breaks = 0; !operation.done; ++breaks) {
+  const auto finished = [&] { return done() || leaving_; };
+  for (int breaks = 0; !done(); ++breaks) {
     // Each break wakes two threads, which a long wait should seldom do.
     const Duration interval = breaks < kQuickBreaks ? kSignalInterval : 4 * kSignalInterval;
-    const TimePoint deadline = interrupter_ != nullptr ? Clock::now() + interval : kNever;
+    const TimePoint deadline =
+        interrupter_ != nullptr ? std::min(Clock::now() + interval, limit) : limit;
     if (!wheel_taken_ && !leaving_) {
       host_.waiter().serve_program(interrupter_);
       drive(lock, std::ref(finished), deadline);
     } else {
       ++passengers_;
       host_.mine().bed.bell.ring();  // The progress thread gives the wheel up to us.
-      changed_.wait_until(lock, deadline,
-                          [&] { return operation.done || (!wheel_taken_ && !leaving_); });
+      changed_.wait_until(lock, deadline, [&] { return done() || (!wheel_taken_ && !leaving_); });
       --passengers_;
     }
-    if (!operation.done && interrupter_ != nullptr && Clock::now() >= deadline) {
-      wake_progress_thread_if_useful();  // In case the handler throws.
-      lock.unlock();
-      interrupter_->handle_signals();
-      lock.lock();
-    }
+    if (done() || Clock::now() < deadline) continue;
+    if (deadline == limit) break;
+    wake_progress_thread_if_useful();  // In case the handler throws.
+    lock.unlock();
+    interrupter_->handle_signals();
+    lock.lock();
   }
   release_names();
   wake_progress_thread_if_useful();
+}
+
+void Engine::wait(Lock& lock, const Operation& operation) {
+  wait_until(
+      lock, [&] { return operation.done.load(); }, kNever);
+}
+
+std::uint64_t Engine::await_completions(std::uint64_t seen, TimePoint limit) {
+  Lock lock = enter();
+  wait_until(
+      lock, [&] { return completions_ > seen || ended_; }, limit);
+  return completions_;
 }
 
 bool Engine::poll(const Operation& operation) {
@@ -238,6 +252,7 @@ void Engine::complete(const OperationPtr& operation) {
   // The ranks that joined early have submitted fewer.
   if (operation->kind == Kind::kJoin) unnamed_counts_ = {};
   operation->done = true;
+  completions_.store(completions_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
   if (passengers_ > 0) changed_.notify_all();
 }
 
@@ -265,6 +280,7 @@ void Engine::fail_everything() {
         std::make_exception_ptr(ShutdownError(operation->label() + ": " + health_.reason()));
     complete(operation);
   }
+  changed_.notify_all();  // Some wait for no operation in particular.
 }
 
 void Engine::fail(const std::string& cause) { control_.announce_failure(cause); }

@@ -46,6 +46,7 @@ class Engine {
   // The same. Returns the operation, or null if it succeeded before one was needed.
   OperationPtr allreduce(const AllreduceCall& call);
   bool poll(const Operation& operation);
+  std::uint64_t await_completions(std::uint64_t seen, TimePoint limit);
 
   // Fails the communicator on every rank.
   void fail(const std::string& cause);
@@ -61,6 +62,8 @@ class Engine {
   void throw_if_ended() const;
   void enqueue(const OperationPtr& operation);
   void wait(Lock& lock, const Operation& operation);
+  template <class Done>
+  void wait_until(Lock& lock, Done done, TimePoint limit);
   void release_names();
 
   // Takes the wheel and goes through rounds until `stop()` or the deadline.
@@ -101,9 +104,10 @@ class Engine {
   bool polled_ = false;
   bool submitted_for_gpu_ = false;
   bool progress_thread_awake_ = false;
-  bool ended_ = false;  // Everything has been failed, and nothing more is accepted.
   // Written under the mutex; the driver reads them without it.
+  std::atomic<bool> ended_{false};  // Everything has been failed, and nothing more is accepted.
   std::atomic<bool> has_submitted_{false};
+  std::atomic<std::uint64_t> completions_{0};
   std::atomic<int> passengers_{0};  // Threads that wait while another has the wheel.
   std::atomic<bool> leaving_{false};
   std::atomic<bool> driver_wants_submissions_{false};

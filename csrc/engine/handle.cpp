@@ -27,6 +27,8 @@ bool Handle::poll() const {
   return done && (!operation_->ordering || operation_->ordering->has_finished());
 }
 
+bool Handle::ready() const { return operation_->done; }
+
 void Handle::await_engine() const {
   if (const std::shared_ptr<Engine> engine = engine_.lock()) engine->wait(*operation_);
 }

@@ -25,10 +25,6 @@ class NoneCompressor:
         return tensor
 
 
-def _cast(tensor: Any, dtype: Any) -> Any:
-    return tensor.astype(dtype) if hasattr(tensor, "astype") else tensor.to(dtype)
-
-
 class _NarrowingCompressor:
     """The collectives convert as they copy. These methods are for callers of their own."""
 
@@ -36,14 +32,15 @@ class _NarrowingCompressor:
 
     @classmethod
     def compress(cls, tensor: Any) -> tuple[Any, Any]:
-        module = library_of(tensor).module
+        library = library_of(tensor)
+        module = library.module
         if tensor.dtype not in (module.float32, module.float64):
             return tensor, None
-        return _cast(tensor, getattr(module, cls._dtype, cls._dtype)), tensor.dtype
+        return library.cast(tensor, getattr(module, cls._dtype, cls._dtype)), tensor.dtype
 
     @staticmethod
     def decompress(tensor: Any, ctx: Any) -> Any:
-        return tensor if ctx is None else _cast(tensor, ctx)
+        return tensor if ctx is None else library_of(tensor).cast(tensor, ctx)
 
 
 class FP16Compressor(_NarrowingCompressor):

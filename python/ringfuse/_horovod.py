@@ -66,9 +66,12 @@ def extension_available(ext_base_name: str, verbose: bool = False) -> bool:
 
 def gpu_available(ext_base_name: str, verbose: bool = False) -> bool:
     """Whether this framework can use a GPU."""
-    if ext_base_name != "torch" or not extension_available("torch"):
+    if ext_base_name not in ("tensorflow", "torch") or not extension_available(ext_base_name):
         return False
-    return bool(importlib.import_module("torch").cuda.is_available())
+    framework = importlib.import_module(ext_base_name)
+    if ext_base_name == "torch":
+        return bool(framework.cuda.is_available())
+    return bool(framework.config.list_physical_devices("GPU"))
 
 
 def _taking_verbose(feature: Callable[[], int]) -> Callable[..., int]:

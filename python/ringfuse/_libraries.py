@@ -35,6 +35,9 @@ class Library:
         copy = self.module.asarray(array, copy=True)
         return getattr(copy, "block_until_ready", lambda: copy)()
 
+    def cast(self, array: Any, dtype: Any) -> Any:
+        return array.astype(dtype)
+
     def counts(self, values: list[int], like: Any) -> Any:
         """An int32 array, on the device of `like` if that is an array of this library."""
         return self.module.asarray(values, dtype=self.module.int32)
@@ -77,6 +80,9 @@ class _Torch(Library):
         if rows is None:
             return self.module.empty_like(array)
         return array.new_empty((rows, *array.shape[1:]))
+
+    def cast(self, array: Any, dtype: Any) -> Any:
+        return array.to(dtype)
 
     def counts(self, values: list[int], like: Any) -> Any:
         device = like.device if isinstance(like, self.module.Tensor) else "cpu"
@@ -129,11 +135,53 @@ class _CuPy(Library):
             return self.module.from_dlpack(result).copy()
 
 
+class _TensorFlow(Library):
+    """TensorFlow shows no stream. Instead `to_dlpack` waits until the tensor's GPU is idle."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self._dlpack = module.experimental.dlpack
+
+    def export(self, array: Any) -> Any:
+        if not (array.dtype.is_numeric or array.dtype.is_bool):  # It would end the process.
+            raise ValueError(f"unsupported dtype {array.dtype.name}")
+        return self._dlpack.to_dlpack(array)
+
+    def empty_like(self, array: Any, rows: int | None = None) -> Any:
+        device = array.backing_device
+        if "CPU" in device or not array.dtype.is_floating:
+            return None
+        with self.module.device(device):
+            shape = array.shape if rows is None else (rows, *array.shape[1:])
+            return self.module.raw_ops.Empty(shape=shape, dtype=array.dtype)
+
+    def adopt(self, result: Result, like: Any) -> Any:
+        tensor = self._dlpack.from_dlpack(result.__dlpack__())
+        if result.__dlpack_device__()[0] == _DLPACK_CPU:
+            return tensor
+        # TensorFlow lets go of a tensor that its stream has yet to read, so it gets its own.
+        with self.module.device(tensor.device):
+            copy = self.module.raw_ops.DeepCopy(x=tensor)
+        self._dlpack.to_dlpack(copy)
+        return copy
+
+    def cast(self, array: Any, dtype: Any) -> Any:
+        return self.module.cast(array, dtype)
+
+    def counts(self, values: list[int], like: Any) -> Any:
+        return self.module.constant(values, self.module.int32)
+
+
 def _torch(module: Any) -> Library:
     return (_TorchWithoutBool if module.__version__ < "2.2" else _Torch)(module)
 
 
-_BY_MODULE: dict[str, Callable[[Any], Library]] = {"cupy": _CuPy, "numpy": _NumPy, "torch": _torch}
+_BY_MODULE: dict[str, Callable[[Any], Library]] = {
+    "cupy": _CuPy,
+    "numpy": _NumPy,
+    "tensorflow": _TensorFlow,
+    "torch": _torch,
+}
 _by_type: dict[type, Library] = {}
 
 

@@ -52,12 +52,14 @@ def broadcast_object(
     return obj if is_root else _unpickle(data, root_rank)
 
 
-def allgather_object(obj: Value, name: str | None = None) -> list[Value]:
+def allgather_object(
+    obj: Value, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> list[Value]:
     """Returns every rank's object, in rank order."""
     data, error = _pickle(obj)
-    sizes = allgather([data.size], _part(name, "sz"))
-    joined = allgather(data, _part(name, "t"))
+    sizes = allgather([data.size], _part(name, "sz"), process_set)
+    joined = allgather(data, _part(name, "t"), process_set)
     if error is not None:
         raise error
     parts = np.split(joined, np.cumsum(sizes)[:-1])
-    return [_unpickle(part, sender) for sender, part in enumerate(parts)]
+    return [_unpickle(part, sender) for sender, part in zip(process_set.ranks or (), parts)]

@@ -1,4 +1,4 @@
-"""Lets `import horovod` find Ringfuse's aliases, unless Horovod itself is installed.
+"""Lets `horovod` and `smdistributed` be Ringfuse's aliases, unless the original is installed.
 
 Under `ringfuse run`, which sets RINGFUSE_ALIASES_FIRST, they win even then.
 
@@ -14,11 +14,11 @@ if TYPE_CHECKING:
 
 
 class Finder:
-    """The last resort. It comes first only to outrank a mere directory that is named horovod."""
+    """The last resort. It comes first only to outrank a mere directory of the same name."""
 
     @classmethod
     def find_spec(cls, name: str, path: None = None, target: None = None) -> "ModuleSpec | None":
-        if name != "horovod":
+        if name not in ("horovod", "smdistributed"):
             return None
         from importlib.machinery import PathFinder
         from importlib.util import find_spec

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn, optim
 
-from ringfuse.torch import _buckets
+from ringfuse import _buckets
 
 DEVICE = os.environ.get("RINGFUSE_TEST_DEVICE", "cpu")
 STEPS = range(5)

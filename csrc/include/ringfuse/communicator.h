@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -57,6 +58,8 @@ class RINGFUSE_API Handle {
   /// Whether the operation had completed, or failed, on entry. It makes progress without
   /// blocking, unless MPI's thread level leaves the transfers between hosts to this call.
   bool poll() const;  // NOLINT(modernize-use-nodiscard): progress alone is a reason to call it
+  /// Whether `wait` would return at once. It makes no progress.
+  [[nodiscard]] bool ready() const;
   /// Blocks until the operation completes, and throws its error if it failed. On a GPU it blocks
   /// only until the work is launched, and puts the later work of its tensors' streams after it.
   void wait() const;
@@ -163,6 +166,12 @@ class RINGFUSE_API Communicator {
 
   void barrier();
   [[nodiscard]] Handle barrier_async();
+
+  /// Does the work until more than `seen` operations have ended on this rank, and returns their
+  /// number. With `Handle::ready`, one thread can so wait for any of many. `timeout` ends the wait
+  /// early, though not during a transfer.
+  std::uint64_t await_completions(std::uint64_t seen,
+                                  std::optional<std::chrono::microseconds> timeout = {});
 
   /// Says that this rank has run out of data, and returns the last rank to say so. Until then it
   /// takes part in the others' allreduces with values that change nothing, though an average still

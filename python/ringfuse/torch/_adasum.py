@@ -9,7 +9,8 @@ from torch import Tensor
 
 import ringfuse as rf
 
-from ._buckets import Reduction
+from .._gradients import Reduction
+from ._buckets import start_in_place
 
 
 def check_ranks(process_set: rf.ProcessSet) -> None:
@@ -31,7 +32,7 @@ def adasum_step(
         changes.setdefault(weight.device, []).append(weight.sub_(start))
     try:
         for number, tensors in enumerate(changes.values()):
-            reduction.start(tensors, f"{scope}.adasum.{number}")()
+            start_in_place(reduction, tensors, f"{scope}.adasum.{number}")()
     except BaseException:  # The program may yet save the weights.
         for weight, start in zip(weights, starts):
             weight.copy_(start)

@@ -2,51 +2,38 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, Callable
 
 import torch
 from torch import Tensor
 
-from ringfuse import ProcessSet, local_size, size, synchronize
+from ringfuse import synchronize
 
-from .._compression import Compressor, wire_of
+from .._buckets import divide
+from .._compression import wire_of
+from .._gradients import Reduction
 from .._operations import grouped_allreduce
-
-BUCKET_BYTES = 16 << 20
-_SMALL_BUCKET_BYTES = 2 << 20
-_BUCKETS_BETWEEN_HOSTS = 16
 
 # What the ranks hold as a parameter's gradient; between these, the number of sparse dimensions.
 # The largest value over the ranks is what they all end up with.
 MISSING, DENSE = 0, 127
 
 
-@dataclass(frozen=True)
-class Reduction:
-    """How tensors are combined over the ranks."""
+def start_in_place(reduction: Reduction, tensors: list[Tensor], name: str) -> Callable[[], object]:
+    """Starts to reduce `tensors`, and returns the function that waits."""
+    compression, options = reduction.compression, (name, *reduction.terms)
+    wire = wire_of(compression)
+    if wire is not None:
+        handle = grouped_allreduce(tensors, True, False, *options, wire, True)
+        return lambda: synchronize(handle)
+    packed, contexts = zip(*(compression.compress(tensor.detach()) for tensor in tensors))
+    handle = grouped_allreduce(list(packed), True, False, *options, 0, True)
 
-    op: int
-    prescale: float
-    postscale: float
-    compression: Compressor
-    process_set: ProcessSet
+    def wait() -> None:
+        for tensor, reduced, context in zip(tensors, synchronize(handle), contexts):
+            tensor.detach().copy_(compression.decompress(reduced, context))
 
-    def start(self, tensors: list[Tensor], name: str) -> Callable[[], object]:
-        """Starts to reduce `tensors` in place, and returns the function that waits."""
-        options = name, self.op, self.prescale, self.postscale, self.process_set
-        wire = wire_of(self.compression)
-        if wire is not None:
-            handle = grouped_allreduce(tensors, True, False, *options, wire, True)
-            return lambda: synchronize(handle)
-        packed, contexts = zip(*(self.compression.compress(tensor.detach()) for tensor in tensors))
-        handle = grouped_allreduce(list(packed), True, False, *options, 0, True)
-
-        def wait() -> None:
-            for tensor, reduced, context in zip(tensors, synchronize(handle), contexts):
-                tensor.detach().copy_(self.compression.decompress(reduced, context))
-
-        return wait
+    return wait
 
 
 class Slot:
@@ -105,7 +92,7 @@ class Bucket:
                 gradient = _stand_in(slot.parameter)
                 self._stand_ins.append((slot, gradient))
             tensors.append(gradient.permute(slot.permutation) if slot.permutation else gradient)
-        self._wait = reduction.start(tensors, self.name)
+        self._wait = start_in_place(reduction, tensors, self.name)
 
     def finish(self) -> None:
         """Waits. The slots' kinds must be up to date."""
@@ -125,29 +112,10 @@ def _stand_in(parameter: Tensor) -> Tensor:
     return dense if parameter.grad is None else dense.add_(parameter.grad.detach())
 
 
-def _bytes_of(parameter: Tensor) -> int:
-    return parameter.numel() * parameter.element_size()
-
-
-def _bucket_bytes(slots: list[Slot]) -> int:
-    """A network is idle until the first bucket is full, so between hosts they are smaller."""
-    if local_size() == size():
-        return BUCKET_BYTES
-    share = sum(_bytes_of(slot.parameter) for slot in slots) // _BUCKETS_BETWEEN_HOSTS
-    return min(BUCKET_BYTES, max(_SMALL_BUCKET_BYTES, share))
+def bytes_of(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
 
 
 def fill_buckets(slots: list[Slot], name: str) -> list[Bucket]:
-    """Divides `slots`, in order, into buckets that each lie on one device."""
-    limit = _bucket_bytes(slots)
-    members: list[list[Slot]] = []
-    filling: dict[torch.device, tuple[list[Slot], int]] = {}
-    for slot in slots:
-        parameter = slot.parameter
-        bucket, filled = filling.get(parameter.device, ([], limit))
-        if filled >= limit:
-            bucket, filled = [], 0
-            members.append(bucket)
-        bucket.append(slot)
-        filling[parameter.device] = bucket, filled + _bytes_of(parameter)
+    members = divide(slots, lambda s: bytes_of(s.parameter), lambda s: s.parameter.device)
     return [Bucket(f"{name}.{number}", bucket) for number, bucket in enumerate(members)]

@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 import ringfuse as rf
-from ringfuse import Average, Compression, ProcessSet, Sum, global_process_set
+from ringfuse import Average, Compression, ProcessSet, global_process_set
 
 from .._compression import Compressor, all_compressed, wire_of
+from .._gradients import reducescatter_gradient_scale
+from .._names import backward_name
 from .._reduce_ops import resolve_op
 
 _Many = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -40,10 +42,6 @@ def _record(forward: _Many, backward: _Many, tensors: Sequence[Tensor]) -> list[
 
 def _wants_gradient(tensor: object) -> bool:
     return getattr(tensor, "requires_grad", False) and torch.is_grad_enabled()
-
-
-def _backward_name(name: str | None) -> str | None:
-    return None if name is None else f"{name}.grad"
 
 
 def _record_compressed(
@@ -83,7 +81,7 @@ def allreduce(
     if not _wants_gradient(tensor):
         output: Tensor = rf.allreduce(tensor, None, name, compression, *options)
         return output
-    back = _backward_name(name), _builtin_or_none(compression), *options
+    back = backward_name(name), _builtin_or_none(compression), *options
     return _record_compressed(
         lambda inputs, wire: [rf.allreduce(inputs[0], None, name, wire, *options)],
         lambda gradients: [allreduce(gradients[0], None, *back)],
@@ -107,7 +105,7 @@ def grouped_allreduce(
     options = resolve_op(op, average), prescale_factor, postscale_factor, process_set
     if not any(map(_wants_gradient, tensors)):
         return rf.grouped_allreduce(tensors, None, name, compression, *options)
-    back = _backward_name(name), _builtin_or_none(compression), *options
+    back = backward_name(name), _builtin_or_none(compression), *options
     return _record_compressed(
         lambda inputs, wire: rf.grouped_allreduce(inputs, None, name, wire, *options),
         lambda gradients: grouped_allreduce(gradients, None, *back),
@@ -118,7 +116,7 @@ def grouped_allreduce(
 
 def _allgather_rule(tensors: Sequence[Tensor], name: str | None, process_set: ProcessSet) -> _Many:
     rows = [tensor.shape[0] if tensor.dim() else 0 for tensor in tensors]
-    name = _backward_name(name)
+    name = backward_name(name)
 
     def backward(gradients: Sequence[Tensor]) -> list[Tensor]:
         starts = rf.allgather([rows], name, process_set)[: process_set.rank()].sum(0).tolist()
@@ -171,7 +169,7 @@ def broadcast(
         return output
 
     def backward(gradients: Sequence[Tensor]) -> list[Tensor]:
-        average = allreduce(gradients[0], name=_backward_name(name), process_set=process_set)
+        average = allreduce(gradients[0], name=backward_name(name), process_set=process_set)
         if rf.rank() == root_rank:
             return [average]
         # Unlike new zeros, these stay in the graph, so a second derivative reaches every rank.
@@ -202,7 +200,7 @@ def alltoall(
         return [output]
 
     def backward(gradients: Sequence[Tensor]) -> list[Tensor]:
-        sent, _ = alltoall(gradients[0], received, _backward_name(name), process_set)
+        sent, _ = alltoall(gradients[0], received, backward_name(name), process_set)
         unsent = shape[0] - len(sent)
         return [torch.cat([sent, sent.new_zeros(unsent, *shape[1:])]) if unsent else sent]
 
@@ -214,11 +212,9 @@ def _reducescatter_rule(
     name: str | None, op: int, process_set: ProcessSet, prescale: float, postscale: float
 ) -> _Many:
     def backward(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
-        if op not in (Average, Sum):
-            raise NotImplementedError("reducescatter has a gradient only for Average and Sum")
-        scale = prescale * postscale * ((process_set.size() or 1) if op == Sum else 1)
+        scale = reducescatter_gradient_scale(op, prescale, postscale, process_set)
         scaled = gradients if scale == 1 else [gradient * scale for gradient in gradients]
-        return grouped_allgather(scaled, _backward_name(name), process_set)
+        return grouped_allgather(scaled, backward_name(name), process_set)
 
     return backward
 

@@ -18,12 +18,14 @@ from torch.optim import Optimizer
 import ringfuse as rf
 from ringfuse import Average, Compression, ProcessSet, global_process_set
 
+from .. import _gradients as options
 from .._compression import Compressor
+from .._gradients import Reduction, is_shared
+from .._names import new_scope
 from .._process_sets import registered_set
 from . import _adasum
-from . import _optimizer_options as options
-from ._buckets import Reduction
-from ._reducer import Reducer, is_shared
+from ._parameters import given_names, list_parameters, name_parameters
+from ._reducer import Reducer
 
 
 class _Distribution:
@@ -39,13 +41,13 @@ class _Distribution:
         passes: int,
     ) -> None:
         owner: Any = weakref.proxy(optimizer)  # With no cycle, all ranks free it at the same point.
-        self.name_parameters = functools.partial(_name_parameters, owner, names)
+        self.name_parameters = functools.partial(name_parameters, owner, names)
         if scope is None:
-            scope = options.new_scope(self.name_parameters().values(), reduction.process_set)
+            scope = new_scope(self.name_parameters().values(), reduction.process_set)
         self.scope, self.reduction, self.sparse_as_dense = scope, reduction, sparse_as_dense
         self.original: Optimizer | None = None
         self.skipping = False
-        listing = functools.partial(_list_parameters, owner)
+        listing = functools.partial(list_parameters, owner)
         self.reducer = Reducer(
             scope, reduction, sparse_as_dense, passes, listing, self.name_parameters
         )
@@ -58,18 +60,6 @@ class _Distribution:
     def track_parameters(self) -> None:
         if not self.combines_steps:
             self.reducer.track_parameters()
-
-
-def _list_parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _name_parameters(optimizer: Optimizer, given: dict[Tensor, str]) -> dict[Tensor, str]:
-    return {
-        parameter: given.get(parameter, f"allreduce.noname.{number}.{index}")
-        for number, group in enumerate(optimizer.param_groups)
-        for index, parameter in enumerate(group["params"])
-    }
 
 
 class _Distributed(Optimizer):
@@ -264,10 +254,11 @@ def DistributedOptimizer(
         _adasum.check_ranks(process_set)
     passes = options.checked_passes(backward_passes_per_step)
     reduction = options.checked_reduction(op, gradient_predivide_factor, compression, process_set)
-    options.check_groups(groups, num_groups)
+    options.check_registered(process_set)
+    options.check_groups(groups, num_groups, torch.is_tensor)
     names = {}
     if named_parameters is not None:
-        names = options.given_names(named_parameters, _list_parameters(optimizer))
+        names = given_names(named_parameters, list_parameters(optimizer))
 
     base: type = type(optimizer)
     wrapped = object.__new__(_subclass(base))

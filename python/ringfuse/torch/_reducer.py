@@ -15,21 +15,17 @@ from torch import Tensor
 
 import ringfuse as rf
 
+from .._gradients import Reduction, is_shared
 from .._process_sets import on_regroup
 from . import _totals
 from ._backward import call_at_end, current_task
-from ._buckets import MISSING, Reduction, Slot
+from ._buckets import MISSING, Slot
 from ._exchange import Exchange
 from ._roll_call import roll_call
 
 _reducers: weakref.WeakSet[Reducer] = weakref.WeakSet()
 _reached: weakref.WeakSet[Reducer] = weakref.WeakSet()  # By the backward pass that is running.
 _may_be_replaced = False  # Whether an optimizer has taken up another's parameters since a pass.
-
-
-def is_shared(process_set: rf.ProcessSet) -> bool:
-    """Whether this rank has anyone to reduce with."""
-    return rf.is_initialized() and bool(process_set.included()) and (process_set.size() or 0) > 1
 
 
 def _collect_replaced() -> None:

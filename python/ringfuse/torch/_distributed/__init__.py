@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import torch.distributed as dist
 
+SAGEMAKER_NAME = "smddp"
+
 
 def register() -> None:
     """Makes the back end known to torch. It is also the target of the package's entry point."""
@@ -12,5 +14,8 @@ def register() -> None:
     from .group import NAME
     from .joining import create_group, let_launchers_give_ranks
 
-    dist.Backend.register_backend(NAME, create_group, extended_api=True, devices=["cpu", "cuda"])
+    for name in NAME, SAGEMAKER_NAME:
+        dist.Backend.register_backend(
+            name, create_group, extended_api=True, devices=["cpu", "cuda"]
+        )
     let_launchers_give_ranks()

@@ -18,9 +18,17 @@ from .group import Group
 
 _RANKS_GIVEN = {"rank", "world_size", "RANK", "WORLD_SIZE"}
 _SET_BY_LAUNCHERS = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK", "RINGFUSE_AGENT"}
+# Each launcher's variables for RANK, WORLD_SIZE and LOCAL_RANK.
+_LAUNCHERS_VARIABLES = (
+    ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+)
 
 # The job that the latest `env://` rendezvous joined, until the default group takes it.
 _launched: Communicator | None = None
+_exported: set[str] = set()  # The variables that `export_ranks` set.
 
 
 def create_group(options: Any, backend_options: object) -> Group:
@@ -38,6 +46,15 @@ def create_group(options: Any, backend_options: object) -> Group:
     return Group(communicator, list(range(size)), options.group_id)
 
 
+def export_ranks() -> None:
+    """Sets the variables that `torchrun` would, where they are not set, from the launcher's."""
+    for variables in _LAUNCHERS_VARIABLES:
+        for name, source in zip(("RANK", "WORLD_SIZE", "LOCAL_RANK"), variables):
+            if name not in os.environ and all(each in os.environ for each in variables):
+                os.environ[name] = os.environ[source]
+                _exported.add(name)
+
+
 def let_launchers_give_ranks() -> None:
     """Extends `env://` to `mpirun` and `ringfuse run`, where it would fail for want of RANK."""
     from_variables = _rendezvous_handlers["env"]
@@ -45,7 +62,7 @@ def let_launchers_give_ranks() -> None:
     def rendezvous(url: str, **options: Any) -> Iterator[tuple[Store, int, int]]:
         global _launched
         _launched = None
-        given = {*parse_qs(urlparse(url).query), *os.environ}
+        given = {*parse_qs(urlparse(url).query), *(os.environ.keys() - _exported)}
         if given & _RANKS_GIVEN or not given & _SET_BY_LAUNCHERS:
             yield from from_variables(url, **options)
             return

@@ -1,0 +1,4 @@
+from ringfuse.tensorflow import *  # noqa: F403
+
+from . import compression, functions, mpi_ops, sync_batch_norm, util  # noqa: F401
+from .util import _executing_eagerly  # noqa: F401

@@ -1,0 +1,1 @@
+from ringfuse.keras import *  # noqa: F403

@@ -1,0 +1,1 @@
+from ringfuse.keras.callbacks import *  # noqa: F403

@@ -1,0 +1,3 @@
+from ringfuse.tensorflow import SyncBatchNormalization
+
+__all__ = ["SyncBatchNormalization"]

@@ -1,0 +1,1 @@
+"""SageMaker's names for Ringfuse. These modules only re-export."""

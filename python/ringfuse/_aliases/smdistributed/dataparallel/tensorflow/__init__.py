@@ -1,0 +1,1 @@
+from ringfuse._smddp.tensorflow import *  # noqa: F403

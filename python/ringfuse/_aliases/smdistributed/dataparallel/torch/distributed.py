@@ -1,0 +1,1 @@
+from ringfuse._smddp.torch import *  # noqa: F403

@@ -1,0 +1,3 @@
+from ringfuse._smddp.torch import DistributedDataParallel
+
+__all__ = ["DistributedDataParallel"]

@@ -1,0 +1,114 @@
+"""How an optimizer or a tape combines gradients, from its arguments. All adapters share this."""
+
+from __future__ import annotations
+
+import math
+import operator
+import warnings
+from dataclasses import dataclass
+from typing import Any, Callable
+
+from ._compression import Compressor, wire_of
+from ._job import is_initialized, size
+from ._process_sets import ProcessSet
+from ._reduce_ops import Average, Sum, resolve_op
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """How tensors are combined over the ranks."""
+
+    op: int
+    prescale: float
+    postscale: float
+    compression: Compressor
+    process_set: ProcessSet
+
+    @property
+    def terms(self) -> tuple[int, float, float, ProcessSet]:
+        """In the order that `_operations` takes them."""
+        return self.op, self.prescale, self.postscale, self.process_set
+
+
+@dataclass(frozen=True)
+class Options:
+    """For the adapters that are handed finished gradients: TensorFlow's and Keras's."""
+
+    reduction: Reduction
+    sparse_as_dense: bool = False
+    scale_local_gradients: bool = True
+    passes_per_step: int = 1
+    average_passes: bool = False
+    bucket_bytes: int | None = None
+    stays_local: bool = False  # Passes are added up, but nothing is reduced.
+
+    def local_divisor(self) -> int:
+        return (self.reduction.process_set.size() or 1) if self.scale_local_gradients else 1
+
+
+def is_shared(process_set: ProcessSet) -> bool:
+    """Whether this rank has anyone to reduce with."""
+    return is_initialized() and bool(process_set.included()) and (process_set.size() or 0) > 1
+
+
+def check_registered(process_set: ProcessSet) -> None:
+    """Otherwise each rank would train alone, unnoticed."""
+    size()  # It raises outside a job.
+    if not isinstance(process_set, ProcessSet) or process_set.process_set_id is None:
+        raise ValueError(f"the process set {process_set} does not exist; see add_process_set")
+
+
+def checked_passes(passes: int) -> int:
+    if operator.index(passes) <= 0:
+        raise ValueError(f"backward_passes_per_step must be positive, not {passes}")
+    return passes
+
+
+def checked_reduction(
+    op: int, predivide: float, compression: Compressor, process_set: ProcessSet
+) -> Reduction:
+    op = resolve_op(op, None)
+    if predivide != 1 and op != Average:
+        raise ValueError("gradient_predivide_factor is not supported with an op other than Average")
+    if predivide == 0 or not math.isfinite(predivide):
+        raise ValueError(f"gradient_predivide_factor must be finite and not 0, but is {predivide}")
+    wire_of(compression)
+    return Reduction(op, 1 / predivide, float(predivide), compression, process_set)
+
+
+def check_sums(op: int, what: str, error: type[Exception]) -> None:
+    if op not in (Average, Sum):
+        raise error(f"{what} supports only op=Average and op=Sum")
+
+
+def check_groups(groups: object, num_groups: int, is_parameter: Callable[[object], bool]) -> None:
+    """Horovod's groups only tune its fusion. Here buckets follow backward, whatever they say."""
+    if num_groups != 0:
+        warnings.warn("num_groups is deprecated; use groups", DeprecationWarning, stacklevel=3)
+        groups = num_groups if groups is None else groups
+    if groups is None or (isinstance(groups, int) and groups > 0):
+        return
+    if not isinstance(groups, list):
+        raise ValueError("groups must be a positive integer, or a list of lists of parameters")
+    members = [member for group in groups for member in group]
+    if not all(map(is_parameter, members)):
+        raise ValueError("the members of groups must be tensors")
+    if len(set(map(id, members))) < len(members):
+        raise ValueError("a parameter may appear only once in groups")
+
+
+def variables_of_layers(layers: Any) -> list[Any]:
+    """For `local_layers`: None, a Keras layer, or a list of them."""
+    given = [] if layers is None else layers if isinstance(layers, (list, tuple)) else [layers]
+    if not all(hasattr(layer, "trainable_weights") for layer in given):
+        raise ValueError(f"local_layers must be a Keras layer or a list of them, not {layers!r}")
+    return [variable for layer in given for variable in layer.trainable_weights]
+
+
+def reducescatter_gradient_scale(
+    op: int, prescale: float, postscale: float, process_set: ProcessSet
+) -> float:
+    """What Horovod multiplies the gradient by, before it gathers it."""
+    if op not in (Average, Sum):
+        raise NotImplementedError("reducescatter has a gradient only for Average and Sum")
+    return prescale * postscale * ((process_set.size() or 1) if op == Sum else 1)

@@ -1,0 +1,23 @@
+"""Ringfuse for Keras, with the interface of `horovod.tensorflow.keras`."""
+
+from .. import _common
+from .._common import *
+from .._objects import allgather_object, broadcast_object
+from . import callbacks
+from ._collectives import allgather, allreduce, broadcast, broadcast_global_variables, reducescatter
+from ._optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
+
+__all__ = [
+    "DistributedOptimizer",
+    "PartialDistributedOptimizer",
+    "allgather",
+    "allgather_object",
+    "allreduce",
+    "broadcast",
+    "broadcast_global_variables",
+    "broadcast_object",
+    "callbacks",
+    "load_model",
+    "reducescatter",
+]
+__all__ += _common.__all__

@@ -1,0 +1,34 @@
+"""The Keras that `tf.keras` would be, and the module that works with its back end."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+from typing import Any
+
+from .._frameworks import require
+
+_WANTS_LEGACY = os.environ.get("TF_USE_LEGACY_KERAS") in ("true", "True", "1")
+
+keras: Any = require("tf_keras" if _WANTS_LEGACY else "keras", "ringfuse.keras")
+
+
+def is_keras_3(thing: Any) -> bool:
+    """Whether an optimizer or a model is from Keras 3, and not from Keras 2 or tf-keras."""
+    return any(kind.__name__ == "KerasSaveable" for kind in type(thing).__mro__)
+
+
+@functools.cache
+def _module_for(name: str) -> Any:
+    if name not in ("tensorflow", "torch"):
+        raise NotImplementedError(
+            f"ringfuse.keras cannot work with Keras's {name} back end, only with TensorFlow's and "
+            "PyTorch's: set KERAS_BACKEND to tensorflow or torch"
+        )
+    return importlib.import_module(f"._on_{name}", __package__)
+
+
+def backend() -> Any:
+    """`_on_tensorflow` or `_on_torch`, which have the same names."""
+    return _module_for(keras.backend.backend())

@@ -1,0 +1,58 @@
+"""What `ringfuse.keras` needs of TensorFlow."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import tensorflow as tf
+
+import ringfuse
+import ringfuse.tensorflow as adapter
+
+from ..tensorflow._provenance import underlying
+from ..tensorflow._stepper import Stepper
+from ..tensorflow._tracing import unconverted as uncompiled
+
+__all__ = ["Stepper", "uncompiled"]
+
+
+def _has_sessions() -> bool:
+    return not tf.compat.v1.executing_eagerly_outside_functions()
+
+
+def collective(kind: str, value: Any, **options: Any) -> Any:
+    """Beside a v1 graph, Horovod gives an array at once."""
+    if _has_sessions() and not tf.is_tensor(value):
+        return getattr(ringfuse, kind)(value, **options)
+    return getattr(adapter, kind)(value, **options)
+
+
+def _run(op: Any) -> None:
+    if _has_sessions():
+        tf.compat.v1.keras.backend.get_session().run(op)
+
+
+def broadcast_variables(variables: list[Any], root_rank: int, device: str) -> None:
+    with tf.device(device):
+        _run(adapter.broadcast_variables(variables, root_rank))
+
+
+def broadcast_global_variables(root_rank: int) -> None:
+    _run(adapter.broadcast_global_variables(root_rank))
+
+
+def multiplier_of(variables: list[Any]) -> Callable[[float], object]:
+    """A function that multiplies them all in place, in one call into TensorFlow."""
+
+    def multiply(factor: Any) -> Any:
+        return tf.group(
+            *(v.assign(v * tf.cast(factor, v.dtype)) for v in map(underlying, variables))
+        )
+
+    if _has_sessions():
+        fed = tf.compat.v1.placeholder(tf.float64, [])
+        op = multiply(fed)
+        return lambda factor: tf.compat.v1.keras.backend.get_session().run(op, {fed: factor})
+    signature = [tf.TensorSpec([], tf.float64)]
+    traced: Callable[[float], object] = tf.function(multiply, signature, autograph=False)
+    return traced

@@ -1,0 +1,103 @@
+"""Makes a Keras optimizer distributed, through a subclass that Keras saves as the plain one."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from .._gradients import Options, check_sums
+from ._framework import backend, is_keras_3, keras
+
+
+class _CallableList(list[Any]):
+    """`variables` is a method in some releases of Keras, and a property in others."""
+
+    def __call__(self) -> list[Any]:
+        return self
+
+
+def variables_of(optimizer: Any) -> list[Any]:
+    variables = optimizer.variables
+    return list(variables() if callable(variables) else variables)
+
+
+class _Distributed:
+    _stepper: Any
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Keras saves this class's name, so a saved model needs no Ringfuse."""
+        return type(self).__bases__[-1]
+
+    @property
+    def variables(self) -> _CallableList:
+        return _CallableList(variables_of(super()))
+
+    def register_local_var(self, var: Any) -> None:
+        """Keeps this variable's gradient on its rank."""
+        self._stepper.keep_local(var)
+
+
+def _hooks_for(optimizer: Any) -> type:
+    if is_keras_3(optimizer):
+        from ._hooks_3 import Hooks
+
+        return Hooks
+    from . import _hooks_2
+
+    return _hooks_2.Hooks if hasattr(optimizer, "aggregate_gradients") else _hooks_2.LegacyHooks
+
+
+@functools.cache
+def _subclass(hooks: type, base: type) -> type:
+    return type(base.__name__, (_Distributed, hooks, base), {"__module__": "horovod._keras"})
+
+
+def _rebuilt(optimizer: Any) -> Any:
+    """A new optimizer with the same settings, even those that its configuration lacks."""
+    kind = optimizer.__class__
+    stand_in = object.__new__(kind)
+    vars(stand_in).update(vars(optimizer))
+    # A script's own schedule seldom survives a configuration, so it is handed over as it is.
+    if hasattr(optimizer, "_hyper"):  # From `keras.optimizers.legacy`.
+        rates = vars(stand_in)["_hyper"] = dict(optimizer._hyper)
+        key = "learning_rate"
+    else:
+        rates, key = vars(stand_in), "_learning_rate"
+    schedule = {"learning_rate": rates[key]} if callable(rates.get(key)) else {}
+    if schedule:
+        rates[key] = keras.optimizers.schedules.ExponentialDecay(0, 1, 1)
+    rebuilt = kind.from_config({**stand_in.get_config(), **schedule})
+    for name in (
+        vars(optimizer).keys() - vars(rebuilt).keys()
+    ):  # As `exclude_from_weight_decay` sets.
+        setattr(rebuilt, name, getattr(optimizer, name))
+    return rebuilt
+
+
+def distribute(optimizer: Any, options: Options, *devices: str) -> None:
+    """In place. A loss scaler stays as it is, around its inner optimizer."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    if options.passes_per_step > 1 and getattr(inner, "gradient_accumulation_steps", None):
+        raise ValueError("give backward_passes_per_step or gradient_accumulation_steps, not both")
+    stepper = backend().Stepper(options, *devices)
+    if not isinstance(inner, _Distributed):
+        base: type = type(inner)
+        object.__setattr__(inner, "__class__", _subclass(_hooks_for(inner), base))
+    inner._stepper = stepper
+    if inner is not optimizer:
+        optimizer.register_local_var = inner.register_local_var
+
+
+def wrap(optimizer: Any, options: Options, *devices: str) -> Any:
+    backend()  # It refuses JAX.
+    if not (hasattr(optimizer, "apply_gradients") and hasattr(optimizer, "get_config")):
+        raise ValueError(f"expected a Keras optimizer, not {type(optimizer).__name__}")
+    check_sums(options.reduction.op, "a Keras optimizer", ValueError)
+    has_state = getattr(optimizer, "built", None) or (
+        not is_keras_3(optimizer) and len(variables_of(optimizer)) > 1
+    )
+    if not has_state and not hasattr(optimizer, "inner_optimizer"):
+        optimizer = _rebuilt(optimizer)
+    distribute(optimizer, options, *devices)
+    return optimizer

@@ -1,0 +1,83 @@
+"""Facts about the job as tensors, which a graph reads each time that it runs; and `join`."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import tensorflow as tf
+
+from .. import _collectives, _job
+from .._process_sets import ids_and_ranks
+from . import _errors
+from ._execution import after_everything, call_unordered
+from ._tracing import unconverted
+from ._xla import refuse_xla
+
+_NOT_INITIALIZED, _UNKNOWN_SET = -1, -3
+
+
+def _scalar(read: Callable[[], int], name: str | None) -> Any:
+    if tf.executing_eagerly():
+        return _errors.call_eagerly(lambda: tf.constant(read(), tf.int32))
+    refuse_xla()
+
+    def attempt() -> tuple[str, int]:
+        try:
+            return _errors.NO_ERROR, read()
+        except Exception as error:
+            return _errors.as_path(error), 0
+
+    with tf.device("/CPU:0"):
+        path, value = call_unordered(attempt, [], [tf.string, tf.int32])
+        with tf.control_dependencies([_errors.raise_from_path(path)]):
+            return tf.reshape(value, [], name=name)
+
+
+@unconverted
+def size_op(process_set_id: int = 0, name: str | None = None) -> Any:
+    """The number of ranks in a process set."""
+
+    def size() -> int:
+        _job.size()  # It raises outside a job.
+        if process_set_id not in ids_and_ranks():
+            raise ValueError(f"the process set with the id {process_set_id} does not exist")
+        return len(ids_and_ranks()[process_set_id])
+
+    return _scalar(size, name)
+
+
+@unconverted
+def rank_op(name: str | None = None) -> Any:
+    """`rank()` as a tensor."""
+    return _scalar(_job.rank, name)
+
+
+@unconverted
+def local_rank_op(name: str | None = None) -> Any:
+    """`local_rank()` as a tensor."""
+    return _scalar(_job.local_rank, name)
+
+
+@unconverted
+def local_size_op(name: str | None = None) -> Any:
+    """`local_size()` as a tensor."""
+    return _scalar(_job.local_size, name)
+
+
+@unconverted
+def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> Any:
+    """1 if this rank is a member, or else 0; -1 before `init`, and -3 for an unknown set."""
+
+    def included() -> int:
+        if not _job.is_initialized():
+            return _NOT_INITIALIZED
+        ranks = ids_and_ranks().get(process_set_id)
+        return _UNKNOWN_SET if ranks is None else int(_job.rank() in ranks)
+
+    return _scalar(included, name)
+
+
+@unconverted
+def join() -> Any:
+    """Says that this rank has run out of data, and returns the last rank to say so."""
+    return after_everything(lambda: _scalar(_collectives.join, None))

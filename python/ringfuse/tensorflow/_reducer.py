@@ -1,0 +1,158 @@
+"""Reduces a list of gradients in buckets, for a tape or an optimizer."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from .._buckets import divide
+from .._gradients import Options, Reduction, check_registered, check_sums, is_shared
+from .._names import gradients_scope
+from .._process_sets import ProcessSet
+from .._reduce_ops import Average
+from . import _primitives, _sparse
+from ._execution import Node
+from ._provenance import State, examine, note_gradient, underlying
+from ._sparse import divided, is_sparse
+from ._tracing import operation_name
+
+
+class Route(NamedTuple):
+    """What remains to be done to one gradient."""
+
+    process_set: ProcessSet | None = None
+    again: bool = False  # It is probably equal on all ranks, so an average will not change it.
+    divisor: int = 1
+
+
+def is_variable(value: object) -> bool:
+    return isinstance(underlying(value), tf.Variable)
+
+
+class Reducer:
+    def __init__(self, options: Options, device_dense: str = "", device_sparse: str = "") -> None:
+        self.options = options
+        self._devices = device_dense, device_sparse
+        self._local: dict[int, Any] = {}
+
+    def keep_local(self, variable: Any) -> None:
+        self._local[id(underlying(variable))] = variable
+
+    def is_local(self, variable: Any) -> bool:
+        return id(underlying(variable)) in self._local
+
+    def reduce(
+        self, gradients: Sequence[Any], variables: Sequence[Any], labels: Sequence[str] = ()
+    ) -> list[Any]:
+        """For gradients that go back to the script, and later perhaps to a wrapped optimizer."""
+        routes = self.routes(gradients, variables, applying=False)
+        reduced = self.follow(routes, gradients, variables, labels)
+        for gradient, variable, route in zip(reduced, variables, routes):
+            if gradient is not None and route is not None:
+                note_gradient(gradient, variable, route.process_set)
+        return reduced
+
+    def routes(
+        self, gradients: Sequence[Any], variables: Sequence[Any], applying: bool
+    ) -> list[Route | None]:
+        """None stands for a gradient that is complete."""
+        process_set = self.options.reduction.process_set
+        check_registered(process_set)
+        shared = Route(process_set if is_shared(process_set) else None)
+        local = Route(divisor=self.options.local_divisor())
+
+        def route(gradient: Any, variable: Any) -> Route | None:
+            if self.options.stays_local:
+                return None
+            state, where = State.FRESH, None
+            if gradient is not None:
+                state, where = examine(gradient, variable, applying)
+            if state is State.FRESH:
+                return local if self.is_local(variable) else shared
+            if state is State.PROBABLY_REDUCED and where is not None and is_shared(where):
+                return Route(where, again=True)
+            return None
+
+        return list(map(route, gradients, variables))
+
+    def follow(
+        self,
+        routes: Sequence[Route | None],
+        gradients: Sequence[Any],
+        variables: Sequence[Any],
+        labels: Sequence[str] = (),
+    ) -> list[Any]:
+        results = list(gradients)
+        travelling = collections.defaultdict(list)
+        for index, (route, gradient) in enumerate(zip(routes, gradients)):
+            if gradient is None:
+                continue
+            if self.options.sparse_as_dense or not is_sparse(gradient):
+                results[index] = gradient = tf.convert_to_tensor(gradient)
+            if route is not None and route.process_set is not None:
+                travelling[route, is_sparse(gradient)].append(index)
+            elif route is not None:
+                results[index] = divided(gradient, route.divisor)
+        for (route, sparse), indices in travelling.items():
+            scope = gradients_scope([sparse, *((i, *labels[i : i + 1]) for i in indices)])
+            with tf.device(self._devices[sparse]):
+                self._send(route, scope, sparse, indices, results, variables)
+        return results
+
+    def _reduction_for(self, route: Route) -> Reduction:
+        reduction = self.options.reduction
+        if route.again and route.process_set is not None:
+            return dataclasses.replace(reduction, op=Average, process_set=route.process_set)
+        return reduction
+
+    def _send(
+        self,
+        route: Route,
+        scope: str,
+        sparse: bool,
+        indices: list[int],
+        results: list[Any],
+        variables: Sequence[Any],
+    ) -> None:
+        """Replaces the `results` at `indices`."""
+        reduction = self._reduction_for(route)
+        buckets = divide(
+            indices[::-1],  # Backward reaches the last variable first.
+            lambda index: bytes_of(underlying(variables[index])),
+            lambda index: device_of(results[index]),
+            self.options.bucket_bytes,
+        )
+        for number, bucket in enumerate(buckets):
+            name = operation_name(f"{scope}.{number}", "Allreduce", None, ignore_name_scope=True)
+            node = Node(name, reduction.process_set, overlaps=number + 1 < len(buckets))
+            tensors = [results[index] for index in bucket]
+            if sparse:
+                check_sums(reduction.op, "a sparse gradient", NotImplementedError)
+                reduced = _sparse.allreduce(node, tensors, reduction.op)
+            else:
+                reduced = _primitives.allreduce(
+                    node, placed(tensors, self._devices[0]), reduction, bucket=True
+                )
+            for index, tensor in zip(bucket, reduced):
+                results[index] = tensor
+
+
+def bytes_of(tensor: Any) -> int:
+    return int((tensor.shape.num_elements() or 0) * tensor.dtype.size)
+
+
+def device_of(tensor: Any) -> str:
+    """Where an eager tensor lies. A graph brings an operation's tensors together itself."""
+    return str(getattr(tensor, "backing_device", ""))
+
+
+def placed(tensors: list[Any], device: str) -> list[Any]:
+    """Eager tensors go to `device`, if there is one, by a copy."""
+    if not device:
+        return tensors
+    with tf.device(device):
+        return [tf.identity(tensor) for tensor in tensors]

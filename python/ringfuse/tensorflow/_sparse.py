@@ -1,0 +1,34 @@
+"""`IndexedSlices`, which are summed by joining all ranks' rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from .._reduce_ops import Average
+from . import _primitives
+from ._execution import Node
+
+
+def is_sparse(tensor: Any) -> bool:
+    return isinstance(tensor, tf.IndexedSlices)
+
+
+def divided(tensor: Any, divisor: int) -> Any:
+    """Keeps a tensor sparse, and integers whole."""
+    if divisor == 1:
+        return tensor
+    if is_sparse(tensor):
+        return tf.IndexedSlices(divided(tensor.values, divisor), tensor.indices, tensor.dense_shape)
+    return tf.truncatediv(tensor, divisor) if tensor.dtype.is_integer else tensor / divisor
+
+
+def allreduce(node: Node, slices: list[Any], op: int) -> list[Any]:
+    parts = [tf.convert_to_tensor(part) for each in slices for part in (each.values, each.indices)]
+    joined = _primitives.allgather(node, parts, allow_join=True)
+    divisor = (node.process_set.size() or 1) if op == Average else 1
+    return [
+        tf.IndexedSlices(divided(values, divisor), indices, each.dense_shape)
+        for each, values, indices in zip(slices, joined[::2], joined[1::2])
+    ]
