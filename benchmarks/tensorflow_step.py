@@ -63,7 +63,9 @@ def main():
     traced = {name: tf.function(step) for name, step in steps.items()}
     figures = race({name: lambda f=f: f(images, labels) for name, f in traced.items()}, 40, 5)
 
-    weights, expected = (np.concatenate([w.ravel() for w in m.get_weights()]) for m in (ours, theirs))
+    weights, expected = (
+        np.concatenate([w.ravel() for w in m.get_weights()]) for m in (ours, theirs)
+    )
     np.testing.assert_array_equal(weights, hvd.broadcast(weights, 0))
     np.testing.assert_allclose(weights, expected, atol=1e-3)
     report("tensorflow_step", weights.nbytes, figures)

@@ -26,6 +26,7 @@ class Ones {
                                              {.name = name, .op = ReduceOp::kSum})) {}
 
   [[nodiscard]] bool poll() const { return handle_.poll(); }
+  [[nodiscard]] bool ready() const { return handle_.ready(); }
   void check() const {
     handle_.wait();
     EXPECT_EQ(value_[0], ranks_);
@@ -112,6 +113,42 @@ TEST_P(Progress, RandomMixesOfWaitingPollingAndSleepingEnd) {
       elsewhere.arrive_and_wait();
       for (const Ones& sum : sums) sum.check();
     }
+  });
+}
+
+TEST_P(Progress, OneThreadMayWaitForAnyOfManyOrForALimitedTime) {
+  if (ranks() == 1) return;
+  std::barrier elsewhere(ranks());
+  GetParam().run([&](Communicator& communicator) {
+    const std::uint64_t before = communicator.await_completions(0, 0us);
+    if (communicator.rank() > 0) {
+      elsewhere.arrive_and_wait();
+      Ones(communicator, "second").check();
+      elsewhere.arrive_and_wait();
+      return Ones(communicator, "first").check();
+    }
+    const Ones first(communicator, "first");
+    const Ones second(communicator, "second");
+    EXPECT_EQ(communicator.await_completions(before, 2ms), before);
+    elsewhere.arrive_and_wait();
+    EXPECT_EQ(communicator.await_completions(before), before + 1);
+    EXPECT_TRUE(second.ready() && !first.ready());
+    elsewhere.arrive_and_wait();
+    EXPECT_EQ(communicator.await_completions(before + 1), before + 2);
+    first.check();
+    second.check();
+  });
+}
+
+TEST_P(Progress, AWaitForAnyCompletionEndsWithTheCommunicator) {
+  GetParam().run([](Communicator& communicator) {
+    const std::uint64_t before = communicator.await_completions(0, 0us);
+    std::uint64_t after = before + 1;
+    std::thread waiting([&] { after = communicator.await_completions(before); });
+    std::this_thread::sleep_for(2ms);
+    communicator.shutdown();
+    waiting.join();
+    EXPECT_EQ(after, before);
   });
 }
 

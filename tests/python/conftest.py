@@ -1,6 +1,8 @@
+import os
+
 import pytest
 
-from jobs import RINGFUSE, Job, torchrun
+from jobs import INSTALL_SECONDS, RINGFUSE, ROOT, Job, succeed, torchrun
 
 LAYOUTS = {
     "one rank": ("a", {}),
@@ -79,3 +81,52 @@ def mpirun_trio(torch_trio):
 @pytest.fixture(params=["torchrun_pair", "mpirun_trio"])
 def distributed_job(request):
     return request.getfixturevalue(request.param)
+
+
+def _keras_job(hosts, **variables):
+    """Importing TensorFlow is slow too. One thread runs its graphs, so that a blocked one hangs."""
+    quiet = {"TF_CPP_MIN_LOG_LEVEL": "2", "TF_ENABLE_ONEDNN_OPTS": "0", "CUDA_VISIBLE_DEVICES": ""}
+    threads = {"TF_NUM_INTEROP_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1"}
+    yield from _job(hosts, {"KERAS_BACKEND": "tensorflow", **quiet, **threads, **variables})
+
+
+@pytest.fixture(scope="session")
+def tf_pair():
+    yield from _keras_job("aa")
+
+
+@pytest.fixture(scope="session")
+def tf_trio():
+    yield from _keras_job("aab")
+
+
+@pytest.fixture(scope="session")
+def tf_keras_pair():
+    yield from _keras_job("aa", TF_USE_LEGACY_KERAS="1")
+
+
+@pytest.fixture(scope="session")
+def keras_torch_pair():
+    yield from _keras_job("aa", KERAS_BACKEND="torch")
+
+
+@pytest.fixture(params=["tf_pair", "tf_keras_pair"])
+def tf_keras_job(request):
+    """Keras 3 on TensorFlow, and tf-keras."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["tf_pair", "keras_torch_pair"])
+def keras_3_job(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["tf_pair", "keras_torch_pair", "tf_keras_pair"])
+def keras_job(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def wheel():
+    succeed("make", "-C", ROOT, "wheel", timeout=INSTALL_SECONDS)
+    return max((ROOT / "dist").glob("ringfuse-*.whl"), key=os.path.getmtime)

@@ -1,7 +1,11 @@
 """Real jobs for tests. One job runs many functions, since starting one takes a second."""
 
 import contextlib
+import functools
+import importlib
+import inspect
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -18,6 +22,7 @@ HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 RINGFUSE = str(Path(sys.executable).with_name("ringfuse"))
 TIMEOUT = 120
+INSTALL_SECONDS = 1800
 SECONDS_BETWEEN_LOOKS = 5
 DIED = "the rank died"
 
@@ -92,6 +97,15 @@ def succeed(*command, **options):
     finished = run(*command, **options)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     return finished.stdout
+
+
+def python_with(directory, *requirements):
+    """The interpreter of a new environment that has those packages, and can run tests."""
+    uv, python = shutil.which("uv"), directory / "venv/bin/python"
+    succeed(uv, "venv", "--python", sys.executable, directory / "venv")
+    requirements = "pytest", "psutil", *requirements
+    succeed(uv, "pip", "install", "--python", python, *requirements, timeout=INSTALL_SECONDS)
+    return python
 
 
 class Job:
@@ -171,6 +185,29 @@ class Job:
         if kind is not None:
             self.process.terminate()
         self.close()
+
+
+def _call_body(module, name, arguments, rank):
+    return getattr(importlib.import_module(module), name).__wrapped__(rank, **arguments)
+
+
+def on_ranks(fixture):
+    """Makes `body(rank, ...)` a test that runs on each rank of that fixture's job.
+
+    The ranks import the body's module for themselves, and so get their own kind of Keras.
+    """
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(**arguments):
+            job = arguments.pop(fixture)
+            job.run(functools.partial(_call_body, body.__module__, body.__name__, arguments))
+
+        rank, *others = inspect.signature(body).parameters.values()
+        test.__signature__ = inspect.Signature([rank.replace(name=fixture), *others])
+        return test
+
+    return decorate
 
 
 def serve(address, hosts):

@@ -1,14 +1,11 @@
 """Ringfuse under Horovod's names, and beside the numbers of real Horovod."""
 
-import json
 import os
 import pickle
-import shutil
 import sys
 
 import horovod
 import horovod.torch as hvd
-import numpy as np
 import pytest
 import torch
 from horovod.common import exceptions, process_sets, util
@@ -17,37 +14,13 @@ from horovod.runner.util.threads import in_thread
 
 import horovod_script
 import ringfuse.torch
-from jobs import HERE, RINGFUSE, ROOT, run, succeed
-from torch_support import process_set_of
-
-INSTALL_SECONDS = 1800
-
-
-def recorded(ranks):
-    return json.loads((HERE / f"data/horovod-{ranks}-ranks.json").read_text())
-
-
-def assert_same_numbers(got, expected, case, tolerance=1e-8):
-    if isinstance(expected, list):
-        assert len(got) == len(expected), case
-        tolerance = 1e-6 if "torch.float32" in expected else tolerance
-        for ours, theirs in zip(got, expected):
-            assert_same_numbers(ours, theirs, case, tolerance)
-    elif isinstance(expected, float):
-        np.testing.assert_allclose(got, expected, tolerance, tolerance, err_msg=case)
-    else:
-        assert got == expected, case
-
-
-def assert_same_cases(got, expected):
-    assert got.keys() == expected.keys()
-    for case in expected:
-        assert_same_numbers(got[case], expected[case], case)
+from adapter_support import assert_same_cases, process_set_of, recorded
+from jobs import HERE, INSTALL_SECONDS, RINGFUSE, python_with, succeed
 
 
 def test_a_script_gives_the_numbers_that_real_horovod_gave(torch_job):
     got, *_ = torch_job.run(lambda rank: horovod_script.numbers())
-    assert_same_cases(got, recorded(torch_job.size))
+    assert_same_cases(got, recorded(f"horovod-{torch_job.size}-ranks"))
 
 
 def test_the_aliases_are_ringfuses_own_objects():
@@ -175,17 +148,9 @@ print(horovod.__version__, "torch" in sys.modules)
     )
 
 
-def test_a_missing_framework_is_an_import_error():
-    program = "import sys; sys.modules['torch'] = None; import horovod.torch"
-    assert "ModuleNotFoundError" in run(sys.executable, "-c", program).stderr
+def test_the_module_that_ignite_tries_first_is_missing():
     with pytest.raises(ImportError):
-        import horovod.run.runner  # noqa: F401 - Ignite tries this first.
-
-
-@pytest.fixture(scope="module")
-def wheel():
-    succeed("make", "-C", ROOT, "wheel", timeout=INSTALL_SECONDS)
-    return max((ROOT / "dist").glob("ringfuse-*.whl"), key=os.path.getmtime)
+        import horovod.run.runner  # noqa: F401
 
 
 @pytest.mark.full
@@ -193,9 +158,6 @@ def wheel():
     "packages", [["torch==2.1.*", "numpy<2", "setuptools<80"], ["torch"]], ids=["2.1", "newest"]
 )
 def test_one_wheel_passes_the_torch_tests(wheel, tmp_path, packages):
-    uv, python = shutil.which("uv"), tmp_path / "venv/bin/python"
-    succeed(uv, "venv", "--python", sys.executable, tmp_path / "venv")
-    requirements = wheel, "pytest", "psutil", *packages
-    succeed(uv, "pip", "install", "--python", python, *requirements, timeout=INSTALL_SECONDS)
+    python = python_with(tmp_path, wheel, *packages)
     files = sorted(HERE.glob("test_torch*.py"))
     succeed(python, "-m", "pytest", *files, __file__, timeout=INSTALL_SECONDS)

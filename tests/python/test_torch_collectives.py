@@ -5,8 +5,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from adapter_support import process_set_of
 from test_torch_optimizer import Doubling
-from torch_support import DEVICE, batch, process_set_of
+from torch_support import DEVICE, batch
 
 
 def of_all(*shape, step=0, dtype=torch.float64, ranks=None):

@@ -14,6 +14,7 @@ from torch import nn, optim
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from adapter_support import process_set_of, small_buckets
 from ringfuse._operations import grouped_allreduce
 from ringfuse.torch import _buckets
 from torch_support import (
@@ -26,10 +27,8 @@ from torch_support import (
     batch,
     fresh,
     mlp,
-    process_set_of,
     seeded,
     sgd,
-    small_buckets,
     train,
 )
 

@@ -3,16 +3,15 @@
 import ctypes
 import gc
 import os
-import runpy
 import sys
 from pathlib import Path
-from unittest import mock
 
 import horovod.torch as hvd
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from adapter_support import run_example
 from jobs import MPIRUN, ON_LOOPBACK, ROOT, Job, run, succeed
 from torch_support import DEVICE, OneRank, assert_trains_like_one_process, fresh, train
 
@@ -131,13 +130,8 @@ def test_large_tensors_need_no_room_in_dev_shm():
 
 
 def test_the_example_learns(torch_pair):
-    def case(rank):
-        arguments = ["example", "--epochs=1", "--limit=4000", "--batch-size=32"]
-        with mock.patch.object(sys, "argv", arguments), mock.patch("builtins.print") as printed:
-            runpy.run_path(str(EXAMPLE), run_name="__main__")
-        return [call.args[0] for call in printed.call_args_list]
-
-    [line], silence = torch_pair.run(case)
+    arguments = "--epochs=1", "--limit=4000", "--batch-size=32"
+    [line], silence = torch_pair.run(lambda rank: run_example(EXAMPLE, *arguments))
     assert not silence
     assert line.startswith("epoch 1 on 2 ranks")
     assert float(line.split()[-1]) > 0.7

@@ -1,6 +1,5 @@
 """What the tests of `horovod.torch` share. RINGFUSE_TEST_DEVICE says where their tensors lie."""
 
-import contextlib
 import functools
 import os
 
@@ -9,7 +8,7 @@ import pytest
 import torch
 from torch import nn, optim
 
-from ringfuse import _buckets
+from adapter_support import small_buckets
 
 DEVICE = os.environ.get("RINGFUSE_TEST_DEVICE", "cpu")
 STEPS = range(5)
@@ -63,15 +62,6 @@ def batch(rank, step, *shape, dtype=torch.float64):
     return draw(*(shape or (3, 4)), seed=1000 * step + rank + 7, dtype=dtype)
 
 
-@contextlib.contextmanager
-def process_set_of(ranks):
-    process_set = hvd.add_process_set(ranks)
-    try:
-        yield process_set
-    finally:
-        hvd.remove_process_set(process_set)
-
-
 def assert_same_on_all_ranks(tensors):
     first, *others = hvd.allgather_object([tensor.detach().cpu() for tensor in tensors])
     for theirs in others:
@@ -110,16 +100,6 @@ class OneRank(OneProcess):
 
     def join(self):
         hvd.join()
-
-
-@contextlib.contextmanager
-def small_buckets():
-    """Even a tiny model then has buckets in flight while backward runs."""
-    before, _buckets.BUCKET_BYTES = _buckets.BUCKET_BYTES, 150
-    try:
-        yield
-    finally:
-        _buckets.BUCKET_BYTES = before
 
 
 def assert_trains_like_one_process(loop, op=hvd.Average, tolerance=1e-9):

@@ -44,15 +44,16 @@ def broadcast_global_variables(root_rank: int) -> None:
 def multiplier_of(variables: list[Any]) -> Callable[[float], object]:
     """A function that multiplies them all in place, in one call into TensorFlow."""
 
-    def multiply(factor: Any) -> Any:
-        return tf.group(
-            *(v.assign(v * tf.cast(factor, v.dtype)) for v in map(underlying, variables))
-        )
+    def multiply(factor: Any) -> list[Any]:
+        return [v.assign(v * tf.cast(factor, v.dtype)) for v in map(underlying, variables)]
 
     if _has_sessions():
         fed = tf.compat.v1.placeholder(tf.float64, [])
-        op = multiply(fed)
+        op = tf.group(multiply(fed))
         return lambda factor: tf.compat.v1.keras.backend.get_session().run(op, {fed: factor})
-    signature = [tf.TensorSpec([], tf.float64)]
-    traced: Callable[[float], object] = tf.function(multiply, signature, autograph=False)
-    return traced
+
+    @tf.function(input_signature=[tf.TensorSpec([], tf.float64)], autograph=False)  # type: ignore[untyped-decorator]
+    def traced(factor: Any) -> None:
+        multiply(factor)
+
+    return lambda factor: traced(factor)

@@ -42,6 +42,9 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
     """Assigns the root's values to a list of variables, and returns the values."""
+    variables = list(map(underlying, variables))
+    if len({hasattr(each, "handle") for each in variables}) > 1:
+        raise ValueError("broadcast_ takes resource variables or reference variables, not both")
     assigned = _assign_roots(variables, root_rank, name, process_set)
     return [tf.convert_to_tensor(each) for each in assigned]
 

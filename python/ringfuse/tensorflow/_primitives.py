@@ -30,21 +30,33 @@ def _differentiable(
     start: Start,
     tensors: Tensors,
     spec_of: Callable[[Any], Any],
-    backward: Callable[[Node, Tensors], Tensors],
+    backward: Callable[[Node, Tensors, Tensors], Tensors],
 ) -> Tensors:
-    """For operations with one output an input."""
+    """For operations with one output an input. `backward` gets the gradients and their inputs."""
 
     def forward(inputs: Sequence[Any]) -> Tensors:
         return list(execute(node, start, list(inputs), lambda: list(map(spec_of, tensors))))
 
-    if not any(tensor.dtype.is_floating or tensor.dtype.is_complex for tensor in tensors):
+    real = [i for i, each in enumerate(tensors) if each.dtype.is_floating or each.dtype.is_complex]
+    if not real:
         return forward(tensors)
 
-    def gradient(*upstream: Any) -> Tensors:
-        dense = [tf.convert_to_tensor(each) for each in upstream]
-        return backward(_backward_node(node, dense[0]), dense)
+    def with_gradient(*inputs: Any) -> tuple[Tensors, Callable[..., Tensors]]:
+        outputs = forward(inputs)
 
-    return list(tf.custom_gradient(lambda *inputs: (forward(inputs), gradient))(*tensors))
+        def gradient(*upstream: Any) -> Tensors:
+            dense = [_dense_or_zeros(upstream[i], outputs[i]) for i in real]
+            found = backward(_backward_node(node, dense[0]), dense, [tensors[i] for i in real])
+            return list(map(dict(zip(real, found)).get, range(len(tensors))))
+
+        return outputs, gradient
+
+    return list(tf.custom_gradient(with_gradient)(*tensors))
+
+
+def _dense_or_zeros(gradient: Any, output: Any) -> Any:
+    """An output that this rank did not use may have been used on another."""
+    return tf.zeros_like(output) if gradient is None else tf.convert_to_tensor(gradient)
 
 
 def _backward_node(node: Node, gradient: Any) -> Node:
@@ -75,7 +87,7 @@ def allreduce(node: Node, tensors: Tensors, reduction: Reduction, bucket: bool =
                 return [_operations.allreduce(inputs[0], *options)]
             return [_operations.grouped_allreduce(list(inputs), *options)]
 
-        return _differentiable(node, start, packed, _same, lambda back, g: run(back, g, wire))
+        return _differentiable(node, start, packed, _same, lambda back, g, _: run(back, g, wire))
 
     return all_compressed(reduction.compression, tensors, lambda x, wire: run(node, x, wire))
 
@@ -89,8 +101,8 @@ def allgather(node: Node, tensors: Tensors, allow_join: bool = False) -> Tensors
             return [_operations.allgather(inputs[0], *options)]
         return [_operations.grouped_allgather(list(inputs), *options, allow_join)]
 
-    def backward(back: Node, gradients: Tensors) -> Tensors:
-        rows = tf.stack([tf.shape(tensor, tf.int64)[0] for tensor in tensors])
+    def backward(back: Node, gradients: Tensors, inputs: Tensors) -> Tensors:
+        rows = tf.stack([tf.shape(tensor, tf.int64)[0] for tensor in inputs])
         counting = dataclasses.replace(back, name=back.name and f"{back.name}.rows")
         [table] = allgather(counting, [rows[None]])
         first = tf.reduce_sum(table[: process_set.rank()], 0)
@@ -110,7 +122,7 @@ def broadcast(node: Node, tensors: Tensors, root_rank: int) -> Tensors:
             for tensor, name in zip(inputs, names)
         ]
 
-    def backward(back: Node, gradients: Tensors) -> Tensors:
+    def backward(back: Node, gradients: Tensors, _: Tensors) -> Tensors:
         averages = allreduce(back, gradients, _average_over(node.process_set))
         # Unlike new zeros, these stay in the graph, so a second derivative reaches every rank.
         return [tf.where(rank() == root_rank, each, tf.zeros_like(each)) for each in averages]
@@ -131,7 +143,7 @@ def alltoall(node: Node, tensor: Any, splits: Any) -> tuple[Any, Any]:
         output, received = execute(node, start, [rows, *extra], lambda: list(specs))
 
         def gradient(upstream: Any, _: Any) -> Any:
-            upstream = tf.convert_to_tensor(upstream)
+            upstream = _dense_or_zeros(upstream, output)
             sent = alltoall(_backward_node(node, upstream), upstream, received)[0]
             unsent = tf.zeros_like(tensor[tf.shape(sent)[0] :])
             return tf.ensure_shape(tf.concat([sent, unsent], 0), tensor.shape)
@@ -143,7 +155,7 @@ def alltoall(node: Node, tensor: Any, splits: Any) -> tuple[Any, Any]:
 
 
 def reducescatter(node: Node, tensors: Tensors, reduction: Reduction) -> Tensors:
-    def backward(back: Node, gradients: Tensors) -> Tensors:
+    def backward(back: Node, gradients: Tensors, _: Tensors) -> Tensors:
         scale = reducescatter_gradient_scale(*reduction.terms)
         return allgather(back, gradients if scale == 1 else [each * scale for each in gradients])
 

@@ -52,11 +52,14 @@ def note_gradient(gradient: Any, variable: Any, process_set: ProcessSet | None) 
 
 
 def examine(gradient: Any, variable: Any, applying: bool) -> tuple[State, ProcessSet | None]:
-    """The gradient's state, and where it was probably reduced. `applying` uses that fact up."""
+    """The gradient's state, and where it was probably reduced.
+
+    Unless it is about to be applied it comes straight from a tape, and nothing can have changed it.
+    """
     variable, gradient = underlying(variable), _values(gradient)
-    note: _Note | None = getattr(variable, "_ringfuse_note", None)
+    note: _Note | None = getattr(variable, "_ringfuse_note", None) if applying else None
     # A note from another graph stays, since that graph may run again without being traced.
-    if note and applying and (note.graph and note.graph()) is outermost_graph():
+    if note and (note.graph and note.graph()) is outermost_graph():
         variable._ringfuse_note = None
     if getattr(gradient, "_ringfuse_gradient_of", None) in (id(variable), _BY_SCRIPT):
         return State.REDUCED, None

@@ -97,12 +97,13 @@ class Stepper:
         self, routes: list[Route | None], totals: list[Any], variables: Sequence[Any]
     ) -> list[Any]:
         sums = [None if total is None else total.read_value() for total in totals]
-        reduced = [t for t in self._reducer.follow(routes, sums, variables) if t is not None]
+        divisor = self._options.passes_per_step if self._options.average_passes else 1
+        followed = self._reducer.follow(routes, sums, variables)
+        reduced = [divided(tensor, divisor) for tensor in followed if tensor is not None]
         with tf.control_dependencies(reduced):
             resets = [t.assign(tf.zeros(t.shape, t.dtype)) for t in totals if t is not None]
-        divisor = self._options.passes_per_step if self._options.average_passes else 1
         with tf.control_dependencies(resets):
-            return [tf.identity(divided(tensor, divisor)) for tensor in reduced]
+            return list(map(tf.identity, reduced))
 
 
 def _zeros(shape: Any, dtype: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import tensorflow as tf
@@ -12,6 +13,12 @@ from .._process_sets import ProcessSet, global_process_set
 from .._reduce_ops import Average
 from ._reducer import Reducer, is_variable
 from ._tracing import unconverted
+
+
+def _label_of(source: Any) -> str:
+    """Its layer and its name, without Keras's numbers, which drift if a rank builds more models."""
+    path = getattr(source, "path", None) or getattr(source, "name", "")
+    return re.sub(r"_\d+", "", "/".join(path.split("/")[-2:]))
 
 
 class _DistributedTape(tf.GradientTape):
@@ -42,7 +49,7 @@ class _DistributedTape(tf.GradientTape):
         gradients = self._wrapped.gradient(target, flat, output_gradients, **options)
         labels = []
         if not use_generic_names and not tf.executing_eagerly():
-            labels = [getattr(each, "path", None) or getattr(each, "name", "") for each in flat]
+            labels = list(map(_label_of, flat))
         reduced = self._reducer.reduce(gradients, flat, labels)
         if isinstance(sources, (list, tuple)) and len(sources) == len(flat):
             return reduced

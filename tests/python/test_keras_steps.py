@@ -1,0 +1,173 @@
+"""Training steps that a script writes itself, on TensorFlow: each gradient counts exactly once."""
+
+from unittest import mock
+
+import horovod.tensorflow as hvd
+import horovod.tensorflow.keras as hvd_keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from adapter_support import counting_reductions
+from jobs import on_ranks
+from keras_support import (
+    BATCH,
+    assert_replicas_equal,
+    assert_same_arrays,
+    fit,
+    fit_alone,
+    fit_on_ranks,
+    joined_data,
+    keras,
+    own_data,
+    sgd,
+    small_model,
+)
+from tensorflow_support import compiled, eager_and_traced
+
+WEIGHTS, STEPS = 3 * 8 + 8 + 8 * 2 + 2, 6
+
+
+def gradients_of(model, x, y, wrap_tape=lambda tape: tape):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(tf.square(model(x) - y)) / 20
+    return wrap_tape(tape).gradient(loss, model.trainable_variables)
+
+
+def summing(tape):
+    return hvd.DistributedGradientTape(tape, op=hvd.Sum)
+
+
+def clipped(gradients):
+    return tf.clip_by_global_norm(gradients, 0.3)[0]
+
+
+def with_step(wrap_tape=lambda tape: tape, change=list):
+    class Model(keras.Model):
+        def train_step(self, data):
+            gradients = change(gradients_of(self, *data, wrap_tape))
+            self.optimizer.apply_gradients(zip(gradients, self.trainable_variables))
+            return {}
+
+    return small_model(kind=Model)
+
+
+@pytest.mark.parametrize("wrapped", ["optimizer", "tape", "both", "both, with clipping"])
+@pytest.mark.parametrize("eagerly", [False, True], ids=["traced", "eager"])
+@on_ranks("tf_keras_job")
+def test_a_custom_train_step_reduces_once(rank, wrapped, eagerly):
+    change = clipped if "clipping" in wrapped else list
+    model = with_step(change=change) if wrapped == "optimizer" else with_step(summing, change)
+    optimizer = sgd() if wrapped == "tape" else hvd.DistributedOptimizer(sgd(), op=hvd.Sum)
+    with counting_reductions() as counts:
+        fit_on_ranks(model, optimizer, run_eagerly=eagerly)
+    assert_replicas_equal(model, fit_alone(with_step(change=change), sgd()))
+    # Eager tensors keep no history, so changed gradients are averaged to be sure.
+    assert counts == [WEIGHTS] * STEPS * (2 if eagerly and change is clipped else 1)
+
+
+def loop(model, data, batch_size, compute, apply):
+    for start in range(0, len(data[0]), batch_size):
+        apply(compute(*(tf.constant(array[start : start + batch_size]) for array in data)))
+    return model
+
+
+@pytest.mark.parametrize("modes", ["function eager", "eager function", "function function"])
+@on_ranks("tf_pair")
+def test_gradients_may_cross_from_one_function_to_another(rank, modes):
+    model, optimizer = small_model(), hvd.DistributedOptimizer(sgd(), op=hvd.Sum)
+    compute = compiled(modes.split()[0], lambda x, y: gradients_of(model, x, y, summing))
+    apply = compiled(modes.split()[1], lambda g: optimizer.apply(g, model.trainable_variables))
+    loop(model, own_data(), BATCH, compute, apply)
+    assert_replicas_equal(model, fit_alone(with_step(), sgd()))
+
+
+@on_ranks("tf_keras_job")
+def test_a_tape_that_was_used_before_does_not_excuse_fit(rank):
+    model = with_step()
+    gradients_of(model, *own_data(), summing)
+    tf.function(lambda: gradients_of(model, *own_data(), summing))()
+    fit_on_ranks(model, hvd.DistributedOptimizer(sgd(), op=hvd.Sum))
+    assert_replicas_equal(model, fit_alone(with_step(), sgd()))
+
+
+@eager_and_traced
+@on_ranks("tf_keras_job")
+def test_a_tapes_local_variables_stay_local_and_passes_add_up(rank, mode):
+    def train(optimizer):
+        def partial(tape):
+            return hvd.PartialDistributedGradientTape(tape, local_layers=model.layers[-1])
+
+        def step(x, y):
+            gradients = [2 * each for each in gradients_of(model, x, y, partial)]
+            optimizer.apply_gradients(zip(gradients, model.trainable_variables))
+
+        model = small_model()
+        return loop(model, own_data(), BATCH, compiled(mode, step), lambda _: None).get_weights()
+
+    assert_same_arrays(train(hvd.DistributedOptimizer(sgd())), train(sgd()))
+    passes = hvd.DistributedOptimizer(sgd(), op=hvd.Sum, backward_passes_per_step=2)
+    model = fit_on_ranks(with_step(summing), passes, run_eagerly=mode == "eager")
+    assert_replicas_equal(model, fit_alone(with_step(), sgd(), passes=2))
+
+
+@on_ranks("tf_keras_job")
+def test_an_embedding_stays_sparse_unless_passes_add_up(rank):
+    def embedding():
+        table = keras.layers.Embedding(9, 2, embeddings_initializer="ones")
+        return keras.Sequential([keras.Input([], dtype="int32"), table])
+
+    rows, targets = np.arange(24) * 5 % 7, joined_data()[1]
+    mine = rows[rank::2], targets[rank::2]
+    with counting_reductions() as counts:
+        model = fit(embedding(), hvd.DistributedOptimizer(sgd()), mine, BATCH)
+    assert counts == []
+    assert_replicas_equal(model, fit(embedding(), sgd(), (rows, targets), 2 * BATCH))
+    with pytest.raises(ValueError, match="sparse_as_dense"):
+        fit(embedding(), hvd.DistributedOptimizer(sgd(), backward_passes_per_step=2), mine, BATCH)
+
+
+@on_ranks("tf_keras_pair")
+def test_keras_2_reduces_in_compute_gradients(rank):
+    x = tf.Variable(1.0)
+    for family, method in (keras.optimizers, "compute"), (keras.optimizers.legacy, "_compute"):
+        optimizer = hvd_keras.DistributedOptimizer(family.SGD(1.0), op=hvd.Sum)
+        pairs = getattr(optimizer, f"{method}_gradients")(lambda: x * (rank + 1), [x])
+        assert float(pairs[0][0]) == 3
+        optimizer.apply_gradients([(pairs[0][0] * 2, x)])
+    assert float(x) == 1 - 2 * 6
+
+
+@on_ranks("tf_keras_pair")
+def test_keras_2_trains_in_a_v1_graph(rank):
+    def warmup():
+        return hvd_keras.callbacks.LearningRateWarmupCallback(0.1, 1)
+
+    def legacy():
+        return keras.optimizers.legacy.SGD(0.1, momentum=0.9)
+
+    expected = fit_alone(small_model(1), legacy(), [warmup()]).get_weights()
+    with tf.Graph().as_default(), tf.compat.v1.Session():
+        assert hvd_keras.allreduce(np.float32(rank)) == 0.5
+        model = small_model(rank)
+        hvd_keras.broadcast_global_variables(1)
+        callbacks = hvd_keras.callbacks.BroadcastGlobalVariablesCallback(0), warmup()
+        weights = fit_on_ranks(
+            model, hvd_keras.DistributedOptimizer(legacy()), callbacks
+        ).get_weights()
+    assert_same_arrays(weights, expected)
+
+
+@on_ranks("tf_pair")
+def test_xla_is_off_where_keras_would_choose_it(rank):
+    def choice(model, optimizer, **options):
+        model.compile(optimizer, "mse", **options)
+        return model.jit_compile
+
+    gpu = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+    with mock.patch.object(tf.config, "list_physical_devices", return_value=[gpu]):
+        assert choice(small_model(), sgd())
+        assert not choice(small_model(), hvd.DistributedOptimizer(sgd()))
+        assert not choice(with_step(summing), sgd())
+    with pytest.raises(ValueError, match="jit_compile=True.*XLA cannot compile"):
+        choice(small_model(), hvd.DistributedOptimizer(sgd()), jit_compile=True)
