@@ -17,6 +17,7 @@ from launching import CROWDED, HERE, on_hosts, python_job, test_hosts
 from targets import KIB, MIB, TARGETS, judge
 
 FORMAT_VERSION = 1
+NEED_HOSTS = ("network", "tensorflow")
 
 
 def sweep(race, smallest, largest, step=4):
@@ -88,6 +89,13 @@ def network(mpis, **_):
             yield f"uncapped/{way}/autotune", race(HOROVOD_AUTOTUNE="1")
 
 
+def tensorflow(**_):
+    script, quiet = (sys.executable, HERE / "tensorflow_step.py"), {"TF_CPP_MIN_LOG_LEVEL": "3"}
+    with test_hosts(2, "1gbit"):
+        yield "tensorflow/one_host", on_hosts((2,), *script, "127.0.0.1", "127.0.0.1", **quiet)
+        yield "tensorflow/capped", on_hosts((1, 1), *script, "10.77.0.1", "10.77.0.2", **quiet)
+
+
 def growth(output, **_):
     build = output / "growth"
     without = [f"-DRINGFUSE_WITH_{part}=OFF" for part in ("MPI", "ONEDNN", "CUDA")]
@@ -97,7 +105,8 @@ def growth(output, **_):
 
 
 PARTS = {
-    part.__name__: part for part in (native, crowded, python, training, footprint, network, growth)
+    part.__name__: part
+    for part in (native, crowded, python, training, footprint, network, tensorflow, growth)
 }
 
 
@@ -131,7 +140,7 @@ def main():
     mpis = {name: mpi for name, mpi in found.items() if mpi}
     horovod = peers / "horovod" if (peers / "horovod/bin/python").exists() else None
     absent = [name for name, peer in {**found, "horovod": horovod}.items() if not peer]
-    parts = [name for name in options.only if name != "network" or launching.can_make_hosts()]
+    parts = [name for name in options.only if name not in NEED_HOSTS or launching.can_make_hosts()]
     if {"native", "crowded", "network"} & set(parts):
         for mpi in mpis.values():
             mpi.build(output)
@@ -168,7 +177,7 @@ def main():
     if absent:
         print(f"Not installed in {peers}: {', '.join(absent)}. tools/bench-peers installs them.")
     if parts != options.only:
-        print("The jobs between hosts were left out: they need root, and iproute2.")
+        print("The jobs on test hosts were left out: they need root, and iproute2.")
     print(f"The results are in {output}.")
     sys.exit("\n".join(failed) or None)
 

@@ -61,6 +61,10 @@ TARGETS = [
     Target("Reference CNN: speed of twice one rank", 0.95,
            "cnn", "reference_cnn", over("one_rank")),
     Target("Reference CNN: speedup over DDP", 2, "cnn", "reference_cnn", faster_torch),
+    Target("tf.function step: speed of no communication", 0.9,
+           "tensorflow/one_host", "tensorflow_step", over("alone")),
+    Target("tf.function step: speedup over multi-worker", 1,
+           "tensorflow/.*", "tensorflow_step", over("multi_worker")),
     Target("16-bit floats: time over float32's", 1.3,
            "openmpi", "halves", slower_half, is_ceiling=True),
     *(Target(f"{name}: speedup over Open MPI", 1, "openmpi", name, over("mpi"))

@@ -1,6 +1,6 @@
 """Times a `tf.function` step of the examples' CNN: on Ringfuse, alone, and under TensorFlow's
 MultiWorkerMirroredStrategy, whose server listens on every interface. So `make bench` runs this on
-test hosts only. Usage: tensorflow_step.py [ADDRESS...], the ranks' own; by default loopback.
+test hosts only. Its arguments are the ranks' addresses.
 """
 
 import json
@@ -28,7 +28,7 @@ def mirrored_strategy(addresses):
     return tf.distribute.MultiWorkerMirroredStrategy()
 
 
-def trainer(wrap_tape=lambda tape: tape, loss_scale=1):
+def trainer(wrap_tape=lambda tape: tape, reduce=lambda gradient: gradient, loss_scale=1):
     tf.keras.utils.set_random_seed(0)
     model, optimizer = EXAMPLE["make_model"](), tf.keras.optimizers.Adam(1e-4, epsilon=1e-3)
     optimizer.build(model.trainable_variables)
@@ -38,23 +38,23 @@ def trainer(wrap_tape=lambda tape: tape, loss_scale=1):
             losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, model(images))
             loss = tf.reduce_mean(losses) * loss_scale
         gradients = wrap_tape(tape).gradient(loss, model.trainable_variables)
-        optimizer.apply_gradients(zip(gradients, model.trainable_variables))
+        optimizer.apply_gradients(zip(map(reduce, gradients), model.trainable_variables))
 
     return model, step
 
 
 def main():
-    threads = int(os.environ.get("OMP_NUM_THREADS", 0))
-    tf.config.threading.set_intra_op_parallelism_threads(threads)
-    tf.config.threading.set_inter_op_parallelism_threads(threads)
+    tf.config.threading.set_intra_op_parallelism_threads(1)
+    tf.config.threading.set_inter_op_parallelism_threads(1)
     hvd.init()
-    strategy = mirrored_strategy(sys.argv[1:] or ["127.0.0.1"] * hvd.size())
+    strategy = mirrored_strategy(sys.argv[1:])
     with strategy.scope():
         theirs, replica_step = trainer(loss_scale=1 / hvd.size())  # It sums the gradients.
     ours, our_step = trainer(hvd.DistributedGradientTape)
     steps = {
         "alone": trainer()[1],
         "ringfuse": our_step,
+        "one_by_one": trainer(reduce=hvd.allreduce)[1],
         "multi_worker": lambda *batch: strategy.run(replica_step, batch),
     }
     random = np.random.default_rng(hvd.rank())

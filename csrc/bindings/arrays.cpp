@@ -91,6 +91,7 @@ TensorView import_array(py::handle array, bool writable) {
   if (PyCapsule_CheckExact(array.ptr())) {
     return import_capsule(py::reinterpret_borrow<py::object>(array), writable);
   }
+  if (py::isinstance<TensorView>(array)) return array.cast<TensorView>();
   if (py::hasattr(array, "__dlpack__")) return import_capsule(request_capsule(array), writable);
   throw py::type_error(std::string("expected a NumPy array or an array with __dlpack__, not ") +
                        Py_TYPE(array.ptr())->tp_name);
@@ -99,6 +100,7 @@ TensorView import_array(py::handle array, bool writable) {
 void bind_result(py::module_& module) {
   py::class_<TensorView>(module, "Result")
       .def("numpy", &numpy_view)
+      .def("is_shared", [](const TensorView& self) { return self.owner.use_count() > 1; })
       .def("__dlpack_device__", &dlpack_device_of)
       .def(
           "__dlpack__",

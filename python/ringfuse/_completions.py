@@ -27,6 +27,10 @@ def end_within(communicator: Communicator, handles: Sequence[int], microseconds:
     return True
 
 
+def is_watching(communicator: Communicator) -> bool:
+    return bool(getattr(_watchers.get(communicator), "watched", None))
+
+
 def when_ended(
     communicator: Communicator, handles: Sequence[int], collect: Callable[[], Any]
 ) -> Future[Any]:

@@ -53,6 +53,27 @@ class _Operand:
         return self.output if result is None else self.library.adopt(result, self.tensor)
 
 
+class _Recycling(_Operand):
+    """Takes the memory of its last result, if that is free. New pages cost more than a sum."""
+
+    __slots__ = ("index", "spares")
+
+    def __init__(self, tensor: Any, spares: dict[int, Result], index: int) -> None:
+        super().__init__(tensor, NEW)
+        self.spares, self.index = spares, index
+        spare = spares.pop(index, None)
+        if self.target is None and spare is not None and not spare.is_shared():
+            self.target = spare
+
+    def finish(self, result: Result | None) -> Any:
+        if self.output is not None:
+            return self.output
+        filled = result or self.target
+        output = self.library.adopt(filled, self.tensor)
+        self.spares[self.index] = filled
+        return output
+
+
 def _run(method: Any, operand: _Operand, blocking: bool, *arguments: Any) -> Any:
     handle, result = method(operand.source, operand.target, blocking, *arguments)
     if handle is None:
@@ -65,7 +86,11 @@ def _run_group(
 ) -> Any:
     sources, targets = [each.source for each in operands], [each.target for each in operands]
     handle, results = method(sources, targets, blocking, options)
-    return conclude(handle, blocking, lambda: container(map(_Operand.finish, operands, results)))
+
+    def outputs() -> Any:
+        return container([each.finish(result) for each, result in zip(operands, results)])
+
+    return conclude(handle, blocking, outputs)
 
 
 def allreduce(
@@ -102,11 +127,18 @@ def grouped_allreduce(
     process_set: ProcessSet,
     wire: int = 0,
     bucket: bool = False,
+    spares: dict[int, Result] | None = None,
 ) -> Any:
-    """`wire` is from `wire_of`. A `bucket` fuses with no other operation."""
+    """`wire` is from `wire_of`. A `bucket` fuses with no other operation.
+
+    `spares` starts empty, and keeps memory between calls whose shapes and dtypes are the same.
+    """
     method = _reducing(op, process_set).grouped_allreduce
     options = name, op, prescale, postscale, wire, bucket
-    operands = [_Operand(tensor, in_place) for tensor in tensors]
+    operands = [
+        _Operand(tensor, in_place) if spares is None else _Recycling(tensor, spares, index)
+        for index, tensor in enumerate(tensors)
+    ]
     return _run_group(method, operands, blocking, options, tuple)
 
 

@@ -1,4 +1,4 @@
-"""What the tests of Keras share. Each job's ranks get the kind of Keras that it was started with."""
+"""What the tests of Keras share. Ranks get the kind of Keras that their job started with."""
 
 import horovod.tensorflow.keras as hvd
 import numpy as np

@@ -216,9 +216,11 @@ def test_bad_arguments_are_named(rank):
     unregistered = hvd.DistributedOptimizer(sgd(), process_set=hvd.ProcessSet([0]))
     with pytest.raises(ValueError, match="does not exist"):
         fit_on_ranks(small_model(), unregistered)
-    with mock.patch.object(keras.backend, "backend", lambda: "jax"):
-        with pytest.raises(NotImplementedError, match="jax back end.*KERAS_BACKEND"):
-            hvd.DistributedOptimizer(sgd())
+    with (
+        mock.patch.object(keras.backend, "backend", return_value="jax"),
+        pytest.raises(NotImplementedError, match=r"jax back end.*KERAS_BACKEND"),
+    ):
+        hvd.DistributedOptimizer(sgd())
 
 
 @on_ranks("keras_job")

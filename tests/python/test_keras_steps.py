@@ -169,5 +169,5 @@ def test_xla_is_off_where_keras_would_choose_it(rank):
         assert choice(small_model(), sgd())
         assert not choice(small_model(), hvd.DistributedOptimizer(sgd()))
         assert not choice(with_step(summing), sgd())
-    with pytest.raises(ValueError, match="jit_compile=True.*XLA cannot compile"):
+    with pytest.raises(ValueError, match=r"jit_compile=True.*XLA cannot compile"):
         choice(small_model(), hvd.DistributedOptimizer(sgd()), jit_compile=True)

@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+from unittest import mock
 
 import horovod.tensorflow as hvd
 import numpy as np
@@ -12,6 +13,7 @@ import tensorflow as tf
 import ringfuse as rf
 from adapter_support import shared_directory
 from jobs import on_ranks
+from ringfuse import _operations
 from ringfuse.tensorflow import _execution
 from tensorflow_support import assert_close, draw, evaluate, of_all, v1
 
@@ -36,6 +38,42 @@ def test_ranks_may_start_independent_chains_in_any_order(rank, mode):
 
     assert evaluate(mode, build) == {chain: 3 * (3 * chain + 3) for chain in range(12)}
     assert not _execution._unfinished
+
+
+@on_ranks("tf_pair")
+def test_chains_may_pass_through_variables(rank):
+    variables = [tf.Variable(0) for _ in range(6)]
+
+    @tf.function
+    def step():
+        for chain in [range(6), range(5, -1, -1)][rank]:
+            variables[chain].assign(total(chain, f"first{chain}"))
+            variables[chain].assign(total(variables[chain], f"second{chain}"))
+
+    step()
+    assert list(map(int, variables)) == [4 * chain for chain in range(6)]
+
+
+@on_ranks("tf_pair")
+def test_small_independent_operations_start_in_the_programs_order(rank):
+    names = [f"tensor{k}" for k in range(20)]
+    with mock.patch.object(_operations, "allreduce", wraps=_operations.allreduce) as started:
+        tf.function(lambda x: [total(x + k, name) * 2 for k, name in enumerate(names)])(tf.ones(2))
+    assert [call.args[3] for call in started.call_args_list] == names
+
+
+@on_ranks("tf_pair")
+def test_memory_is_used_again_only_once_its_result_has_gone(rank):
+    step = tf.function(lambda x: hvd.grouped_allreduce([x, -x], op=hvd.Sum)[0])
+
+    def address(tensor):
+        return np.from_dlpack(tensor).ctypes.data
+
+    kept = [step(tf.fill([5000], k)) for k in range(3)]
+    assert [int(tensor[-1]) for tensor in kept] == [0, 2, 4]
+    last = address(kept.pop())
+    occupying = [np.ones(5000, np.int32) for _ in range(8)]
+    assert address(step(tf.constant(occupying[0]))) == last
 
 
 @on_ranks("tf_pair")
@@ -158,7 +196,7 @@ def test_threads_may_run_functions_at_once(rank):
 @on_ranks("tf_pair")
 def test_xla_is_refused_with_the_reason(rank):
     for collective in lambda: total(1.0), hvd.size_op:
-        with pytest.raises(NotImplementedError, match="XLA cannot compile.*jit_compile=False"):
+        with pytest.raises(NotImplementedError, match=r"XLA cannot compile.*jit_compile=False"):
             tf.function(collective, jit_compile=True)()
     inner = tf.function(lambda x: x + 1, jit_compile=True)
     assert tf.function(lambda: total(inner(1)))() == 4

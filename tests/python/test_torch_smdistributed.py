@@ -105,5 +105,6 @@ def test_the_back_end_needs_no_ranks_from_the_script():
 def test_without_a_launcher_the_job_has_one_rank():
     program = """import sys, smdistributed.dataparallel.torch.distributed as dist
 dist.init_process_group()
-print(dist.is_available(), dist.get_world_size(), dist.get_local_rank(), "tensorflow" in sys.modules)"""
-    assert succeed(sys.executable, "-c", program) == "False 1 0 False\n"
+print(dist.is_available(), dist.get_world_size(), dist.get_local_rank())
+print("tensorflow" in sys.modules)"""
+    assert succeed(sys.executable, "-c", program) == "False 1 0\nFalse\n"

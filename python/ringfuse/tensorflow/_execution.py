@@ -7,7 +7,6 @@ thread, and which unlike a queue can be released from outside a v1 session.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
@@ -17,10 +16,10 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from .._completions import end_within, when_ended
+from .._completions import end_within, is_watching, when_ended
 from .._handles import synchronize
 from .._process_sets import ProcessSet, communicator_of
-from . import _errors
+from . import _errors, _ordering
 from ._xla import refuse_xla
 
 LINGER_MICROSECONDS = 2000
@@ -53,21 +52,30 @@ def execute(node: Node, start: Start, tensors: list[Any], specs: Callable[[], li
 
 def _collect(handles: list[int]) -> list[Any]:
     outputs: list[Any] = []
-    with contextlib.ExitStack() as all_of_them:  # Even if one fails, so that names come free.
-        for handle in reversed(handles):
-            all_of_them.callback(lambda handle: outputs.append(synchronize(handle)), handle)
-    return [t for output in outputs for t in ([output] if tf.is_tensor(output) else output)]
+    errors = []
+    for handle in handles:
+        try:
+            output = synchronize(handle)
+            outputs += output if isinstance(output, (list, tuple)) else [output]
+        except Exception as error:  # The others are still waited for, so that names come free.
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return outputs
 
 
 def _add_to_graph(node: Node, start: Start, tensors: list[Any], specs: list[Any]) -> list[Any]:
     refuse_xla()
     dtypes = [spec.dtype for spec in specs]
+    in_order = _ordering.may_keep_order(tensors) and not node.overlaps
+    function = functools.partial(_submit, node, start, in_order, dtypes)
     with tf.name_scope("ringfuse"):
         mutex = _mutex_of(node)
         # Nodes that share a resource keep their order, so two calls never use one name at once.
-        with tf.control_dependencies([tf.identity(mutex), *_earlier_join()]):
-            submit = functools.partial(_submit, node, start, dtypes)
-            ticket, *outputs = call_unordered(submit, tensors, [tf.int64, *dtypes])
+        with tf.control_dependencies([tf.identity(mutex)]):
+            ticket, *outputs = _ordering.submit(
+                lambda: _ordering.call_unordered(function, tensors, [tf.int64, *dtypes]), in_order
+            )
         ticket.set_shape([])
         outputs = tf.cond(
             tf.equal(ticket, _FINISHED),
@@ -78,18 +86,6 @@ def _add_to_graph(node: Node, start: Start, tensors: list[Any], specs: list[Any]
     for output, spec in zip(outputs, specs):
         output.set_shape(spec.shape)
     return list(outputs)
-
-
-def call_unordered(function: Callable[..., Any], tensors: list[Any], dtypes: list[Any]) -> Any:
-    """A `py_function` outside the program order that `tf.function` gives to stateful nodes.
-
-    In that order a submission could wait for a result that needs it on another rank.
-    """
-    outputs = tf.py_function(function, tensors, dtypes)
-    ordering = tf.compat.v1.get_default_graph().experimental_acd_manager
-    if ordering is not None:
-        ordering.run_independently(outputs[0].op)
-    return outputs
 
 
 def _new_mutex(name: str) -> Any:
@@ -110,21 +106,6 @@ def _mutex_of(node: Node) -> Any:
     return _new_mutex(name)
 
 
-def _earlier_join() -> list[Any]:
-    return list(getattr(tf.compat.v1.get_default_graph(), "_ringfuse_join", ()))
-
-
-def after_everything(build: Callable[[], Any]) -> Any:
-    """Puts a join after a function's work so far, and before its later collectives."""
-    if not tf.inside_function():
-        return build()
-    graph = tf.compat.v1.get_default_graph()
-    with tf.control_dependencies([op for op in graph.get_operations() if op.op_def.is_stateful]):
-        result = build()
-    graph._ringfuse_join = [result]
-    return result
-
-
 @functools.cache
 def _nothing(dtype: Any) -> Any:
     return tf.zeros([0], dtype)
@@ -135,10 +116,14 @@ def _no_ticket() -> Any:
     return tf.constant(_FINISHED, tf.int64)
 
 
-def _submit(node: Node, start: Start, dtypes: list[Any], *tensors: Any) -> list[Any]:
+def _submit(
+    node: Node, start: Start, in_order: bool, dtypes: list[Any], *tensors: Any
+) -> list[Any]:
     try:
         communicator, handles = communicator_of(node.process_set), start(tensors)
-        if end_within(communicator, handles, 0 if node.overlaps else LINGER_MICROSECONDS):
+        # With others in flight, the peers may well have started on those, and not on this.
+        lingers = in_order or not (node.overlaps or is_watching(communicator))
+        if end_within(communicator, handles, LINGER_MICROSECONDS if lingers else 0):
             return [_no_ticket(), *_collect(handles)]
         future = when_ended(communicator, handles, lambda: _collect(handles))
     except Exception as error:
@@ -155,7 +140,7 @@ def _wait(ticket: Any, mutex: Any, dtypes: list[Any]) -> list[Any]:
         with tf.control_dependencies([held]):
             released = tf.raw_ops.ConsumeMutexLock(mutex_lock=tf.raw_ops.MutexLock(mutex=mutex))
         with tf.control_dependencies([released]):
-            path = tf.py_function(_verdict, [ticket], tf.string)
+            path = tf.numpy_function(_verdict, [ticket], tf.string)
         checked = _errors.raise_from_path(path)
     with tf.control_dependencies([checked]):
         return list(tf.py_function(_redeem, [ticket], dtypes))

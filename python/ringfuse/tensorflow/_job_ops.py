@@ -8,8 +8,7 @@ import tensorflow as tf
 
 from .. import _collectives, _job
 from .._process_sets import ids_and_ranks
-from . import _errors
-from ._execution import after_everything, call_unordered
+from . import _errors, _ordering
 from ._tracing import unconverted
 from ._xla import refuse_xla
 
@@ -28,7 +27,7 @@ def _scalar(read: Callable[[], int], name: str | None) -> Any:
             return _errors.as_path(error), 0
 
     with tf.device("/CPU:0"):
-        path, value = call_unordered(attempt, [], [tf.string, tf.int32])
+        path, value = _ordering.call_unordered(attempt, [], [tf.string, tf.int32])
         with tf.control_dependencies([_errors.raise_from_path(path)]):
             return tf.reshape(value, [], name=name)
 
@@ -80,4 +79,4 @@ def process_set_included_op(process_set_id: int = 0, name: str | None = None) ->
 @unconverted
 def join() -> Any:
     """Says that this rank has run out of data, and returns the last rank to say so."""
-    return after_everything(lambda: _scalar(_collectives.join, None))
+    return _ordering.join(lambda: _scalar(_collectives.join, None))

@@ -24,6 +24,9 @@ from ._tracing import operation_name
 
 Tensors = list[Any]
 
+_EAGER_OP = "RingfuseCollective"
+tf.RegisterGradient(_EAGER_OP)(lambda op, *upstream: op.attrs[1](*upstream))
+
 
 def _differentiable(
     node: Node,
@@ -51,7 +54,16 @@ def _differentiable(
 
         return outputs, gradient
 
-    return list(tf.custom_gradient(with_gradient)(*tensors))
+    return _record(with_gradient, tensors)
+
+
+def _record(with_gradient: Callable[..., tuple[Tensors, Any]], tensors: Tensors) -> Tensors:
+    """`custom_gradient`, which eagerly would take five times as long as a small collective."""
+    if not tf.executing_eagerly():
+        return list(tf.custom_gradient(with_gradient)(*tensors))
+    outputs, gradient = with_gradient(*tensors)
+    tf.__internal__.record_gradient(_EAGER_OP, tensors, ("gradient", gradient), outputs)
+    return outputs
 
 
 def _dense_or_zeros(gradient: Any, output: Any) -> Any:
@@ -81,11 +93,14 @@ def allreduce(node: Node, tensors: Tensors, reduction: Reduction, bucket: bool =
     terms = reduction.terms
 
     def run(node: Node, packed: Tensors, wire: int) -> Tensors:
+        repeats = not tf.executing_eagerly() and all(t.shape.is_fully_defined() for t in packed)
+        spares: dict[int, Any] | None = {} if repeats else None
+
         def start(inputs: Sequence[Any]) -> list[int]:
             options = NEW, ASYNC, node.name, *terms, wire, bucket
             if len(inputs) == 1 and not bucket:
                 return [_operations.allreduce(inputs[0], *options)]
-            return [_operations.grouped_allreduce(list(inputs), *options)]
+            return [_operations.grouped_allreduce(list(inputs), *options, spares)]
 
         return _differentiable(node, start, packed, _same, lambda back, g, _: run(back, g, wire))
 
@@ -138,7 +153,7 @@ def alltoall(node: Node, tensor: Any, splits: Any) -> tuple[Any, Any]:
         counts = inputs[1].numpy() if extra else None
         return [_operations.alltoall(inputs[0], counts, ASYNC, node.name, node.process_set)]
 
-    def forward(rows: Any) -> tuple[Any, Callable[..., Any]]:
+    def forward(rows: Any) -> tuple[Tensors, Callable[..., Any]]:
         specs = _any_rows(tensor), tf.TensorSpec([None], tf.int32)
         output, received = execute(node, start, [rows, *extra], lambda: list(specs))
 
@@ -146,11 +161,11 @@ def alltoall(node: Node, tensor: Any, splits: Any) -> tuple[Any, Any]:
             upstream = _dense_or_zeros(upstream, output)
             sent = alltoall(_backward_node(node, upstream), upstream, received)[0]
             unsent = tf.zeros_like(tensor[tf.shape(sent)[0] :])
-            return tf.ensure_shape(tf.concat([sent, unsent], 0), tensor.shape)
+            return [tf.ensure_shape(tf.concat([sent, unsent], 0), tensor.shape)]
 
-        return (output, received), gradient
+        return [output, received], gradient
 
-    output, received = tf.custom_gradient(forward)(tensor)
+    output, received = _record(forward, [tensor])
     return output, received
 
 

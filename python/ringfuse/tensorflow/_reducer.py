@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from .._buckets import divide
+from .._compression import wire_of
 from .._gradients import Options, Reduction, check_registered, check_sums, is_shared
 from .._names import gradients_scope
 from .._process_sets import ProcessSet
-from .._reduce_ops import Average
+from .._reduce_ops import Adasum, Average
 from . import _primitives, _sparse
 from ._execution import Node
+from ._packing import packed
 from ._provenance import State, examine, note_gradient, underlying
 from ._sparse import divided, is_sparse
 from ._tracing import operation_name
@@ -134,11 +136,17 @@ class Reducer:
                 check_sums(reduction.op, "a sparse gradient", NotImplementedError)
                 reduced = _sparse.allreduce(node, tensors, reduction.op)
             else:
-                reduced = _primitives.allreduce(
-                    node, placed(tensors, self._devices[0]), reduction, bucket=True
-                )
+                reduced = _reduce_dense(node, placed(tensors, self._devices[0]), reduction)
             for index, tensor in zip(bucket, reduced):
                 results[index] = tensor
+
+
+def _reduce_dense(node: Node, tensors: list[Any], reduction: Reduction) -> list[Any]:
+    def reduce(tensors: list[Any]) -> list[Any]:
+        return _primitives.allreduce(node, tensors, reduction, bucket=True)
+
+    by_element = reduction.op != Adasum and wire_of(reduction.compression) is not None
+    return packed(tensors, reduce) if by_element else reduce(tensors)
 
 
 def bytes_of(tensor: Any) -> int:

@@ -1,0 +1,34 @@
+"""Joins a graph's small tensors for their trip through Python, which costs each about 30 µs."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any, Callable
+
+import tensorflow as tf
+
+_LARGEST_BYTES = 128 << 10  # Two copies of this much take about as long.
+
+
+def _is_small(tensor: Any) -> bool:
+    count = tensor.shape.num_elements()
+    return count is not None and count * tensor.dtype.size <= _LARGEST_BYTES
+
+
+def packed(tensors: list[Any], reduce: Callable[[list[Any]], list[Any]]) -> list[Any]:
+    """`reduce(tensors)`, for a reduction that treats every element alike."""
+    if tf.executing_eagerly():
+        return reduce(tensors)
+    by_dtype = collections.defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        if _is_small(tensor):
+            by_dtype[tensor.dtype].append(index)
+    packs = [indices for indices in by_dtype.values() if len(indices) > 1]
+    alone = sorted(set(range(len(tensors))).difference(*packs))
+    flat = [tf.concat([tf.reshape(tensors[i], [-1]) for i in pack], 0) for pack in packs]
+    reduced = reduce([tensors[index] for index in alone] + flat)
+    results = dict(zip(alone, reduced))
+    for pack, whole in zip(packs, reduced[len(alone) :]):
+        parts = tf.split(whole, [tensors[index].shape.num_elements() for index in pack])
+        results.update({i: tf.reshape(part, tensors[i].shape) for i, part in zip(pack, parts)})
+    return [results[index] for index in range(len(tensors))]
