@@ -57,7 +57,8 @@ def _report(options: argparse.Namespace) -> int:
 def _examine() -> Iterator[Check]:
     python = f"Python {platform.python_version()} at {sys.executable}"
     yield Check("ringfuse", "ok", f"{__version__}, on {python}")
-    yield _package("torch", "pip install torch")
+    for framework in "torch", "tensorflow", "keras":
+        yield _package(framework, f"pip install {framework}")
     yield _found(
         "onednn",
         importlib.util.find_spec("ringfuse._cnn") and "built",
