@@ -34,6 +34,10 @@ def test_tensors_stay_on_the_gpu_and_keras_trains_there():
             np.testing.assert_array_equal(average, 0.5)
             np.testing.assert_array_equal(gathered[:, 0], np.repeat([0, 1], 2048))
             np.testing.assert_array_equal(root, 1)
+        table = tf.Variable(tf.ones([4, 2]))
+        with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+            rows = tf.gather(table, [[rank]])  # Its gradient's indices are on the host.
+        np.testing.assert_array_equal(tape.gradient(rows, table).indices, [0, 1])
         broadcast = k.hvd.callbacks.BroadcastGlobalVariablesCallback(0)
         model = k.fit_on_ranks(k.small_model(rank), hvd.DistributedOptimizer(k.sgd()), [broadcast])
         k.assert_replicas_equal(model, k.fit_alone(k.small_model(), k.sgd()), 1e-5)

@@ -83,6 +83,10 @@ def test_keras_may_add_up_passes_itself(rank):
     assert_replicas_equal(fit_on_ranks(small_model(), wrapped), expected)
     with pytest.raises(ValueError, match="not both"):
         hvd.DistributedOptimizer(wrapped, backward_passes_per_step=2)
+    with pytest.raises(ValueError, match="use_ema"):
+        hvd.DistributedOptimizer(sgd(use_ema=True), backward_passes_per_step=2)
+    clone = type(wrapped).from_config(wrapped.get_config())
+    assert_replicas_equal(fit_on_ranks(small_model(), clone), expected)
 
 
 @on_ranks("keras_job")
@@ -207,6 +211,7 @@ def test_the_wrapper_is_the_same_kind_with_the_same_settings(rank):
 def test_bad_arguments_are_named(rank):
     for optimizer, options, cause in [
         ("adam", {}, "expected a Keras optimizer, not str"),
+        (keras.optimizers.Adam, {}, "not its class"),
         (sgd(), {"op": hvd.Adasum}, "only op=Average and op=Sum"),
         (sgd(), {"backward_passes_per_step": 0}, "must be positive"),
         (sgd(), {"groups": "all"}, "positive integer"),

@@ -111,6 +111,83 @@ def test_a_tapes_local_variables_stay_local_and_passes_add_up(rank, mode):
     assert_replicas_equal(model, fit_alone(with_step(), sgd(), passes=2))
 
 
+def slope(variable, rank, wrap_tape=lambda tape: tape):
+    with tf.GradientTape() as tape:
+        loss = variable * (rank + 1.0)
+    return wrap_tape(tape).gradient(loss, [variable])[0]
+
+
+@on_ranks("tf_pair")
+def test_what_a_graph_shows_of_a_gradients_past(rank):
+    def moved(op, gradient_of):
+        x, other = tf.Variable([0.0]), tf.Variable([0.0])
+        optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), op=op)
+        tf.function(lambda: optimizer.apply([gradient_of(x, other)], [x]))()
+        return -x.numpy().item()
+
+    def by_hand(x):
+        return hvd.allreduce(slope(x, rank), op=hvd.Sum)
+
+    def averaged(x):
+        return slope(x, rank, hvd.DistributedGradientTape)
+
+    assert moved(hvd.Sum, lambda x, other: slope(other, rank, summing)) == 3
+    assert moved(hvd.Sum, lambda x, _: tf.clip_by_norm(by_hand(x), 9.0)) == 3
+    assert moved(hvd.Sum, lambda x, _: tf.fill([1], rank + 1.0) * hvd.allreduce(1.0)) == 3
+    assert moved(hvd.Average, lambda x, _: averaged(x) + slope(x, rank)) == 3
+    assert moved(hvd.Average, lambda x, _: slope(x, rank) + averaged(x)) == 3
+
+
+@on_ranks("tf_pair")
+def test_a_gradient_whose_past_cannot_be_known_is_refused(rank):
+    x = tf.Variable([0.0])
+
+    def keeping_local(tape):
+        tape = hvd.DistributedGradientTape(tape)
+        tape.register_local_source(x)
+        return tape
+
+    earlier = tf.function(lambda: slope(x, rank, keeping_local))
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
+    with pytest.raises(ValueError, match="cannot tell whether"):
+        optimizer.apply([earlier()], [x])
+    optimizer.register_local_var(x)
+    optimizer.apply([earlier()], [x])
+    assert x.numpy() == -(rank + 1) / 2
+
+
+@on_ranks("tf_pair")
+def test_ranks_may_apply_two_optimizers_in_either_order(rank):
+    parts = [(tf.Variable(0.0, name=name), hvd.DistributedOptimizer(sgd())) for name in "ab"]
+
+    @tf.function
+    def step():
+        for index in [(0, 1), (1, 0)][rank]:
+            variable, optimizer = parts[index]
+            optimizer.apply([tf.constant(10.0 * index + 20 * rank)], [variable])
+
+    step()
+    assert [float(variable) for variable, _ in parts] == pytest.approx([-1, -2])
+
+
+@on_ranks("tf_keras_job")
+def test_a_model_that_is_never_called_is_broadcast(rank):
+    class Pair(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.part, self.own_optimizer = small_model(rank), hvd.DistributedOptimizer(sgd())
+
+        def train_step(self, data):
+            gradients = gradients_of(self.part, *data)
+            self.own_optimizer.apply_gradients(zip(gradients, self.part.trainable_variables))
+            return {}
+
+    broadcast = hvd_keras.callbacks.BroadcastGlobalVariablesCallback(0)
+    model = fit_on_ranks(Pair(), "sgd", [broadcast])
+    halved = keras.optimizers.SGD(0.05, momentum=0.9)
+    assert_replicas_equal(model.part, fit_alone(with_step(), halved))
+
+
 @on_ranks("tf_keras_job")
 def test_an_embedding_stays_sparse_unless_passes_add_up(rank):
     def embedding():

@@ -76,6 +76,12 @@ print("tensorflow" in sys.modules)"""
     assert succeed(sys.executable, "-c", program, KERAS_BACKEND="torch") == "False\n"
 
 
+def test_the_first_compile_is_already_kept_from_xla():
+    program = """import keras, horovod.keras as hvd
+keras.Sequential().compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), jit_compile=True)"""
+    assert "XLA cannot" in run(sys.executable, "-c", program, KERAS_BACKEND="tensorflow").stderr
+
+
 @pytest.mark.full
 def test_jax_is_refused(wheel, tmp_path):
     python = python_with(tmp_path, wheel, "keras", "jax")

@@ -103,6 +103,25 @@ def test_one_name_may_be_in_many_calls_and_turns_of_a_loop(rank):
 
 
 @on_ranks("tf_pair")
+def test_gradients_pass_through_branches_and_loops(rank):
+    @tf.function
+    def gradients(x, turns):
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(x)
+            branch = tf.cond(turns > 0, lambda: hvd.allgather(x * x), lambda: x)
+            looped = x
+            for _ in tf.range(turns):
+                looped = total(looped)
+        return tape.gradient(branch, x), tape.gradient(looped, x)
+
+    arguments = tf.constant([rank + 1.0]), tf.constant(3)
+    gradients.get_concrete_function(*arguments)
+    for late in 0, 1:
+        time.sleep(0.1 * (rank == late))
+        assert_close(gradients(*arguments), [np.array([2.0 * (rank + 1)]), np.array([8.0])])
+
+
+@on_ranks("tf_pair")
 def test_names_pair_across_scopes_traces_and_modes(rank):
     def scoped():
         with tf.name_scope(f"rank{rank}"):

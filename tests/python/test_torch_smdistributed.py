@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 
 import pytest
 import torch
@@ -85,6 +86,22 @@ def test_its_ddp_trains_as_one_process_does(smddp_job):
         torch.testing.assert_close(train(ours, [rank], ours.no_sync), expected)
 
     smddp_job.run(case)
+
+
+def test_its_ddp_may_look_for_unused_parameters_and_does_not_warn(smddp_job):
+    def case(rank):
+        from smdistributed.dataparallel.torch.parallel import DistributedDataParallel
+
+        model = nn.Linear(1, 1)
+        model.unused = nn.Parameter(torch.ones(1))
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            wrapped = DistributedDataParallel(model, find_unused_parameters=True)
+            for _ in range(2):
+                wrapped(torch.tensor([rank + 1.0])).backward()
+        return model.weight.grad.item(), model.unused.grad
+
+    assert smddp_job.run(case) == [(3, None)] * 2
 
 
 def test_the_back_end_needs_no_ranks_from_the_script():

@@ -5,6 +5,7 @@ Importing it sets RANK, WORLD_SIZE and LOCAL_RANK, which these scripts read, fro
 
 from __future__ import annotations
 
+import inspect
 import os
 from contextlib import AbstractContextManager
 from typing import Any
@@ -102,10 +103,19 @@ class DistributedDataParallel(Module):
         broadcast_buffers: bool = True,
         process_group: Any = None,
         bucket_cap_mb: int | None = None,
+        find_unused_parameters: bool = False,
     ) -> None:
         super().__init__()
         self.module = module
-        self._options = {"process_group": process_group, "bucket_cap_mb": bucket_cap_mb or 25}
+        known = inspect.signature(parallel.DistributedDataParallel).parameters
+        self._options = {
+            "process_group": process_group,
+            "bucket_cap_mb": bucket_cap_mb or 25,
+            "find_unused_parameters": find_unused_parameters,
+            "forward_sync_buffers"
+            if "forward_sync_buffers" in known
+            else "broadcast_buffers": False,
+        }
         self._made: list[Any] = []  # In a list, so that it is no submodule.
         for parameter in module.parameters():  # Through the host, since ranks may yet share a GPU.
             roots = parameter.detach().cpu()
@@ -115,7 +125,7 @@ class DistributedDataParallel(Module):
     def _wrap(self) -> Any:
         if not self._made:
             make = parallel.DistributedDataParallel
-            self._made.append(make(self.module, broadcast_buffers=False, **self._options))
+            self._made.append(make(self.module, **self._options))
         return self._made[0]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,10 @@ from .._common import *
 from .._objects import allgather_object, broadcast_object
 from . import callbacks
 from ._collectives import allgather, allreduce, broadcast, broadcast_global_variables, reducescatter
+from ._framework import prepare as _prepare
 from ._optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
+
+_prepare()
 
 __all__ = [
     "DistributedOptimizer",

@@ -32,3 +32,9 @@ def _module_for(name: str) -> Any:
 def backend() -> Any:
     """`_on_tensorflow` or `_on_torch`, which have the same names."""
     return _module_for(keras.backend.backend())
+
+
+def prepare() -> None:
+    """`model.compile(DistributedOptimizer(...))` finds `compile` before it wraps the optimizer."""
+    if keras.backend.backend() == "tensorflow":
+        backend()

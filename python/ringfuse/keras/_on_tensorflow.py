@@ -9,8 +9,8 @@ import tensorflow as tf
 import ringfuse
 import ringfuse.tensorflow as adapter
 
-from ..tensorflow._provenance import underlying
 from ..tensorflow._stepper import Stepper
+from ..tensorflow._tensors import underlying
 from ..tensorflow._tracing import unconverted as uncompiled
 
 __all__ = ["Stepper", "uncompiled"]

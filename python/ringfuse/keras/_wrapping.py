@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Callable
 
 from .._gradients import Options, check_sums
 from ._framework import backend, is_keras_3, keras
@@ -22,7 +22,12 @@ def variables_of(optimizer: Any) -> list[Any]:
 
 
 class _Distributed:
-    _stepper: Any
+    _new_stepper: Callable[[], Any]
+
+    @functools.cached_property
+    def _stepper(self) -> Any:
+        """From the class, so that `type(optimizer).from_config` gives a distributed one too."""
+        return type(self)._new_stepper()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -46,11 +51,6 @@ def _hooks_for(optimizer: Any) -> type:
     from . import _hooks_2
 
     return _hooks_2.Hooks if hasattr(optimizer, "aggregate_gradients") else _hooks_2.LegacyHooks
-
-
-@functools.cache
-def _subclass(hooks: type, base: type) -> type:
-    return type(base.__name__, (_Distributed, hooks, base), {"__module__": "horovod._keras"})
 
 
 def _rebuilt(optimizer: Any) -> Any:
@@ -80,17 +80,23 @@ def distribute(optimizer: Any, options: Options, *devices: str) -> None:
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     if options.passes_per_step > 1 and getattr(inner, "gradient_accumulation_steps", None):
         raise ValueError("give backward_passes_per_step or gradient_accumulation_steps, not both")
-    stepper = backend().Stepper(options, *devices)
-    if not isinstance(inner, _Distributed):
-        base: type = type(inner)
-        object.__setattr__(inner, "__class__", _subclass(_hooks_for(inner), base))
-    inner._stepper = stepper
+    if options.passes_per_step > 1 and is_keras_3(inner) and inner.use_ema:
+        raise ValueError(  # Keras starts and overwrites the average by the step counter.
+            "use_ema does not work with backward_passes_per_step; use gradient_accumulation_steps"
+        )
+    base, new_stepper = inner.__class__, functools.partial(backend().Stepper, options, *devices)
+    members = {"__module__": "horovod._keras", "_new_stepper": staticmethod(new_stepper)}
+    subclass = type(base.__name__, (_Distributed, _hooks_for(inner), base), members)
+    vars(object)["__class__"].__set__(inner, subclass)  # Past our own property, if it has that.
+    vars(inner)["_stepper"] = new_stepper()
     if inner is not optimizer:
         optimizer.register_local_var = inner.register_local_var
 
 
 def wrap(optimizer: Any, options: Options, *devices: str) -> Any:
     backend()  # It refuses JAX.
+    if isinstance(optimizer, type):
+        raise ValueError(f"expected a Keras optimizer, not its class: call {optimizer.__name__}()")
     if not (hasattr(optimizer, "apply_gradients") and hasattr(optimizer, "get_config")):
         raise ValueError(f"expected a Keras optimizer, not {type(optimizer).__name__}")
     check_sums(options.reduction.op, "a Keras optimizer", ValueError)

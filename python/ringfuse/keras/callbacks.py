@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -43,8 +44,7 @@ class BroadcastGlobalVariablesCallback(Callback):
 
     def _weights(self) -> list[Any]:
         """Not `variables`, which in Keras 3 has the seeds: ranks should draw their own masks."""
-        weights = self.model.weights if self.model.built else []
-        return [w for w in weights if hasattr(w, "assign") and id(w) not in self._local]
+        return [w for w in self.model.weights if hasattr(w, "assign") and id(w) not in self._local]
 
     def _state(self) -> list[Any]:
         """A model with a `train_step` of its own may keep several optimizers."""
@@ -61,7 +61,9 @@ class BroadcastGlobalVariablesCallback(Callback):
             built = allgather_object(optimizer.built, "broadcast.built")
             if built[self.root_rank] and not optimizer.built and self.model.built:
                 optimizer.build(self.model.trainable_variables)
-        groups = self._weights(), self._state()
+        groups = [[], self._state()]
+        with contextlib.suppress(ValueError):  # Keras 2 refuses to list what is yet to be built.
+            groups[0] = self._weights()
         counts = allgather_object([len(group) for group in groups], "broadcast.counts")
         for group, on_each_rank in zip(groups, zip(*counts)):
             if len(set(on_each_rank)) == 1:

@@ -13,8 +13,7 @@ from .._buckets import divide
 from .._process_sets import ProcessSet, global_process_set
 from . import _errors, _primitives
 from ._execution import Node
-from ._provenance import underlying
-from ._reducer import bytes_of
+from ._tensors import bytes_of, underlying
 from ._tracing import operation_name, unconverted
 
 

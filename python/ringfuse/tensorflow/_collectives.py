@@ -14,8 +14,8 @@ from .._reduce_ops import Average, resolve_op
 from . import _primitives, _sparse
 from ._execution import Node
 from ._provenance import note_allreduce
-from ._reducer import placed
 from ._sparse import is_sparse
+from ._tensors import placed
 from ._tracing import operation_name, unconverted
 
 

@@ -1,8 +1,8 @@
-"""Runs a collective eagerly, or as nodes of a graph that never hold up an executor's thread.
+"""Runs a collective eagerly, or as nodes of a graph that never block an executor on a peer.
 
 In a graph, one `py_function` submits the operation, and works on it for a moment. That is usually
-enough. Otherwise a watcher thread takes over, and the graph waits in a `MutexLock`, which needs no
-thread, and which unlike a queue can be released from outside a v1 session.
+enough. Otherwise a watcher thread takes over, and the graph waits in a `MutexLock`, which has a
+thread of its own, and which unlike a queue can be released from outside a v1 session.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from .._completions import end_within, is_watching, when_ended
 from .._handles import synchronize
 from .._process_sets import ProcessSet, communicator_of
 from . import _errors, _ordering
+from ._tracing import may_capture
 from ._xla import refuse_xla
 
 LINGER_MICROSECONDS = 2000
@@ -101,7 +102,7 @@ def _eager_mutex(name: str) -> Any:
 
 def _mutex_of(node: Node) -> Any:
     name = f"ringfuse.{getattr(node.process_set, 'process_set_id', None)}.{node.name}"
-    if tf.compat.v1.executing_eagerly_outside_functions() and not node.exportable:
+    if not node.exportable and may_capture():
         return _eager_mutex(name)
     return _new_mutex(name)
 

@@ -12,8 +12,9 @@ from .._compression import Compression, Compressor
 from .._gradients import Options, check_groups, checked_passes, checked_reduction
 from .._process_sets import ProcessSet, global_process_set
 from .._reduce_ops import Adasum, Average
-from ._reducer import Reducer, is_variable
+from ._reducer import Reducer
 from ._stepper import Stepper, unzip
+from ._tensors import is_variable
 from ._tracing import unconverted
 
 

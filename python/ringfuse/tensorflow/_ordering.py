@@ -12,6 +12,8 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
+from ._tensors import bytes_of
+
 _LARGEST_IN_ORDER = 1 << 20  # Bytes. A larger tensor gains more from starting early.
 
 
@@ -46,7 +48,7 @@ def may_keep_order(tensors: list[Any]) -> bool:
     if not tf.inside_function():  # In a session an order would also run what was not fetched.
         return False
     older = _history().before_first
-    if sum((t.shape.num_elements() or 0) * t.dtype.size for t in tensors) > _LARGEST_IN_ORDER:
+    if sum(map(bytes_of, tensors)) > _LARGEST_IN_ORDER:
         return False
     # A new node takes on the control dependencies that are in force.
     unseen, seen = [tf.group(*tensors)], set()

@@ -7,12 +7,9 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
+from ._tensors import bytes_of
+
 _LARGEST_BYTES = 128 << 10  # Two copies of this much take about as long.
-
-
-def _is_small(tensor: Any) -> bool:
-    count = tensor.shape.num_elements()
-    return count is not None and count * tensor.dtype.size <= _LARGEST_BYTES
 
 
 def packed(tensors: list[Any], reduce: Callable[[list[Any]], list[Any]]) -> list[Any]:
@@ -21,7 +18,7 @@ def packed(tensors: list[Any], reduce: Callable[[list[Any]], list[Any]]) -> list
         return reduce(tensors)
     by_dtype = collections.defaultdict(list)
     for index, tensor in enumerate(tensors):
-        if _is_small(tensor):
+        if 0 < bytes_of(tensor) <= _LARGEST_BYTES:
             by_dtype[tensor.dtype].append(index)
     packs = [indices for indices in by_dtype.values() if len(indices) > 1]
     alone = sorted(set(range(len(tensors))).difference(*packs))

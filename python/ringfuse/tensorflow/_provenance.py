@@ -5,7 +5,6 @@ A script may wrap both its tape and its optimizer, and clip or unscale the gradi
 
 from __future__ import annotations
 
-import collections
 import enum
 import weakref
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ import tensorflow as tf
 
 from .._process_sets import ProcessSet
 from ._sparse import is_sparse
+from ._tensors import underlying
 from ._tracing import outermost_graph
 
 _BACKWARD_SCOPES = ("gradient_tape", "gradients")  # Of `GradientTape`, and of `tf.gradients`.
@@ -23,17 +23,14 @@ _BY_SCRIPT = -1  # In place of a variable's id.
 class State(enum.Enum):
     FRESH = enum.auto()
     REDUCED = enum.auto()
-    PROBABLY_REDUCED = enum.auto()  # Its variable's was, but this tensor cannot be traced to that.
+    # Its variable's was, but this tensor cannot be traced to that alone.
+    PROBABLY_REDUCED = enum.auto()
+    PERHAPS_REDUCED = enum.auto()  # The same, and in another graph, which may no longer be in use.
 
 
 class _Note(NamedTuple):
     process_set: ProcessSet | None  # None if the gradient stayed on its rank.
     graph: weakref.ref[Any] | None
-
-
-def underlying(variable: Any) -> Any:
-    """The `tf.Variable` inside a variable of Keras 3. Anything else is returned as it is."""
-    return variable.value if hasattr(variable, "path") else variable
 
 
 def _values(gradient: Any) -> Any:
@@ -52,36 +49,44 @@ def note_gradient(gradient: Any, variable: Any, process_set: ProcessSet | None) 
 
 
 def examine(gradient: Any, variable: Any, applying: bool) -> tuple[State, ProcessSet | None]:
-    """The gradient's state, and where it was probably reduced.
+    """The gradient's state, and the set that its variable's gradient was last reduced over.
 
     Unless it is about to be applied it comes straight from a tape, and nothing can have changed it.
     """
     variable, gradient = underlying(variable), _values(gradient)
-    note: _Note | None = getattr(variable, "_ringfuse_note", None) if applying else None
-    # A note from another graph stays, since that graph may run again without being traced.
-    if note and (note.graph and note.graph()) is outermost_graph():
-        variable._ringfuse_note = None
-    if getattr(gradient, "_ringfuse_gradient_of", None) in (id(variable), _BY_SCRIPT):
+    note, doubt = _take_note(variable) if applying else (None, State.FRESH)
+    if hasattr(gradient, "_ringfuse_gradient_of"):
         return State.REDUCED, None
-    if note is None:
-        return State.FRESH, None
-    if tf.is_symbolic_tensor(gradient):
-        return _trace_back(gradient, id(variable)), note.process_set
-    return State.PROBABLY_REDUCED, note.process_set
+    if applying and tf.is_symbolic_tensor(gradient):
+        reduced, fresh = _sources_of(gradient, variable)
+        if reduced != fresh:
+            return State.REDUCED if reduced else State.FRESH, None
+    return doubt, note and note.process_set
 
 
-def _trace_back(gradient: Any, variable_id: int) -> State:
-    """Searches breadth first, so the nearest source decides."""
-    queue, seen = collections.deque([gradient]), {gradient.op}
-    while queue:
-        tensor = queue.popleft()
+def _take_note(variable: Any) -> tuple[_Note | None, State]:
+    note: _Note | None = getattr(variable, "_ringfuse_note", None)
+    if note is None or (note.graph is not None and note.graph() is None):
+        return None, State.FRESH
+    if (note.graph and note.graph()) is not outermost_graph():
+        return note, State.PERHAPS_REDUCED  # It stays: that graph may run again, untraced.
+    variable._ringfuse_note = None
+    return note, State.PROBABLY_REDUCED
+
+
+def _sources_of(gradient: Any, variable: Any) -> tuple[bool, bool]:
+    """Whether it comes from the variable's reduced gradient, and whether from a fresh one."""
+    reduced = fresh = False
+    unseen, seen = [gradient], {gradient.op}
+    while unseen:
+        tensor = unseen.pop()
         source = getattr(tensor, "_ringfuse_gradient_of", None)
-        if source == variable_id:
-            return State.REDUCED
         if source is not None:
-            continue
-        if any(scope.startswith(_BACKWARD_SCOPES) for scope in tensor.op.name.split("/")):
-            return State.FRESH
-        queue.extend(each for each in tensor.op.inputs if each.op not in seen)
-        seen.update(each.op for each in tensor.op.inputs)
-    return State.PROBABLY_REDUCED
+            by_hand = source == _BY_SCRIPT and tensor.shape.is_compatible_with(gradient.shape)
+            reduced |= by_hand or source == id(variable)
+        elif any(scope.startswith(_BACKWARD_SCOPES) for scope in tensor.op.name.split("/")):
+            fresh = True
+        elif tensor.shape.rank != 0 or gradient.shape.rank == 0:  # A mere factor does not count.
+            unseen += [each for each in tensor.op.inputs if each.op not in seen]
+            seen.update(each.op for each in tensor.op.inputs)
+    return reduced, fresh

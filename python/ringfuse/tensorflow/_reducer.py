@@ -18,8 +18,9 @@ from .._reduce_ops import Adasum, Average
 from . import _primitives, _sparse
 from ._execution import Node
 from ._packing import packed
-from ._provenance import State, examine, note_gradient, underlying
+from ._provenance import State, examine, note_gradient
 from ._sparse import divided, is_sparse
+from ._tensors import bytes_of, device_of, label_of, placed, underlying
 from ._tracing import operation_name
 
 
@@ -29,10 +30,6 @@ class Route(NamedTuple):
     process_set: ProcessSet | None = None
     again: bool = False  # It is probably equal on all ranks, so an average will not change it.
     divisor: int = 1
-
-
-def is_variable(value: object) -> bool:
-    return isinstance(underlying(value), tf.Variable)
 
 
 class Reducer:
@@ -48,11 +45,11 @@ class Reducer:
         return id(underlying(variable)) in self._local
 
     def reduce(
-        self, gradients: Sequence[Any], variables: Sequence[Any], labels: Sequence[str] = ()
+        self, gradients: Sequence[Any], variables: Sequence[Any], generic: bool = False
     ) -> list[Any]:
         """For gradients that go back to the script, and later perhaps to a wrapped optimizer."""
         routes = self.routes(gradients, variables, applying=False)
-        reduced = self.follow(routes, gradients, variables, labels)
+        reduced = self.follow(routes, gradients, variables, generic)
         for gradient, variable, route in zip(reduced, variables, routes):
             if gradient is not None and route is not None:
                 note_gradient(gradient, variable, route.process_set)
@@ -73,11 +70,16 @@ class Reducer:
             state, where = State.FRESH, None
             if gradient is not None:
                 state, where = examine(gradient, variable, applying)
-            if state is State.FRESH:
-                return local if self.is_local(variable) else shared
-            if state is State.PROBABLY_REDUCED and where is not None and is_shared(where):
-                return Route(where, again=True)
-            return None
+            own = local if self.is_local(variable) else shared
+            if state in (State.FRESH, State.REDUCED):
+                return own if state is State.FRESH else None
+            if state is State.PERHAPS_REDUCED and where is not own.process_set:
+                raise ValueError(
+                    f"cannot tell whether the gradient of {variable.name} has been reduced: in "
+                    "another function, a wrapped tape kept it local or used another process set. "
+                    "Give the optimizer the same, or do not wrap it"
+                )
+            return Route(where, again=True) if where is not None and is_shared(where) else None
 
         return list(map(route, gradients, variables))
 
@@ -86,8 +88,10 @@ class Reducer:
         routes: Sequence[Route | None],
         gradients: Sequence[Any],
         variables: Sequence[Any],
-        labels: Sequence[str] = (),
+        generic: bool = False,
     ) -> list[Any]:
+        """`generic` pairs the lists in a graph by their order alone, as eager ones always are."""
+        labels = [] if generic or tf.executing_eagerly() else list(map(label_of, variables))
         results = list(gradients)
         travelling = collections.defaultdict(list)
         for index, (route, gradient) in enumerate(zip(routes, gradients)):
@@ -147,20 +151,3 @@ def _reduce_dense(node: Node, tensors: list[Any], reduction: Reduction) -> list[
 
     by_element = reduction.op != Adasum and wire_of(reduction.compression) is not None
     return packed(tensors, reduce) if by_element else reduce(tensors)
-
-
-def bytes_of(tensor: Any) -> int:
-    return int((tensor.shape.num_elements() or 0) * tensor.dtype.size)
-
-
-def device_of(tensor: Any) -> str:
-    """Where an eager tensor lies. A graph brings an operation's tensors together itself."""
-    return str(getattr(tensor, "backing_device", ""))
-
-
-def placed(tensors: list[Any], device: str) -> list[Any]:
-    """Eager tensors go to `device`, if there is one, by a copy."""
-    if not device:
-        return tensors
-    with tf.device(device):
-        return [tf.identity(tensor) for tensor in tensors]

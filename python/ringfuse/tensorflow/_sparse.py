@@ -26,7 +26,9 @@ def divided(tensor: Any, divisor: int) -> Any:
 
 def allreduce(node: Node, slices: list[Any], op: int) -> list[Any]:
     parts = [tf.convert_to_tensor(part) for each in slices for part in (each.values, each.indices)]
-    joined = _primitives.allgather(node, parts, allow_join=True)
+    # Eager int32 indices lie on the host even when their values do not.
+    groups = [[part] for part in parts] if tf.executing_eagerly() else [parts]
+    joined = [t for group in groups for t in _primitives.allgather(node, group, allow_join=True)]
     divisor = (node.process_set.size() or 1) if op == Average else 1
     return [
         tf.IndexedSlices(divided(values, divisor), indices, each.dense_shape)

@@ -8,9 +8,9 @@ from typing import Any, Callable
 import tensorflow as tf
 
 from .._gradients import Options
-from ._provenance import underlying
 from ._reducer import Reducer, Route
 from ._sparse import divided, is_sparse
+from ._tensors import underlying
 
 
 def unzip(pairs: Iterable[Any]) -> tuple[list[Any], list[Any]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import tensorflow as tf
@@ -11,14 +10,9 @@ from .._compression import Compression, Compressor
 from .._gradients import Options, check_groups, checked_reduction, variables_of_layers
 from .._process_sets import ProcessSet, global_process_set
 from .._reduce_ops import Average
-from ._reducer import Reducer, is_variable
+from ._reducer import Reducer
+from ._tensors import is_variable
 from ._tracing import unconverted
-
-
-def _label_of(source: Any) -> str:
-    """Its layer and its name, without Keras's numbers, which drift if a rank builds more models."""
-    path = getattr(source, "path", None) or getattr(source, "name", "")
-    return re.sub(r"_\d+", "", "/".join(path.split("/")[-2:]))
 
 
 class _DistributedTape(tf.GradientTape):
@@ -47,10 +41,7 @@ class _DistributedTape(tf.GradientTape):
         """The reduced gradients: a list for a sequence of sources, or else in their structure."""
         flat = tf.nest.flatten(sources)
         gradients = self._wrapped.gradient(target, flat, output_gradients, **options)
-        labels = []
-        if not use_generic_names and not tf.executing_eagerly():
-            labels = list(map(_label_of, flat))
-        reduced = self._reducer.reduce(gradients, flat, labels)
+        reduced = self._reducer.reduce(gradients, flat, use_generic_names)
         if isinstance(sources, (list, tuple)) and len(sources) == len(flat):
             return reduced
         return tf.nest.pack_sequence_as(sources, reduced)
