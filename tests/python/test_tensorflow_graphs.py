@@ -104,6 +104,8 @@ def test_one_name_may_be_in_many_calls_and_turns_of_a_loop(rank):
 
 @on_ranks("tf_pair")
 def test_gradients_pass_through_branches_and_loops(rank):
+    nested = tf.function(lambda x: total(x))
+
     @tf.function
     def gradients(x, turns):
         with tf.GradientTape(persistent=True) as tape:
@@ -111,7 +113,7 @@ def test_gradients_pass_through_branches_and_loops(rank):
             branch = tf.cond(turns > 0, lambda: hvd.allgather(x * x), lambda: x)
             looped = x
             for _ in tf.range(turns):
-                looped = total(looped)
+                looped = nested(total(looped)) / 2
         return tape.gradient(branch, x), tape.gradient(looped, x)
 
     arguments = tf.constant([rank + 1.0]), tf.constant(3)

@@ -40,7 +40,7 @@ class SyncBatchNormalization(tf.keras.layers.BatchNormalization):
         wide_mean, wide_variance = tf.cast(mean, tf.float64), tf.cast(variance, tf.float64)
         moments = tf.stack([wide_mean, wide_variance + tf.square(wide_mean)])
         name = operation_name(self.name, "Allreduce", moments, ignore_name_scope=True)
-        node = Node(name, global_process_set, exportable=True)
+        node = Node(name, global_process_set, may_capture=False)
         first, second = tf.unstack(_primitives.allreduce(node, [moments], _AVERAGE)[0], 2)
         spread = tf.maximum(second - tf.square(first), 0)
         return tf.cast(first, mean.dtype), tf.cast(spread, variance.dtype)

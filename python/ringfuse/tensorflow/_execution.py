@@ -20,7 +20,6 @@ from .._completions import end_within, is_watching, when_ended
 from .._handles import synchronize
 from .._process_sets import ProcessSet, communicator_of
 from . import _errors, _ordering
-from ._tracing import may_capture
 from ._xla import refuse_xla
 
 LINGER_MICROSECONDS = 2000
@@ -37,7 +36,7 @@ class Node:
     name: str | None
     process_set: ProcessSet
     overlaps: bool = False  # Whether the graph has work to do meanwhile, so that lingering costs.
-    exportable: bool = False  # Whether it may go into a SavedModel, which forbids captures.
+    may_capture: bool = True  # A SavedModel, and the gradient of a loop or a branch, forbid it.
 
 
 # Submits eager tensors, and returns the handles. Each gives a tensor or a sequence of them.
@@ -70,41 +69,25 @@ def _add_to_graph(node: Node, start: Start, tensors: list[Any], specs: list[Any]
     dtypes = [spec.dtype for spec in specs]
     in_order = _ordering.may_keep_order(tensors) and not node.overlaps
     function = functools.partial(_submit, node, start, in_order, dtypes)
+    key = f"ringfuse.{getattr(node.process_set, 'process_set_id', None)}.{node.name}"
     with tf.name_scope("ringfuse"):
-        mutex = _mutex_of(node)
-        # Nodes that share a resource keep their order, so two calls never use one name at once.
-        with tf.control_dependencies([tf.identity(mutex)]):
-            ticket, *outputs = _ordering.submit(
+        with tf.control_dependencies(_ordering.take_turn(key) if node.may_capture else []):
+            ticket, *finished = _ordering.submit(
                 lambda: _ordering.call_unordered(function, tensors, [tf.int64, *dtypes]), in_order
             )
         ticket.set_shape([])
-        outputs = tf.cond(
-            tf.equal(ticket, _FINISHED),
-            lambda: outputs,
-            lambda: _wait(ticket, mutex, dtypes),
+        outputs = tf.nest.flatten(
+            tf.cond(
+                tf.equal(ticket, _FINISHED), lambda: finished, lambda: _wait(ticket, key, dtypes)
+            )
         )
-    outputs = tf.nest.flatten(outputs)
+        _ordering.unorder(outputs[0].op.inputs[0].op)  # The `If`, behind an `Identity`.
+        if node.may_capture:
+            with tf.control_dependencies(outputs[:1]):
+                _ordering.take_turn(key)
     for output, spec in zip(outputs, specs):
         output.set_shape(spec.shape)
     return list(outputs)
-
-
-def _new_mutex(name: str) -> Any:
-    with tf.device("/CPU:0"):
-        return tf.raw_ops.MutexV2(shared_name=name)
-
-
-@functools.cache
-def _eager_mutex(name: str) -> Any:
-    with tf.init_scope():
-        return _new_mutex(name)
-
-
-def _mutex_of(node: Node) -> Any:
-    name = f"ringfuse.{getattr(node.process_set, 'process_set_id', None)}.{node.name}"
-    if not node.exportable and may_capture():
-        return _eager_mutex(name)
-    return _new_mutex(name)
 
 
 @functools.cache
@@ -135,8 +118,9 @@ def _submit(
     return [ticket, *map(_nothing, dtypes)]
 
 
-def _wait(ticket: Any, mutex: Any, dtypes: list[Any]) -> list[Any]:
+def _wait(ticket: Any, key: str, dtypes: list[Any]) -> list[Any]:
     with tf.device("/CPU:0"):
+        mutex = tf.raw_ops.MutexV2(shared_name=key)
         held = tf.py_function(_hold, [ticket, tf.raw_ops.MutexLock(mutex=mutex)], tf.int64)
         with tf.control_dependencies([held]):
             released = tf.raw_ops.ConsumeMutexLock(mutex_lock=tf.raw_ops.MutexLock(mutex=mutex))

@@ -7,6 +7,7 @@ operation takes the slow way. So only submissions that can wait for no result ar
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, Callable
 
@@ -34,13 +35,33 @@ def _history() -> _History:
     return history
 
 
-def call_unordered(function: Callable[..., Any], tensors: list[Any], dtypes: list[Any]) -> Any:
-    """A `py_function` that always runs, but outside the program order."""
-    outputs = tf.py_function(function, tensors, dtypes)
+def unorder(node: Any) -> None:
+    """Takes a node out of the program order. It still always runs."""
     ordering = tf.compat.v1.get_default_graph().experimental_acd_manager
     if ordering is not None:
-        ordering.run_independently(outputs[0].op)
+        ordering.run_independently(node)
+
+
+def call_unordered(function: Callable[..., Any], tensors: list[Any], dtypes: list[Any]) -> Any:
+    outputs = tf.py_function(function, tensors, dtypes)
+    unorder(outputs[0].op)
     return outputs
+
+
+@functools.cache
+def _turns(key: str) -> Any:
+    with tf.init_scope(), tf.device("/CPU:0"):
+        return tf.Variable(0, trainable=False, dtype=tf.int64, name="ringfuse_turns")
+
+
+def take_turn(key: str) -> list[Any]:
+    """A node that follows all earlier ones with this key, even from other nested functions.
+
+    One goes before an operation and one after it, so that two calls never use a name at once.
+    """
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        return []
+    return [_turns(key).assign(0, read_value=False)]
 
 
 def may_keep_order(tensors: list[Any]) -> bool:

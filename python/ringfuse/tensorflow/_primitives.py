@@ -74,7 +74,7 @@ def _dense_or_zeros(gradient: Any, output: Any) -> Any:
 def _backward_node(node: Node, gradient: Any) -> Node:
     name = backward_name(node.name)
     unique = operation_name(name and name.replace("/", "."), "Gradient", gradient, True)
-    return dataclasses.replace(node, name=unique, overlaps=False)
+    return dataclasses.replace(node, name=unique, overlaps=False, may_capture=False)
 
 
 def _same(tensor: Any) -> Any:

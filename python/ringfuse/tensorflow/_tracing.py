@@ -29,16 +29,6 @@ def outermost_graph() -> Any:
     return graph
 
 
-def may_capture() -> bool:
-    """Whether the graph can take in an eager tensor. A branch's or a loop's gradient cannot."""
-    graph = tf.compat.v1.get_default_graph()
-    while graph.building_function:
-        if hasattr(graph, "_forward_graph"):
-            return False
-        graph = graph.outer_graph
-    return bool(tf.compat.v1.executing_eagerly_outside_functions())
-
-
 def operation_name(
     name: str | None, kind: str, tensor: Any, ignore_name_scope: bool = False
 ) -> str | None:
