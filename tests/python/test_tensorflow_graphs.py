@@ -67,7 +67,7 @@ def test_memory_is_used_again_only_once_its_result_has_gone(rank):
     step = tf.function(lambda x: hvd.grouped_allreduce([x, -x], op=hvd.Sum)[0])
 
     def address(tensor):
-        return np.from_dlpack(tensor).ctypes.data
+        return np.asarray(memoryview(tensor)).ctypes.data
 
     kept = [step(tf.fill([5000], k)) for k in range(3)]
     assert [int(tensor[-1]) for tensor in kept] == [0, 2, 4]
