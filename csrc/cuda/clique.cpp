@@ -20,7 +20,7 @@ Clique::Clique(std::shared_ptr<Gpu> gpu, std::size_t buffer_bytes)
 
 Clique::Lock Clique::lock_unless_aborted() {
   Lock lock(mutex_);
-  if (aborted_) throw Error("its NCCL communicator was aborted");
+  if (aborted_) throw Error("its NCCL communicator was aborted" + why_aborted_);
   return lock;
 }
 
@@ -85,8 +85,10 @@ void Clique::close() {
   thread.detach();
 }
 
-void Clique::abort() noexcept {
+void Clique::abort(const std::string& reason) noexcept {
   const Lock lock(mutex_);
+  // A launch may meet the abort before its engine has heard of the failure, and report first.
+  if (!aborted_ && !reason.empty()) why_aborted_ = ", since " + reason;
   aborted_ = true;
   if (comm_ == nullptr) return;
   clean_up_on(gpu_->api(), gpu_->index(),

@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 #include <span>
+#include <string>
 
 #include "cuda/gpu.h"
 #include "shm/waiter.h"
@@ -33,7 +34,7 @@ class Clique {
 
   // Once its work has finished: lets the last sends leave, then frees it.
   void close();
-  void abort() noexcept;
+  void abort(const std::string& reason = {}) noexcept;
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -48,6 +49,7 @@ class Clique {
   std::mutex mutex_;
   Comm comm_ = nullptr;
   bool aborted_ = false;
+  std::string why_aborted_;
 };
 
 }  // namespace ringfuse::cuda

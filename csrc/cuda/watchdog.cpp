@@ -82,8 +82,8 @@ void Watchdog::note_failure(const std::string& reason) {
   for (const Ticket& ticket : tickets_) lose(*ticket.launch);
   // All at once, since one abort may wait for a kernel that only another abort ends.
   for (const std::weak_ptr<Clique>& each : cliques_) {
-    aborts_.push_back(std::async(std::launch::async, [each] {
-      if (const std::shared_ptr<Clique> clique = each.lock()) clique->abort();
+    aborts_.push_back(std::async(std::launch::async, [each, reason] {
+      if (const std::shared_ptr<Clique> clique = each.lock()) clique->abort(reason);
     }));
   }
 }
