@@ -1,6 +1,7 @@
 #pragma once
 
 #include <pybind11/pybind11.h>
+#include <unistd.h>
 
 #include <exception>
 #include <optional>
@@ -8,8 +9,17 @@
 
 namespace ringfuse::bindings {
 
-// Not `gil_scoped_release`: when the interpreter is exiting, taking the GIL back ends a daemon
-// thread by unwinding it, and unwinding out of a destructor aborts the process.
+// When the interpreter is exiting, taking the GIL back ends a daemon thread by unwinding it, which
+// would release its callers' Python objects without the GIL. So the thread stays here instead.
+inline void take_gil_back(PyThreadState* state) {
+  try {
+    PyEval_RestoreThread(state);
+  } catch (...) {
+    while (true) pause();
+  }
+}
+
+// Not `gil_scoped_release`, since unwinding out of a destructor aborts the process.
 template <class Work>
 auto without_gil(Work work) {
   if constexpr (std::is_void_v<decltype(work())>) {
@@ -26,7 +36,7 @@ auto without_gil(Work work) {
     } catch (const std::exception&) {
       error = std::current_exception();
     }
-    PyEval_RestoreThread(state);
+    take_gil_back(state);
     if (error) std::rethrow_exception(error);
     return std::move(*result);
   }
