@@ -109,6 +109,5 @@ def reducescatter_gradient_scale(
     op: int, prescale: float, postscale: float, process_set: ProcessSet
 ) -> float:
     """What Horovod multiplies the gradient by, before it gathers it."""
-    if op not in (Average, Sum):
-        raise NotImplementedError("reducescatter has a gradient only for Average and Sum")
+    check_sums(op, "the gradient of reducescatter", NotImplementedError)
     return prescale * postscale * ((process_set.size() or 1) if op == Sum else 1)

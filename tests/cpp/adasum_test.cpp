@@ -48,12 +48,13 @@ Scalars adasum_of_all(std::vector<Scalars> vectors) {
   return vectors[0];
 }
 
-// Exact in every float type. They lean one way, so that their dot products matter.
+// Exact in every float type, as are the sums of eight, which NCCL adds in any order. They lean one
+// way, so that their dot products matter.
 std::vector<Scalars> random_vectors(int ranks, std::size_t count) {
   std::mt19937 random(count);
   std::vector<Scalars> vectors;
   for (int rank = 0; rank < ranks; ++rank) {
-    vectors.push_back(generate(count, [&](auto) { return (Scalar(random() % 64) - 16) / 16; }));
+    vectors.push_back(generate(count, [&](auto) { return (Scalar(random() % 32) - 8) / 8; }));
   }
   return vectors;
 }

@@ -67,7 +67,7 @@ def _collect(handles: list[int]) -> list[Any]:
 def _add_to_graph(node: Node, start: Start, tensors: list[Any], specs: list[Any]) -> list[Any]:
     refuse_xla()
     dtypes = [spec.dtype for spec in specs]
-    in_order = _ordering.may_keep_order(tensors) and not node.overlaps
+    in_order = not node.overlaps and _ordering.may_keep_order(tensors)
     function = functools.partial(_submit, node, start, in_order, dtypes)
     key = f"ringfuse.{getattr(node.process_set, 'process_set_id', None)}.{node.name}"
     with tf.name_scope("ringfuse"):
