@@ -52,13 +52,15 @@ test-cuda-build: $(VENV)/has-test
 gpu-check:
 	PYTHON="$(PYTHON)" tools/gpu-check
 
-test-python: build test-cuda-build $(VENV)/has-test
+test-python: build test-cuda-build $(VENV)/has-test build/seaweedfs
 	$(VENV)/bin/pytest
 
 test-full: test
+	tools/system-packages browser
 	$(VENV)/bin/pytest -m full
 
-bench: build $(VENV)/has-bench
+bench: build $(VENV)/has-bench build/seaweedfs
+	tools/system-packages browser
 	$(VENV)/bin/python benchmarks/table.py $(BENCH)
 
 lint: $(VENV)/has-lint
@@ -92,8 +94,12 @@ $(VENV)/has-build: pyproject.toml tools/system-packages
 
 $(VENV)/has-test: $(VENV)/has-build
 	tools/system-packages test
-	$(UV_INSTALL) --group test --compile-bytecode
+	$(UV_INSTALL) --group test --requirement pyproject.toml --all-extras --compile-bytecode
 	touch $@
+
+# The tests' S3 server. Without micromamba they use moto's.
+build/seaweedfs:
+	if command -v micromamba; then micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --channel conda-forge seaweedfs; fi
 
 $(VENV)/has-bench: $(VENV)/has-test
 	$(UV_INSTALL) --group bench

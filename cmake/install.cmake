@@ -13,5 +13,5 @@ foreach(module ringfuse_cuda ringfuse_mpi)
 endforeach()
 if(SKBUILD)
   # Beside the package, where Python reads .pth files.
-  install(FILES python/site/_ringfuse_aliases.py python/site/ringfuse-aliases.pth DESTINATION ..)
+  install(DIRECTORY python/site/ DESTINATION .. PATTERN __pycache__ EXCLUDE)
 endif()

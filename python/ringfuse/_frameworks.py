@@ -1,11 +1,16 @@
-"""Imports a framework that an adapter needs."""
+"""Imports a framework that an adapter needs, or a package of an extra."""
 
 from __future__ import annotations
 
 import importlib
 from typing import Any
 
-_PACKAGES = {"tensorflow": "tensorflow", "torch": "torch", "keras": "keras", "tf_keras": "tf-keras"}
+_PACKAGES = {
+    **{name: name for name in ("tensorflow", "torch", "keras")},
+    **dict.fromkeys(("boto3", "fsspec", "s3fs"), "'ringfuse[jobs]'"),
+    "tensorboard": "'ringfuse[tensorboard]'",
+    "tf_keras": "tf-keras",
+}
 
 
 def require(module: str, adapter: str) -> Any:
@@ -13,8 +18,8 @@ def require(module: str, adapter: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        package = _PACKAGES.get((error.name or "").partition(".")[0])
-        if package is None:
+        missing = (error.name or "").partition(".")[0]
+        if (package := _PACKAGES.get(missing)) is None:
             raise
-        message = f"{adapter} needs {package}, which is not installed: pip install {package}"
+        message = f"{adapter} needs {missing}, which is not installed: pip install {package}"
         raise ImportError(message, name=error.name) from None

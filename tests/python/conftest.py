@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from job_support import Jobs
 from jobs import INSTALL_SECONDS, RINGFUSE, ROOT, Job, succeed, torchrun
 
 LAYOUTS = {
@@ -130,3 +131,29 @@ def keras_job(request):
 def wheel():
     succeed("make", "-C", ROOT, "wheel", timeout=INSTALL_SECONDS)
     return max((ROOT / "dist").glob("ringfuse-*.whl"), key=os.path.getmtime)
+
+
+@pytest.fixture
+def training_jobs(tmp_path, monkeypatch):
+    jobs = Jobs(tmp_path, OMPI_MCA_btl_tcp_if_include="lo")
+    for name, value in jobs.variables.items():  # For jobs that this process starts.
+        monkeypatch.setenv(name, value)
+    yield jobs
+    jobs.close()
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    from s3_server import S3Server
+
+    server = S3Server(tmp_path_factory.mktemp("s3"))
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def s3(s3_server, training_jobs, monkeypatch):
+    training_jobs.variables.update(s3_server.settings)
+    for name, value in s3_server.settings.items():
+        monkeypatch.setenv(name, value)
+    return s3_server

@@ -81,6 +81,14 @@ def run(*command, ranks=None, timeout=TIMEOUT, cwd=None, **variables):
     return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
 
 
+def needs_root():
+    import pytest  # The ranks and the benchmarks do without it.
+
+    if os.geteuid() != 0 or run("unshare", "--net", "--mount", "true").returncode != 0:
+        assert not os.environ.get("CI"), "CI must be able to make namespaces"
+        pytest.skip("namespaces need root, with CAP_SYS_ADMIN")
+
+
 def unused_port():
     with socket.create_server(("127.0.0.1", 0)) as unused:
         return unused.getsockname()[1]

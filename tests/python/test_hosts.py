@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ringfuse as rf
-from jobs import MPIRUN, ROOT, Job, run, succeed
+from jobs import MPIRUN, ROOT, Job, needs_root, succeed
 
 TESTHOSTS = str(ROOT / "tools" / "testhosts")
 NAME = {"TESTHOSTS": f"ringfuse{os.getpid()}"}
@@ -16,9 +16,7 @@ NAME = {"TESTHOSTS": f"ringfuse{os.getpid()}"}
 
 @pytest.fixture(scope="module")
 def launch():
-    if os.geteuid() != 0 or run("unshare", "--net", "--mount", "true").returncode != 0:
-        assert not os.environ.get("CI"), "CI must be able to make network namespaces"
-        pytest.skip("network namespaces need root, with CAP_SYS_ADMIN")
+    needs_root()
 
     def start(ranks_on_hosts, *options, **variables):
         slots = ",".join(f"host{i + 1}:{ranks}" for i, ranks in enumerate(ranks_on_hosts))

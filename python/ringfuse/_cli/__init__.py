@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import _core
-from . import bench, cnn, doctor, run, timeline
+from . import bench, cnn, doctor, job, run, tensorboard, timeline
 
 _INTERRUPTED = 130
 
@@ -22,7 +22,9 @@ def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("ringfuse", description="Fast data-parallel training.")
     parser.add_argument("--version", action="version", version=f"ringfuse {_core.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("run", help="start a job")
+    commands.add_parser("run", help="start a command's ranks")
+    job.configure(commands.add_parser("job", help="run and manage training jobs"))
+    tensorboard.configure(commands.add_parser("tensorboard", help="watch a job in TensorBoard"))
     doctor.configure(commands.add_parser("doctor", help="check the installation"))
     cnn.configure(commands.add_parser("cnn", help="train the reference model"))
     bench.configure(commands.add_parser("bench", help="time allreduce beside MPI's"))

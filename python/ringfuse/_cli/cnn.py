@@ -26,6 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch-size", type=int, metavar="N", help="over all ranks; default: 128")
     parser.add_argument("--seed", type=int, metavar="N", help="default: 0")
     parser.add_argument("--timeline", metavar="FILE", help="write a Chrome trace")
+    parser.add_argument("--tensorboard", metavar="DIR", help="write event files as it trains")
     parser.add_argument("--json", action="store_true", help="end with the results as JSON")
     parser.set_defaults(run=run)
 
@@ -64,7 +65,10 @@ def run(options: argparse.Namespace) -> int:
     given = {key: getattr(options, key) for key in ("epochs", "batch_size", "seed")}
     with _progress_bar() if leads else contextlib.nullcontext() as on_step:
         result = cnn.train(
-            dataset, on_step=on_step, **{k: v for k, v in given.items() if v is not None}
+            dataset,
+            on_step=on_step,
+            tensorboard=options.tensorboard,
+            **{k: v for k, v in given.items() if v is not None},
         )
     ringfuse.stop_timeline()
     if not leads:

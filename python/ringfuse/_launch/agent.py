@@ -3,7 +3,8 @@
 It is started by its path, and imports only the standard library. It calls the launcher, says its
 first rank, and gets its orders. Then it sends ("output", rank, stream, bytes), ("meet", rank,
 members, bytes) and ("exit", rank, status, result), and hears ("met", rank, succeeded, bytes) and
-("stop", signal). The loss of the launcher is an order to stop.
+("stop", signal, seconds), which it answers with ("stopped",). The loss of the launcher is an order
+to stop.
 """
 
 from __future__ import annotations
@@ -70,7 +71,7 @@ def authenticate(link: socket.socket, secret: str, *, as_launcher: bool) -> Conn
     return connection
 
 
-def _call_launcher(addresses: list[str], port: int, secret: str) -> Connection:
+def call_launcher(addresses: list[str], port: int, secret: str) -> Connection:
     failures = []
     for address in addresses:
         try:
@@ -124,6 +125,7 @@ class _Agent:
         self._pumps: dict[int, list[threading.Thread]] = {}
         self._waiting_to_meet: dict[int, socket.socket] = {}
         self._all_succeeded = True
+        self._told_to_stop = False
 
     def run(self, orders: dict[str, Any], under_mpi: bool) -> None:
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
@@ -147,7 +149,7 @@ class _Agent:
             self._pumps[rank] = [in_thread(self._pump, rank, *item) for item in streams.items()]
         if door is not None:
             in_thread(self._serve_meetings, door)
-        in_thread(self._obey)
+        obeying = in_thread(self._obey)
         reaper = in_thread(self._reap)
 
         stop, seconds = self._stops.get()
@@ -158,6 +160,9 @@ class _Agent:
             reaper.join(0.1)
         for pump in (pump for pumps in self._pumps.values() for pump in pumps):
             pump.join()
+        if self._told_to_stop:  # This exit would have mpirun cut the other ranks' time short.
+            self._send("stopped")
+            obeying.join()
 
     def _on_signal(self, *_: object) -> None:
         self._stops.put((signal.SIGTERM, _SECONDS_TO_END_WHEN_SIGNALLED))
@@ -229,7 +234,6 @@ class _Agent:
             self._stops.put((signal.SIGTERM, SECONDS_TO_END))
 
     def _obey(self) -> None:
-        stop = signal.SIGTERM
         with contextlib.suppress(EOFError, OSError):
             while (message := self._launcher.recv())[0] == "met":
                 _, rank, succeeded, answer = message
@@ -238,8 +242,11 @@ class _Agent:
                     self._waiting_to_meet.pop(rank) as link,
                 ):
                     link.sendall(struct.pack("=II", succeeded, len(answer)) + answer)
-            stop = message[1]
-        self._stops.put((stop, SECONDS_TO_END))
+            self._told_to_stop = True
+            self._stops.put(message[1:])
+            while True:
+                self._launcher.recv()
+        self._stops.put((signal.SIGTERM, SECONDS_TO_END))
 
     def _open_door(self) -> socket.socket:
         os.environ["RINGFUSE_AGENT"] = name = f"ringfuse-{secrets.token_hex(16)}"
@@ -267,7 +274,7 @@ def main(addresses: str, port: str, first_rank: str, secret_source: str = "") ->
     by_ssh = secret_source == SECRET_ON_STDIN
     secret = sys.stdin.readline().strip() if by_ssh else os.environ["RINGFUSE_SECRET"]
     ssh_client = os.environ.get("SSH_CONNECTION", "").split()[:1] if by_ssh else []
-    launcher = _call_launcher([*addresses.split(","), *ssh_client], int(port), secret)
+    launcher = call_launcher([*addresses.split(","), *ssh_client], int(port), secret)
     under_mpi = first_rank == UNDER_MPI
     rank = int(os.environ["OMPI_COMM_WORLD_RANK"] if under_mpi else first_rank)
     launcher.send((rank, socket.gethostname()))

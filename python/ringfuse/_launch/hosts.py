@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 # A name never starts with a dash, which ssh would take for an option.
+_NAME = re.compile(r"\w[\w.@-]*", re.ASCII)
 _ENTRY = re.compile(
-    r"(?P<name>\w[\w.@-]*)(?:\s*:\s*|\s+slots\s*=\s*)(?P<slots>\d{1,9})"
+    rf"(?P<name>{_NAME.pattern})(?:\s*:\s*|\s+slots\s*=\s*)(?P<slots>\d{{1,9}})"
     r"(?:\s+max[_-]slots\s*=\s*\d+)?",
     re.IGNORECASE | re.ASCII,
 )
@@ -29,15 +30,16 @@ def parse_hosts(text: str) -> list[tuple[str, int]]:
     return _parse_entries(("the list of hosts", entry) for entry in text.split(","))
 
 
-def read_hostfile(path: str | Path) -> list[tuple[str, int]]:
-    """The names and slots in a file of `host slots=2` or `host:2` lines."""
+def read_hostfile(path: str | Path, bare_names: bool = False) -> list[tuple[str, int]]:
+    """The names and slots in a file of `host slots=2` or `host:2` lines, or perhaps of `host`."""
     with open(path, encoding="utf-8-sig", errors="replace") as file:
         text = file.read(_LARGEST_HOSTFILE + 1)
     if len(text) > _LARGEST_HOSTFILE or "\0" in text:
         raise ValueError(f"{path} is not a hostfile: it must be UTF-8 text of at most 1 MiB")
+    entries = [line.partition("#")[0].strip() for line in text.split("\n")]
     return _parse_entries(
-        (f"{path}, line {number}", line.partition("#")[0])
-        for number, line in enumerate(text.split("\n"), 1)
+        (f"{path}, line {number}", f"{entry}:1" if bare_names and _NAME.fullmatch(entry) else entry)
+        for number, entry in enumerate(entries, 1)
     )
 
 

@@ -8,7 +8,7 @@ import threading
 import time
 from collections import defaultdict
 from pathlib import Path
-from typing import TextIO
+from typing import Protocol, TextIO
 
 from .plan import Plan
 
@@ -17,7 +17,14 @@ _TAIL_LINES = 100
 _LINE = re.compile(rb"[^\r\n]*(?:\r?\n|\r)|[^\r\n]+")
 
 
-class _Lines:
+class Listener(Protocol):
+    """Takes the ranks' output in place of the terminal, and hears how each ends."""
+
+    def on_output(self, rank: int, stream: str, text: bytes) -> None: ...
+    def on_exit(self, rank: int, status: int, last_words: str) -> None: ...
+
+
+class Lines:
     """One destination, on which each source's text starts on a line of its own."""
 
     def __init__(self) -> None:
@@ -41,10 +48,11 @@ class _Lines:
 
 
 class Output:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, listener: Listener | None) -> None:
         self._plan = plan
+        self._listener = listener
         self._lock = threading.Lock()
-        self._lines: dict[object, _Lines] = defaultdict(_Lines)
+        self._lines: dict[object, Lines] = defaultdict(Lines)
         self._tails: dict[object, bytes] = defaultdict(bytes)
         self._files: dict[tuple[int, str], Path] = {}
         if plan.output_directory is not None:
@@ -61,6 +69,8 @@ class Output:
         with self._lock:
             if stream == "stderr":
                 self._remember(rank, text)
+            if self._listener is not None:
+                return self._listener.on_output(rank, stream, text)
             if path := self._files.get((rank, stream)):
                 with path.open("ab") as file:
                     file.write(self._lines[path].format(rank, tag, text))

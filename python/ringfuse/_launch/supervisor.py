@@ -10,6 +10,7 @@ import select
 import shlex
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -18,35 +19,37 @@ from typing import Any
 
 from .agent import SECONDS_TO_END, in_thread
 from .meetings import Meetings
-from .output import Output
+from .output import Listener, Output
 from .plan import Plan
 from .starters import Starter, starters_for
 from .switchboard import Switchboard
 
 # How a rank's error names the peer that caused it.
-_BLAME = re.compile(r"has been shut down: rank (\d+) ")
-_SECONDS_FOR_THE_BLAMED = 10.0
+BLAME = re.compile(r"has been shut down: rank (\d+) ")
+_SECONDS_FOR_THEBLAMED = 10.0
 _SECONDS_BETWEEN_LOOKS = 0.2
 
 
 class JobFailed(RuntimeError):
     """Its message ends with the failed rank's own error."""
 
-    def __init__(self, message: str, status: int = 1) -> None:
+    def __init__(self, message: str, status: int = 1, by_a_rank: bool = False) -> None:
         super().__init__(message)
         self.status = status
+        self.by_a_rank = by_a_rank  # Otherwise by ssh, mpirun or a lost host.
 
 
 class Terminated(BaseException):
-    """For a signal handler to raise: the ranks get that signal."""
+    """For a signal handler to raise: the ranks get that signal, and those seconds to end."""
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, seconds: float = SECONDS_TO_END) -> None:
         self.number = number
+        self.seconds = seconds
 
 
 def launch(plan: Plan) -> list[bytes]:
     """Returns each rank's result, if the plan is a call. No process is left, whatever happens."""
-    return _Supervisor(plan).run()
+    return Supervisor(plan).run()
 
 
 def _relay_terminal(process: subprocess.Popen[bytes]) -> None:
@@ -71,13 +74,14 @@ def _in_background() -> bool:
         return False
 
 
-class _Supervisor:
+class Supervisor:
     """Its state changes only on the calling thread: the others send it events to run."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, listener: Listener | None = None) -> None:
         self._plan = plan
+        self._listener = listener
         self._seconds_to_start = plan.seconds_to_start()
-        self._output = Output(plan)
+        self._output = Output(plan, listener)
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._meetings = Meetings(lambda rank, *reply: self._tell(rank, "met", rank, *reply))
         self._starters: dict[str, subprocess.Popen[bytes]] = {}
@@ -86,22 +90,34 @@ class _Supervisor:
         self._statuses: dict[int, int] = {}  # In the order of ending.
         self._results: dict[int, bytes] = {}
         self._fault: BaseException | None = None  # One that is no rank's.
-        self._stop_signal: int | None = None
+        self._stop: Terminated | None = None
+        self._all_stopped = threading.Event()
         self._switchboard = Switchboard(plan.hosts, self._serve)
 
     def run(self) -> list[bytes]:
-        stop = int(signal.SIGTERM)
+        stop = Terminated(signal.SIGTERM)
         try:
             self._watch()
             failure = self._failure()
         except (KeyboardInterrupt, Terminated) as interruption:
-            stop = getattr(interruption, "number", signal.SIGINT)
+            stop = (
+                interruption if isinstance(interruption, Terminated) else Terminated(signal.SIGINT)
+            )
             raise
         finally:
             self._end(stop)
         if failure is not None:
             raise failure()
         return [self._results[rank] for rank in range(self._plan.size)]
+
+    def terminate(self, seconds: float = SECONDS_TO_END) -> None:
+        """From any thread: has `run` end the ranks, and raise `Terminated`."""
+
+        def interrupt() -> None:
+            if self._stop is None:
+                raise Terminated(signal.SIGTERM, seconds)
+
+        self._events.put(interrupt)
 
     def _watch(self) -> None:
         board = self._switchboard
@@ -121,7 +137,7 @@ class _Supervisor:
         # Open MPI 4.1's mpirun can deadlock after its last rank has gone.
         self._until(lambda: self._troubled() or not self._starters, SECONDS_TO_END)
         # A rank that raises says goodbye before it exits, so its peers' errors may come first.
-        self._until(lambda: self._culprit()[1] or not self._agents, _SECONDS_FOR_THE_BLAMED)
+        self._until(lambda: self._culprit()[1] or not self._agents, _SECONDS_FOR_THEBLAMED)
 
     def _until(self, condition: Callable[[], bool], seconds: float | None = None) -> bool:
         start = time.monotonic()
@@ -143,7 +159,7 @@ class _Supervisor:
         if rank is None:
             return None, True
         seen = {rank}
-        while blamed := _BLAME.findall(self._output.last_words(rank)):
+        while blamed := BLAME.findall(self._output.last_words(rank)):
             peer = int(blamed[-1])
             if peer in seen or not self._statuses.get(peer):
                 return rank, peer in self._statuses or peer not in self._agents
@@ -172,19 +188,23 @@ class _Supervisor:
         words = self._output.last_words(source)
         ending = f". The end of its error output:\n{words}" if words else ", with no error output"
         return JobFailed(
-            f"{what}: {name} {how}{ending}", 128 - status if status < 0 else status or 1
+            f"{what}: {name} {how}{ending}",
+            128 - status if status < 0 else status or 1,
+            by_a_rank=isinstance(source, int),
         )
 
-    def _end(self, stop: int) -> None:
-        self._stop_signal = stop
+    def _end(self, stop: Terminated) -> None:
+        self._stop = stop
         self._switchboard.stop_listening()
         try:
             for rank in {agent: rank for rank, agent in self._agents.items()}.values():
-                self._tell(rank, "stop", stop)
-            self._until(lambda: not self._agents, 2 * SECONDS_TO_END)
+                self._tell(rank, "stop", stop.number, stop.seconds)
+            self._until(lambda: not self._agents, stop.seconds + SECONDS_TO_END)
+            self._all_stopped.set()
             if len(self._hosts) == self._plan.size:
                 self._until(lambda: not self._starters, SECONDS_TO_END)
         finally:
+            self._all_stopped.set()
             self._switchboard.close()
             for process in self._starters.values():
                 process.terminate()
@@ -222,7 +242,7 @@ class _Supervisor:
             with process.stdout, contextlib.suppress(OSError):
                 for text in iter(partial(process.stdout.read, 1 << 16), b""):
                     # mpirun has much to say about ranks that it did not expect to be stopped.
-                    if self._stop_signal is None or self._plan.verbose:
+                    if self._stop is None or self._plan.verbose:
                         self._output.from_starter(name, text)
 
         relaying = in_thread(relay)
@@ -243,6 +263,8 @@ class _Supervisor:
         try:
             while True:
                 kind, *details = agent.recv()
+                if kind == "stopped":
+                    break
                 if kind == "output":
                     self._print(*details)
                 else:
@@ -250,6 +272,7 @@ class _Supervisor:
                     self._events.put(partial(handler, *details))
         finally:
             self._events.put(partial(self._on_goodbye, host, list(orders["ranks"])))
+        self._all_stopped.wait()  # The agent stays for as long as the connection does.
 
     def _orders_from(self, first_rank: int) -> dict[str, Any]:
         plan = self._plan
@@ -277,13 +300,15 @@ class _Supervisor:
         self._agents.update(dict.fromkeys(ranks, agent))
         self._hosts.update(dict.fromkeys(ranks, host))
         self._tell(ranks[0], "start", orders)
-        if self._stop_signal is not None:
-            self._tell(ranks[0], "stop", self._stop_signal)
+        if self._stop is not None:
+            self._tell(ranks[0], "stop", self._stop.number, self._stop.seconds)
 
     def _on_exit(self, rank: int, status: int, result: bytes) -> None:
         self._statuses[rank] = status
         self._results[rank] = result
         self._meetings.note_exit(rank)
+        if self._listener is not None:
+            self._listener.on_exit(rank, status, self._output.last_words(rank))
 
     def _on_goodbye(self, host: str, ranks: list[int]) -> None:
         for rank in ranks:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from .._reduce_ops import Sum
 from .._reductions import allreduce
 from .._timeline.recording import span
 from ._data import Dataset, check_split
+from ._events import Events
 from ._model import Model
 
 DEFAULT_EPOCHS = 4
@@ -63,11 +65,13 @@ def train(
     batch_size: int = DEFAULT_BATCH_SIZE,
     seed: int = 0,
     on_step: Callable[[int, int, float], None] | None = None,
+    tensorboard: str | os.PathLike[str] | None = None,
 ) -> TrainingResult:
     """Trains a new model, and tests it. Every rank calls it, after `ringfuse.init()`.
 
     `batch_size` is global: the ranks share each batch. `on_step(done, steps, loss)` follows each
-    step, with the mean loss of this rank's share.
+    step, with the mean loss of this rank's share. Rank 0 writes event files to `tensorboard`, for
+    which the model is also tested after each epoch.
     """
     rank, ranks, examples = _job.rank(), _job.size(), len(dataset.train_labels)
     check_split(*dataset[:2], *dataset._fields[:2])
@@ -81,25 +85,38 @@ def train(
         )
     model = Model(len(range(rank, batch_size, ranks)), seed)
     steps = epochs * (examples // batch_size)
-    communicating = 0.0
+    communicating = testing = 0.0
+    events = Events(tensorboard, batch_size) if tensorboard is not None and rank == 0 else None
 
     barrier()
     start = time.perf_counter()
-    for step, batch in enumerate(batches(examples, batch_size, epochs, seed)):
+    for done, batch in enumerate(batches(examples, batch_size, epochs, seed), 1):
         share = batch[rank::ranks]
         loss, seconds = model.train_step(
             dataset.train_images[share],
             dataset.train_labels[share],
             batch_size,
-            learning_rate(step, steps, batch_size),
+            learning_rate(done - 1, steps, batch_size),
         )
         communicating += seconds
+        loss *= batch_size / len(share)
         if on_step is not None:
-            on_step(step + 1, steps, loss * batch_size / len(share))
-    elapsed, communicating = allreduce([time.perf_counter() - start, communicating], name="seconds")
+            on_step(done, steps, loss)
+        if events is not None:
+            events.add_step(done, loss, time.perf_counter() - start - testing)
+        if tensorboard is not None and done < steps and done % (steps // epochs) == 0:
+            paused, accuracy = time.perf_counter(), _accuracy(model, dataset)
+            if events is not None:
+                events.add_accuracy(done, accuracy)
+            testing += time.perf_counter() - paused
+    training = time.perf_counter() - start - testing
+    elapsed, communicating = allreduce([training, communicating], name="seconds")
 
     with span("evaluate"):
         accuracy = _accuracy(model, dataset)
+    if events is not None:
+        events.add_accuracy(steps, accuracy)
+        events.close()
     return TrainingResult(
         model, accuracy, float(steps * batch_size / elapsed), float(communicating / elapsed)
     )

@@ -28,6 +28,7 @@ from ._collectives import (
 )
 from ._job_ops import join, local_rank_op, local_size_op, process_set_included_op, rank_op, size_op
 from ._optimizer import DistributedOptimizer
+from ._strategy import strategy
 from ._tape import DistributedGradientTape, PartialDistributedGradientTape
 from ._xla import guard_compile as _guard_compile
 
@@ -59,5 +60,6 @@ __all__ = [
     "rank_op",
     "reducescatter",
     "size_op",
+    "strategy",
 ]
 __all__ += _common.__all__

@@ -1,0 +1,60 @@
+"""Tar archives: made in pieces that several hosts contribute, and unpacked within their folder."""
+
+from __future__ import annotations
+
+import io
+import os
+import shutil
+import tarfile
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ._storage import chunks_of, inside
+
+END = bytes(2 * tarfile.BLOCKSIZE)
+
+
+def names_in(folder: Path) -> dict[str, bool]:
+    """Whether each entry is a folder. A link counts as itself."""
+    paths = (Path(at, name) for at, folders, files in os.walk(folder) for name in folders + files)
+    return {
+        str(path.relative_to(folder)): path.is_dir() and not path.is_symlink()
+        for path in sorted(paths)
+    }
+
+
+def members(folder: Path, names: Iterable[str]) -> Iterator[bytes]:
+    """Part of an archive. Such parts, followed by `END`, make a whole one."""
+    describer = tarfile.TarFile(fileobj=io.BytesIO(), mode="w")
+    for name in names:
+        if (info := describer.gettarinfo(folder / name, name)) is None:  # A socket.
+            continue
+        yield info.tobuf()
+        if info.isreg():
+            yield from chunks_of(folder / name)
+            yield bytes(-info.size % tarfile.BLOCKSIZE)
+
+
+def unpack(archive: Path, folder: Path) -> None:
+    """Not by `extractall`, whose safe filter Debian 12's Python lacks."""
+    try:
+        with tarfile.open(archive) as tar:
+            for member in tar:
+                _extract(tar, member, folder)
+    except (tarfile.TarError, EOFError, KeyError, zlib.error) as error:
+        raise ValueError(f"{archive.name} is no intact tar archive: {error}") from None
+    for name in names_in(folder):  # A later link can change where an earlier one leads.
+        inside(folder, name)
+
+
+def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, folder: Path) -> None:
+    path = inside(folder, member.name)
+    (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
+    if member.issym():
+        path.unlink(missing_ok=True)
+        path.symlink_to(member.linkname)
+    elif source := tar.extractfile(member):  # For a hard link, the member that it names.
+        with source, path.open("wb") as target:
+            shutil.copyfileobj(source, target)
+        path.chmod(member.mode & 0o755 | 0o600)

@@ -1,0 +1,64 @@
+"""A job's log, and the metrics in it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from .._launch.output import Lines
+
+_LONGEST_LINE = 1 << 14
+
+
+class Log:
+    def __init__(
+        self,
+        path: Path,
+        definitions: Sequence[Mapping[str, str]],
+        on_metric: Callable[[str, float, float], None],
+    ) -> None:
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
+        self._patterns = [(each["Name"], re.compile(each["Regex"])) for each in definitions]
+        self._on_metric = on_metric
+        self._lock = threading.Lock()
+        self._lines = Lines()
+        self._unfinished: dict[tuple[object, str], bytes] = {}
+
+    def say(self, message: str) -> None:
+        with self._lock:
+            self._write(self, "ringfuse: ", os.fsencode(f"{message}\n"))
+
+    def add(self, source: object, tag: str, text: bytes) -> None:
+        with self._lock:
+            self._write((source, tag), tag, text)
+            if self._patterns:
+                *lines, rest = re.split(rb"[\r\n]", self._unfinished.get((source, tag), b"") + text)
+                self._unfinished[source, tag] = rest[:_LONGEST_LINE]
+                for line in lines:
+                    self._measure(tag, line)
+
+    def flush(self) -> None:
+        """Takes each process's last line as it is."""
+        with self._lock:
+            for (_, tag), line in self._unfinished.items():
+                self._measure(tag, line)
+            self._unfinished.clear()
+
+    def _write(self, source: object, tag: str, text: bytes) -> None:
+        with contextlib.suppress(OSError):  # A full disk is no reason to stop training.
+            os.write(self._descriptor, self._lines.format(source, tag.encode(), text))
+
+    def _measure(self, tag: str, line: bytes) -> None:
+        text = line[:_LONGEST_LINE].decode(errors="replace")
+        for name, pattern in self._patterns:
+            # A pattern may name a rank's tag, as SageMaker's see it too.
+            if text and (match := pattern.search(text) or pattern.search(tag + text)):
+                with contextlib.suppress(TypeError, ValueError):
+                    if math.isfinite(value := float(match[1])):
+                        self._on_metric(name, value, time.time())

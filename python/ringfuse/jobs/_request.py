@@ -1,0 +1,184 @@
+"""Reads and checks a CreateTrainingJob request, and answers what a job asks of it."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from . import _hyperparameters as hyperparameters
+from ._errors import BadRequest, nearest
+from ._fields import Place, Text
+from ._schema import CREATE
+from ._storage import join
+from ._strategies import check_strategy
+
+ML_ROOT = "/opt/ml"
+_DAY_SECONDS = 24 * 3600
+_LARGEST_FILE = 1 << 20
+_ONE_GROUP = "homogeneousCluster"
+
+
+class SyncedFolder(NamedTuple):
+    path: str
+    uri: str
+    holds_checkpoints: bool = False
+
+
+def read_request(path: Path) -> Any:
+    import yaml  # Here, since only the command line pays for it.
+
+    with path.open("rb") as file:
+        data = file.read(_LARGEST_FILE + 1)
+    if len(data) > _LARGEST_FILE:
+        raise BadRequest(f"{path} is larger than 1 MiB, so it is no request")
+    # JSON is not quite YAML, which forbids tabs.
+    form, load = (
+        ("JSON", json.loads) if path.suffix.lower() == ".json" else ("YAML", yaml.safe_load)
+    )
+    try:
+        return load(data)
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise BadRequest(f"{path} is not valid {form}: {error}") from None
+
+
+def check_request(given: Any, folder: Path, ignored: Sequence[str]) -> tuple[Request, list[str]]:
+    """Also returns what the user should be told. Relative paths start from `folder`."""
+    place = Place(folder, ignored=list(ignored))
+    distribution = None
+    if isinstance(given, Mapping):
+        given = dict(given)
+        distribution = given.pop("distribution", None)
+    body = CREATE.check(given, place)
+    values = body.setdefault("HyperParameters", {})
+    values.update(hyperparameters.from_distribution(distribution or {}))
+    for name in ("program", "submit_directory"):
+        if text := body.get("Environment", {}).get(f"SAGEMAKER_{name.upper()}"):
+            values[hyperparameters.PREFIX + name] = text
+    for key, value in hyperparameters.for_script(values).items():
+        words = " ".join(hyperparameters.as_arguments({key: value}))
+        Text(1 << 16).check(words, Place(folder, f"HyperParameters.{key}"))
+    body.setdefault("StoppingCondition", {}).setdefault("MaxRuntimeInSeconds", _DAY_SECONDS)
+    request = Request(body, folder)
+    request.check()
+    return request, _notes(request, place.ignored)
+
+
+def _notes(request: Request, ignored: list[str]) -> list[str]:
+    notes = []
+    if ignored:
+        names = ", ".join(dict.fromkeys(ignored))
+        notes.append(f"Ignored, since they only mean something on AWS: {names}")
+    for name in request.settings.keys() - hyperparameters.SETTINGS.keys():
+        # Libraries send reserved keys of their own, so only a near miss is suspect.
+        for meant in difflib.get_close_matches(name.lower(), hyperparameters.SETTINGS, 1, 0.85):
+            notes.append(f"sagemaker_{name} has no effect; the nearest is sagemaker_{meant}")
+    return notes
+
+
+class Request:
+    def __init__(self, body: dict[str, Any], folder: Path) -> None:
+        self.body = body
+        self.folder = folder
+        self.name: str = body["TrainingJobName"]
+        self.algorithm: dict[str, Any] = body.get("AlgorithmSpecification", {})
+        self.channels: list[dict[str, Any]] = body.get("InputDataConfig", [])
+        self.environment: dict[str, str] = body.get("Environment", {})
+        self.settings = hyperparameters.settings_in(body["HyperParameters"], folder)
+        self.arn = f"arn:aws:sagemaker:local:000000000000:training-job/{self.name}"
+
+    @functools.cached_property
+    def groups(self) -> list[dict[str, Any]]:
+        """As `resourceconfig.json` has them."""
+        resources = self.body.get("ResourceConfig", {})
+        groups, first = [], 1
+        for group in resources.get("InstanceGroups") or [resources]:
+            numbers = range(first, first := first + group.get("InstanceCount", 1))
+            groups.append(
+                {
+                    "instance_group_name": group.get("InstanceGroupName", _ONE_GROUP),
+                    "instance_type": group.get("InstanceType", "local"),
+                    "hosts": sorted(f"algo-{number}" for number in numbers),
+                }
+            )
+        return groups
+
+    def hosts_in(self, group_names: list[str] | None = None) -> list[str]:
+        """No names stand for all groups."""
+        return sorted(
+            host
+            for group in self.groups
+            if not group_names or group["instance_group_name"] in group_names
+            for host in group["hosts"]
+        )
+
+    @property
+    def hosts(self) -> list[str]:
+        return self.hosts_in()
+
+    @property
+    def distribution_hosts(self) -> list[str]:
+        return self.hosts_in(self.settings.get("distribution_instance_groups"))
+
+    def hosts_of(self, channel: Mapping[str, Any]) -> list[str]:
+        return self.hosts_in(
+            channel["DataSource"].get("S3DataSource", {}).get("InstanceGroupNames")
+        )
+
+    def channels_on(self, host: str) -> list[dict[str, Any]]:
+        return [channel for channel in self.channels if host in self.hosts_of(channel)]
+
+    def mode_of(self, channel: Mapping[str, Any]) -> str:
+        return str(channel.get("InputMode") or self.algorithm.get("TrainingInputMode", "File"))
+
+    @property
+    def compresses(self) -> bool:
+        return bool(self.body["OutputDataConfig"].get("CompressionType") != "NONE")
+
+    def output_uri(self, name: str) -> str:
+        """Of the "model" or the "output"."""
+        root = self.body["OutputDataConfig"]["S3OutputPath"]
+        return join(root, self.name, "output", name + ".tar.gz" * self.compresses)
+
+    def synced_folders(self) -> dict[str, SyncedFolder]:
+        folders = {}
+        if config := self.body.get("CheckpointConfig"):
+            path = config.get("LocalPath", f"{ML_ROOT}/checkpoints")
+            folders["checkpoints"] = SyncedFolder(path, config["S3Uri"], holds_checkpoints=True)
+        if config := self.body.get("TensorBoardOutputConfig"):
+            path = config.get("LocalPath", f"{ML_ROOT}/output/tensorboard")
+            uri = join(config["S3OutputPath"], self.name, "tensorboard-output")
+            folders["tensorboard"] = SyncedFolder(path, uri)
+        if root := self.settings.get("s3_output"):
+            uri = join(root, self.name, "output/intermediate")
+            folders["intermediate"] = SyncedFolder(f"{ML_ROOT}/output/intermediate", uri)
+        return folders
+
+    def check(self) -> None:
+        """The rules that span fields."""
+        if "program" not in self.settings and not self.algorithm.get("ContainerEntrypoint"):
+            raise BadRequest(
+                "HyperParameters.sagemaker_program is required, or else "
+                "AlgorithmSpecification.ContainerEntrypoint: there is no image to say what to run"
+            )
+        resources = self.body.get("ResourceConfig", {})
+        if "InstanceCount" in resources and resources.get("InstanceGroups"):
+            raise BadRequest("ResourceConfig takes InstanceCount or InstanceGroups, not both")
+        self._check_groups("distribution_instance_groups", self.settings)
+        for index, channel in enumerate(self.channels):
+            if len(channel["DataSource"]) != 1:
+                raise BadRequest(
+                    f"InputDataConfig[{index}].DataSource needs either S3DataSource or "
+                    "FileSystemDataSource"
+                )
+            self._check_groups("InstanceGroupNames", channel["DataSource"].get("S3DataSource", {}))
+        check_strategy(self.settings, len(self.distribution_hosts))
+
+    def _check_groups(self, field: str, parent: Mapping[str, Any]) -> None:
+        known = [group["instance_group_name"] for group in self.groups]
+        for name in parent.get(field, []):
+            if name not in known:
+                raise BadRequest(f"{field} has {name}, which is no group{nearest(name, known)}")

@@ -1,0 +1,208 @@
+"""The calls of SageMaker's API that Ringfuse answers, for the command, client and Estimator."""
+
+from __future__ import annotations
+
+import codecs
+import fcntl
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from .._frameworks import require
+from .._launch.agent import in_thread
+from ._code import code_uri, gather_code
+from ._errors import BadRequest, NameInUse
+from ._fields import Number, Place
+from ._machines import choose_machines
+from ._records import ENDINGS, Record, find_record, job_names, jobs_folder, new_status
+from ._request import Request, check_request
+from ._schema import UPDATE
+from ._storage import is_local
+
+_SECONDS_BETWEEN_LOOKS = 0.05
+_RULES = {
+    "DebugRuleConfigurations": "DebugRuleEvaluationStatuses",
+    "ProfilerRuleConfigurations": "ProfilerRuleEvaluationStatuses",
+}
+_NO_RULES = "Ringfuse has no debugger or profiler, so rules are not evaluated"
+_SUMMARY = (
+    *("TrainingJobName", "TrainingJobArn", "TrainingJobStatus", "SecondaryStatus"),
+    *("CreationTime", "TrainingEndTime", "LastModifiedTime"),
+)
+
+
+def grace_seconds() -> int:
+    name = "RINGFUSE_STOP_GRACE_SECONDS"
+    return Number(0, 86400).check(os.environ.get(name) or 120, Place(Path(), name))
+
+
+def create(
+    given: Any, folder: Path, hostfile: str | os.PathLike[str] | None, ignored: Sequence[str] = ()
+) -> Request:
+    """Starts a job, or refuses and leaves nothing. The caller has left out what is `ignored`."""
+    request, notes = check_request(given, folder, ignored)
+    if any(map(request.body.get, _RULES)):
+        notes.append(_NO_RULES)
+    grace_seconds()
+    machines = choose_machines(len(request.hosts), hostfile)
+    _check_local_paths(request)
+    jobs = jobs_folder()
+    jobs.mkdir(parents=True, exist_ok=True)
+    in_use = NameInUse(
+        f"TrainingJobName {request.name} is in use; to free it, remove {jobs / request.name}"
+    )
+    if (jobs / request.name).exists():
+        raise in_use
+    draft = Record(Path(tempfile.mkdtemp(prefix=".", dir=jobs)))
+    try:
+        if is_local(code_uri(request) or "/"):  # So that later edits do not reach this job.
+            gather_code(request, draft.code, jobs)
+        draft.write_request(request, machines)
+        draft.write_status(new_status())
+        draft.log.touch()
+        with draft.lock.open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                record = Record(draft.folder.rename(jobs / request.name))
+            except OSError:
+                raise in_use from None
+            _start_supervisor(record, lock.fileno())
+    finally:
+        shutil.rmtree(draft.folder, ignore_errors=True)
+    for note in notes:
+        print(f"ringfuse: {note}", file=sys.stderr)
+    return request
+
+
+def _check_local_paths(request: Request) -> None:
+    for index, channel in enumerate(request.channels):
+        uri = channel["DataSource"].get("S3DataSource", {}).get("S3Uri", "")
+        if is_local(uri) and not os.path.exists(uri):
+            field = f"InputDataConfig[{index}].DataSource.S3DataSource.S3Uri"
+            raise BadRequest(f"{field} is {uri}, which does not exist")
+    targets = {"OutputDataConfig.S3OutputPath": request.body["OutputDataConfig"]["S3OutputPath"]}
+    targets |= {
+        f"the store for {name}": each.uri for name, each in request.synced_folders().items()
+    }
+    for field, uri in targets.items():
+        if not is_local(uri) and not importlib.util.find_spec("s3fs"):  # Importing it is slow.
+            require("s3fs", f"{field}, {uri},")
+        if is_local(uri):
+            start = next(path for path in (Path(uri), *Path(uri).parents) if os.path.exists(path))
+            if not start.is_dir() or not os.access(start, os.W_OK | os.X_OK):
+                raise BadRequest(
+                    f"{field} is {uri}, but {start} is no folder that you can write to"
+                )
+
+
+def _start_supervisor(record: Record, lock: int) -> None:
+    with record.log.open("ab") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-m", f"{__package__}._supervisor", record.folder],
+            cwd=record.folder,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[lock],
+            start_new_session=True,
+        )
+    in_thread(process.wait)
+
+
+def describe(name: object) -> dict[str, Any]:
+    record = find_record(name)
+    request, status = record.request(), record.status()
+    profiler = request.body.get("ProfilerConfig", {"DisableProfiler": True})
+    added = {
+        "TrainingJobArn": request.arn,
+        **status,
+        "ProfilingStatus": "Disabled" if profiler.get("DisableProfiler") else "Enabled",
+    }
+    if "TrainingStartTime" in status:
+        seconds = status.get("TrainingEndTime", time.time()) - status["TrainingStartTime"]
+        added["TrainingTimeInSeconds"] = added["BillableTimeInSeconds"] = max(1, round(seconds))
+    for configurations, statuses in _RULES.items():
+        if rules := request.body.get(configurations):
+            added[statuses] = [
+                {
+                    "RuleConfigurationName": rule["RuleConfigurationName"],
+                    "RuleEvaluationStatus": "Error",
+                    "StatusDetails": _NO_RULES,
+                    "LastModifiedTime": status["CreationTime"],
+                }
+                for rule in rules
+            ]
+    echoed = {k: v for k, v in request.body.items() if k not in ("Tags", "SessionChainingConfig")}
+    return {**echoed, **_with_dates(added)}
+
+
+def _with_dates(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {key: _with_dates(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_dates, value))
+    is_time = key.endswith(("Time", "Timestamp"))
+    return datetime.fromtimestamp(value, timezone.utc) if is_time else value
+
+
+def summaries() -> list[dict[str, Any]]:
+    """The newest first."""
+    found = []
+    for name in job_names():
+        try:
+            whole = describe(name)
+        except (OSError, ValueError) as error:  # One record must not hide the others.
+            warnings.warn(f"the job {name} is left out: {error}", stacklevel=2)
+        else:
+            found.append({key: whole[key] for key in _SUMMARY if key in whole})
+    return sorted(found, key=lambda summary: summary["CreationTime"], reverse=True)
+
+
+def _running(name: object) -> Record:
+    record = find_record(name)
+    if (status := record.status()["TrainingJobStatus"]) in ENDINGS:
+        raise BadRequest(f"the job {name} has ended already, as {status}")
+    return record
+
+
+def stop(name: object) -> None:
+    _running(name).stop_wish.touch()
+
+
+def update(given: Mapping[str, Any]) -> Request:
+    changes = UPDATE.check(given, Place(Path.cwd()))
+    with _running(changes["TrainingJobName"]).changing_request() as request:
+        body = request.body
+        if "ProfilerConfig" in changes:
+            earlier = {**body.get("ProfilerConfig", {}), "DisableProfiler": False}
+            body["ProfilerConfig"] = earlier | changes["ProfilerConfig"]
+        if rules := changes.get(key := "ProfilerRuleConfigurations"):
+            by_name = {rule["RuleConfigurationName"]: rule for rule in body.get(key, []) + rules}
+            body[key] = list(by_name.values())
+    return request
+
+
+def follow(name: object, show: Callable[[str], object], to_the_end: bool = True) -> None:
+    """Shows the job's log."""
+    record, decoder = find_record(name), codecs.getincrementaldecoder("utf-8")("replace")
+    with record.log.open("rb") as log:
+        while True:
+            last = not to_the_end or record.status()["TrainingJobStatus"] in ENDINGS
+            while chunk := log.read(1 << 20):
+                show(decoder.decode(chunk))
+            if last:
+                return
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+
+def print_at_once(text: str) -> None:
+    print(text, end="", flush=True)

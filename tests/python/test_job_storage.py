@@ -1,0 +1,167 @@
+"""Jobs and their store: channels, checkpoints and outputs, on disk and on S3."""
+
+import json
+import os
+import re
+
+import pytest
+
+from job_support import channel, eventually, reporting, untar, write_files
+from jobs import unused_port
+from ringfuse.jobs import _storage
+from ringfuse.jobs._mirror import Mirror
+from s3_server import settings_for
+
+
+@pytest.fixture(params=["disk", "s3"])
+def place(request, tmp_path):
+    """A URI, and a function that reads what is stored there."""
+    if request.param == "disk":
+        root = tmp_path / "stored"
+        return str(root), lambda: {
+            str(path.relative_to(root)): path.read_bytes()
+            for path in root.rglob("*")
+            if path.is_file()
+        }
+    s3, prefix = request.getfixturevalue("s3"), f"{tmp_path.name}/"
+    return f"s3://demo/{prefix}", lambda: {key: s3.get(prefix + key) for key in s3.keys(prefix)}
+
+
+def test_a_channel_is_a_folder_a_file_or_a_prefix(training_jobs, s3):
+    for key in ("train/a", "train/deep/b c", "train/empty/", "train.csv", "part-1", "part-2"):
+        s3.put(f"in/{key}", key.encode() * (key[-1] != "/"))
+    s3.put("in/list", json.dumps([{"prefix": "s3://demo/in/part-"}, "2"]))
+    channels = [
+        channel(name[:-1] or "a", f"s3://demo/in/{name}") for name in ("train", "train.csv", "part")
+    ]
+    channels.append(channel("listed", "s3://demo/in/list", kind="ManifestFile"))
+    script = reporting("""
+        from pathlib import Path
+        os.chdir("/opt/ml/input/data")
+        report({str(path): path.read_text() for path in Path().rglob("*") if path.is_file()})
+    """)
+    training_jobs.run(script, InputDataConfig=channels)
+    assert training_jobs.reports() == [
+        {
+            "trai/a": "train/a",
+            "trai/deep/b c": "train/deep/b c",
+            "train.cs/train.csv": "train.csv",
+            "par/part-1": "part-1",
+            "par/part-2": "part-2",
+            "listed/2": "part-2",
+        }
+    ]
+
+
+@pytest.mark.parametrize(
+    ("uri", "kind", "expected"),
+    [
+        ("s3://demo/nothing", "S3Prefix", "the channel a has no files at s3://demo/nothing"),
+        ("s3://absent/data", "S3Prefix", "cannot list s3://absent/data"),
+        ("s3://demo/manifest", "ManifestFile", "leads out of its folder"),
+    ],
+)
+def test_a_bad_channel_is_named(training_jobs, s3, uri, kind, expected):
+    s3.put("manifest", json.dumps([{"prefix": "s3://demo/"}, "../../manifest"]))
+    training_jobs.run("", InputDataConfig=[channel("a", uri, kind=kind)], ending="Failed")
+    assert re.match(f"ClientError: .*{expected}", training_jobs.describe()["FailureReason"])
+
+
+CHURN = """
+    import os, shutil, time
+    os.chdir("/opt/ml/checkpoints")
+    step, end = max(map(int, os.listdir()), default=0), time.monotonic() + 2
+    print("from", step)
+    while time.monotonic() < end:
+        step += 1
+        os.mkdir(str(step))
+        with open(f"{step}/weights", "wb", buffering=0) as file:
+            for _ in range(8):
+                file.write(bytes([step % 256]) * 100_000)
+        shutil.rmtree(str(step - 1), ignore_errors=True)
+    print("to", step)
+"""
+
+
+def test_quick_checkpoints_end_with_the_last_one_whole(training_jobs, place):
+    uri, stored = place
+    last = 0
+    for _ in range(2):
+        log = training_jobs.run(CHURN, CheckpointConfig={"S3Uri": uri})
+        assert f"from {last}\n" in log
+        assert "Warning" not in log
+        last = int(re.search(r":to (\d+)", log)[1])
+        assert stored() == {f"{last}/weights": bytes([last % 256]) * 800_000}
+
+
+def test_an_old_checkpoint_stays_until_its_successor_is_stored_whole(place, tmp_path, monkeypatch):
+    uri, stored = place
+    _storage._s3_store.cache_clear()
+    folder = write_files(tmp_path / "local", {"1": "old"})
+    mirror = Mirror(_storage.Store(), folder, uri, holds_checkpoints=True)
+    mirror.sync(final=True)
+    (folder / "1").unlink()
+    with (folder / "2").open("wb", buffering=0) as file:
+        for _ in range(3):
+            file.write(b"a")
+            mirror.sync()
+            assert stored() == {"1": b"old"}
+
+        def grows_meanwhile(*arguments, **keywords):
+            for chunk in _storage.chunks_of(*arguments, **keywords):
+                yield chunk
+                file.write(b"b")
+
+        with monkeypatch.context() as patch:
+            patch.setattr("ringfuse.jobs._mirror.chunks_of", grows_meanwhile)
+            mirror.sync()
+        assert stored() == {"1": b"old"}
+    mirror.sync()
+    mirror.sync()
+    assert stored() == {"2": b"aaab"}
+
+
+def test_a_file_of_many_parts_is_stored_whole(training_jobs, s3, tmp_path):
+    data = os.urandom(1 << 20) * 60 + b"end"
+    s3.put("large/in", data)
+    output = {"S3OutputPath": "s3://demo/large", "CompressionType": "NONE"}
+    script = "import shutil; shutil.copy('/opt/ml/input/data/a/in', '/opt/ml/model')"
+    training_jobs.run(
+        script, InputDataConfig=[channel("a", "s3://demo/large/in")], OutputDataConfig=output
+    )
+    assert s3.get("large/job-1/output/model/in") == data
+    assert not list(training_jobs.home.glob("jobs/job-1/hosts/*/ml/model"))
+
+
+def test_folders_are_synced_while_the_job_runs(training_jobs, s3):
+    script = """
+        import time
+        for folder in ("tensorboard", "intermediate"):
+            open(f"/opt/ml/output/{folder}/file", "w").close()
+        time.sleep(600)
+    """
+    root = "s3://demo/live"
+    training_jobs.start(
+        script, 1, {"sagemaker_s3_output": root}, TensorBoardOutputConfig={"S3OutputPath": root}
+    )
+    eventually(
+        lambda: s3.keys("live/job-1/") == ["output/intermediate/file", "tensorboard-output/file"]
+    )
+    assert training_jobs.describe()["SecondaryStatus"] == "Training"
+
+
+def test_with_the_store_down_the_outputs_stay_on_disk(training_jobs):
+    training_jobs.variables |= settings_for(f"http://127.0.0.1:{unused_port()}") | {
+        "AWS_MAX_ATTEMPTS": "1"
+    }
+    script = "for name in ('model/a', 'output/tensorboard/b'): open(f'/opt/ml/{name}', 'w').write('kept')"
+    store = {"S3OutputPath": "s3://demo/down"}
+    training_jobs.run(
+        script, OutputDataConfig=store, TensorBoardOutputConfig=store, ending="Failed"
+    )
+    ended = training_jobs.describe()
+    assert "ModelArtifacts" not in ended
+    with open(re.search(r"the outputs are in (\S+)", ended["FailureReason"])[1], "rb") as archive:
+        assert untar(archive.read()) == {"a": "kept"}
+    hosts = re.search(r"files are in (\S+)\)", ended["FailureReason"])[1]
+    assert os.path.exists(f"{hosts}/algo-1/ml/output/tensorboard/b")
