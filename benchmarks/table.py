@@ -96,6 +96,11 @@ def tensorflow(**_):
         yield "tensorflow/capped", on_hosts((1, 1), *script, "10.77.0.1", "10.77.0.2", **quiet)
 
 
+def jobs(**_):
+    for record in launching.records_of([sys.executable, HERE / "training_jobs.py"]):
+        yield f"jobs/{record.pop('case')}", [record]
+
+
 def growth(output, **_):
     build = output / "growth"
     without = [f"-DRINGFUSE_WITH_{part}=OFF" for part in ("MPI", "ONEDNN", "CUDA")]
@@ -106,7 +111,7 @@ def growth(output, **_):
 
 PARTS = {
     part.__name__: part
-    for part in (native, crowded, python, training, footprint, network, tensorflow, growth)
+    for part in (native, crowded, python, training, footprint, network, tensorflow, jobs, growth)
 }
 
 

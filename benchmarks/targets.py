@@ -84,6 +84,10 @@ TARGETS = [
            lambda record: 100 * max(record["idle"], record["late_peer"]), is_ceiling=True),
     Target("Memory beyond the tensors: MiB", 32, "footprint/.*", "memory",
            lambda record: record["extra_mib"], is_ceiling=True),
+    Target("A training job: seconds beyond the script's own", 2, "jobs/.*", "job",
+           lambda record: record["whole"] - record["script"], is_ceiling=True),
+    Target("TensorBoard through S3: seconds to show a point", 5, "jobs/.*", "live",
+           lambda record: record["slowest"], is_ceiling=True),
 ]
 # fmt: on
 

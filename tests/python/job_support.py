@@ -119,6 +119,7 @@ class Jobs:
                 == "InProgress"
             ):
                 run(RINGFUSE, "job", "stop", path.parent.name, **self.variables)
+                run(RINGFUSE, "job", "logs", "-f", path.parent.name, **self.variables)
 
 
 # The start of a script.

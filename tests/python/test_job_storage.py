@@ -31,9 +31,7 @@ def test_a_channel_is_a_folder_a_file_or_a_prefix(training_jobs, s3):
     for key in ("train/a", "train/deep/b c", "train/empty/", "train.csv", "part-1", "part-2"):
         s3.put(f"in/{key}", key.encode() * (key[-1] != "/"))
     s3.put("in/list", json.dumps([{"prefix": "s3://demo/in/part-"}, "2"]))
-    channels = [
-        channel(name[:-1] or "a", f"s3://demo/in/{name}") for name in ("train", "train.csv", "part")
-    ]
+    channels = [channel(name, f"s3://demo/in/{name}") for name in ("train", "train.csv", "part")]
     channels.append(channel("listed", "s3://demo/in/list", kind="ManifestFile"))
     script = reporting("""
         from pathlib import Path
@@ -43,11 +41,11 @@ def test_a_channel_is_a_folder_a_file_or_a_prefix(training_jobs, s3):
     training_jobs.run(script, InputDataConfig=channels)
     assert training_jobs.reports() == [
         {
-            "trai/a": "train/a",
-            "trai/deep/b c": "train/deep/b c",
-            "train.cs/train.csv": "train.csv",
-            "par/part-1": "part-1",
-            "par/part-2": "part-2",
+            "train/a": "train/a",
+            "train/deep/b c": "train/deep/b c",
+            "train.csv/train.csv": "train.csv",
+            "part/part-1": "part-1",
+            "part/part-2": "part-2",
             "listed/2": "part-2",
         }
     ]
@@ -154,7 +152,7 @@ def test_with_the_store_down_the_outputs_stay_on_disk(training_jobs):
     training_jobs.variables |= settings_for(f"http://127.0.0.1:{unused_port()}") | {
         "AWS_MAX_ATTEMPTS": "1"
     }
-    script = "for name in ('model/a', 'output/tensorboard/b'): open(f'/opt/ml/{name}', 'w').write('kept')"
+    script = "for name in ('model/a', 'output/tensorboard/b'): open(f'../{name}', 'w').write('1')"
     store = {"S3OutputPath": "s3://demo/down"}
     training_jobs.run(
         script, OutputDataConfig=store, TensorBoardOutputConfig=store, ending="Failed"
@@ -162,6 +160,6 @@ def test_with_the_store_down_the_outputs_stay_on_disk(training_jobs):
     ended = training_jobs.describe()
     assert "ModelArtifacts" not in ended
     with open(re.search(r"the outputs are in (\S+)", ended["FailureReason"])[1], "rb") as archive:
-        assert untar(archive.read()) == {"a": "kept"}
+        assert untar(archive.read()) == {"a": "1"}
     hosts = re.search(r"files are in (\S+)\)", ended["FailureReason"])[1]
     assert os.path.exists(f"{hosts}/algo-1/ml/output/tensorboard/b")

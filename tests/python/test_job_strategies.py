@@ -53,10 +53,9 @@ EVERYTHING = reporting("""
     if rf.local_rank() == 0:
         for folder in ("model", "checkpoints"):
             open(f"/opt/ml/{folder}/{host}", "w").write(open("/opt/ml/checkpoints/old").read())
-    report([
-        *(socket.gethostname(), socket.gethostbyname(host), os.environ["SM_NETWORK_INTERFACE_NAME"]),
-        *(os.listdir("/opt/ml/input/data/a"), os.path.exists(sys.argv[2]), rf.size(), rf.local_size()),
-    ])
+    network = socket.gethostbyname(host), os.environ["SM_NETWORK_INTERFACE_NAME"]
+    files = os.listdir("/opt/ml/input/data/a"), os.path.exists(sys.argv[2])
+    report([socket.gethostname(), *network, *files, rf.size(), rf.local_size()])
 """)
 
 
@@ -94,7 +93,8 @@ def test_torch_finds_its_peers_as_under_torchrun(real):
         dist.init_process_group("gloo")
         hvd.init()
         dist.all_reduce(total := torch.tensor(dist.get_rank() + 1))
-        report([total.item(), hvd.size(), dist.is_torchelastic_launched(), os.environ["LOCAL_RANK"]])
+        local_rank = os.environ["LOCAL_RANK"]
+        report([total.item(), hvd.size(), dist.is_torchelastic_launched(), local_rank])
         dist.destroy_process_group()
     """)
     real.run(script, 2, distribution={"torch_distributed": ON})
@@ -119,12 +119,14 @@ COUNTS = reporting("""
     strategy = ringfuse.tensorflow.strategy()
     with strategy.scope():
         total = tf.Variable(0.0, aggregation=tf.VariableAggregation.SUM)
-    step = tf.function(lambda: strategy.run(lambda: total.assign_add(1.0)))
+    count = lambda: total.assign_add(tf.constant(1.0))
+    step = tf.function(lambda: strategy.run(count))
     if isinstance(strategy, tf.distribute.ParameterServerStrategy):
         tf.distribute.coordinator.ClusterCoordinator(strategy).schedule(step).fetch()
     else:
         step()
-    report([type(strategy).__name__, float(total), json.loads(os.environ.get("TF_CONFIG", "{}"))])
+    config = json.loads(os.environ.get("TF_CONFIG", "{}"))
+    report([type(strategy).__name__, float(total.numpy()), config])
 """)
 
 
@@ -135,7 +137,7 @@ def listening_in(jobs):
 def test_parameter_servers_serve_and_end_with_the_job(logical):
     logical.run(COUNTS, 2, distribution={"parameter_server": ON})
     [[kind, total, config]] = logical.reports()
-    assert (kind, total, config["task"]["type"]) == ("ParameterServerStrategy", 1, "chief")
+    assert (kind, total, config["task"]["type"]) == ("ParameterServerStrategyV2", 1, "chief")
     assert {task: len(at) for task, at in config["cluster"].items()} == {
         "chief": 1,
         "ps": 2,

@@ -108,7 +108,7 @@ def _start_supervisor(record: Record, lock: int) -> None:
     with record.log.open("ab") as log:
         process = subprocess.Popen(
             [sys.executable, "-m", f"{__package__}._supervisor", record.folder],
-            cwd=record.folder,
+            cwd="/",
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
