@@ -166,7 +166,7 @@ def test_gradients_pass_through_compression(torch_pair):
                 output.sum().backward()
                 assert_close(output, tensor([1.5, 2.5], torch.float64)[rows], rtol=0, atol=0)
                 assert_close(x.grad, torch.ones_like(x))
-        with pytest.raises(NotImplementedError, match="only for Average and Sum"):
+        with pytest.raises(NotImplementedError, match="only op=Average and op=Sum"):
             hvd.reducescatter(x, op=hvd.Max).sum().backward()
 
     torch_pair.run(case)
