@@ -16,7 +16,7 @@ run: build
 
 build: $(VENV)/has-build
 	@echo "Building Ringfuse; the first time takes a few minutes."
-	$(UV_INSTALL) --no-build-isolation --reinstall-package ringfuse --config-setting build-dir=build/python .
+	$(UV_INSTALL) --no-build-isolation --compile-bytecode --reinstall-package ringfuse --config-setting build-dir=build/python .
 
 test: test-cpp test-python
 

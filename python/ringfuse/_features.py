@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from . import _core, _job
-
-MPI_MODULE = Path(_core.__file__).parent / "lib" / "libringfuse_mpi.so"
-CUDA_MODULE = MPI_MODULE.with_name("libringfuse_cuda.so")
+from ._modules import CUDA_MODULE, MPI_MODULE
 
 
 def mpi_built() -> bool:

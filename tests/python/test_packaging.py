@@ -21,6 +21,15 @@ def test_a_cpp_program_finds_the_package_and_runs(tmp_path):
     assert succeed(tmp_path / "average", ranks=4) == "the average is 1.5\n"
 
 
+def test_the_package_loads_its_names_on_first_use():
+    program = (
+        "import sys, ringfuse.jobs._supervisor, ringfuse._cli.job; print('numpy' in sys.modules);"
+        "print('allreduce' in dir(ringfuse), hasattr(ringfuse, 'nothing'));"
+        "from ringfuse import *; print(Sum is ringfuse.Sum)"
+    )
+    assert succeed(sys.executable, "-c", program).split() == ["False", "True", "False", "True"]
+
+
 def test_the_package_is_typed():
     package = Path(ringfuse.__file__).parent
     extensions = [path.name.partition(".")[0] for path in package.glob("*.so")]

@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from .. import _core
-from . import bench, cnn, doctor, job, run, tensorboard, timeline
 
 _INTERRUPTED = 130
+# Each has a module here, which is imported only if it is the one asked for.
+_COMMANDS = {
+    "run": "start a command's ranks",
+    "job": "run and manage training jobs",
+    "tensorboard": "watch a job in TensorBoard",
+    "doctor": "check the installation",
+    "cnn": "train the reference model",
+    "bench": "time allreduce beside MPI's",
+    "timeline": "summarise or recover a timeline",
+}
 
 
 def _print_cmake_dir(_: argparse.Namespace) -> int:
@@ -18,17 +28,14 @@ def _print_cmake_dir(_: argparse.Namespace) -> int:
     return 0
 
 
-def _make_parser() -> argparse.ArgumentParser:
+def _make_parser(asked_for: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("ringfuse", description="Fast data-parallel training.")
     parser.add_argument("--version", action="version", version=f"ringfuse {_core.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("run", help="start a command's ranks")
-    job.configure(commands.add_parser("job", help="run and manage training jobs"))
-    tensorboard.configure(commands.add_parser("tensorboard", help="watch a job in TensorBoard"))
-    doctor.configure(commands.add_parser("doctor", help="check the installation"))
-    cnn.configure(commands.add_parser("cnn", help="train the reference model"))
-    bench.configure(commands.add_parser("bench", help="time allreduce beside MPI's"))
-    timeline.configure(commands.add_parser("timeline", help="summarise or recover a timeline"))
+    for name, meaning in _COMMANDS.items():
+        command = commands.add_parser(name, help=meaning)
+        if name == asked_for:
+            importlib.import_module(f".{name}", __name__).configure(command)
     cmake_dir = commands.add_parser("cmake-dir", help="print ringfuse_DIR for find_package")
     cmake_dir.set_defaults(run=_print_cmake_dir)
     return parser
@@ -37,8 +44,10 @@ def _make_parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     if arguments[:1] == ["run"]:  # The rest is partly another program's, so not for this parser.
+        from . import run
+
         return run.main(arguments[1:], "ringfuse run")
-    options = _make_parser().parse_args(arguments)
+    options = _make_parser("".join(arguments[:1])).parse_args(arguments)
     try:
         return int(options.run(options))
     except (ImportError, OSError, ValueError, _core.RingfuseError) as error:

@@ -18,7 +18,7 @@ from typing import Callable, NamedTuple
 
 import numpy as np
 
-from .. import _core, _features, _job, allreduce
+from .. import _core, _features, _job, _modules, allreduce
 from .._core import __version__
 from .._launch.function import run
 from .._launch.starters import find_open_mpi
@@ -67,7 +67,7 @@ def _examine() -> Iterator[Check]:
     )
     yield _found(
         "mpi module",
-        _features.mpi_built() and str(_features.MPI_MODULE),
+        _features.mpi_built() and str(_modules.MPI_MODULE),
         "not built, so jobs run over TCP only",
         f"install Open MPI with its headers (libopenmpi-dev), {_REINSTALL}",
     )
@@ -90,7 +90,7 @@ def _examine() -> Iterator[Check]:
 def _examine_gpus() -> Iterator[Check]:
     yield _found(
         "cuda module",
-        _features.cuda_built() and str(_features.CUDA_MODULE),
+        _features.cuda_built() and str(_modules.CUDA_MODULE),
         "not built, so tensors must be on the CPU",
         f"install the CUDA toolkit, put nvcc on the PATH, {_REINSTALL}",
     )

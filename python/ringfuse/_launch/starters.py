@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._features import mpi_built
+from .._modules import MPI_MODULE
 from . import agent
 from .plan import Plan
 
@@ -41,9 +41,11 @@ def choose_mpi(controller: str | None) -> bool:
     wish = (controller or os.environ.get("HOROVOD_CONTROLLER", "")).strip().lower()
     if wish not in ("", "mpi", "gloo"):
         raise ValueError(f"HOROVOD_CONTROLLER is {wish!r}, but it must be mpi or gloo")
-    possible = wish != "gloo" and mpi_built() and find_open_mpi() is not None
+    possible = wish != "gloo" and MPI_MODULE.exists() and find_open_mpi() is not None
     if wish == "mpi" and not possible:
-        lack = "Open MPI's mpirun is not on the PATH" if mpi_built() else "this build has none"
+        lack = (
+            "Open MPI's mpirun is not on the PATH" if MPI_MODULE.exists() else "this build has none"
+        )
         raise ValueError(f"MPI was asked for, but {lack}; see `ringfuse doctor`, or use --gloo")
     return possible
 

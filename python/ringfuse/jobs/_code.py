@@ -23,7 +23,7 @@ def code_uri(request: Request) -> str | None:
     """With no submit directory, the program is a file of its own."""
     if "submit_directory" in request.settings or "program" not in request.settings:
         return request.settings.get("submit_directory")
-    return os.path.abspath(request.folder / request.settings["program"])
+    return os.path.abspath(request.folder / str(request.settings["program"]))
 
 
 def program_of(request: Request) -> str | None:
@@ -31,7 +31,7 @@ def program_of(request: Request) -> str | None:
     if (program := request.settings.get("program")) is None:
         return None
     if "submit_directory" not in request.settings:
-        return os.path.basename(program)
+        return os.path.basename(str(program))
     for prefix in (request.settings["submit_directory"], "/opt/ml/code"):
         program = program.removeprefix(f"{prefix}/")
     return str(os.path.normpath(program))

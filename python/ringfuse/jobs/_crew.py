@@ -22,7 +22,7 @@ from ._link import LINK_VARIABLE, LinkLost, Proxy, serve
 from ._log import Log
 from ._machines import in_slurm
 from ._request import Request
-from ._storage import Disk
+from ._storage import Disk, Store
 
 _Result = TypeVar("_Result")
 
@@ -126,7 +126,7 @@ class Crew:
             name = self.names[details[0]]
             self._stewards[name].set_result(Proxy(connection, f"the host {name}"))
             self._launching.join()  # The connection lasts as long as this call.
-        elif kind == "disk":
-            serve(connection, Disk())
+        elif kind in ("disk", "store"):
+            serve(connection, Disk() if kind == "disk" else Store())
         else:
             self._on_trouble(kind, *details)

@@ -25,11 +25,11 @@ class Mirror:
         self._last_seen: dict[str, Stamp] = {}
         self._not_before: dict[str, float] = {}
 
-    def restore(self) -> None:
+    def restore(self, fetcher: Store) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         if self._holds_checkpoints:
-            files = {name: join(self._uri, name) for name in self._store.find(self._uri)}
-            self._store.download(files, self.folder)
+            files = {name: join(self._uri, name) for name in fetcher.find(self._uri)}
+            fetcher.download(files, self.folder)
             self._stored = {name: stamp for name, stamp in self._scan().items() if name in files}
 
     def sync(self, final: bool = False) -> None:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from ._fields import Choice, Fields, Flag, ForAws, Items, Kind, Map, Number, Regex, Text, Uri
 
-LONGEST_RUN_SECONDS = 28 * 24 * 3600
+_Members = dict[str, Kind]
+
+_LONGEST_RUN_SECONDS = 28 * 24 * 3600
 JOB_NAME = Text(
     63, r"[a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?", "letters and digits, with hyphens between them"
 )
 
 
-def _for_aws(names: str) -> dict[str, Kind]:
+def _for_aws(names: str) -> _Members:
     return dict.fromkeys(names.split(), ForAws())
 
 
@@ -26,25 +28,25 @@ _FOLDER = Text(4096, "/.+", "an absolute path")
 _HOSTS = Number(1, 1024)
 _INPUT_MODE = Choice("File", "FastFile", "Pipe")
 
-_ALGORITHM = {
+_ALGORITHM: _Members = {
     "TrainingInputMode": _INPUT_MODE,
     "MetricDefinitions": Items(Fields({"Name*": _name(255), "Regex*": Regex(500)}), 40),
     "ContainerEntrypoint": Items(Text(256), 100),
     "ContainerArguments": Items(Text(256), 100),
     **_for_aws("TrainingImage AlgorithmName EnableSageMakerMetricsTimeSeries TrainingImageConfig"),
 }
-_STORED_DATA = {
+_STORED_DATA: _Members = {
     "S3DataType": Choice("S3Prefix", "ManifestFile"),
     "S3Uri*": Uri(),
     "S3DataDistributionType": Choice("FullyReplicated", "ShardedByS3Key"),
     "InstanceGroupNames": Items(_name(64), 5),
     **_for_aws("AttributeNames ModelAccessConfig HubAccessConfig"),
 }
-_MOUNTED_DATA = {
+_MOUNTED_DATA: _Members = {
     "DirectoryPath*": _FOLDER,
     **_for_aws("FileSystemId FileSystemAccessMode FileSystemType"),
 }
-_CHANNEL = {
+_CHANNEL: _Members = {
     "ChannelName*": Text(64, r"(?!\.\.?$)[\w.-]+", "letters, digits, dots, hyphens or underscores"),
     "DataSource*": Fields(
         {"S3DataSource": Fields(_STORED_DATA), "FileSystemDataSource": Fields(_MOUNTED_DATA)}
@@ -55,31 +57,35 @@ _CHANNEL = {
     "InputMode": _INPUT_MODE,
     "ShuffleConfig": Fields({"Seed*": Number(-(2**63), 2**63 - 1)}),
 }
-_GROUP = {"InstanceGroupName*": _name(64), "InstanceCount*": _HOSTS, **_for_aws("InstanceType")}
-_RESOURCES = {
+_GROUP: _Members = {
+    "InstanceGroupName*": _name(64),
+    "InstanceCount*": _HOSTS,
+    **_for_aws("InstanceType"),
+}
+_RESOURCES: _Members = {
     "InstanceCount": _HOSTS,
     "InstanceGroups": Items(Fields(_GROUP), 5, unique="InstanceGroupName"),
     **_for_aws("InstanceType VolumeSizeInGB VolumeKmsKeyId KeepAlivePeriodInSeconds"),
     **_for_aws("TrainingPlanArn InstancePlacementConfig InstancePreferences"),
     **_for_aws("SelectedInstanceType SelectedInstanceCount"),
 }
-_OUTPUT = {
+_OUTPUT: _Members = {
     "S3OutputPath*": Uri(),
     "CompressionType": Choice("GZIP", "NONE"),
     **_for_aws("KmsKeyId"),
 }
-_STOPPING = {
-    "MaxRuntimeInSeconds": Number(1, LONGEST_RUN_SECONDS),
+_STOPPING: _Members = {
+    "MaxRuntimeInSeconds": Number(1, _LONGEST_RUN_SECONDS),
     **_for_aws("MaxWaitTimeInSeconds MaxPendingTimeInSeconds"),
 }
-_COLLECTION = {"CollectionName": _name(256), "CollectionParameters": _parameters(20)}
-_DEBUG_HOOK = {
+_COLLECTION: _Members = {"CollectionName": _name(256), "CollectionParameters": _parameters(20)}
+_DEBUG_HOOK: _Members = {
     "S3OutputPath*": Uri(),
     "LocalPath": _FOLDER,
     "HookParameters": _parameters(20),
     "CollectionConfigurations": Items(Fields(_COLLECTION), 20),
 }
-_RULE = {
+_RULE: _Members = {
     "RuleConfigurationName*": _name(256),
     "RuleParameters": _parameters(100),
     "LocalPath": _FOLDER,
@@ -87,13 +93,13 @@ _RULE = {
     **_for_aws("RuleEvaluatorImage InstanceType VolumeSizeInGB"),
 }
 _RULES = Items(Fields(_RULE), 20, unique="RuleConfigurationName")
-_PROFILER = {
+_PROFILER: _Members = {
     "S3OutputPath": Uri(),
     "ProfilingIntervalInMilliseconds": Choice(100, 200, 500, 1000, 5000, 60000),
     "ProfilingParameters": _parameters(20),
     "DisableProfiler": Flag(),
 }
-_IN_BOTH = {
+_IN_BOTH: _Members = {
     "TrainingJobName*": JOB_NAME,
     "ProfilerConfig": Fields(_PROFILER),
     "ProfilerRuleConfigurations": _RULES,

@@ -37,7 +37,7 @@ def fields_of(given: Any, argument: str) -> dict[str, Any]:
             return dict(getattr(given, method)())
     if not isinstance(given, Mapping):
         raise BadRequest(f"{argument} takes the SDK's object or a dict, not {given!r}")
-    return {_FIELD_NAMES.get(key, key): value for key, value in given.items()}
+    return {_FIELD_NAMES.get(key) or key: value for key, value in given.items()}
 
 
 def config_of(given: Any, argument: str, output_path: Any) -> dict[str, Any] | None:
@@ -49,7 +49,9 @@ def config_of(given: Any, argument: str, output_path: Any) -> dict[str, Any] | N
 
 
 def debugging_fields(rules: Iterable[Any], hook: Any, job: str, output_path: Any) -> dict[str, Any]:
-    for_debugger, for_profiler, collections = [], [], []
+    for_debugger: list[Any] = []
+    for_profiler: list[Any] = []
+    collections: list[Any] = []
     for rule in map(copy.deepcopy, rules):
         if hasattr(rule, "prepare_actions"):
             rule.prepare_actions(job)

@@ -49,14 +49,16 @@ class Steward:
         self._folder = job / "hosts" / name
         self._base = self._folder / "ml"
         self._environment = job / "hosts" / neighbours[0] / "environment"
-        self._store = Store(
-            cast(Disk, Proxy(call_supervisor("disk"), "the supervisor")) if is_remote else None
-        )
+        self._store = self._fetcher = Store()
+        if is_remote:
+            self._store = self._fetcher = Store(cast(Disk, self._supervisors("disk")))
+        else:  # Loading an S3 client takes most of a second, and the supervisor has one.
+            self._fetcher = cast(Store, self._supervisors("store"))
 
         shutil.rmtree(self._folder, ignore_errors=True)
         job.mkdir(0o700, parents=True, exist_ok=True)
         for folder in FOLDERS:
-            (self._base / folder).mkdir(parents=True)
+            (self._base / folder).mkdir(parents=True, exist_ok=True)
         archive = self._folder / "code.tar"
         self._store.download({archive.name: str(job / archive.name)}, self._folder)
         _archives.unpack(archive, self._base / "code")
@@ -104,7 +106,7 @@ class Steward:
             self._provide(channel)
         for path, uri, holds_checkpoints in self._request.synced_folders().values():
             self._mirrors.append(Mirror(self._store, self._real(path), uri, holds_checkpoints))
-            self._mirrors[-1].restore()
+            self._mirrors[-1].restore(self._fetcher)
         if self._pip_arguments and self._environment.parent == self._folder:
             _packages.install(self._environment, self._pip_arguments, self._base / "code")
 
@@ -171,8 +173,13 @@ class Steward:
     def tidy(self, stored: list[str]) -> None:
         """Removes only what the store has too, and the packages."""
         synced = [each.folder for each in self._mirrors if each.folder.is_relative_to(self._base)]
-        for path in (*stored, *synced, "input/data", self._folder / "environment"):
-            shutil.rmtree(self._base / path, ignore_errors=True)
+        copies = [self._base / name for name in (*stored, "input/data")]
+        for path in (*copies, *synced, self._folder / "environment"):
+            shutil.rmtree(path, ignore_errors=True)
+
+    @staticmethod
+    def _supervisors(what: str) -> Proxy:
+        return Proxy(call_supervisor(what), "the supervisor")
 
     def _real(self, path: str) -> Path:
         plain = Path(os.path.normpath(path))
@@ -185,10 +192,11 @@ class Steward:
                 raise ValueError(
                     f"the DirectoryPath of the channel {folder.name}, {path}, is missing"
                 )
-            return folder.symlink_to(path)
+            folder.symlink_to(path)
+            return
         hosts, mode = self._request.hosts_of(channel), self._request.mode_of(channel)
         files, place = (
-            _channels.files_of(channel, self._store),
+            _channels.files_of(channel, self._fetcher),
             (hosts.index(self._name), len(hosts)),
         )
         if mode == "Pipe":
@@ -197,7 +205,7 @@ class Steward:
         elif mode == "FastFile" and not self._is_remote and all(map(is_local, files.values())):
             _channels.link(_channels.share_of(channel, files, *place), folder)
         else:
-            self._store.download(_channels.share_of(channel, files, *place), folder)
+            self._fetcher.download(_channels.share_of(channel, files, *place), folder)
 
     def _or_fail_the_job(self, work: Callable[[], None], what: str) -> None:
         try:

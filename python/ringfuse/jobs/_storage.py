@@ -8,6 +8,7 @@ import os
 import re
 import secrets
 import stat
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -217,6 +218,7 @@ class _S3Store:
 
 
 _s3_store = functools.cache(_S3Store)
+_making_s3_store = threading.Lock()
 
 
 class Store:
@@ -244,6 +246,9 @@ class Store:
         with self._of(uri, "read") as store:
             yield from store.read(uri, start)
 
+    def read_whole(self, uri: str) -> bytes:
+        return b"".join(self.read(uri))
+
     def write(self, uri: str, chunks: Iterable[bytes]) -> None:
         with self._of(uri, "write") as store:
             store.write(uri, chunks)
@@ -263,7 +268,12 @@ class Store:
     @contextlib.contextmanager
     def _of(self, uri: str, verb: str) -> Iterator[_LocalStore | _S3Store]:
         try:
-            yield self._local if is_local(uri) else _s3_store()
+            if is_local(uri):
+                yield self._local
+            else:
+                with _making_s3_store:
+                    store = _s3_store()
+                yield store
         except (FileChanged, ImportError, StoreError):
             raise
         except Exception as error:  # botocore's and aiohttp's have no common base.

@@ -12,20 +12,20 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from .._launch.agent import in_thread
 from . import _archives
-from ._code import gather_code
+from ._code import code_uri, gather_code
 from ._crew import Crew
 from ._errors import PlatformFault, StoreError
 from ._link import LinkLost
+from ._live_status import LiveStatus
 from ._log import Log
 from ._outputs import store_outputs
-from ._records import Record, advance
+from ._records import Record
 from ._service import grace_seconds
 from ._storage import FileChanged, Store, is_local, join
-from ._strategies import Cluster, Process, choose_strategy
+from ._strategies import Cluster, Launch, Process, choose_strategy
 from ._training import Training
 
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -36,43 +36,11 @@ _STOP_MESSAGES = {
 }
 
 
-class _Status:
-    """The job's recorded status, which several threads change."""
-
-    def __init__(self, record: Record) -> None:
-        self._record = record
-        self._lock = threading.RLock()
-        self.values = record.status()
-        self._metrics: dict[str, dict[str, Any]] = {}
-        self._unsaved = False
-
-    def advance(self, secondary: str, message: str) -> None:
-        with self._lock:
-            advance(self.values, secondary, message)
-            self._unsaved = True
-            self.save()
-
-    def set(self, **values: Any) -> None:
-        with self._lock:
-            self.values.update(values)
-            self._unsaved = True
-
-    def on_metric(self, name: str, value: float, when: float) -> None:
-        self._metrics[name] = {"MetricName": name, "Value": value, "Timestamp": when}
-        self.set(FinalMetricDataList=list(self._metrics.values()))
-
-    def save(self) -> None:
-        with self._lock, contextlib.suppress(OSError):  # The disk may have room again later.
-            if self._unsaved:
-                self._record.write_status(self.values)
-                self._unsaved = False
-
-
 class _Job:
     def __init__(self, record: Record) -> None:
         self._record = record
         self._request = request = record.request()
-        self._status = _Status(record)
+        self._status = LiveStatus(record)
         self._log = Log(
             record.log, request.algorithm.get("MetricDefinitions", []), self._status.on_metric
         )
@@ -92,8 +60,7 @@ class _Job:
         in_thread(self._try_the_store)
         retries = request.body.get("RetryStrategy", {}).get("MaximumRetryAttempts", 0)
         failure = self._attempt_until_settled(retries)
-        for leftover in self._record.folder.glob("code.tar"):
-            leftover.unlink()
+        (self._record.folder / "code.tar").unlink(missing_ok=True)
         with self._lock:
             ending = "Failed" if failure else self._stop or "Completed"
             message = failure or _STOP_MESSAGES.get(ending, "The job has completed")
@@ -139,11 +106,11 @@ class _Job:
             self._enter_phase(None)
             crew.close()
 
-    def _prepare(self, crew: Crew) -> tuple[Any, list[Process]]:
+    def _prepare(self, crew: Crew) -> tuple[Launch, list[Process]]:
         request, record = self._request, self._record
         self._advance("Downloading", "Fetching the code and the data")
         if not (archive := record.folder / "code.tar").exists():
-            if not record.code.exists():
+            if not is_local(code_uri(request) or "/"):
                 gather_code(request, record.code, record.folder.parent)
             members = _archives.members(record.code, _archives.names_in(record.code))
             Store().write(str(archive), itertools.chain(members, [_archives.END]))
@@ -163,11 +130,11 @@ class _Job:
         return launch, [Process(host) for name, host in hosts.items() if name not in taking_part]
 
     def _train(
-        self, crew: Crew, training: Training, *what: Any
+        self, crew: Crew, training: Training, launch: Launch, bystanders: list[Process]
     ) -> tuple[str | None, Exception | None]:
         """Why the script failed, or else what failed around it."""
         try:
-            failure = training.run(crew, *what)
+            failure = training.run(crew, launch, bystanders)
         except (PlatformFault, OSError, ValueError) as fault:
             return None, fault
         if failure is None:
@@ -251,3 +218,4 @@ class _Job:
 
 if __name__ == "__main__":
     _Job(Record(Path(sys.argv[1]))).run()
+    os._exit(0)  # A download that a stop cut short may still be running.

@@ -129,7 +129,7 @@ class Training:
         # A rank that fails because a peer has left says so.
         causes = [m for m in self._failed if not BLAME.search(m.exception or m.last_words)]
         culprit = next(iter(causes + self._failed), None)
-        return culprit and ScriptFailure(culprit.host, culprit.failure_text())
+        return ScriptFailure(culprit.host, culprit.failure_text()) if culprit else None
 
     def _start(
         self,
