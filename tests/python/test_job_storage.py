@@ -8,8 +8,8 @@ import pytest
 
 from job_support import channel, eventually, reporting, untar, write_files
 from jobs import unused_port
-from ringfuse.jobs import _storage
-from ringfuse.jobs._mirror import Mirror
+from ringfuse._storage import store as _storage
+from ringfuse._storage.mirror import Mirror
 from s3_server import settings_for
 
 
@@ -111,7 +111,7 @@ def test_an_old_checkpoint_stays_until_its_successor_is_stored_whole(place, tmp_
                 file.write(b"b")
 
         with monkeypatch.context() as patch:
-            patch.setattr("ringfuse.jobs._mirror.chunks_of", grows_meanwhile)
+            patch.setattr("ringfuse._storage.mirror.chunks_of", grows_meanwhile)
             mirror.sync()
         assert stored() == {"1": b"old"}
     mirror.sync()

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ._storage import chunks_of, inside
+from .._storage.store import chunks_of, inside
 
 END = bytes(2 * tarfile.BLOCKSIZE)
 

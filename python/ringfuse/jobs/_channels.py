@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ._storage import CHUNK_BYTES, Store, checked_uri, inside, is_local, join
+from .._storage.store import CHUNK_BYTES, Store, checked_uri, inside, is_local, join
 
 _RECORDIO_MAGIC = 0xCED7230A
 _LONGEST_RECORD = (1 << 29) - 1

@@ -18,11 +18,11 @@ from .._launch.plan import Plan
 from .._launch.starters import choose_mpi
 from .._launch.supervisor import JobFailed, Supervisor, Terminated
 from .._launch.switchboard import Switchboard
+from .._storage.store import Disk, Store
 from ._link import LINK_VARIABLE, LinkLost, Proxy, serve
 from ._log import Log
 from ._machines import in_slurm
 from ._request import Request
-from ._storage import Disk, Store
 
 _Result = TypeVar("_Result")
 

@@ -12,8 +12,8 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, Union
 
+from .._spelling import nearest
 from . import _service
-from ._errors import nearest
 from ._records import find_record, jobs_folder
 from ._sdk_objects import channels_of, config_of, debugging_fields, fields_of
 from ._viewing import tensorboard_beside

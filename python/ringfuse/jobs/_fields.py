@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any, NoReturn, Protocol
 
-from ._errors import BadRequest, nearest
-from ._storage import checked_uri
+from .._spelling import nearest
+from .._storage.store import checked_uri
+from ._errors import BadRequest
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import gzip
 from pathlib import Path
 
+from .._storage.store import Store, StoreError, chunks_of
 from ._archives import END
 from ._crew import Crew
-from ._errors import StoreError
 from ._log import Log
 from ._request import Request
-from ._storage import Store, chunks_of
 
 _FOLDERS = {"model": "model", "output": "output/data"}
 _COMPRESSION_LEVEL = 1  # Weights hardly shrink at any level.

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ._errors import NoSuchJob, nearest
+from .._spelling import nearest
+from ._errors import NoSuchJob
 from ._fields import Place
 from ._request import Request
 from ._schema import JOB_NAME

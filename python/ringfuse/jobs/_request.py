@@ -9,11 +9,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._spelling import nearest
+from .._storage.store import join
 from . import _hyperparameters as hyperparameters
-from ._errors import BadRequest, nearest
+from ._errors import BadRequest
 from ._fields import Place, Text
 from ._schema import CREATE
-from ._storage import join
 from ._strategies import check_strategy
 
 ML_ROOT = "/opt/ml"

@@ -19,6 +19,7 @@ from typing import Any
 
 from .._frameworks import require
 from .._launch.agent import in_thread
+from .._storage.store import is_local
 from ._code import code_uri, gather_code
 from ._errors import BadRequest, NameInUse
 from ._fields import Number, Place
@@ -26,7 +27,6 @@ from ._machines import choose_machines
 from ._records import ENDINGS, Record, find_record, job_names, jobs_folder, new_status
 from ._request import Request, check_request
 from ._schema import UPDATE
-from ._storage import is_local
 
 _SECONDS_BETWEEN_LOOKS = 0.05
 _RULES = {

@@ -18,14 +18,14 @@ from pathlib import Path
 from typing import Any, cast
 
 from .._launch.agent import in_thread
+from .._storage.mirror import Mirror
+from .._storage.store import Disk, Store, chunks_of, in_parallel, is_local, join
 from . import _archives, _channels, _enter, _packages
 from ._code import entry_command, pip_arguments, program_of
 from ._link import LinkLost, Proxy, call_supervisor, serve
 from ._machines import interface_with, visible_gpus
-from ._mirror import Mirror
 from ._request import ML_ROOT, Request
 from ._script_mode import FOLDERS, ScriptMode
-from ._storage import Disk, Store, chunks_of, in_parallel, is_local, join
 from ._strategies import Host
 
 _PORTS = 8

@@ -14,17 +14,17 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .._launch.agent import in_thread
+from .._storage.store import FileChanged, Store, StoreError, is_local, join
 from . import _archives
 from ._code import code_uri, gather_code
 from ._crew import Crew
-from ._errors import PlatformFault, StoreError
+from ._errors import PlatformFault
 from ._link import LinkLost
 from ._live_status import LiveStatus
 from ._log import Log
 from ._outputs import store_outputs
 from ._records import Record
 from ._service import grace_seconds
-from ._storage import FileChanged, Store, is_local, join
 from ._strategies import Cluster, Launch, Process, choose_strategy
 from ._training import Training
 

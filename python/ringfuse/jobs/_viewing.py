@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .._frameworks import require
+from .._storage.store import Stamp, Store, checked_uri, in_parallel, inside, join
 from ._records import find_record, job_names
-from ._storage import Stamp, Store, checked_uri, in_parallel, inside, join
 
 
 def logs_of(source: str) -> str:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ._storage import Disk, FileChanged, Stamp, Store, chunks_of, in_parallel, join
+from .store import Disk, FileChanged, Stamp, Store, chunks_of, in_parallel, join
 
 # S3 cannot append, so a growing file is sent whole each time, in at most this share of the time.
 _LARGEST_SHARE = 0.25

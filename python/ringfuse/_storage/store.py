@@ -1,4 +1,4 @@
-"""Files behind a URI: an absolute path on the machine that supervises the job, or `s3://`."""
+"""Files behind a URI: an absolute path, or `s3://`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from .._frameworks import require
-from ._errors import StoreError
 
 CHUNK_BYTES = 8 << 20
 _PARALLEL_FILES = 16
@@ -29,6 +28,10 @@ class Stamp(NamedTuple):
 
     size: int
     version: object
+
+
+class StoreError(OSError):
+    """A store could not be reached, or refused. A later attempt may fare better."""
 
 
 class FileChanged(Exception):

@@ -1,0 +1,13 @@
+"""Suggests the word that a user may have meant."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+def nearest(word: object, choices: Iterable[str]) -> str:
+    """The end of a message about `word`, which is none of `choices`."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    found = difflib.get_close_matches(str(word).lower()[:100], by_lower, 1, 0)
+    return f"; the nearest is {by_lower[found[0]]}" if found else ""
