@@ -72,6 +72,7 @@ add_library(ringfuse_objects OBJECT
   kernels/reduce.cpp
   kernels/reduce_float.cpp
   kernels/reduce_integer.cpp
+  kernels/statistics.cpp
   shm/heap.cpp
   shm/host_group.cpp
   shm/peer_memory.cpp

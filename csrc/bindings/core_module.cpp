@@ -9,6 +9,7 @@
 #include "bindings/numbered.h"
 #include "bindings/pending.h"
 #include "cuda/api.h"
+#include "kernels/statistics.h"
 
 namespace ringfuse::bindings {
 namespace {
@@ -37,6 +38,16 @@ void bind_gpu_status(py::module_& module) {
     for (int gpu = 0; gpu < api->gpu_count(); ++gpu) gpus.push_back(api->identity_of(gpu));
     return gpus;
   });
+}
+
+// These keep the GIL: most tensors take microseconds, and taking it back may take milliseconds.
+void bind_statistics(py::module_& module) {
+  module.def("statistics", [](py::handle array) {
+    const auto statistics = then_release([&] { return statistics_of(import_array(array, false)); });
+    return py::bytes(reinterpret_cast<const char*>(&statistics), sizeof(statistics));
+  });
+  module.def("first_non_finite",
+             [](py::handle array) { return then_release([&] { return first_non_finite(import_array(array, false)); }); });
 }
 
 void bind_lifecycle(CommunicatorClass& communicator) {
@@ -81,6 +92,7 @@ PYBIND11_MODULE(_core, module) {
   bind_pending(module);
   bind_numbered(module);
   bind_gpu_status(module);
+  bind_statistics(module);
   CommunicatorClass communicator(module, "Communicator");
   bind_joining(communicator);
   bind_lifecycle(communicator);

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import importlib
+import os
 import threading
 from typing import Any
 
@@ -31,6 +33,8 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
         except BaseException:
             shutdown()
             raise
+        if os.environ.get("RINGFUSE_DEBUG"):  # A script may use no framework that would start it.
+            importlib.import_module(".debugger._automatic", __package__).on_import(__name__)
 
 
 def shutdown() -> None:

@@ -6,6 +6,7 @@ Each function returns its output if `blocking`, and otherwise a handle for `sync
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import _core
@@ -13,10 +14,27 @@ from ._core import Communicator, Result, encode_name
 from ._handles import conclude
 from ._libraries import Library, as_array, library_of
 from ._process_sets import ProcessSet, communicator_of
-from ._reduce_ops import Adasum
+from ._reduce_ops import Adasum, Max, Min
 
 NEW, IN_PLACE = False, True
 ASYNC, BLOCKING = False, True
+
+# For each tensor of an operation, the variables whose gradients it holds and their element counts.
+Contents = Sequence[Sequence[tuple[Any, int]]]
+# They see the inputs that ranks are about to combine, with the name and the process set.
+watchers: list[Callable[[Sequence[Any], str | None, ProcessSet, Contents], None]] = []
+
+
+def _show(
+    tensors: Sequence[Any],
+    name: str | None,
+    op: int | None,
+    process_set: ProcessSet,
+    contents: Contents = (),
+) -> None:
+    if op not in (Min, Max):  # Where an infinity is the usual way to abstain.
+        for watcher in watchers:
+            watcher(tensors, name, process_set, contents)
 
 
 def _reducing(op: int, process_set: ProcessSet) -> Communicator:
@@ -107,6 +125,8 @@ def allreduce(
 ) -> Any:
     communicator = _reducing(op, process_set)
     options = name, op, prescale, postscale, wire, bucket
+    if watchers:
+        _show([tensor], name, op, process_set)
     if in_place:
         return _core.allreduce(communicator, tensor, True, blocking, options, tensor, _export)
     operand = _Operand(tensor, NEW)
@@ -128,6 +148,7 @@ def grouped_allreduce(
     wire: int = 0,
     bucket: bool = False,
     spares: dict[int, Result] | None = None,
+    contents: Contents = (),
 ) -> Any:
     """`wire` is from `wire_of`. A `bucket` fuses with no other operation.
 
@@ -135,6 +156,8 @@ def grouped_allreduce(
     """
     method = _reducing(op, process_set).grouped_allreduce
     options = name, op, prescale, postscale, wire, bucket
+    if watchers:
+        _show(tensors, name, op, process_set, contents)
     operands = [
         _Operand(tensor, in_place) if spares is None else _Recycling(tensor, spares, index)
         for index, tensor in enumerate(tensors)
@@ -154,6 +177,8 @@ def reducescatter(
 ) -> Any:
     communicator = _reducing(op, process_set)
     options = name, op, prescale, postscale, wire, False
+    if watchers:
+        _show([tensor], name, op, process_set)
     operand = _Operand(tensor, False, communicator)
     return _run(communicator.reducescatter, operand, blocking, options)
 
@@ -170,6 +195,8 @@ def grouped_reducescatter(
 ) -> Any:
     communicator = _reducing(op, process_set)
     options = name, op, prescale, postscale, wire, False
+    if watchers:
+        _show(tensors, name, op, process_set)
     operands = [_Operand(tensor, False, communicator) for tensor in tensors]
     return _run_group(communicator.grouped_reducescatter, operands, blocking, options, list)
 
@@ -216,7 +243,9 @@ def grouped_allgather(
     process_set: ProcessSet,
     allow_join: bool = False,
 ) -> Any:
-    """With `allow_join`, ranks that have joined give no rows."""
+    """With `allow_join`, ranks that have joined give no rows. That is for sums in disguise."""
+    if watchers and allow_join:
+        _show(tensors, name, None, process_set)
     pairs = [_with_library(tensor) for tensor in tensors]
     sources = [library.export(tensor) for tensor, library in pairs]
     handle = communicator_of(process_set).grouped_allgather(sources, encode_name(name), allow_join)

@@ -1,4 +1,4 @@
-"""Lets `horovod` and `smdistributed` be Ringfuse's aliases, unless the original is installed.
+"""Lets `horovod`, `smdebug` and `smdistributed` be Ringfuse's, unless the original is installed.
 
 Under `ringfuse run`, which sets RINGFUSE_ALIASES_FIRST, they win even then.
 
@@ -18,7 +18,7 @@ class Finder:
 
     @classmethod
     def find_spec(cls, name: str, path: None = None, target: None = None) -> "ModuleSpec | None":
-        if name not in ("horovod", "smdistributed"):
+        if name not in ("horovod", "smdebug", "smdistributed"):
             return None
         from importlib.machinery import PathFinder
         from importlib.util import find_spec

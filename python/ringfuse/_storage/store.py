@@ -235,6 +235,10 @@ class Store:
         with self._of(uri, "list") as store:
             return store.find(uri)
 
+    def exists(self, uri: str) -> bool:
+        with self._of(uri, "look for") as store:
+            return store.stamp(uri) is not None
+
     def select(self, uri: str) -> dict[str, str]:
         """The names and URIs of a folder's files, or else of one file, or else of a prefix's."""
         parent, _, name = uri.rpartition("/")

@@ -3,23 +3,15 @@
 from __future__ import annotations
 
 import os
-import socket
-import time
 
-from .._frameworks import require
+from .._event_file import EventFile
 
 _SECONDS_BETWEEN_POINTS = 0.5
 
 
 class Events:
     def __init__(self, folder: str | os.PathLike[str], batch_size: int) -> None:
-        # Not `tensorboard.summary.Writer`, which would import all of TensorFlow to open a file.
-        records = require("tensorboard.summary.writer.record_writer", "Logging to TensorBoard")
-        self._event = require("tensorboard.compat.proto.event_pb2", "Logging to TensorBoard").Event
-        os.makedirs(folder, exist_ok=True)
-        name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{os.getpid()}"
-        self._writer = records.RecordWriter(open(os.path.join(folder, name), "wb"))  # noqa: SIM115
-        self._write(file_version="brain.Event:2")
+        self._file = EventFile(folder)
         self._batch_size = batch_size
         self._losses: list[float] = []
         self._seconds_logged = self._seconds = 0.0
@@ -37,7 +29,7 @@ class Events:
         self._log(step, accuracy=accuracy)
 
     def close(self) -> None:
-        self._writer.close()
+        self._file.close()
 
     def _log_steps(self, step: int) -> None:
         count = len(self._losses)
@@ -47,8 +39,4 @@ class Events:
 
     def _log(self, step: int, **scalars: float) -> None:
         values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
-        self._write(step=step, summary={"value": values})
-
-    def _write(self, **fields: object) -> None:
-        self._writer.write(self._event(wall_time=time.time(), **fields).SerializeToString())
-        self._writer.flush()
+        self._file.add(step, values)

@@ -18,6 +18,7 @@ import tensorflow as tf
 
 from .._completions import end_within, is_watching, when_ended
 from .._handles import synchronize
+from .._operations import Contents
 from .._process_sets import ProcessSet, communicator_of
 from . import _errors, _ordering
 from ._xla import refuse_xla
@@ -37,6 +38,7 @@ class Node:
     process_set: ProcessSet
     overlaps: bool = False  # Whether the graph has work to do meanwhile, so that lingering costs.
     may_capture: bool = True  # A SavedModel, and the gradient of a loop or a branch, forbid it.
+    contents: Contents = ()
 
 
 # Submits eager tensors, and returns the handles. Each gives a tensor or a sequence of them.

@@ -12,10 +12,18 @@ from ._tensors import bytes_of
 _LARGEST_BYTES = 128 << 10  # Two copies of this much take about as long.
 
 
-def packed(tensors: list[Any], reduce: Callable[[list[Any]], list[Any]]) -> list[Any]:
-    """`reduce(tensors)`, for a reduction that treats every element alike."""
+# It also gets the indices of the original tensors that each of its own is made of.
+Reduce = Callable[[list[Any], list[list[int]]], list[Any]]
+
+
+def apart(tensors: list[Any], reduce: Reduce) -> list[Any]:
+    return reduce(tensors, [[index] for index in range(len(tensors))])
+
+
+def packed(tensors: list[Any], reduce: Reduce) -> list[Any]:
+    """The same as `apart`, for a reduction that treats every element alike."""
     if tf.executing_eagerly():
-        return reduce(tensors)
+        return apart(tensors, reduce)
     by_dtype = collections.defaultdict(list)
     for index, tensor in enumerate(tensors):
         if 0 < bytes_of(tensor) <= _LARGEST_BYTES:
@@ -23,7 +31,7 @@ def packed(tensors: list[Any], reduce: Callable[[list[Any]], list[Any]]) -> list
     packs = [indices for indices in by_dtype.values() if len(indices) > 1]
     alone = sorted(set(range(len(tensors))).difference(*packs))
     flat = [tf.concat([tf.reshape(tensors[i], [-1]) for i in pack], 0) for pack in packs]
-    reduced = reduce([tensors[index] for index in alone] + flat)
+    reduced = reduce([tensors[index] for index in alone] + flat, [[i] for i in alone] + packs)
     results = dict(zip(alone, reduced))
     for pack, whole in zip(packs, reduced[len(alone) :]):
         parts = tf.split(whole, [tensors[index].shape.num_elements() for index in pack])

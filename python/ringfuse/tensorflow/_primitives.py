@@ -74,7 +74,7 @@ def _dense_or_zeros(gradient: Any, output: Any) -> Any:
 def _backward_node(node: Node, gradient: Any) -> Node:
     name = backward_name(node.name)
     unique = operation_name(name and name.replace("/", "."), "Gradient", gradient, True)
-    return dataclasses.replace(node, name=unique, overlaps=False, may_capture=False)
+    return dataclasses.replace(node, name=unique, overlaps=False, may_capture=False, contents=())
 
 
 def _same(tensor: Any) -> Any:
@@ -100,7 +100,7 @@ def allreduce(node: Node, tensors: Tensors, reduction: Reduction, bucket: bool =
             options = NEW, ASYNC, node.name, *terms, wire, bucket
             if len(inputs) == 1 and not bucket:
                 return [_operations.allreduce(inputs[0], *options)]
-            return [_operations.grouped_allreduce(list(inputs), *options, spares)]
+            return [_operations.grouped_allreduce(list(inputs), *options, spares, node.contents)]
 
         return _differentiable(node, start, packed, _same, lambda back, g, _: run(back, g, wire))
 

@@ -13,11 +13,12 @@ from .._buckets import divide
 from .._compression import wire_of
 from .._gradients import Options, Reduction, check_registered, check_sums, is_shared
 from .._names import gradients_scope
+from .._operations import watchers
 from .._process_sets import ProcessSet
 from .._reduce_ops import Adasum, Average
 from . import _primitives, _sparse
 from ._execution import Node
-from ._packing import packed
+from ._packing import apart, packed
 from ._provenance import State, examine, note_gradient
 from ._sparse import divided, is_sparse
 from ._tensors import bytes_of, device_of, label_of, placed, underlying
@@ -140,14 +141,21 @@ class Reducer:
                 check_sums(reduction.op, "a sparse gradient", NotImplementedError)
                 reduced = _sparse.allreduce(node, tensors, reduction.op)
             else:
-                reduced = _reduce_dense(node, placed(tensors, self._devices[0]), reduction)
+                sources = [variables[index] for index in bucket]
+                reduced = _reduce_dense(node, placed(tensors, self._devices[0]), sources, reduction)
             for index, tensor in zip(bucket, reduced):
                 results[index] = tensor
 
 
-def _reduce_dense(node: Node, tensors: list[Any], reduction: Reduction) -> list[Any]:
-    def reduce(tensors: list[Any]) -> list[Any]:
-        return _primitives.allreduce(node, tensors, reduction, bucket=True)
+def _reduce_dense(
+    node: Node, gradients: list[Any], variables: list[Any], reduction: Reduction
+) -> list[Any]:
+    def reduce(tensors: list[Any], members: list[list[int]]) -> list[Any]:
+        described = node
+        if watchers:
+            parts = [(v, g.shape.num_elements() or 0) for v, g in zip(variables, gradients)]
+            described = dataclasses.replace(node, contents=[[parts[i] for i in m] for m in members])
+        return _primitives.allreduce(described, tensors, reduction, bucket=True)
 
     by_element = reduction.op != Adasum and wire_of(reduction.compression) is not None
-    return packed(tensors, reduce) if by_element else reduce(tensors)
+    return (packed if by_element else apart)(gradients, reduce)

@@ -1,0 +1,41 @@
+"""The process that runs some of a job's rules, and reports each verdict as a line of JSON."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+
+from .._launch.agent import in_thread
+from ._evaluation import Verdict, evaluate, make_rule
+from .trials import Trial
+
+
+def _end_with_the_supervisor() -> None:
+    sys.stdin.read()
+    os._exit(1)
+
+
+def main() -> None:
+    reports = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # A user's rule may print.
+    task = json.loads(sys.stdin.readline())
+    in_thread(_end_with_the_supervisor)
+
+    def report(verdict: Verdict) -> None:
+        sys.stdout.flush()
+        print(json.dumps(verdict._asdict()), file=reports, flush=True)
+
+    trial, rules = Trial(task["run"]), {}
+    for name, parameters in task["rules"].items():
+        try:
+            rules[name] = make_rule(parameters, trial)
+        except Exception as error:
+            report(Verdict(name, "Error", message=f"The rule did not start: {error!r}"))
+    for verdict in evaluate(trial, rules, follow=True):
+        report(verdict)
+    os._exit(0)  # An orderly exit would wait for the lock of stdin.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""Tells the debugger when a framework has been imported.
+
+`ringfuse-debug.pth` imports this, only under `ringfuse run --debug` or a job's `DebugHookConfig`.
+"""
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+
+_FRAMEWORKS = ("torch", "tensorflow", "keras", "tf_keras")
+_importing: "list[str]" = []
+_imported: "list[str]" = []
+
+
+class Finder:
+    @classmethod
+    def find_spec(cls, name: str, path: None = None, target: None = None) -> "ModuleSpec | None":
+        if name not in _FRAMEWORKS:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :]:
+            if spec := hasattr(finder, "find_spec") and finder.find_spec(name, path, target):
+                if spec.origin is not None:
+                    spec.loader = _Loader(spec.loader)
+                return spec
+        return None
+
+
+class _Loader:
+    def __init__(self, loader):
+        self._loader = loader
+
+    def __getattr__(self, name):
+        return getattr(self._loader, name)
+
+    def exec_module(self, module):
+        module.__loader__ = module.__spec__.loader = self._loader
+        _importing.append(name := module.__name__)
+        try:
+            self._loader.exec_module(module)
+        finally:
+            _importing.remove(name)
+        _imported.append(name)
+        while _imported and not _importing:  # Frameworks import each other, and must all be whole.
+            from ringfuse.debugger._automatic import on_import
+
+            on_import(_imported.pop(0))
+
+
+sys.meta_path.insert(0, Finder)
