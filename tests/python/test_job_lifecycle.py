@@ -121,6 +121,46 @@ def test_a_rank_that_raises_fails_the_job_while_another_waits(training_jobs, cas
 @pytest.mark.parametrize(
     ("ending", "expected"),
     [
+        ("raise SystemExit(3)", 'ExitCode 3\nErrorMessage ""'),
+        ("sys.exit('bad data')", 'ExitCode 1\nErrorMessage "bad data"'),
+        ("MPI.COMM_WORLD.Abort(7)", "ExitCode 7"),
+    ],
+    ids=["status", "message", "abort"],
+)
+def test_a_rank_that_exits_fails_the_job_while_another_waits(training_jobs, ending, expected):
+    script = f"""
+        import sys
+        from mpi4py import MPI
+        if MPI.COMM_WORLD.rank == 1:
+            {ending}
+        MPI.COMM_WORLD.Barrier()
+    """
+    training_jobs.run(script, 2, distribution=MPI, ending="Failed")
+    reason = training_jobs.describe()["FailureReason"]
+    assert expected in reason
+    assert 'Process "1,mpirank:1,algo-2"' in reason
+
+
+def test_a_rank_is_the_main_module_and_its_children_may_fail(training_jobs):
+    script = """
+        import multiprocessing, os, sys
+        from beside import VALUE
+        def double(value):
+            return 2 * value
+        if __name__ == "__main__":
+            os.wait() if os.fork() else sys.exit(1)
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(pool.map(double, [VALUE]), __file__, sys.argv[1:])
+            sys.exit(0)
+    """
+    files = {"src/train.py": script, "src/beside.py": "VALUE = 4"}
+    log = training_jobs.run(files, 1, {"m": "1"}, distribution=MPI)
+    assert "[8] /opt/ml/code/src/train.py ['-m', '1']" in log
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [
         ("print('bad data', file=sys.stderr); sys.exit(3)", 'ExitCode 3\nErrorMessage "bad data"'),
         ("os.kill(os.getpid(), 9)", 'ExitCode 137\nErrorMessage ""\nExtraInfo'),
         ("open('/opt/ml/output/failure', 'w').write('x' * 2000); sys.exit(1)", "x" * 1000),

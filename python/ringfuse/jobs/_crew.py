@@ -31,7 +31,7 @@ class Crew:
     def __init__(
         self, request: Request, machines: list[str], log: Log, on_trouble: Callable[..., None]
     ) -> None:
-        """`on_trouble` gets "raised", "broken" or "lost", and the details."""
+        """`on_trouble` gets "raised", "exiting", "broken" or "lost", and the details."""
         self.names = request.hosts
         numbers = range(1, len(self.names) + 1)
         self.machine_of = {

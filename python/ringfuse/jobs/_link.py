@@ -28,11 +28,14 @@ def call_supervisor(*greeting: object) -> Connection:
 
 
 def report_exception(error: BaseException) -> None:
+    report_ending("raised", "".join(traceback.format_exception_only(type(error), error)).strip())
+
+
+def report_ending(kind: str, text: str) -> None:
     """Returns once the supervisor knows, so that the errors which this one causes come later."""
-    text = "".join(traceback.format_exception_only(type(error), error)).strip()
     with (
         contextlib.suppress(EOFError, OSError, SystemExit),
-        call_supervisor("raised", os.environ[PROCESS_VARIABLE], text) as connection,
+        call_supervisor(kind, os.environ[PROCESS_VARIABLE], text) as connection,
     ):
         connection.recv()
 

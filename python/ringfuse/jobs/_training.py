@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from .._launch.agent import SECONDS_TO_END, in_thread
 from .._launch.supervisor import BLAME, JobFailed, Supervisor, Terminated
-from . import _enter
+from . import _enter, _rank
 from ._crew import Crew
 from ._errors import PlatformFault
 from ._link import PROCESS_VARIABLE
@@ -36,11 +36,12 @@ class _Member:
     command: list[str]
     status: int | None = None
     exception: str = ""
+    meant_status: int = 0  # Of an exit that may have hung, and then been ended by a signal.
     last_words: str = ""
 
     def failure_text(self) -> str:
         """In the layout of SageMaker's toolkit."""
-        status = 1 if self.exception else self.status or 1
+        status = 1 if self.exception else self.meant_status or self.status or 1
         code = 128 - status if status < 0 else status
         message = self.exception[:_LONGEST_MESSAGE] or self.last_words[-_LONGEST_MESSAGE:]
         lines = ["ExecuteUserScriptError:", f"ExitCode {code}", f'ErrorMessage "{message}"']
@@ -69,6 +70,12 @@ class _Group:
             self._on_failure(member)
 
 
+def _as_rank(command: list[str], python: str) -> list[str]:
+    program, *words = command
+    is_script = program == python and words and (words[0] == "-m" or words[0].endswith(".py"))
+    return [python, _rank.__file__, *words] if is_script else command
+
+
 class ScriptFailure(NamedTuple):
     host: str
     text: str
@@ -93,6 +100,8 @@ class Training:
     def on_trouble(self, kind: str, *details: str) -> None:
         if kind == "raised":
             self._events.put(partial(self._on_exception, *details))
+        elif kind == "exiting":
+            self._events.put(partial(self._on_exiting, *details))
         else:
             fault = ValueError(*details) if kind == "broken" else PlatformFault("lost a host")
             self._events.put(partial(self._on_fault, fault))
@@ -148,7 +157,8 @@ class Training:
             command = [str(word) for word in process.command or hosts[name][0]]
             variables = {str(key): str(value) for key, value in process.environment.items()}
             variables[PROCESS_VARIABLE] = f"{role} {rank}"
-            orders.append((name, crew[name].relocate(command), crew[name].relocate(variables)))
+            words = _as_rank(command, process.host.python) if is_mpi else command
+            orders.append((name, crew[name].relocate(words), crew[name].relocate(variables)))
             tag = f"{name},{role}" if role == "server" else name
             if is_mpi or names.count(name) > 1:
                 tag = f"1,mpirank:{rank},{name}" if is_mpi else f"{tag},rank:{rank}"
@@ -174,11 +184,17 @@ class Training:
                 self._events.put(partial(self._on_fault, fault))
         self._events.put(partial(self._on_end, role))
 
-    def _on_exception(self, process: str, text: str) -> None:
+    def _member(self, process: str) -> _Member:
         role, rank = process.split()
-        member = self._groups[role].members[int(rank)]
-        member.exception = text
-        self._on_failure(member)
+        return self._groups[role].members[int(rank)]
+
+    def _on_exception(self, process: str, text: str) -> None:
+        self._member(process).exception = text
+        self._on_failure(self._member(process))
+
+    def _on_exiting(self, process: str, status: str) -> None:
+        self._member(process).meant_status = int(status)
+        self._on_failure(self._member(process))
 
     def _on_failure(self, member: _Member) -> None:
         if not self._over:
