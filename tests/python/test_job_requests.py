@@ -184,11 +184,27 @@ def test_files_as_people_save_them_give_the_same_request(training_jobs, tmp_path
     assert values == request["HyperParameters"] | {"epochs": "3", "fast": "true", "sizes": "[1, 2]"}
 
 
+def test_a_value_stays_what_was_typed(tmp_path):
+    typed = ["010", "12:30", "no", "3.10", "2024-01-02", "0x1f", "1_000", "1e-3", "-7", "true", ""]
+    lines = "".join(f"  v{index}: {text}\n" for index, text in enumerate(typed))
+    (path := tmp_path / "request.yaml").write_text(
+        "TrainingJobName: 2024-01-02\nOutputDataConfig: {S3OutputPath: out}\n"
+        f"Environment:\n{lines}"
+        "HyperParameters: {<<: {a: 1}, a: .5, sagemaker_program: a.py, on: [1e-3, 0.10, no]}"
+    )
+    body = check_request(read_request(path), tmp_path, ())[0].body
+    assert list(body["Environment"].values()) == typed
+    expected = {"a": "0.5", "sagemaker_program": "a.py", "on": '[0.001, 0.1, "no"]'}
+    assert body["HyperParameters"] == expected
+
+
 def test_a_file_that_is_no_request_is_named(tmp_path):
     aliases = "".join(f"- &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(30))
     for name, text, expected in [
         ("a.json", '{"a": 1,\n}', "not valid JSON.* line [12]"),
         ("a.yaml", "a: !!python/name:os.system", "not valid YAML"),
+        ("a.json", '{"a": {"b": 1, "b": 2}}', "the key b is given twice"),
+        ("a.yaml", "a: 1\nb: 2\na: 3", "the key a is given twice"),
         ("a.yaml", "", "must be an object"),
         ("a.yaml", " " * (1 << 21), "larger than 1 MiB"),
         (

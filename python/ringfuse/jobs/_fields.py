@@ -40,6 +40,14 @@ class Kind(Protocol):
     def check(self, value: Any, place: Place) -> Any: ...
 
 
+class TypedFloat(float):
+    """Remembers its digits, since the version 3.10 is not 3.1."""
+
+    def __init__(self, text: str) -> None:
+        is_json = re.fullmatch(r"-?\d+(\.\d+)?([eE].*)?", text)  # Unlike YAML's .5 and 5.
+        self.text = text if is_json else repr(self)
+
+
 @dataclass(frozen=True)
 class Text:
     """Other values become their JSON, since YAML gives `epochs: 3` as a number."""
@@ -51,6 +59,8 @@ class Text:
     def check(self, value: Any, place: Place) -> str:
         if isinstance(value, PurePath):
             value = str(value)
+        if isinstance(value, TypedFloat):
+            value = value.text
         if not isinstance(value, str):
             try:  # Only so far, as YAML's aliases can make a short file a huge value.
                 pieces = json.JSONEncoder(default=str).iterencode(value)
@@ -143,6 +153,7 @@ class Map:
     keys: Text
     values: Text
     most: int
+    null: str = "null"  # What a null stands for.
 
     def check(self, value: Any, place: Place) -> dict[str, str]:
         if not isinstance(value, Mapping):
@@ -151,7 +162,9 @@ class Map:
             place.refuse(f"has more than {self.most} entries")
         of_keys = Place(place.folder, f"each key of {place.name}")
         return {
-            self.keys.check(key, of_keys): self.values.check(item, place.within(str(key)))
+            self.keys.check(key, of_keys): self.values.check(
+                self.null if item is None else item, place.within(str(key))
+            )
             for key, item in value.items()
         }
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import functools
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,19 +29,17 @@ class SyncedFolder(NamedTuple):
 
 
 def read_request(path: Path) -> Any:
-    import yaml  # Here, since only the command line pays for it.
+    from ._formats import load_json, load_yaml  # Here, so that only the command line imports YAML.
 
     with path.open("rb") as file:
         data = file.read(_LARGEST_FILE + 1)
     if len(data) > _LARGEST_FILE:
         raise BadRequest(f"{path} is larger than 1 MiB, so it is no request")
     # JSON is not quite YAML, which forbids tabs.
-    form, load = (
-        ("JSON", json.loads) if path.suffix.lower() == ".json" else ("YAML", yaml.safe_load)
-    )
+    form, load = ("JSON", load_json) if path.suffix.lower() == ".json" else ("YAML", load_yaml)
     try:
         return load(data)
-    except (ValueError, RecursionError, yaml.YAMLError) as error:
+    except (ValueError, RecursionError) as error:
         raise BadRequest(f"{path} is not valid {form}: {error}") from None
 
 

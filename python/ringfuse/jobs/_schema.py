@@ -120,7 +120,9 @@ CREATE = Fields(
         "TensorBoardOutputConfig": Fields({"S3OutputPath*": Uri(), "LocalPath": _FOLDER}),
         "DebugHookConfig": Fields(_DEBUG_HOOK),
         "DebugRuleConfigurations": _RULES,
-        "Environment": Map(Text(512, r"[a-zA-Z_]\w*", "a variable's name"), Text(512), 100),
+        "Environment": Map(
+            Text(512, r"[a-zA-Z_]\w*", "a variable's name"), Text(512), 100, null=""
+        ),
         "RetryStrategy": Fields({"MaximumRetryAttempts*": Number(1, 30)}),
         **_for_aws("RoleArn VpcConfig Tags ExperimentConfig EnableNetworkIsolation"),
         **_for_aws("EnableInterContainerTrafficEncryption EnableManagedSpotTraining"),
