@@ -227,6 +227,7 @@ def test_the_jobs_own_folders_are_no_part_of_its_code(training_jobs, tmp_path):
         tmp_path, {"a.py": reporting("report(os.listdir())"), ".venv/pyvenv.cfg": "", "out/x": ""}
     )
     (tmp_path / "loop").symlink_to(".")
+    (tmp_path / "itself").symlink_to("itself")
     values = {"sagemaker_program": "a.py", "sagemaker_submit_directory": "."}
     training_jobs.run("", 1, values)
     assert sorted(*training_jobs.reports()) == ["a.py", "home", "job-1", "request.json"]

@@ -163,3 +163,31 @@ def test_with_the_store_down_the_outputs_stay_on_disk(training_jobs):
         assert untar(archive.read()) == {"a": "1"}
     hosts = re.search(r"files are in (\S+)\)", ended["FailureReason"])[1]
     assert os.path.exists(f"{hosts}/algo-1/ml/output/tensorboard/b")
+
+
+LINKING = """
+    import os
+    os.chdir("/opt/ml")
+    os.mkdir("model/real")
+    for name in ("checkpoints/9", "model/real/a"):
+        open(name, "w").write(name)
+    for name in ("checkpoints/latest", "model/best"):
+        os.symlink("/opt/ml/checkpoints/9", name)
+    os.symlink("/opt/ml/model/real", "model/alias")
+    os.symlink("loop", "checkpoints/loop")
+"""
+
+
+def test_what_a_link_leads_to_is_stored(training_jobs, tmp_path):
+    def files_in(folder):
+        paths = filter(os.path.isfile, (tmp_path / folder).rglob("*"))
+        return {str(path.relative_to(tmp_path / folder)): path.read_text() for path in paths}
+
+    model = {"best": "checkpoints/9", "real/a": "model/real/a"}
+    training_jobs.run(LINKING, CheckpointConfig={"S3Uri": "kept"})
+    assert training_jobs.stored() == model
+    assert files_in("kept") == dict.fromkeys(("9", "latest"), "checkpoints/9")
+
+    plain = {"S3OutputPath": "plain", "CompressionType": "NONE"}
+    training_jobs.run(LINKING, CheckpointConfig={"S3Uri": "other"}, OutputDataConfig=plain)
+    assert files_in("plain/job-2/output/model") == {**model, "alias/a": "model/real/a"}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import os
 import re
@@ -88,10 +89,13 @@ class Disk:
     """This machine's files, in steps small enough for another host to ask for."""
 
     def stamp(self, path: str) -> Stamp | None:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            if stat.S_ISREG((status := os.stat(path)).st_mode):
-                return _stamp(status)
-        return None
+        try:
+            status = os.stat(path)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                return None
+            raise
+        return _stamp(status) if stat.S_ISREG(status.st_mode) else None
 
     def find(self, folder: str) -> dict[str, Stamp]:
         def unless_gone(error: OSError) -> None:

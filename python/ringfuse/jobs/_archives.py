@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import shutil
@@ -24,15 +25,30 @@ def names_in(folder: Path) -> dict[str, bool]:
     }
 
 
+def make_links_relative(folder: Path, base: Path, seen_at: str) -> None:
+    """A link into `seen_at` leads into `base` only within the namespace that made it."""
+    for path in (folder, *(folder / name for name in names_in(folder))):
+        if path.is_symlink() and (target := path.readlink()).is_relative_to(seen_at):
+            relative = os.path.relpath(
+                base.resolve() / target.relative_to(seen_at), path.parent.resolve()
+            )
+            with contextlib.suppress(PermissionError):  # The script made its folder read-only.
+                path.unlink()
+                path.symlink_to(relative)
+
+
 def members(folder: Path, names: Iterable[str]) -> Iterator[bytes]:
     """Part of an archive. Such parts, followed by `END`, make a whole one."""
     describer = tarfile.TarFile(fileobj=io.BytesIO(), mode="w")
     for name in names:
-        if (info := describer.gettarinfo(folder / name, name)) is None:  # A socket.
+        path = folder / name
+        if path.is_symlink() and path.is_file() and folder.resolve() not in path.resolve().parents:
+            path = path.resolve()  # The link would lead nowhere once it is unpacked.
+        if (info := describer.gettarinfo(path, name)) is None:  # A socket.
             continue
         yield info.tobuf()
         if info.isreg():
-            yield from chunks_of(folder / name)
+            yield from chunks_of(path)
             yield bytes(-info.size % tarfile.BLOCKSIZE)
 
 

@@ -62,9 +62,9 @@ def _fetch(field: str, uri: str, folder: Path, left_out: Sequence[str], may_unpa
             path.name
             for path in (Path(here, name) for name in names)
             if path.name in (".git", "__pycache__")
+            or not (path.is_file() or path.is_dir())
             or str(path.resolve()) in left_out
             or Path(here).is_relative_to(path.resolve())  # A link to a folder above.
-            or not (path.is_file() or path.is_dir())
             or (path / "pyvenv.cfg").exists()
         ]
 

@@ -155,6 +155,9 @@ class Steward:
         self._finishing.set()
         for thread in self._syncing:
             thread.join()
+        for folder in self._base.iterdir():
+            if folder.name != "input":
+                _archives.make_links_relative(folder, self._base, self._mode.root)
         in_parallel(lambda mirror: mirror.sync(final=True), self._mirrors)
 
     def names_in(self, folder: str) -> dict[str, bool]:
@@ -167,6 +170,9 @@ class Steward:
         def send(name: str) -> None:
             if (path := self._base / folder / name).is_file():
                 self._store.write(join(uri, name), chunks_of(path))
+            elif path.is_symlink() and path.is_dir() and path.resolve() not in path.parents:
+                for inner in Disk().find(str(path)):  # A store has no links.
+                    self._store.write(join(uri, name, inner), chunks_of(path / inner))
 
         in_parallel(send, names)
 
