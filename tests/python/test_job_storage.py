@@ -191,3 +191,17 @@ def test_what_a_link_leads_to_is_stored(training_jobs, tmp_path):
     plain = {"S3OutputPath": "plain", "CompressionType": "NONE"}
     training_jobs.run(LINKING, CheckpointConfig={"S3Uri": "other"}, OutputDataConfig=plain)
     assert files_in("plain/job-2/output/model") == {**model, "alias/a": "model/real/a"}
+
+
+def test_tidying_spares_a_clash_and_a_mounted_folder(training_jobs, tmp_path):
+    mounted = write_files(tmp_path / "mounted", {"logs/mine": ""})
+    source = {"FileSystemDataSource": {"DirectoryPath": str(mounted)}}
+    training_jobs.run(
+        "import os; open('/opt/ml/model/same', 'w').write(os.environ['SM_CURRENT_HOST'])",
+        2,
+        InputDataConfig=[{"ChannelName": "a", "DataSource": source}],
+        CheckpointConfig={"S3Uri": "kept", "LocalPath": "/opt/ml/model"},
+        TensorBoardOutputConfig={"S3OutputPath": "tb", "LocalPath": "/opt/ml/input/data/a/logs"},
+    )
+    assert (training_jobs.home / "jobs/job-1/hosts/algo-2/ml/model/same").read_text() == "algo-2"
+    assert (mounted / "logs/mine").exists()

@@ -9,9 +9,8 @@ from .._storage.store import Store, StoreError, chunks_of
 from ._archives import END
 from ._crew import Crew
 from ._log import Log
-from ._request import Request
+from ._request import OUTPUT_FOLDERS, Request
 
-_FOLDERS = {"model": "model", "output": "output/data"}
 _COMPRESSION_LEVEL = 1  # Weights hardly shrink at any level.
 
 
@@ -19,7 +18,7 @@ def store_outputs(request: Request, crew: Crew, job: Path, log: Log) -> dict[str
     """Returns each host's folders that are now whole in the store."""
     whole: dict[str, list[str]] = {host: [] for host in crew.names}
     archives = {}
-    for name, folder in _FOLDERS.items():
+    for name, folder in OUTPUT_FOLDERS.items():
         shares, clashes = _divide(crew, folder)
         for host in crew.names:
             if host not in clashes:

@@ -17,6 +17,7 @@ from ._schema import CREATE
 from ._strategies import check_strategy
 
 ML_ROOT = "/opt/ml"
+OUTPUT_FOLDERS = {"model": "model", "output": "output/data"}
 _DAY_SECONDS = 24 * 3600
 _LARGEST_FILE = 1 << 20
 _ONE_GROUP = "homogeneousCluster"

@@ -24,7 +24,7 @@ from . import _archives, _channels, _enter, _packages
 from ._code import entry_command, pip_arguments, program_of
 from ._link import LinkLost, Proxy, call_supervisor, serve
 from ._machines import interface_with, visible_gpus
-from ._request import ML_ROOT, Request
+from ._request import ML_ROOT, OUTPUT_FOLDERS, Request
 from ._script_mode import FOLDERS, ScriptMode
 from ._strategies import Host
 
@@ -178,7 +178,15 @@ class Steward:
 
     def tidy(self, stored: list[str]) -> None:
         """Removes only what the store has too, and the packages."""
-        synced = [each.folder for each in self._mirrors if each.folder.is_relative_to(self._base)]
+        base = self._base.resolve()
+        # A synced folder may lie behind a link to the user's own files, or hold unstored outputs.
+        unstored = [base / name for name in OUTPUT_FOLDERS.values() if name not in stored]
+        synced = [
+            folder
+            for folder in (mirror.folder.resolve() for mirror in self._mirrors)
+            if folder.is_relative_to(base)
+            and not any(folder.is_relative_to(it) or it.is_relative_to(folder) for it in unstored)
+        ]
         copies = [self._base / name for name in (*stored, "input/data")]
         for path in (*copies, *synced, self._folder / "environment"):
             shutil.rmtree(path, ignore_errors=True)
