@@ -110,6 +110,11 @@ REFUSALS = [
         "cannot both",
     ),
     ({"distribution": {"instance_groups": ["x"]}}, "x, which is no group"),
+    ({"CheckpointConfig": {"S3Uri": "/dev/null", "LocalPath": "/dev/null/"}}, "overlaps its store"),
+    (
+        {"TensorBoardOutputConfig": {"S3OutputPath": "/dev/null", "LocalPath": "/dev/null"}},
+        "the LocalPath for tensorboard, /dev/null, overlaps its store",
+    ),
 ]
 
 

@@ -89,6 +89,13 @@ def _check_local_paths(request: Request) -> None:
         if is_local(uri) and not os.path.exists(uri):
             field = f"InputDataConfig[{index}].DataSource.S3DataSource.S3Uri"
             raise BadRequest(f"{field} is {uri}, which does not exist")
+    for name, (folder, uri, _) in request.synced_folders().items():
+        real = [os.path.realpath(path) for path in (folder, uri)]
+        if is_local(uri) and os.path.commonpath(real) in real:
+            raise BadRequest(
+                f"the LocalPath for {name}, {folder}, overlaps its store, {uri}, so the job would "
+                "copy its own copies"
+            )
     targets = {"OutputDataConfig.S3OutputPath": request.body["OutputDataConfig"]["S3OutputPath"]}
     targets |= {
         f"the store for {name}": each.uri for name, each in request.synced_folders().items()
