@@ -205,3 +205,11 @@ def test_tidying_spares_a_clash_and_a_mounted_folder(training_jobs, tmp_path):
     )
     assert (training_jobs.home / "jobs/job-1/hosts/algo-2/ml/model/same").read_text() == "algo-2"
     assert (mounted / "logs/mine").exists()
+
+
+def test_a_long_failure_leaves_room_for_where_the_outputs_are(training_jobs, tmp_path):
+    script = f"open('{tmp_path}/out', 'w').close(); raise ValueError('x' * 2000)"
+    training_jobs.run(script, ending="Failed")
+    reason = training_jobs.describe()["FailureReason"]
+    assert "ValueError: xxx" in reason
+    assert f"files are in {training_jobs.home}/jobs/job-1/hosts)" in reason

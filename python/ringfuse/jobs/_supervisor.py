@@ -30,6 +30,9 @@ from ._training import Training
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 _SECONDS_BETWEEN_RETRIES = 1.0
+_LONGEST_BESIDE_A_FAULT = (
+    400  # Of a script's failure, so that the reason still says where files are.
+)
 _STOP_MESSAGES = {
     "Stopped": "Stopped on request",
     "MaxRuntimeExceeded": "The time limit has passed",
@@ -161,7 +164,7 @@ class _Job:
             unstored = f"Not all was stored{self._where_files_are()}: {'; '.join(problems)}"
             self._log.say(unstored)
             return (
-                f"AlgorithmError: {failure}\n{unstored}"
+                f"AlgorithmError: {failure[:_LONGEST_BESIDE_A_FAULT]}\n{unstored}"
                 if failure
                 else f"InternalServerError: {unstored}"
             )
