@@ -182,6 +182,14 @@ def test_channels_are_replicated_or_sharded(training_jobs, tmp_path):
     assert {name: (data / name).read_text() for name in files} == files
 
 
+@pytest.mark.parametrize("mode", ["File", "FastFile"])
+def test_a_file_that_a_manifest_lacks_is_named(training_jobs, tmp_path, mode):
+    (tmp_path / "list").write_text(json.dumps([{"prefix": "."}, "absent"]))
+    listed = channel("a", "list", kind="ManifestFile", InputMode=mode)
+    training_jobs.run("", InputDataConfig=[listed], ending="Failed")
+    assert f"{tmp_path}/absent" in training_jobs.describe()["FailureReason"]
+
+
 def test_a_pipe_streams_each_epoch(training_jobs, tmp_path):
     (tmp_path / "data").mkdir()
     for name, text in {"a": b"hello", "b": b"x" * 100_000}.items():

@@ -58,6 +58,8 @@ def link(files: dict[str, str], folder: Path) -> None:
     folder.mkdir()
     for name, target in files.items():
         path = inside(folder, name)
+        if not os.path.isfile(target):  # A manifest may name anything.
+            raise ValueError(f"the channel {folder.name} lists {target}, which is no file")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.symlink_to(target)
 
