@@ -141,6 +141,19 @@ def test_a_shell_script_saved_on_windows_is_named(training_jobs, refusal):
     assert "not CRLF" in refusal(request)
 
 
+@pytest.mark.parametrize(
+    ("process", "expected"),
+    [
+        ("Process('algo-1')", "no Process on one of the cluster's hosts"),
+        ("Process(cluster.hosts[0], command='sleep 1')", "must be a list of words"),
+    ],
+)
+def test_a_mistake_in_a_users_strategy_is_named(training_jobs, process, expected):
+    own = f"from ringfuse.jobs import *\ndef plan(cluster): return Launch([{process}])"
+    training_jobs.run({"train.py": "", "own.py": own}, distribution="own:plan", ending="Failed")
+    assert expected in training_jobs.describe()["FailureReason"]
+
+
 def test_too_few_hosts_are_refused(training_jobs, refusal, tmp_path):
     (tmp_path / "hosts").write_text("localhost\n127.0.0.1 slots=4  # The same one.\n")
     said = refusal(training_jobs.request("", 2), "--hostfile", str(tmp_path / "hosts"))

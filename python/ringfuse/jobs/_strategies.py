@@ -241,6 +241,17 @@ def choose_strategy(settings: Mapping[str, Any], hosts: int, code: Path) -> Stra
             sys.path.remove(str(code))
         if not isinstance(launch, Launch) or not launch.processes:
             raise BadRequest(f"the strategy {reference} must return a Launch with some processes")
+        for process in (*launch.processes, *launch.servers, *launch.followers):
+            if not isinstance(process, Process) or process.host not in cluster.hosts:
+                raise BadRequest(
+                    f"the strategy {reference} gave {process!r}, which is no Process on one of "
+                    "the cluster's hosts"
+                )
+            if isinstance(process.command, str):
+                raise BadRequest(
+                    f"the strategy {reference} gave the command {process.command!r}, which must "
+                    "be a list of words"
+                )
         return launch
 
     return custom
