@@ -72,19 +72,25 @@ def test_a_request_written_for_sagemaker_runs_and_leaves_its_layout(client, s3, 
     botocore.validate.validate_parameters(ended, shape)
 
 
-def test_calls_are_answered_with_no_socket(client, training_jobs, monkeypatch):
+def listening():
+    return {each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"}
+
+
+def test_calls_are_answered_with_no_socket(training_jobs, monkeypatch, request):
+    earlier = listening()  # Other tests' fixtures may have ports open in this process.
+    client = request.getfixturevalue("client")
     monkeypatch.setattr(
         socket.socket, "__init__", lambda *_, **__: pytest.fail("a socket was made")
     )
     start = datetime.now(timezone.utc)
     for script in ("", "exit(1)", "import time; print('ready'); time.sleep(600)"):
-        client.create_training_job(**(request := training_jobs.request(script)))
+        client.create_training_job(**(body := training_jobs.request(script)))
     with pytest.raises(client.exceptions.ResourceInUse):
-        client.create_training_job(**request)
+        client.create_training_job(**body)
     with pytest.raises(client.exceptions.ResourceNotFound):
         client.describe_training_job(TrainingJobName="other")
     with pytest.raises(botocore.exceptions.ClientError, match=r"ValidationException.*RoleArn"):
-        client.create_training_job(**request, Role="x")
+        client.create_training_job(**body, Role="x")
     with pytest.raises(NotImplementedError, match="ListEndpoints"):
         client.list_endpoints()
     with pytest.raises(botocore.exceptions.WaiterError, match="terminal failure"):
@@ -108,7 +114,7 @@ def test_calls_are_answered_with_no_socket(client, training_jobs, monkeypatch):
     assert names(CreationTimeBefore=start) == [[]]
     client.stop_training_job(TrainingJobName="job-3")
     assert wait_for(client, "job-3")["TrainingJobStatus"] == "Stopped"
-    assert not [each for each in psutil.Process().net_connections() if each.status == "LISTEN"]
+    assert listening() <= earlier
 
 
 def test_an_update_reaches_the_running_script(client, training_jobs):

@@ -26,14 +26,18 @@ def scalars(url, tag):
 
 def test_the_viewer_follows_a_running_job_through_s3(training_jobs, s3):
     write = start_writer(training_jobs, "s3://demo/boards")
+    earlier = set(psutil.Process().children())
     # It has no record of the job, as on another machine.
     with viewer("s3://demo/boards/job-1/tensorboard-output", **s3.settings) as url:
         written = {}
         for step in (1, 2):
             written[step] = write(step)
             eventually(lambda: scalars(url, "accuracy") == written)
-        family = psutil.Process().children(recursive=True)
+        # Not all children: the ranks of other tests' fixtures listen too, and some may end now.
+        [board] = set(psutil.Process().children()) - earlier
+        family = [board, *board.children(recursive=True)]
         listening = [c for p in family for c in p.net_connections() if c.status == "LISTEN"]
+        assert listening
         assert {each.laddr.ip for each in listening} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
