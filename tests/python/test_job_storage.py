@@ -213,3 +213,9 @@ def test_a_long_failure_leaves_room_for_where_the_outputs_are(training_jobs, tmp
     reason = training_jobs.describe()["FailureReason"]
     assert "ValueError: xxx" in reason
     assert f"files are in {training_jobs.home}/jobs/job-1/hosts)" in reason
+
+
+def test_an_old_s3fs_is_named(monkeypatch):
+    monkeypatch.setattr("s3fs.__version__", "0.4.2")
+    with pytest.raises(ImportError, match=r"s3fs 0\.4\.2 is too old.*ringfuse\[jobs\]"):
+        _storage._S3Store()

@@ -168,7 +168,13 @@ class _LocalStore:
 
 class _S3Store:
     def __init__(self) -> None:
-        self._files = require("s3fs", "An s3:// URI").S3FileSystem(
+        s3fs = require("s3fs", "An s3:// URI")
+        # Beside the newest boto3, `pip install s3fs` settles for 0.4.2, which pins no botocore.
+        if s3fs.__version__.startswith("0."):
+            raise ImportError(
+                f"s3fs {s3fs.__version__} is too old for an s3:// URI: pip install 'ringfuse[jobs]'"
+            )
+        self._files = s3fs.S3FileSystem(
             endpoint_url=os.environ.get("S3_ENDPOINT_URL") or None,
             use_listings_cache=False,
             skip_instance_cache=True,
