@@ -174,6 +174,8 @@ def test_an_estimator_runs_its_script(training_jobs, tmp_path, monkeypatch, caps
         estimator.fit("data", logs=False)
     with pytest.raises(TypeError, match="the nearest is instance_count"):
         jobs.Estimator("my_train.py", train_instance_count=2)
+    with pytest.raises(TypeError, match="dependencies takes a list, not 'library'"):
+        jobs.Estimator("my_train.py", dependencies="library")
 
 
 WITH_THE_SDK = """

@@ -99,25 +99,25 @@ class Estimator:
         self.base_job_name = base_job_name
         self.checkpoint_local_path = checkpoint_local_path
         self.checkpoint_s3_uri = checkpoint_s3_uri
-        self.container_arguments = list(container_arguments or ())
-        self.container_entry_point = list(container_entry_point or ())
+        self.container_arguments = _listed("container_arguments", container_arguments)
+        self.container_entry_point = _listed("container_entry_point", container_entry_point)
         self.container_log_level = container_log_level
         self.debugger_hook_config = debugger_hook_config
-        self.dependencies = list(dependencies or ())
+        self.dependencies = _listed("dependencies", dependencies)
         self.disable_output_compression = disable_output_compression
         self.disable_profiler = disable_profiler
         self.environment = environment
         self.hostfile = hostfile
         self.input_mode = input_mode
-        self.instance_groups = list(instance_groups or ())
+        self.instance_groups = _listed("instance_groups", instance_groups)
         self.max_retry_attempts = max_retry_attempts
         self.max_run = max_run
-        self.metric_definitions = list(metric_definitions or ())
+        self.metric_definitions = _listed("metric_definitions", metric_definitions)
         self.model_channel_name = model_channel_name
         self.model_dir = model_dir
         self.model_uri = model_uri
         self.profiler_config = profiler_config
-        self.rules = list(rules or ())
+        self.rules = _listed("rules", rules)
         self.tensorboard_output_config = tensorboard_output_config
         self.latest_training_job: _TrainingJob | None = None
         self._hyperparameters = dict(hyperparameters or {})
@@ -233,6 +233,13 @@ class Estimator:
         groups = self.distribution["instance_groups"]
         names = [getattr(group, "instance_group_name", group) for group in groups]
         return {**self.distribution, "instance_groups": names}
+
+
+def _listed(argument: str, items: Iterable[Any] | None) -> list[Any]:
+    """`list` would take text apart into letters, and a dict into keys."""
+    if items and (isinstance(items, (str, Mapping)) or not isinstance(items, Iterable)):
+        raise TypeError(f"{argument} takes a list, not {items!r}")
+    return list(items or ())
 
 
 def _plain(value: Any) -> Any:
