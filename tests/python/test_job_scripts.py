@@ -241,6 +241,13 @@ def test_the_jobs_own_folders_are_no_part_of_its_code(training_jobs, tmp_path):
     assert sorted(*training_jobs.reports()) == ["a.py", "home", "job-1", "request.json"]
 
 
+def test_a_relative_pythonpath_starts_where_the_job_was_started(training_jobs, tmp_path):
+    write_files(tmp_path, {"library/mine.py": "VALUE = 7"})
+    training_jobs.variables["PYTHONPATH"] = "library"
+    request = training_jobs.request("import mine; print(mine.VALUE)")
+    assert "<stdout>:7" in training_jobs.submit(request, cwd=tmp_path).stdout
+
+
 def test_requirements_go_into_the_jobs_own_environment(training_jobs, tmp_path):
     wheel = tmp_path / "only_here-1-py3-none-any.whl"
     with zipfile.ZipFile(wheel, "w") as archive:

@@ -112,10 +112,14 @@ def _check_local_paths(request: Request) -> None:
 
 
 def _start_supervisor(record: Record, lock: int) -> None:
+    variables = dict(os.environ)
+    if folders := variables.get("PYTHONPATH"):  # The job's processes run in other folders.
+        variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, folders.split(os.pathsep)))
     with record.log.open("ab") as log:
         process = subprocess.Popen(
             [sys.executable, "-m", f"{__package__}._supervisor", record.folder],
             cwd="/",
+            env=variables,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
