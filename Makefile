@@ -59,7 +59,7 @@ test-full: test
 	tools/system-packages browser
 	$(VENV)/bin/pytest -m full
 
-bench: build $(VENV)/has-bench build/seaweedfs
+bench: build $(VENV)/has-test build/seaweedfs
 	tools/system-packages browser
 	$(VENV)/bin/python benchmarks/table.py $(BENCH)
 
@@ -100,10 +100,6 @@ $(VENV)/has-test: $(VENV)/has-build
 # The tests' S3 server. Without micromamba they use moto's.
 build/seaweedfs:
 	if command -v micromamba; then micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --channel conda-forge seaweedfs; fi
-
-$(VENV)/has-bench: $(VENV)/has-test
-	$(UV_INSTALL) --group bench
-	touch $@
 
 $(VENV)/has-lint: $(VENV)/has-test
 	tools/system-packages lint

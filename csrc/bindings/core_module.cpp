@@ -1,6 +1,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
+
 #include "bindings/arrays.h"
 #include "bindings/collectives.h"
 #include "bindings/gil.h"
@@ -46,8 +48,18 @@ void bind_statistics(py::module_& module) {
     const auto statistics = then_release([&] { return statistics_of(import_array(array, false)); });
     return py::bytes(reinterpret_cast<const char*>(&statistics), sizeof(statistics));
   });
-  module.def("first_non_finite",
-             [](py::handle array) { return then_release([&] { return first_non_finite(import_array(array, false)); }); });
+  module.def("first_non_finite", [](py::handle array) {
+    return then_release([&] { return first_non_finite(import_array(array, false)); });
+  });
+  // False also where a tensor needs exporting, or is not of real floats.
+  module.def("known_to_be_finite", [](const py::iterable& arrays) {
+    return then_release([&] {
+      return std::all_of(arrays.begin(), arrays.end(), [](py::handle array) {
+        const std::optional<TensorView> tensor = import_directly(array, false);
+        return tensor && has_statistics(*tensor) && !first_non_finite(*tensor);
+      });
+    });
+  });
 }
 
 void bind_lifecycle(CommunicatorClass& communicator) {

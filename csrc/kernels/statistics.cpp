@@ -141,7 +141,7 @@ bool is_finite(const double* values, std::size_t count) {
 template <class Visit>
 void for_each_block(const TensorView& tensor, Visit visit) {
   const DType dtype = tensor.dtype;
-  if (tensor.gpu != kHost || dtype < DType::kFloat16 || dtype > DType::kFloat64) {
+  if (!has_statistics(tensor)) {
     throw std::invalid_argument("statistics need a real floating-point tensor in host memory");
   }
   const DefaultFloatMode mode;

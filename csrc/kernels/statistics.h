@@ -15,8 +15,13 @@ struct Statistics {
   double zeros, nans, infinities;
 };
 
-// Both take real floating-point tensors in host memory, with any strides, and read them once unless
-// they find a NaN or an infinity. They throw `std::invalid_argument` for any other tensor.
+// Real floating-point tensors in host memory have, with any strides.
+inline bool has_statistics(const TensorView& tensor) {
+  return tensor.gpu == kHost && tensor.dtype >= DType::kFloat16 && tensor.dtype <= DType::kFloat64;
+}
+
+// Both read the tensor once, unless they find a NaN or an infinity. They throw
+// `std::invalid_argument` if it has no statistics.
 RINGFUSE_API Statistics statistics_of(const TensorView& tensor);
 // The index is in row-major order.
 RINGFUSE_API std::optional<std::size_t> first_non_finite(const TensorView& tensor);

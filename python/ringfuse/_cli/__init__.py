@@ -15,6 +15,7 @@ _INTERRUPTED = 130
 _COMMANDS = {
     "run": "start a command's ranks",
     "job": "run and manage training jobs",
+    "debug": "say why a run is not learning",
     "tensorboard": "watch a job in TensorBoard",
     "doctor": "check the installation",
     "cnn": "train the reference model",

@@ -41,8 +41,8 @@ def _chosen(given: list[list[str]]) -> dict[str, Parameters]:
 
 def _say(text: str, indent: str = "") -> None:
     width = min(shutil.get_terminal_size().columns, 100)
-    options = {"break_long_words": False, "break_on_hyphens": False}
-    print(textwrap.fill(text, width, initial_indent=indent, subsequent_indent=indent, **options), flush=True)  # type: ignore[arg-type]
+    lines = textwrap.wrap(text, width - len(indent), break_long_words=False, break_on_hyphens=False)
+    print(textwrap.indent("\n".join(lines), indent), flush=True)
 
 
 def _print_finding(verdict: Verdict) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import shlex
 import signal
 import sys
@@ -53,6 +54,8 @@ def _make_parser(program: str) -> argparse.ArgumentParser:
     add("--output-filename", metavar="DIR", help="also write DIR/rank.N/stdout and stderr")
     add("-prefix-timestamp", "--prefix-output-with-timestamp", action="store_true")
     add("--config-file", metavar="FILE", help="settings in YAML; flags win")
+    add("--debug", metavar="DIR", help="save loss, weights and gradients for `ringfuse debug`")
+    add("--debug-config", metavar="FILE", help="what else to save: a DebugHookConfig in JSON")
     add("--mpi-args", default="", metavar="ARGS", help="more for mpirun")
     add("--binding-args", default="", metavar="ARGS", help="for mpirun, in place of --bind-to none")
     add("--tcp", action="store_true", help="keep NCCL off InfiniBand")
@@ -91,12 +94,22 @@ def _parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> argpars
     return parser.parse_args(arguments)
 
 
-def _make_plan(options: argparse.Namespace) -> Plan:
+def _debugging(options: argparse.Namespace) -> contextlib.AbstractContextManager[dict[str, str]]:
+    if options.debug is None:
+        if options.debug_config:
+            raise ValueError("--debug-config needs --debug DIR")
+        return contextlib.nullcontext({})
+    from ..debugger._launching import capturing
+
+    return capturing(options.debug, options.debug_config)
+
+
+def _make_plan(options: argparse.Namespace, more: dict[str, str]) -> Plan:
     settings = read_config(options.config_file) if options.config_file else {}
     for setting in SETTINGS:
         if (text := getattr(options, setting.key)) is not None:
             settings[setting.variable] = value_of(setting, text, setting.flag)
-    variables = {f"HOROVOD_{name}": value for name, value in settings.items()}
+    variables = {f"HOROVOD_{name}": value for name, value in settings.items()} | more
     if options.tcp:
         variables["NCCL_IB_DISABLE"] = "1"
     return Plan(
@@ -131,10 +144,11 @@ def main(arguments: Sequence[str] | None = None, program: str = "horovodrun") ->
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, _terminate)
     try:
-        launch(_make_plan(options))
+        with _debugging(options) as variables:
+            launch(_make_plan(options, variables))
     except Terminated as termination:
         return 128 + termination.number
-    except (JobFailed, OSError, ValueError) as error:
+    except (ImportError, JobFailed, OSError, ValueError) as error:
         sys.stderr.write(f"{program}: {error}\n")
         return error.status if isinstance(error, JobFailed) else 1
     return 0

@@ -17,11 +17,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from ..jobs._tensorboard import serving
-    from ..jobs._viewing import logs_of
+    from ..jobs._viewing import synced_uri
 
     if not 0 <= (options.port or 0) < 1 << 16:
         raise ValueError(f"the port must be from 0 to 65535, not {options.port}")
-    uri = logs_of(options.source)
+    uri = synced_uri(options.source, "tensorboard")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # So that the local copy is removed.
     with serving(uri, options.port) as url:
         print(f"TensorBoard for {uri} is at {url}", flush=True)

@@ -112,10 +112,10 @@ class Disk:
                     found[os.path.join(prefix, name)] = stamp
         return found
 
-    def read(self, path: str, start: int) -> bytes:
+    def read(self, path: str, start: int, length: int | None = CHUNK_BYTES) -> bytes:
         with open(path, "rb") as file:
             file.seek(start)
-            return file.read(CHUNK_BYTES)
+            return file.read(length)
 
     def append(self, path: str, data: bytes) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -150,6 +150,9 @@ class _LocalStore:
         while chunk := self._disk.read(uri, start):
             start += len(chunk)
             yield chunk
+
+    def read_at_once(self, uri: str, start: int, length: int | None) -> bytes:
+        return self._disk.read(uri, start, length)
 
     def write(self, uri: str, chunks: Iterable[bytes]) -> None:
         part = f"{os.path.dirname(uri)}/.{secrets.token_hex(8)}{_UNFINISHED}"
@@ -210,6 +213,10 @@ class _S3Store:
             file.seek(start)
             yield from iter(functools.partial(file.read, CHUNK_BYTES), b"")
 
+    def read_at_once(self, uri: str, start: int, length: int | None) -> bytes:
+        end = None if length is None else start + length
+        return bytes(self._files.cat_file(uri, start=start or None, end=end))
+
     def write(self, uri: str, chunks: Iterable[bytes]) -> None:
         file = self._files.open(uri, "wb", autocommit=False)
         try:
@@ -263,8 +270,10 @@ class Store:
         with self._of(uri, "read") as store:
             yield from store.read(uri, start)
 
-    def read_whole(self, uri: str) -> bytes:
-        return b"".join(self.read(uri))
+    def read_at_once(self, uri: str, start: int = 0, length: int | None = None) -> bytes:
+        """A range, or a small file, of one version even while the file is being replaced."""
+        with self._of(uri, "read") as store:
+            return store.read_at_once(uri, start, length)
 
     def write(self, uri: str, chunks: Iterable[bytes]) -> None:
         with self._of(uri, "write") as store:

@@ -23,7 +23,10 @@ def _histogram(elements: NDArray[Any]) -> dict[str, Any] | None:
     low, high = values.min(), values.max()
     edges = np.linspace(low, high, _BUCKETS + 1) if low < high else np.array([low, high])
     return {
-        **{"min": low, "max": high, "num": values.size, "sum": values.sum()},
+        "min": low,
+        "max": high,
+        "num": values.size,
+        "sum": values.sum(),
         "sum_squares": np.square(values).sum(),
         "bucket_limit": edges[1:],
         "bucket": np.histogram(values, edges)[0].astype(float),

@@ -30,7 +30,9 @@ VARIABLE = "RINGFUSE_DEBUG"
 DEFAULT_FOLDER = "/opt/ml/output/tensors"
 _CONFIGS = "/opt/ml/input/config"
 _LARGEST_FILE = 1 << 20
-_SCHEDULE = [f"{m}{key}" for m in ("", "train.", "eval.", "predict.", "global.") for key in SCHEDULE_KEYS]
+_SCHEDULE = [
+    f"{m}{key}" for m in ("", "train.", "eval.", "predict.", "global.") for key in SCHEDULE_KEYS
+]
 _IN_BOTH = (*_SCHEDULE, "reductions", "include_regex", "save_raw_tensor", "save_shape")
 _INTERVALS = ("non_finite_interval", "divergence_interval")
 _OF_HOOK = (*_IN_BOTH, "save_all", "include_workers", "export_tensorboard", "tensorboard_dir")
@@ -50,7 +52,9 @@ class Config:
     def __post_init__(self) -> None:
         self.out_dir = location("out_dir", self.out_dir)
         if self.include_workers not in ("one", "all"):
-            raise ValueError(f'include_workers must be "one" or "all", not {self.include_workers!r}')
+            raise ValueError(
+                f'include_workers must be "one" or "all", not {self.include_workers!r}'
+            )
         self.selection.include(("losses", "metrics", "sm_metrics"))
 
     def export_to_tensorboard(self, wanted: bool, folder: Any) -> None:
@@ -168,16 +172,24 @@ def parse(given: Any) -> Config:
             selection.include([name])
             _configure(selection.collection(name), fields.get("CollectionParameters"))
     except TypeError as error:
-        raise ValueError(f"a value in the debugger's config is of the wrong type: {error}") from None
+        raise ValueError(
+            f"a value in the debugger's config is of the wrong type: {error}"
+        ) from None
     return config
 
 
 def for_runner(given: Any, out_dir: str, needed: Mapping[str, Mapping[str, str]] = {}) -> str:
-    """The value of `VARIABLE`. Unless they are listed, it adds the usual collections, and `needed`."""
+    """The value of `VARIABLE`. It adds the usual collections and `needed`, unless listed."""
     parse(given)
     collections = list((given or {}).get("CollectionConfigurations") or ())
     listed = {each["CollectionName"] for each in collections}
     for name, parameters in {"weights": {}, "biases": {}, "gradients": {}, **needed}.items():
         if name not in listed:
             collections.append({"CollectionName": name, "CollectionParameters": parameters})
-    return json.dumps({**(given or {}), "LocalPath": out_dir, "CollectionConfigurations": collections})
+    return json.dumps(
+        {
+            **(given or {}),
+            "LocalPath": location("LocalPath", out_dir),
+            "CollectionConfigurations": collections,
+        }
+    )

@@ -56,7 +56,7 @@ def survey() -> dict[str, Parameters]:
 def _load(name: str, source: str) -> type[Rule]:
     with tempfile.TemporaryDirectory() as folder:
         uri = location("source_s3_uri", source)
-        (path := Path(folder, "rule.py")).write_bytes(Store().read_whole(uri))
+        (path := Path(folder, "rule.py")).write_bytes(Store().read_at_once(uri))
         kind = runpy.run_path(str(path)).get(name)
     if not (isinstance(kind, type) and issubclass(kind, Rule)):
         raise ValueError(f"{source} has no subclass of Rule that is called {name}")
@@ -68,7 +68,9 @@ def make_rule(parameters: Parameters, trial: Trial) -> Rule:
     if not (name := parameters.get("rule_to_invoke")):
         raise ValueError("rule_to_invoke is required")
     others = [Trial(uri) for key, uri in sorted(parameters.items()) if _OTHER_TRIAL.fullmatch(key)]
-    own = {k: v for k, v in parameters.items() if k not in _RESERVED and not _OTHER_TRIAL.fullmatch(k)}
+    own = {
+        k: v for k, v in parameters.items() if k not in _RESERVED and not _OTHER_TRIAL.fullmatch(k)
+    }
     if source := parameters.get("source_s3_uri"):
         kind = _load(name, source)
     elif name in _OF_XGBOOST:
@@ -112,7 +114,7 @@ def _verdict(name: str, rule: Rule, is_final: bool) -> Verdict | None:
 
 
 def evaluate(trial: Trial, named: Mapping[str, Rule], follow: bool) -> Iterator[Verdict]:
-    """Each rule's verdict, as soon as it has one. Unless it is to `follow`, what is there is all."""
+    """Each rule's verdict, as soon as it has one. Without `follow`, what is there is all."""
     waiting, has_warned = dict(named), False
     trials: Sequence[Trial] = list({each: None for r in named.values() for each in r._trials()})
     while waiting:

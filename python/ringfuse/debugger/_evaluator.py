@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import sys
@@ -21,6 +22,8 @@ def main() -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # A user's rule may print.
     task = json.loads(sys.stdin.readline())
     in_thread(_end_with_the_supervisor)
+    with contextlib.suppress(OSError):  # The request's relative paths start there.
+        os.chdir(task["folder"])
 
     def report(verdict: Verdict) -> None:
         sys.stdout.flush()

@@ -62,6 +62,8 @@ class WorkerFiles:
 
     def _next(self, kind: str) -> BinaryIO:
         self._numbers[kind] += 1
-        path = Path(self._folder, segment_file(kind, self._rank, self._attempt, self._numbers[kind]))
+        path = Path(
+            self._folder, segment_file(kind, self._rank, self._attempt, self._numbers[kind])
+        )
         path.parent.mkdir(parents=True, exist_ok=True)
         return path.open("xb")

@@ -65,6 +65,11 @@ class Statistics(NamedTuple):
         return float(getattr(self, prefix + name))
 
 
+def for_json(number: float) -> float | str:
+    """JSON has no NaN and no infinity. `float` reads both forms."""
+    return number if math.isfinite(number) else str(number)
+
+
 def header_file(rank: int) -> str:
     return f"collections/worker_{rank}.json"
 
@@ -81,7 +86,7 @@ def check_version(where: str, version: object) -> None:
 
 def read_header(uri: str) -> dict[str, Any]:
     try:
-        header: dict[str, Any] = json.loads(Store().read_whole(uri))
+        header: dict[str, Any] = json.loads(Store().read_at_once(uri))
         version = header["version"]
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{uri} is damaged, or is not Ringfuse's: {error!r}") from None

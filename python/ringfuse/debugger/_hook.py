@@ -51,7 +51,9 @@ class BaseHook:
         config = Config(out_dir, include_workers=include_workers, dry_run=dry_run)  # type: ignore[arg-type]
         config.export_to_tensorboard(export_tensorboard, tensorboard_dir)
         if not isinstance(reduction_config, (ReductionConfig, type(None))):
-            raise ValueError(f"reduction_config must be a ReductionConfig, not {reduction_config!r}")
+            raise ValueError(
+                f"reduction_config must be a ReductionConfig, not {reduction_config!r}"
+            )
         selection = config.selection
         selection.save_config = as_save_config(save_config)
         selection.reduction_config = reduction_config
@@ -107,7 +109,7 @@ class BaseHook:
     ) -> None:
         """Saves it in this step, if the step is in the schedule of one of those collections."""
         homes = tuple(as_list(collections_to_write))
-        self._recorder.selection.include(homes)
+        self._recorder.include(homes)
         self._save(Label(str(tensor_name), homes), tensor_value)
 
     def record_tensor_value(self, tensor_name: str, tensor_value: Any) -> None:
@@ -137,9 +139,15 @@ class _Script:
         self.recorder.save_always(label, array, timestamp)
         if "loss" in label.name.lower():
             self.recorder.add_loss(label.name, array.item())
-        if "sm_metrics" in label.homes and self.recorder.saves and "TRAINING_JOB_NAME" in os.environ:
+        if (
+            "sm_metrics" in label.homes
+            and self.recorder.saves
+            and "TRAINING_JOB_NAME" in os.environ
+        ):
             # The job finds its metrics in the log.
-            print(f"ringfuse metric {label.name}_{step.mode.name}={float(array.item())}", flush=True)
+            print(
+                f"ringfuse metric {label.name}_{step.mode.name}={float(array.item())}", flush=True
+            )
 
     @guarded
     def save(self, label: Label, value: Any) -> None:

@@ -56,7 +56,9 @@ class _Fit:
         if batch == 0:
             self._earlier = 0, 0.0
         if _backend_of(model) == "jax":
-            return recorder.tell("weights are not saved from Keras's jax back end, which hides them")
+            return recorder.tell(
+                "weights are not saved from Keras's jax back end, which hides them"
+            )
         if phase is modes.TRAIN:
             watch.weights = functools.partial(_trained, weakref.ref(model))
             if watch.begin_training_step():
@@ -164,8 +166,14 @@ def add_to_every_fit(keras: Any) -> None:
     class Debugger(FitCallback, keras.callbacks.Callback):  # type: ignore[misc]
         pass
 
-    def with_ours(original: Any, self: Any, callbacks: Any = None, *args: Any, **kwargs: Any) -> None:
-        given = list(callbacks) if isinstance(callbacks, (list, tuple)) else [callbacks] * bool(callbacks)
+    def with_ours(
+        original: Any, self: Any, callbacks: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        given = (
+            list(callbacks)
+            if isinstance(callbacks, (list, tuple))
+            else [callbacks] * bool(callbacks)
+        )
         session = _sessions.newest()
         if session and not any(isinstance(each, FitCallback) for each in given):
             (ours := Debugger())._follow(session)

@@ -168,7 +168,9 @@ class TensorFlowFeed:
         labels = [*map(weight_label, names), *kept]
         if variables and not self._session.is_fitting:
             references = list(map(weakref.ref, variables))
-            self._watch.weights = lambda: [(n, v) for n, r in zip(names, references) if (v := r()) is not None]
+            self._watch.weights = lambda: [
+                (n, v) for n, r in zip(names, references) if (v := r()) is not None
+            ]
 
         def is_due(value: Any) -> Any:
             return np.bool_(self._on_pass(phase, key, value, labels))
@@ -182,7 +184,9 @@ class TensorFlowFeed:
         elif kept or not self._session.is_fitting:  # Keras's callback has the loss and the weights.
 
             def branch() -> Any:
-                tf.py_function(save, list(map(tf.convert_to_tensor, (*variables, *kept.values()))), [])
+                tf.py_function(
+                    save, list(map(tf.convert_to_tensor, (*variables, *kept.values()))), []
+                )
                 return True
 
             due = tf.numpy_function(is_due, [loss], tf.bool)
@@ -225,7 +229,9 @@ def _enter(original: Any, tape: Any) -> Any:
         if _MARK in vars(tape) and (feed := _active()):
             feed.call_in_turn(feed.begin_step)
     result = original(tape)
-    _context.tapes.append(id(vars(tape)))  # A distributed tape shares it with the one that it wraps.
+    _context.tapes.append(
+        id(vars(tape))
+    )  # A distributed tape shares it with the one that it wraps.
     return result
 
 
@@ -235,7 +241,9 @@ def _exit(original: Any, tape: Any, *details: Any) -> Any:
     return original(tape, *details)
 
 
-def _gradient(original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+def _gradient(
+    original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
+) -> Any:
     with _context.differentiating():
         gradients = original(tape, target, sources, *args, **kwargs)
     is_nested = _context.gradients or any(each != id(vars(tape)) for each in _context.tapes)
@@ -263,7 +271,9 @@ def _call_layer(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
     return outputs
 
 
-def _call_loss(original: Any, function: Any, y_true: Any, y_pred: Any, *args: Any, **kwargs: Any) -> Any:
+def _call_loss(
+    original: Any, function: Any, y_true: Any, y_pred: Any, *args: Any, **kwargs: Any
+) -> Any:
     _context.layers += 1
     try:
         loss = original(function, y_true, y_pred, *args, **kwargs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import warnings
 import weakref
@@ -54,7 +53,9 @@ def _is_real_pass() -> bool:
 def _labels(name: str, is_trained: bool) -> tuple[Label, Label]:
     """Of a parameter and of its gradient."""
     home = "biases" if "bias" in name.rpartition(".")[2] else "weights"
-    return Label(name, (home,), "" if is_trained else "frozen"), Label(f"gradient/{name}", ("gradients",))
+    return Label(name, (home,), "" if is_trained else "frozen"), Label(
+        f"gradient/{name}", ("gradients",)
+    )
 
 
 class _Kinds(dict[type, bool]):
@@ -69,7 +70,9 @@ class TorchFeed:
     def __init__(self, session: Session) -> None:
         self.recorder, self._session, self._watch = session.recorder, session, session.watch
         self._finds_roots = self._finds_losses = session.is_automatic
-        self._names = weakref.WeakKeyDictionary[nn.Module, str]()  # "" for a module that is no root.
+        self._names = weakref.WeakKeyDictionary[
+            nn.Module, str
+        ]()  # "" for a module that is no root.
         self._name_counts = collections.Counter[str]()
         self._losses = weakref.WeakSet[nn.Module]()
         self._is_loss = _Kinds()
@@ -128,8 +131,12 @@ class TorchFeed:
     def _name_of(self, root: nn.Module) -> str:
         if (name := self._names.get(root)) is None:
             is_keras = hasattr(root, "trainable_weights")  # Its callback sees those.
-            is_model = not (is_keras or self._is_loss[type(root)]) and any(True for _ in root.parameters())
-            name = self._names[root] = self._new_name(root) if self._finds_roots and is_model else ""
+            is_model = not (is_keras or self._is_loss[type(root)]) and any(
+                True for _ in root.parameters()
+            )
+            name = self._names[root] = (
+                self._new_name(root) if self._finds_roots and is_model else ""
+            )
         return name
 
     @guarded
@@ -154,7 +161,7 @@ class TorchFeed:
                 self._trace(module, root, inputs, phase)
 
     def _continues_step(self, phase: modes, is_repeat: bool) -> bool:
-        """Several models, or a cell in a loop, may share a step. A registered model's call is one."""
+        """Several models may share a step, and so may the calls of a cell that was only found."""
         step = self.recorder.step
         if not step or not self._roots or self._has_gone_back:
             return False
@@ -222,7 +229,9 @@ class TorchFeed:
             for index, (value, role) in enumerate(zip(inputs, ("predictions", "labels"))):
                 self.recorder.save(Label(f"{name}_input_{index}", ("outputs",), role), value)
         is_sum = getattr(module, "reduction", None) == "sum" and inputs and inputs[0].ndim
-        self._record_loss(Label(f"{name}_output_0", ("losses",)), loss, len(inputs[0]) if is_sum else 1)
+        self._record_loss(
+            Label(f"{name}_output_0", ("losses",)), loss, len(inputs[0]) if is_sum else 1
+        )
 
     def _has_step(self, loss: Any) -> bool:
         is_ours = bool(self._roots) and not self._session.is_fitting
@@ -243,7 +252,7 @@ class TorchFeed:
         if not self._finds_losses or not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             return
         if self._has_step(loss) and (not self._loss or self._loss() is not loss):
-            if not self._loss and not self._has_gone_back:
+            if not (self._loss or self._has_gone_back):
                 self.recorder.tell(
                     "the loss is saved for training, but not for evaluation: that needs a loss "
                     "module such as nn.CrossEntropyLoss, or the hook's record_tensor_value"
@@ -260,16 +269,16 @@ class TorchFeed:
         self._watch.note_loss_scaler()
         self.on_objective(loss)
 
-    @contextlib.contextmanager
-    def going_back(self, roots: Any) -> Iterator[None]:
+    def begin_backward(self, roots: Any) -> nn.Module | None:
+        """Returns what `end_backward` takes."""
         running = self._running
         if not self._is_scaled and running is not _BACKWARD:
             self.on_objective(roots[0] if isinstance(roots, (list, tuple)) and roots else roots)
         self._running, self._has_gone_back = _BACKWARD, True
-        try:
-            yield
-        finally:
-            self._running = running
+        return running
+
+    def end_backward(self, running: nn.Module | None) -> None:
+        self._running = running
 
     def _trained(self, root: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
         if "FullyShardedDataParallel" not in type(root).__name__:  # Its ranks hold different parts.
@@ -289,10 +298,13 @@ class TorchFeed:
 def _backward(original: Any, *args: Any, **kwargs: Any) -> Any:
     if is_compiling() or not _feeds:
         return original(*args, **kwargs)
-    with contextlib.ExitStack() as stack:
-        for feed in _feeds:
-            stack.enter_context(feed.going_back(args[0] if args else kwargs.get("tensors")))
+    roots = args[0] if args else kwargs.get("tensors")
+    begun = [(feed, feed.begin_backward(roots)) for feed in _feeds]
+    try:
         return original(*args, **kwargs)
+    finally:
+        for feed, running in begun:
+            feed.end_backward(running)
 
 
 def _scale(original: Any, scaler: Any, outputs: Any) -> Any:
@@ -307,4 +319,6 @@ def _patch_once() -> None:
     wrap(torch.autograd, "backward", _backward)
     wrap(getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler, "scale", _scale)
     # It says that global hooks also run for the compiled wrapper, which is what ours rely on.
-    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+    warnings.filterwarnings(
+        "ignore", r"Using `torch.compile\(module\)` when there are global hooks"
+    )

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._storage.store import Stamp, Store, join
+from .._storage.store import CHUNK_BYTES, Stamp, Store, join
 from ._format import END_MARKER, Field, Statistics, check_version, read_header, segment_file
 from ._settings import modes
 from ._tensors import statistics_of
@@ -78,7 +78,7 @@ class Worker:
             stamp.size > self._position
         ):
             uri, segment = join(self._run.uri, name), self._segment
-            data = b"".join(Store().read(uri, self._position))
+            data = Store().read_at_once(uri, self._position)
             *lines, torn = data.split(b"\n")
             self._position += len(data) - len(torn)
             try:
@@ -118,7 +118,7 @@ class Worker:
             for name, phase, steps, values in line["losses"]:
                 series = self.losses.setdefault((name, modes[phase]), Series([], []))
                 series.steps.extend(steps)
-                series.values.extend(values)
+                series.values.extend(map(float, values))
         elif "tensor" in line:
             self.tensors[line["tensor"]] = line
         elif "version" in line:
@@ -209,12 +209,9 @@ class Run:
         for cached, offset, data in self._chunks:
             if cached == name and offset <= start and start + length <= offset + len(data):
                 return memoryview(data)[start - offset : start - offset + length]
-        parts, size = [], 0
-        for chunk in Store().read(join(self.uri, name), start) if length else ():
-            parts.append(chunk)
-            if (size := size + len(chunk)) >= length:
-                break
-        if size < length:
-            raise ValueError(f"{join(self.uri, name)} has been cut short")
-        self._chunks.append((name, start, data := b"".join(parts)))
+        uri = join(self.uri, name)
+        data = Store().read_at_once(uri, start, max(length, CHUNK_BYTES)) if length else b""
+        if len(data) < length:
+            raise ValueError(f"{uri} has been cut short")
+        self._chunks.append((name, start, data))
         return memoryview(data)[:length]

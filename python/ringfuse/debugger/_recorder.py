@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -83,15 +83,13 @@ class Recorder:
             step.phase, step.is_claimed, self._has_passes = phase, True, True
 
     def step_for(self, name: str) -> Step:
-        """The step for a value that the script gives. Without passes, a repeated name begins one."""
+        """The step for a value of the script's. Without passes, a repeated name begins one."""
         with self._lock:
             step = self.step
             mode = self.mode or (step.mode if step else modes.GLOBAL)
-            if step and step.mode is mode and not self._has_flushed_step:
-                if step.is_claimed or name not in self._given:
-                    self._given.add(name)
-                    return step
-            step = self._open(mode, modes.TRAIN if mode is modes.GLOBAL else mode)
+            is_repeat = step and not step.is_claimed and name in self._given
+            if not step or step.mode is not mode or self._has_flushed_step or is_repeat:
+                step = self._open(mode, modes.TRAIN if mode is modes.GLOBAL else mode)
             self._given.add(name)
             return step
 
@@ -102,6 +100,13 @@ class Recorder:
                 self._has_flushed_step, self.due = True, _NOTHING
                 if self.step.captures and self._writer:
                     self._writer.put(self.step)
+
+    def include(self, collections: Iterable[str]) -> None:
+        """From this step on."""
+        with self._lock:
+            self.selection.include(collections)
+            if self.step and self.saves and self.is_on and not self._has_flushed_step:
+                self.due = self.selection.due(self.step.mode, self.step.mode_step)
 
     def wants(self, label: Label) -> bool:
         return not self.due.isdisjoint(self.selection.homes_of(label))
@@ -138,7 +143,11 @@ class Recorder:
                 config, self._process = self.config, os.getpid()
                 self.rank, self.workers = find_place()
                 self.saves = self.rank == 0 or config.include_workers == "all"
-                header: dict[str, Any] = {"rank": self.rank, "workers": self.workers, "saves": self.saves}
+                header: dict[str, Any] = {
+                    "rank": self.rank,
+                    "workers": self.workers,
+                    "saves": self.saves,
+                }
                 patterns = {each.name: each.include_regex for each in self.selection.included()}
                 header |= {"include_workers": config.include_workers, "collections": patterns}
                 has_runner = (from_runner() or {}).get("LocalPath") == config.out_dir

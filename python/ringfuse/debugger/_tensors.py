@@ -106,7 +106,7 @@ def shape_of(value: Any) -> tuple[int, ...]:
 
 
 def copy_of(value: Any) -> NDArray[Any]:
-    """Dense, on the host, and the caller's own. bfloat16 becomes float32, which holds it exactly."""
+    """Dense, on the host, and the caller's own. bfloat16 becomes float32, with no loss."""
     kind, tensor = _opened(value)
     return kind.copy(tensor)
 

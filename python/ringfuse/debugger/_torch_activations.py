@@ -18,7 +18,12 @@ is_compiling: Callable[[], bool] = (
     getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # Before 2.3.
 )
 
-_KINDS = {nn.ReLU: "relu", nn.ReLU6: "relu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
+_KINDS: dict[type, str] = {
+    nn.ReLU: "relu",
+    nn.ReLU6: "relu",
+    nn.Tanh: "tanh",
+    nn.Sigmoid: "sigmoid",
+}
 _FUNCTIONS = {
     getattr(owner, name + suffix): name
     for name in ("relu", "tanh", "sigmoid")
@@ -27,7 +32,9 @@ _FUNCTIONS = {
     if hasattr(owner, name + suffix)
 }
 _SIDES = ("input", "output")
-_PROBES = [Label(f"{k}_{side}_0", (), f"{k}_{side}") for k in set(_KINDS.values()) for side in _SIDES]
+_PROBES = [
+    Label(f"{k}_{side}_0", (), f"{k}_{side}") for k in set(_KINDS.values()) for side in _SIDES
+]
 
 
 @functools.cache
@@ -54,7 +61,7 @@ class Activations(TorchFunctionMode):
     """As a mode, it also sees `F.relu` and its like, which no module hook does."""
 
     def __init__(self, recorder: Recorder, paths: Mapping[nn.Module, str]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.recorder, self._paths = recorder, paths
         self._running: list[tuple[nn.Module, str, str]] = []
         self._calls = collections.Counter[str]()

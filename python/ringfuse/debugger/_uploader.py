@@ -18,6 +18,7 @@ from ._format import close_worker
 
 _SECONDS_BETWEEN_SYNCS = 1
 _SECONDS_TO_FINISH = 120
+_PROGRAM = f"import sys, {__name__} as uploader; uploader.main(*sys.argv[1:])"
 
 
 class Upload:
@@ -26,7 +27,7 @@ class Upload:
     def __init__(self, uri: str) -> None:
         self.folder = tempfile.mkdtemp(prefix="ringfuse-debug-")
         self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__, self.folder, uri, str(os.getpid())],
+            [sys.executable, "-c", _PROGRAM, self.folder, uri, str(os.getpid())],
             cwd="/",
             env={**os.environ, VARIABLE: ""},
             stdin=subprocess.PIPE,
@@ -58,7 +59,3 @@ def main(folder: str, uri: str, parent: str) -> None:
             has_warned = True
             if is_last:
                 return None
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -7,9 +7,9 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from .. import _operations
+from .. import _core, _operations
 from .._process_sets import ProcessSet, on_regroup
-from ._format import Statistics
+from ._format import Statistics, for_json
 from ._recorder import Recorder, guarded
 from ._tensors import copy_of, first_non_finite, statistics_of
 
@@ -17,6 +17,8 @@ Named = Callable[[], Iterable[tuple[str, Any]]]
 
 # Scripts broadcast their weights after the first step, at the latest.
 _FIRST_COMPARISON = 2
+# The operation itself then says what is wrong with the tensor.
+_UNREADABLE = TypeError, ValueError, RuntimeError, BufferError
 
 
 class Watch:
@@ -60,7 +62,9 @@ class Watch:
             with contextlib.suppress(TypeError, RuntimeError):  # Such as a shard, which is no copy.
                 array = copy_of(weight)
                 norm = Statistics.unpack(statistics_of(array), array.size).reduction("l2")
-                digests.append([name, array.shape, zlib.crc32(array.reshape(-1).data), norm])
+                digests.append(
+                    [name, array.shape, zlib.crc32(array.reshape(-1).data), for_json(norm)]
+                )
         key = [self._regroups, self._steps_together, self._group]
         self.recorder.note(digests=digests, key=key, at=self._step_number())
 
@@ -90,11 +94,16 @@ class Watch:
         self._operations += 1
         if self._has_found or self._suspect or not interval or max(self._steps, 0) % interval:
             return
+        try:
+            if _core.known_to_be_finite(tensors):  # Usually, this is all that a step pays.
+                return
+        except _UNREADABLE:
+            return
         for index, tensor in enumerate(tensors):
             try:
                 element = first_non_finite(tensor)
-            except (TypeError, ValueError, RuntimeError, BufferError):
-                continue  # The operation itself says what is wrong with it.
+            except _UNREADABLE:
+                continue
             if element is not None:
                 self._suspect = {
                     "order": [self._steps, self._operations],

@@ -12,7 +12,7 @@ from .._storage.store import is_local
 from ._board import Board
 from ._config import Config
 from ._files import WorkerFiles
-from ._format import close_worker
+from ._format import close_worker, for_json
 from ._step import Step
 from ._uploader import Upload
 
@@ -131,12 +131,12 @@ class Writer:
         return not is_last
 
     def _write_progress(self, files: WorkerFiles) -> None:
-        series: dict[tuple[str, str], tuple[list[int], list[float]]] = {}
+        series: dict[tuple[str, str], tuple[list[int], list[float | str]]] = {}
         for _ in range(len(self.losses)):
             name, phase, step, value = self.losses.popleft()
             steps, values = series.setdefault((name, phase), ([], []))
             steps.append(step)
-            values.append(float(value))
+            values.append(for_json(float(value)))
         if (latest := self.latest) and (series or latest is not self._reported):
             self._reported = latest
             losses = [[*key, *points] for key, points in series.items()]

@@ -54,7 +54,9 @@ class KerasHook(FitCallback, BaseHook, _tf.keras.callbacks.Callback):  # type: i
         self, name: str, value: Any, sm_metric: bool = False, timestamp: float | None = None
     ) -> None:
         """Saves `scalar/<name>` in this step, whatever the schedule."""
-        save = functools.partial(super().save_scalar, name, sm_metric=sm_metric, timestamp=timestamp)
+        save = functools.partial(
+            super().save_scalar, name, sm_metric=sm_metric, timestamp=timestamp
+        )
         if _tf.executing_eagerly():
             return save(value)
         return self._feed.call_in_turn(save, _tf.reshape(value, []))

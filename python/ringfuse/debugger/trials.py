@@ -18,7 +18,14 @@ from . import _sessions
 from ._config import location
 from ._reader import Record, Run, Saved, Worker
 from ._recorder import say
-from ._settings import NORMS, OPERATIONS, Collection, checked_mode, checked_patterns, checked_reduction
+from ._settings import (
+    NORMS,
+    OPERATIONS,
+    Collection,
+    checked_mode,
+    checked_patterns,
+    checked_reduction,
+)
 from ._settings import modes as _modes
 from .exceptions import (
     InvalidWorker,
@@ -51,7 +58,7 @@ def create_trial(
     range_steps: tuple[int | None, int | None] | None = None,
     **ignored: Any,
 ) -> Trial:
-    """Waits until the run has begun. `range_steps` keeps global steps from a start to before an end."""
+    """Waits until the run has begun. `range_steps` is a first global step, and an end."""
     trial, looks, looks_for_peers = Trial(path, name, range_steps), 0, 0
     while True:
         run = trial._refreshed(at_once=True)
@@ -245,10 +252,14 @@ class Tensor:
         records = self._trial._records(step_num, mode)
         return [worker.name for worker, record in records if self.name in record.layout.places]
 
-    def shape(self, step_num: int, mode: _modes = _GLOBAL, worker: str | None = None) -> tuple[int, ...]:
+    def shape(
+        self, step_num: int, mode: _modes = _GLOBAL, worker: str | None = None
+    ) -> tuple[int, ...]:
         return self._saved(step_num, mode, worker).shape
 
-    def value(self, step_num: int, mode: _modes = _GLOBAL, worker: str | None = None) -> NDArray[Any]:
+    def value(
+        self, step_num: int, mode: _modes = _GLOBAL, worker: str | None = None
+    ) -> NDArray[Any]:
         if not (saved := self._saved(step_num, mode, worker)).is_raw:
             kept = "reductions; see reduction_value" if saved.field.reductions else "shape"
             raise TensorUnavailableForStep(f"step {step_num} has of {self.name} only its {kept}")
@@ -289,7 +300,9 @@ class Tensor:
 
     def _saved(self, step: int, mode: _modes, worker: str | None) -> Saved:
         records = self._trial._records(step, mode)
-        if worker is not None and worker not in (names := [w.name for w in self._trial._run.savers()]):
+        if worker is not None and worker not in (
+            names := [w.name for w in self._trial._run.savers()]
+        ):
             raise InvalidWorker(f"there is no worker {worker!r}, only {', '.join(names)}")
         for each, record in records:
             if worker in (None, each.name) and self.name in record.layout.places:

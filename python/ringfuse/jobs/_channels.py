@@ -32,7 +32,7 @@ def files_of(channel: Mapping[str, Any], store: Store) -> dict[str, str]:
 
 def _read_manifest(uri: str, store: Store) -> dict[str, str]:
     try:
-        head, *names = json.loads(store.read_whole(uri))
+        head, *names = json.loads(store.read_at_once(uri))
         prefix = checked_uri(head["prefix"], Path(uri).parent)
         # S3's prefix may end within a name.
         return {name: join(prefix, name) if is_local(prefix) else prefix + name for name in names}

@@ -162,7 +162,13 @@ class Estimator:
         return find_record(self._latest_name()).request().output_uri("model")
 
     def latest_job_tensorboard_artifacts_path(self) -> str | None:
-        synced = find_record(self._latest_name()).request().synced_folders().get("tensorboard")
+        return self._synced_uri("tensorboard")
+
+    def latest_job_debugger_artifacts_path(self) -> str | None:
+        return self._synced_uri("debug")
+
+    def _synced_uri(self, folder: str) -> str | None:
+        synced = find_record(self._latest_name()).request().synced_folders().get(folder)
         return synced.uri if synced else None
 
     def _latest_name(self) -> str:

@@ -14,6 +14,9 @@ from pathlib import Path
 from .._launch.output import Lines
 
 _LONGEST_LINE = 1 << 14
+# What the debugger prints for `save_scalar(sm_metric=True)`.
+_OWN_METRIC_START = b"ringfuse metric "
+_OWN_METRIC = re.compile(_OWN_METRIC_START.decode() + r"(scalar/.+)=(\S+)")
 
 
 class Log:
@@ -37,7 +40,7 @@ class Log:
     def add(self, source: object, tag: str, text: bytes) -> None:
         with self._lock:
             self._write((source, tag), tag, text)
-            if self._patterns:
+            if self._patterns or _OWN_METRIC_START in text or self._unfinished.get((source, tag)):
                 *lines, rest = re.split(rb"[\r\n]", self._unfinished.get((source, tag), b"") + text)
                 self._unfinished[source, tag] = rest[:_LONGEST_LINE]
                 for line in lines:
@@ -56,9 +59,12 @@ class Log:
 
     def _measure(self, tag: str, line: bytes) -> None:
         text = line[:_LONGEST_LINE].decode(errors="replace")
+        found = [(own[1], own[2])] if (own := _OWN_METRIC.search(text)) else []
         for name, pattern in self._patterns:
             # A pattern may name a rank's tag, as SageMaker's see it too.
             if text and (match := pattern.search(text) or pattern.search(tag + text)):
-                with contextlib.suppress(TypeError, ValueError):
-                    if math.isfinite(value := float(match[1])):
-                        self._on_metric(name, value, time.time())
+                found.append((name, match[1]))
+        for name, number in found:
+            with contextlib.suppress(TypeError, ValueError):
+                if math.isfinite(value := float(number)):
+                    self._on_metric(name, value, time.time())

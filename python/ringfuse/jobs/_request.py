@@ -142,8 +142,19 @@ class Request:
         root = self.body["OutputDataConfig"]["S3OutputPath"]
         return join(root, self.name, "output", name + ".tar.gz" * self.compresses)
 
+    @property
+    def debug_config(self) -> dict[str, Any] | None:
+        """Rules need a hook, so they bring the default one."""
+        default = {"S3OutputPath": self.body["OutputDataConfig"]["S3OutputPath"]}
+        has_rules = self.body.get("DebugRuleConfigurations")
+        return self.body.get("DebugHookConfig") or (default if has_rules else None)
+
     def synced_folders(self) -> dict[str, SyncedFolder]:
         folders = {}
+        if config := self.debug_config:
+            path = config.get("LocalPath", f"{ML_ROOT}/output/tensors")
+            uri = join(config["S3OutputPath"], self.name, "debug-output")
+            folders["debug"] = SyncedFolder(path, uri)
         if config := self.body.get("CheckpointConfig"):
             path = config.get("LocalPath", f"{ML_ROOT}/checkpoints")
             folders["checkpoints"] = SyncedFolder(path, config["S3Uri"], holds_checkpoints=True)

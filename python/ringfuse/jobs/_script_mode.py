@@ -20,6 +20,11 @@ _HOUSEKEEPING = {
     *("enable_cloudwatch_metrics", *hyperparameters.ALSO_RESERVED),
 }
 _CONFIG_FILES = ("DebugHookConfig", "ProfilerConfig", "TensorBoardOutputConfig", "CheckpointConfig")
+_DESCRIBED_IN = {
+    "checkpoints": "checkpointconfig",
+    "debug": "debughookconfig",
+    "tensorboard": "tensorboardoutputconfig",
+}
 # The keys of SM_TRAINING_ENV that are variables too.
 _EXPORTED = (
     *("hosts", "network_interface_name", "user_entry_point", "resource_config"),
@@ -59,9 +64,9 @@ class ScriptMode:
             "inputdataconfig": self._channels(),
             **{name.lower(): body[name] for name in _CONFIG_FILES if name in body},
         }
-        for name, folder in (("checkpoint", "checkpoints"), ("tensorboardoutput", "tensorboard")):
+        for folder, name in _DESCRIBED_IN.items():
             if synced := self.request.synced_folders().get(folder):
-                files[f"{name}config"] = {**files[f"{name}config"], "LocalPath": synced.path}
+                files[name] = {**files.get(name, {}), "LocalPath": synced.path}
         return {f"{name}.json": self.relocate(content) for name, content in files.items()}
 
     def variables(self) -> dict[str, str]:
@@ -84,7 +89,17 @@ class ScriptMode:
             "CURRENT_HOST": self.host,
             "SAGEMAKER_REGION": region,
             "SAGEMAKER_BASE_DIR": self.root,
+            **self._debugger_variables(),
         }
+
+    def _debugger_variables(self) -> dict[str, str]:
+        if not (synced := self.request.synced_folders().get("debug")):
+            return {}
+        from ._debugging import hook_variables  # Here, since it loads NumPy.
+
+        board = f"{self.root}/input/config/tensorboardoutputconfig.json"
+        variables = hook_variables(self.request, self.relocate(synced.path))
+        return {**variables, "TENSORBOARD_CONFIG_FILE_PATH": board}
 
     def _hyperparameters(self) -> Any:
         return self.relocate(hyperparameters.for_script(self.request.body["HyperParameters"]))

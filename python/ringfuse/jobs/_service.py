@@ -19,7 +19,7 @@ from typing import Any
 
 from .._frameworks import require
 from .._launch.agent import in_thread
-from .._storage.store import is_local
+from .._storage.store import Store, is_local
 from ._code import code_uri, gather_code
 from ._errors import BadRequest, NameInUse
 from ._fields import Number, Place
@@ -29,11 +29,7 @@ from ._request import Request, check_request
 from ._schema import UPDATE
 
 _SECONDS_BETWEEN_LOOKS = 0.05
-_RULES = {
-    "DebugRuleConfigurations": "DebugRuleEvaluationStatuses",
-    "ProfilerRuleConfigurations": "ProfilerRuleEvaluationStatuses",
-}
-_NO_RULES = "Ringfuse has no debugger or profiler, so rules are not evaluated"
+_NO_PROFILER = "Ringfuse has no profiler, so profiler rules are not evaluated"
 _SUMMARY = (
     *("TrainingJobName", "TrainingJobArn", "TrainingJobStatus", "SecondaryStatus"),
     *("CreationTime", "TrainingEndTime", "LastModifiedTime"),
@@ -50,8 +46,12 @@ def create(
 ) -> Request:
     """Starts a job, or refuses and leaves nothing. The caller has left out what is `ignored`."""
     request, notes = check_request(given, folder, ignored)
-    if any(map(request.body.get, _RULES)):
-        notes.append(_NO_RULES)
+    if request.body.get("ProfilerRuleConfigurations"):
+        notes.append(_NO_PROFILER)
+    if request.debug_config:
+        from ._debugging import hook_variables  # Here, since it loads NumPy.
+
+        hook_variables(request, "/")
     grace_seconds()
     machines = choose_machines(len(request.hosts), hostfile)
     _check_local_paths(request)
@@ -141,17 +141,17 @@ def describe(name: object) -> dict[str, Any]:
     if "TrainingStartTime" in status:
         seconds = status.get("TrainingEndTime", time.time()) - status["TrainingStartTime"]
         added["TrainingTimeInSeconds"] = added["BillableTimeInSeconds"] = max(1, round(seconds))
-    for configurations, statuses in _RULES.items():
-        if rules := request.body.get(configurations):
-            added[statuses] = [
-                {
-                    "RuleConfigurationName": rule["RuleConfigurationName"],
-                    "RuleEvaluationStatus": "Error",
-                    "StatusDetails": _NO_RULES,
-                    "LastModifiedTime": status["CreationTime"],
-                }
-                for rule in rules
-            ]
+    verdicts, has_ended = added.pop("DebugRuleVerdicts", {}), "TrainingEndTime" in status
+    defaults = {
+        "Debug": {"RuleEvaluationStatus": "Stopped" if has_ended else "InProgress"},
+        "Profiler": {"RuleEvaluationStatus": "Error", "StatusDetails": _NO_PROFILER},
+    }
+    for kind, default in defaults.items():
+        for rule in request.body.get(f"{kind}RuleConfigurations", []):
+            named = rule["RuleConfigurationName"]
+            entry = {"RuleConfigurationName": named, "LastModifiedTime": status["CreationTime"]}
+            entry |= verdicts.get(named, default) if kind == "Debug" else default
+            added.setdefault(f"{kind}RuleEvaluationStatuses", []).append(entry)
     echoed = {k: v for k, v in request.body.items() if k not in ("Tags", "SessionChainingConfig")}
     return {**echoed, **_with_dates(added)}
 
@@ -185,8 +185,14 @@ def _running(name: object) -> Record:
     return record
 
 
-def stop(name: object) -> None:
-    _running(name).stop_wish.touch()
+def running_jobs(prefix: str) -> list[str]:
+    running = (each for each in summaries() if each["TrainingJobStatus"] not in ENDINGS)
+    return [name for each in running if (name := each["TrainingJobName"]).startswith(prefix)]
+
+
+def stop(name: object, reason: str = "") -> None:
+    if not (wish := _running(name).stop_wish).exists():
+        Store().write(str(wish), [reason.encode(errors="replace")])
 
 
 def update(given: Mapping[str, Any]) -> Request:

@@ -37,7 +37,7 @@ class Steward:
         self._address = address
         self._reserved: list[socket.socket] = []
         self._holder: subprocess.Popen[str] | None = None
-        self._mirrors: list[Mirror] = []
+        self._mirrors: dict[str, Mirror] = {}
         self._syncing: list[threading.Thread] = []
         self._finishing = threading.Event()
 
@@ -104,9 +104,9 @@ class Steward:
     def download(self) -> None:
         for channel in self._request.channels_on(self._name):
             self._provide(channel)
-        for path, uri, holds_checkpoints in self._request.synced_folders().values():
-            self._mirrors.append(Mirror(self._store, self._real(path), uri, holds_checkpoints))
-            self._mirrors[-1].restore(self._fetcher)
+        for name, (path, uri, holds_checkpoints) in self._request.synced_folders().items():
+            self._mirrors[name] = Mirror(self._store, self._real(path), uri, holds_checkpoints)
+            self._mirrors[name].restore(self._fetcher)
         if self._pip_arguments and self._environment.parent == self._folder:
             _packages.install(self._environment, self._pip_arguments, self._base / "code")
 
@@ -114,7 +114,7 @@ class Steward:
         """The script's command, and the namespace, directory and variables of every process."""
         for held in self._reserved:
             held.close()
-        self._syncing = [in_thread(self._keep_synced, mirror) for mirror in self._mirrors]
+        self._syncing = [in_thread(self._keep_synced, mirror) for mirror in self._mirrors.values()]
         algorithm, code = self._request.algorithm, f"{self._mode.root}/code"
         if program := program_of(self._request):
             command = entry_command(self._base / "code", program, self._python)
@@ -158,7 +158,15 @@ class Steward:
         for folder in self._base.iterdir():
             if folder.name != "input":
                 _archives.make_links_relative(folder, self._base, self._mode.root)
-        in_parallel(lambda mirror: mirror.sync(final=True), self._mirrors)
+        in_parallel(self._sync_for_the_last_time, list(self._mirrors))
+
+    def _sync_for_the_last_time(self, name: str) -> None:
+        try:
+            self._mirrors[name].sync(final=True)
+        except OSError as error:
+            if name != "debug":  # The debugger never fails a job.
+                raise
+            print(f"Warning: {error}. The tensors stay in {self._mirrors.pop(name).folder}")
 
     def names_in(self, folder: str) -> dict[str, bool]:
         return _archives.names_in(self._base / folder)
@@ -183,7 +191,7 @@ class Steward:
         unstored = [base / name for name in OUTPUT_FOLDERS.values() if name not in stored]
         synced = [
             folder
-            for folder in (mirror.folder.resolve() for mirror in self._mirrors)
+            for folder in (mirror.folder.resolve() for mirror in self._mirrors.values())
             if folder.is_relative_to(base)
             and not any(folder.is_relative_to(it) or it.is_relative_to(folder) for it in unstored)
         ]

@@ -30,9 +30,8 @@ from ._training import Training
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 _SECONDS_BETWEEN_RETRIES = 1.0
-_LONGEST_BESIDE_A_FAULT = (
-    400  # Of a script's failure, so that the reason still says where files are.
-)
+# Of a script's failure, so that the reason still says where files are.
+_LONGEST_BESIDE_A_FAULT = 400
 _STOP_MESSAGES = {
     "Stopped": "Stopped on request",
     "MaxRuntimeExceeded": "The time limit has passed",
@@ -48,6 +47,12 @@ class _Job:
             record.log, request.algorithm.get("MetricDefinitions", []), self._status.on_metric
         )
         self._stop: str | None = None  # The status to end with.
+        self._why_stopped = ""
+        self._debugging = None
+        if request.debug_config:
+            from ._debugging import Debugging  # Here, since it loads NumPy.
+
+            self._debugging = Debugging(record, self._status, self._log)
         self._lock = threading.Lock()
         self._interrupt: Callable[[], None] | None = None  # How a stop ends the present phase.
         self._ready_crew: Crew | None = None
@@ -64,9 +69,11 @@ class _Job:
         retries = request.body.get("RetryStrategy", {}).get("MaximumRetryAttempts", 0)
         failure = self._attempt_until_settled(retries)
         (self._record.folder / "code.tar").unlink(missing_ok=True)
+        if self._debugging:
+            self._debugging.conclude()
         with self._lock:
             ending = "Failed" if failure else self._stop or "Completed"
-            message = failure or _STOP_MESSAGES.get(ending, "The job has completed")
+            message = failure or self._why_stopped or "The job has completed"
             self._log.say(f"{ending}: {message}")
             self._status.advance(ending, message)
 
@@ -127,6 +134,8 @@ class _Job:
                 "those in the script do not, and names such as algo-1 do not resolve"
             )
         crew.on_each(lambda _, steward: steward.download())
+        if self._debugging:
+            self._debugging.begin()
         taking_part = request.distribution_hosts
         strategy = choose_strategy(request.settings, len(taking_part), record.code)
         launch = strategy(Cluster([hosts[name] for name in taking_part], request.settings))
@@ -197,7 +206,9 @@ class _Job:
                 # Once training has ended by itself, there is nothing left to stop.
                 if not self._stop and self._interrupt and (wish or time.monotonic() > deadline):
                     self._stop = wish or "MaxRuntimeExceeded"
-                    self._advance("Stopping", _STOP_MESSAGES[self._stop])
+                    reason = self._record.stop_wish.read_text(errors="replace") if wish else ""
+                    self._why_stopped = reason or _STOP_MESSAGES[self._stop]
+                    self._advance("Stopping", self._why_stopped)
                     self._interrupt()
 
     def _pass_on_updates(self) -> None:

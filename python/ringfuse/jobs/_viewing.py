@@ -14,19 +14,20 @@ from .._storage.store import Stamp, Store, checked_uri, in_parallel, inside, joi
 from ._records import find_record, job_names
 
 
-def logs_of(source: str) -> str:
-    """The URI that a job's name, or a URI, stands for."""
+def synced_uri(source: str, folder: str) -> str:
+    """The URI that a URI stands for, or that a job of this name syncs that folder to."""
     if source not in job_names() and ("/" in source or os.path.isdir(source)):
         try:
             return checked_uri(source, Path.cwd())
         except ValueError as error:
             raise ValueError(f"{source} is neither a job's name nor {error}") from None
     request = find_record(source).request()
-    if "tensorboard" not in (synced := request.synced_folders()):
-        raise ValueError(f"the job {source} has no TensorBoardOutputConfig")
+    if folder not in (synced := request.synced_folders()):
+        field = {"tensorboard": "TensorBoardOutputConfig", "debug": "DebugHookConfig"}[folder]
+        raise ValueError(f"the job {source} has no {field}")
     if endpoint := request.environment.get("S3_ENDPOINT_URL"):
         os.environ["S3_ENDPOINT_URL"] = endpoint
-    return synced["tensorboard"].uri
+    return synced[folder].uri
 
 
 class Follower:

@@ -20,7 +20,9 @@ def parse_actions(text: str | None) -> list[dict[str, Any]]:
         actions = [{key.lower(): v for key, v in each.items()} for each in _listed(given)]
         names = [str(action["name"]).lower() for action in actions]
     except (ValueError, KeyError, AttributeError):
-        raise ValueError(f'the actions must be JSON such as {{"name": "{_STOP}"}}, not {text}') from None
+        raise ValueError(
+            f'the actions must be JSON such as {{"name": "{_STOP}"}}, not {text}'
+        ) from None
     for name in names:
         if name not in (_STOP, *_MESSAGES):
             raise ValueError(f"there is no action {name}{nearest(name, (_STOP, *_MESSAGES))}")

@@ -65,7 +65,9 @@ class DeadRelu(EachTensor):
     def _check(self, saved: Saved) -> str | None:
         if not saved.is_raw or 0 in saved.shape:
             return None
-        if (dead := self._activity.add(saved, by_unit(saved) > 0, self.threshold_inactivity)) is None:
+        if (
+            dead := self._activity.add(saved, by_unit(saved) > 0, self.threshold_inactivity)
+        ) is None:
             return None
         self._has_judged = True
         if dead <= self.threshold_layer:
@@ -104,7 +106,9 @@ class SaturatedActivation(Selecting):
         else:
             bounds = np.array([self.threshold_sigmoid_min, self.threshold_sigmoid_max])
         if "output" in text:  # Keras's layers with an activation of their own show no more.
-            bounds = (np.tanh(bounds) if is_tanh else 1 / (1 + np.exp(-bounds))).astype(values.dtype)
+            bounds = (np.tanh(bounds) if is_tanh else 1 / (1 + np.exp(-bounds))).astype(
+                values.dtype
+            )
         active = (bounds[0] < values) & (values < bounds[1])
         if (saturated := self._activity.add(saved, active, self.threshold_inactivity)) is None:
             return None
@@ -126,7 +130,9 @@ class PoorWeightInitialization(EachTensor):
     patience: Count = 5
     steps: Count = 10
 
-    _LACK = "it needs two ReLU layers' values, or whole gradients and the loss, from the first steps"
+    _LACK = (
+        "it needs two ReLU layers' values, or whole gradients and the loss, from the first steps"
+    )
     _COLLECTIONS = {"relu_input": {"include_regex": "^relu_(in|out)put$"}}
     _ADVICE = "Try the framework's default initial values, or He's for ReLU."
 
@@ -140,7 +146,9 @@ class PoorWeightInitialization(EachTensor):
                 break
             tensors = [Saved(worker, record, name) for name in record.layout.places]
             for test in (self._variances, self._gradients):
-                if (worker, record.step, test) not in self._done and (finding := test(tensors, worker)):
+                if (worker, record.step, test) not in self._done and (
+                    finding := test(tensors, worker)
+                ):
                     return finding
         return None
 
@@ -164,13 +172,16 @@ class PoorWeightInitialization(EachTensor):
         return Finding(final.record.step, message, final.name, worker.rank)
 
     def _gradients(self, tensors: list[Saved], worker: Worker) -> Finding | None:
-        losses = next(iter(curves_of(worker, modes.TRAIN).values()), ((), ()))[1][: 2 * self.patience]
+        losses = next(iter(curves_of(worker, modes.TRAIN).values()), ((), ()))[1][
+            : 2 * self.patience
+        ]
         if len(losses) < 2 * self.patience:
             return None
         self._done.add((worker, tensors[0].record.step, self._gradients))
-        chosen = [t for t in tensors if len(t.shape) > 1 and matches(worker, t.name, (), ["gradients"])]
-        with np.errstate(invalid="ignore"):
-            spreads = [np.ptp(np.percentile(t.value(), [5, 95])) for t in chosen if t.is_raw]
+        chosen = [
+            t for t in tensors if len(t.shape) > 1 and matches(worker, t.name, (), ["gradients"])
+        ]
+        spreads = [np.ptp(np.percentile(t.value(), [5, 95])) for t in chosen if t.is_raw]
         if not spreads or not np.isfinite([*spreads, *losses]).all():
             return None
         self._has_judged = True

@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
+import numpy as np
+
 from ..._spelling import nearest
 from .._config import flag
 from .._reader import Layout, Record, Run, Saved, Worker
@@ -15,8 +17,10 @@ from ..trials import Trial
 from ._rule import Finding, Rule
 
 # The types of parameters, which a job gives as text.
-Count = Axis = int
-Words = Patterns = tuple[str, ...]
+Count = int
+Axis = int
+Words = tuple[str, ...]
+Patterns = tuple[str, ...]
 
 
 def _number(name: str, given: Any) -> float:
@@ -99,7 +103,8 @@ class BuiltIn(Rule):
 
     def _advance(self, last: float, is_final: bool) -> Iterator[Finding]:
         if self._finding is None:
-            self._finding = self._look(last, is_final)
+            with np.errstate(all="ignore"):  # A sick run's values are often not finite.
+                self._finding = self._look(last, is_final)
             if self._finding:
                 yield self._finding
 
@@ -150,7 +155,9 @@ class EachTensor(BuiltIn):
         selected: dict[Layout, list[str]] = {}
         for record in self._new_records(worker, last):
             if (layout := record.layout) not in selected:
-                selected[layout] = [n for n in layout.places if matches(worker, n, *self._selection())]
+                selected[layout] = [
+                    n for n in layout.places if matches(worker, n, *self._selection())
+                ]
             for name in selected[layout]:
                 yield Saved(worker, record, name)
 

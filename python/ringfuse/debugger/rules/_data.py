@@ -15,7 +15,11 @@ from ._activations import by_unit
 from ._built_in import Axis, BuiltIn, Count, EachTensor, Patterns, Words, matches
 from ._rule import Finding
 
-_LABELS = {"include_regex": "^labels$,^predictions$", "train.save_interval": "50", "eval.save_interval": "1"}
+_LABELS = {
+    "include_regex": "^labels$,^predictions$",
+    "train.save_interval": "50",
+    "eval.save_interval": "1",
+}
 _NO_LABELS = "too few labels and predictions were saved; include the collection outputs, and often"
 _FEWEST_IN_CLASS = 20
 _MOST_CLASSES = 1 << 20
@@ -30,7 +34,9 @@ class CheckInputImages(EachTensor):
     channel: Axis | None = None
 
     _LACK = "too few images were saved; add image_input to include_regex, and save it more often"
-    _COLLECTIONS = {"images": {"include_regex": "^image_input$", "save_interval": "10", "end_step": "500"}}
+    _COLLECTIONS = {
+        "images": {"include_regex": "^image_input$", "save_interval": "10", "end_step": "500"}
+    }
     _IN_SURVEY = {"threshold_mean": "1"}  # Pixels from 0 to 1 are fine.
 
     def _prepare(self) -> None:
@@ -69,7 +75,9 @@ class NLPSequenceRatio(EachTensor):
     def _prepare(self) -> None:
         if len(self.token_values) != len(self.token_thresholds_percent):
             raise ValueError("token_values and token_thresholds_percent must be equally long")
-        self._limits = dict(zip(map(float, self.token_values), map(float, self.token_thresholds_percent)))
+        self._limits = dict(
+            zip(map(float, self.token_values), map(float, self.token_thresholds_percent))
+        )
         self._counts = collections.defaultdict[Any, collections.Counter[Any]](collections.Counter)
 
     def _selection(self) -> tuple[Iterable[str], Iterable[str]]:
@@ -82,7 +90,8 @@ class NLPSequenceRatio(EachTensor):
         if saved.role and tokens.max() < 2:  # The segments of a pair of sentences are no tokens.
             return None
         self._has_judged = True
-        counts.update({"all": tokens.size, **{t: int((tokens == t).sum()) for t in self._limits}})
+        counts["all"] += tokens.size
+        counts.update({token: int((tokens == token).sum()) for token in self._limits})
         for token, limit in self._limits.items():
             if (percent := 100 * counts[token] / counts["all"]) > limit:
                 return (
@@ -124,7 +133,9 @@ class _Classifying(BuiltIn):
     _RECENT = 2000
 
     def _prepare(self) -> None:
-        self._recent = {phase: collections.deque[tuple[int, int]](maxlen=self._RECENT) for phase in modes}
+        self._recent = {
+            phase: collections.deque[tuple[int, int]](maxlen=self._RECENT) for phase in modes
+        }
         self._phase = modes.TRAIN
         self._place = 0, "", 0  # The step, tensor and rank of the latest predictions.
 
@@ -136,7 +147,9 @@ class _Classifying(BuiltIn):
         for worker in self._run.savers()[:1]:
             for record in self._new_records(worker, last):
                 labels, scores = (self._find(worker, record, each) for each in self._sources())
-                if labels and (found := _classes_in(labels.value(), scores and scores.value())):
+                if labels and (
+                    found := _classes_in(labels.value(), scores.value() if scores else None)
+                ):
                     truth, guess = found
                     if scores and guess is not None:
                         if record.phase is not self._phase is modes.TRAIN:  # A new evaluation.
@@ -227,7 +240,10 @@ class Confusion(_Classifying):
     _IN_SURVEY = {"min_diag": "0.3", "max_off_diag": "0.5"}  # Hard data does not reach 90%.
 
     def _sources(self) -> list[tuple[Iterable[str], Iterable[str]]]:
-        given = (self.labels, self.labels_collection), (self.predictions, self.predictions_collection)
+        given = (
+            (self.labels, self.labels_collection),
+            (self.predictions, self.predictions_collection),
+        )
         defaults = [([name], [name]) for name in ("labels", "predictions")]
         return [each if any(each) else default for each, default in zip(given, defaults)]
 
@@ -241,8 +257,8 @@ class Confusion(_Classifying):
             right, wrong = pairs[guess, guess] / total, others.get(other, 0) / total
             if right < self.min_diag or wrong > self.max_off_diag:
                 return self._about_predictions(
-                    f"Of the latest {total} predictions of class {guess}, {right:.0%} were right and "
-                    f"{wrong:.0%} were really class {other}. Look at the labels of those two, and "
-                    "try more examples of them."
+                    f"Of the latest {total} predictions of class {guess}, {right:.0%} were right "
+                    f"and {wrong:.0%} were really class {other}. Look at the labels of those two, "
+                    "and try more examples of them."
                 )
         return None

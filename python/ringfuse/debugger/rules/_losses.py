@@ -62,7 +62,11 @@ class LossNotDecreasing(Selecting):
         """Other selected scalars are there only at their saved steps."""
         for saved in self._new_tensors(worker, last):
             phase = saved.record.phase
-            if saved.is_raw and math.prod(saved.shape) == 1 and (saved.name, phase) not in worker.losses:
+            if (
+                saved.is_raw
+                and math.prod(saved.shape) == 1
+                and (saved.name, phase) not in worker.losses
+            ):
                 series = self._others.setdefault((worker, saved.name, phase), Series([], []))
                 series.steps.append(saved.record.step)
                 series.values.append(float(saved.value().item()))
@@ -73,7 +77,9 @@ class LossNotDecreasing(Selecting):
                 for name, series in curves_of(worker, phase).items()
                 if self.use_losses_collection or matches(worker, name, *self._selection())
             }
-            found |= {key[1]: each for key, each in self._others.items() if key[::2] == (worker, phase)}
+            found |= {
+                key[1]: each for key, each in self._others.items() if key[::2] == (worker, phase)
+            }
             if found:
                 return found
         return {}
@@ -97,17 +103,24 @@ class LossNotDecreasing(Selecting):
         self, worker: Worker, name: str, series: Series, start: int, length: int, is_final: bool
     ) -> Finding | None:
         self._has_judged = True
-        values, steps = (np.array(each[start : start + length]) for each in (series.values, series.steps))
+        values, steps = (
+            np.array(each[start : start + length]) for each in (series.values, series.steps)
+        )
         if not np.isfinite(values).all():
             if np.isfinite(values[-1]):
                 return None
             step = int(steps[~np.isfinite(values)][0])
-            return Finding(step, f"{name} is not finite. Try a lower learning rate.", name, worker.rank)
+            return Finding(
+                step, f"{name} is not finite. Try a lower learning rate.", name, worker.rank
+            )
         thirds, when = np.array_split(values, 3), np.array_split(steps, 3)
         for earlier in (0, 1) if length >= 30 * self.num_steps else (0,):
             change = fall(thirds[earlier], thirds[2])
             if how := self._verdict(change, earlier == 0, is_final):
-                spans = [f"{thirds[i].mean():.4g} in steps {when[i][0]} to {when[i][-1]}" for i in (earlier, 2)]
+                spans = [
+                    f"{thirds[i].mean():.4g} in steps {when[i][0]} to {when[i][-1]}"
+                    for i in (earlier, 2)
+                ]
                 message = (
                     f"{name} {how}: its mean was {spans[0]}, and {spans[1]}, a change of "
                     f"{-change.value:+.2f}% ± {change.error:.2f}%. {self._ADVICE}"
@@ -250,10 +263,16 @@ class Overtraining(_WithEvaluations):
         for step, (loss, _), _ in points:
             best, when, waited = self._records.get((worker, name, phase), (math.inf, 0, 0))
             self._has_judged |= best < math.inf
-            best, when, waited = (loss, step, 0) if loss < best - self.delta else (best, when, waited + 1)
+            best, when, waited = (
+                (loss, step, 0) if loss < best - self.delta else (best, when, waited + 1)
+            )
             self._records[worker, name, phase] = best, when, waited
             if waited >= patience:
-                span = f"{waited * self._PERIOD} training steps" if is_training else f"{waited} evaluations"
+                span = (
+                    f"{waited * self._PERIOD} training steps"
+                    if is_training
+                    else f"{waited} evaluations"
+                )
                 message = (
                     f"For {span}, {name} has not been {self.delta:g} below the {best:.4g} of step "
                     f"{when}. Stop and keep that step's checkpoint, or lower the learning rate."

@@ -16,7 +16,9 @@ _SECONDS_FOR_PEERS = 10
 
 
 def _ranks(numbers: list[int]) -> str:
-    shown = ", ".join(map(str, numbers[:8])) + (f" and {len(numbers) - 8} more" * (len(numbers) > 8))
+    shown = ", ".join(map(str, numbers[:8])) + (
+        f" and {len(numbers) - 8} more" * (len(numbers) > 8)
+    )
     return f"rank {shown}" if len(numbers) == 1 else f"ranks {shown}"
 
 
@@ -36,7 +38,9 @@ class StalledTrainingRule(BuiltIn):
 
     def _look(self, last: float, is_final: bool) -> Finding | None:
         # One rank may rightly wait while another evaluates, so any rank's step counts.
-        marks = sorted((when, step) for w in self._run.workers.values() for step, when in w.progress)
+        marks = sorted(
+            (when, step) for w in self._run.workers.values() for step, when in w.progress
+        )
         self._has_judged = bool(marks)
         if not self._run.has_ended and (marks or not is_final):
             marks = [*(marks or [(self._since, 0)]), (time.time(), 0)]
@@ -45,7 +49,7 @@ class StalledTrainingRule(BuiltIn):
                 return Finding(
                     step,
                     f"No step began for {after - before:.0f} s after step {step}. Look in the log "
-                    "for a rank that has died or waits for its peers, and for a data loader that hangs.",
+                    "for a rank that has died or waits for its peers, or a loader that hangs.",
                 )
         return None
 
@@ -118,12 +122,12 @@ class ReplicaDivergence(BuiltIn):
             checksums = [each[2] for each in digests]
             usual = checksums.index(collections.Counter(checksums).most_common(1)[0][0])
             if odd := [i for i, checksum in enumerate(checksums) if checksum != checksums[usual]]:
+                norms = " and ".join(f"{float(digests[i][3]):.9g}" for i in (odd[0], usual))
                 message = (
                     f"{name} on {_ranks([workers[i].rank for i in odd])} differs from rank "
-                    f"{workers[usual].rank}'s: the norms are {digests[odd[0]][3]:.9g} and "
-                    f"{digests[usual][3]:.9g}. See that the weights and the optimizer's state are "
-                    "broadcast at the start, that this gradient is averaged, and that all ranks "
-                    "have the same learning rate."
+                    f"{workers[usual].rank}'s: the norms are {norms}. See that the weights and "
+                    "the optimizer's state are broadcast at the start, that this gradient is "
+                    "averaged, and that all ranks have the same learning rate."
                 )
                 return Finding(notes[workers[0]]["at"], message, name, workers[odd[0]].rank)
         return None

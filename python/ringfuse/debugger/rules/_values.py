@@ -54,7 +54,9 @@ class ExplodingTensor(Selecting):
     _LACK = _NOT_SAVED
     _UNLESS_CHOSEN = (".",), ()
     _IN_SURVEY = {"collection_names": "losses,weights,biases,gradients,default"}  # Masks have -inf.
-    _ADVICE = "Try a lower learning rate or gradient clipping, and look for bad values in the input."
+    _ADVICE = (
+        "Try a lower learning rate or gradient clipping, and look for bad values in the input."
+    )
 
     def _prepare(self) -> None:
         self._losses_seen = collections.Counter[Any]()
@@ -73,7 +75,9 @@ class ExplodingTensor(Selecting):
                 value = values[index]
                 is_bad = math.isnan(value) or (math.isinf(value) and not self.only_nan)
                 if is_bad and steps[index] >= self._next_step:
-                    yield Finding(steps[index], f"{name} is {value}. {self._ADVICE}", name, worker.rank)
+                    yield Finding(
+                        steps[index], f"{name} is {value}. {self._ADVICE}", name, worker.rank
+                    )
                     break
 
     def _check(self, saved: Saved) -> str | None:
@@ -97,7 +101,11 @@ class AllZero(Selecting):
     start_step: int = 0
 
     _LACK = _NOT_SAVED
-    _IN_SURVEY = {"collection_names": "weights,inputs", "tensor_regex": "^image_input$", "start_step": "1"}
+    _IN_SURVEY = {
+        "collection_names": "weights,inputs",
+        "tensor_regex": "^image_input$",
+        "start_step": "1",
+    }
 
     def _prepare(self) -> None:
         self._require_choice()
@@ -167,7 +175,12 @@ class WeightUpdateRatio(EachTensor):
         return (), ["weights"]
 
     def _check(self, saved: Saved) -> str | None:
-        if not saved.is_raw or not _should_move(saved) or saved.role == "frozen" or 0 in saved.shape:
+        if (
+            not saved.is_raw
+            or not _should_move(saved)
+            or saved.role == "frozen"
+            or 0 in saved.shape
+        ):
             return None
         earlier = self._earlier.setdefault((saved.worker, saved.name), saved)
         if saved.record.mode_step - earlier.record.mode_step < (self.num_steps or 1):
@@ -177,8 +190,7 @@ class WeightUpdateRatio(EachTensor):
         if before.shape != after.shape or not before.any():
             return None
         self._has_judged = True
-        with np.errstate(invalid="ignore"):
-            ratio = np.abs(after - before).mean() / (np.abs(before).mean() + self.epsilon)
+        ratio = np.abs(after - before).mean() / (np.abs(before).mean() + self.epsilon)
         if ratio < self.small_threshold:
             how = f"below {self.small_threshold:g}. Try a higher learning rate"
         elif ratio > self.large_threshold:
@@ -233,9 +245,13 @@ class SimilarAcrossRuns(Selecting):
     _UNLESS_CHOSEN = (), ("weights",)
     _IN_SURVEY = None
 
-    def __init__(self, base_trial: Trial, other_trials: Any = None, *values: Any, **named: Any) -> None:
+    def __init__(
+        self, base_trial: Trial, other_trials: Any = None, *values: Any, **named: Any
+    ) -> None:
         if not other_trials:
-            raise ValueError("SimilarAcrossRuns needs other_trials, which a job gives as other_trial_0")
+            raise ValueError(
+                "SimilarAcrossRuns needs other_trials, which a job gives as other_trial_0"
+            )
         others = [other_trials] if isinstance(other_trials, Trial) else other_trials
         super().__init__(base_trial, *values, other_trials=others, **named)
 

@@ -1,0 +1,1 @@
+from ringfuse.debugger import Collection, CollectionKeys  # noqa: F401

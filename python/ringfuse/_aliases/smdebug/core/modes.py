@@ -1,0 +1,1 @@
+from ringfuse.debugger import modes as ModeKeys  # noqa: F401

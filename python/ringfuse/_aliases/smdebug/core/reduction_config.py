@@ -1,0 +1,1 @@
+from ringfuse.debugger import ReductionConfig  # noqa: F401

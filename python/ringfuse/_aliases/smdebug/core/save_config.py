@@ -1,0 +1,1 @@
+from ringfuse.debugger import SaveConfig, SaveConfigMode  # noqa: F401

@@ -1,0 +1,1 @@
+from ringfuse.debugger.exceptions import *  # noqa: F403

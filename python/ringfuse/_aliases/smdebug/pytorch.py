@@ -1,0 +1,1 @@
+from ringfuse.debugger.torch import *  # noqa: F403

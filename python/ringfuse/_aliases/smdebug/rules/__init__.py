@@ -1,0 +1,1 @@
+from ringfuse.debugger.rules import *  # noqa: F403

@@ -1,0 +1,1 @@
+from ringfuse.debugger.rules import invoke_rule  # noqa: F401

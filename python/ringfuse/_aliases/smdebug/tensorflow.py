@@ -1,0 +1,1 @@
+from ringfuse.debugger.tensorflow import *  # noqa: F403

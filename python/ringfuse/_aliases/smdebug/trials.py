@@ -1,0 +1,1 @@
+from ringfuse.debugger.trials import *  # noqa: F403
