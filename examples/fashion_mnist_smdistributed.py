@@ -10,6 +10,8 @@ import tensorflow as tf
 
 from ringfuse.cnn import load_fashion_mnist
 
+loss_of = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Trains a CNN on Fashion-MNIST with TensorFlow.")
@@ -39,18 +41,29 @@ def share_of(images, labels, batch_size: int) -> tf.data.Dataset:
     return mine.batch(batch_size).cache()
 
 
-def main() -> None:
-    args = parse_arguments()
+def evaluate(model: tf.keras.Model, batches: tf.data.Dataset) -> tf.Tensor:
+    """The loss and the accuracy, over all ranks' shares."""
+    losses, hits = [], []
+    for images, labels in batches:
+        losses.append(loss_of(labels, scores := model(images)))
+        hits.append(tf.cast(tf.argmax(scores, 1) == labels, tf.float32))
+    return sdp.oob_allreduce(tf.stack([tf.reduce_mean(losses), tf.reduce_mean(tf.concat(hits, 0))]))
+
+
+def set_up(args: argparse.Namespace) -> tuple[tf.data.Dataset, tf.data.Dataset]:
+    """Returns this rank's batches, for training and for testing."""
     sdp.init()
     if gpus := tf.config.list_physical_devices("GPU"):
         tf.config.set_visible_devices(gpus[sdp.local_rank()], "GPU")
         tf.config.experimental.set_memory_growth(gpus[sdp.local_rank()], True)
     tf.keras.utils.set_random_seed(0)
     arrays = [array[: args.limit] for array in load_fashion_mnist(args.data)]
-    training, testing = share_of(*arrays[:2], args.batch_size), share_of(*arrays[2:], 500)
+    return share_of(*arrays[:2], args.batch_size), share_of(*arrays[2:], 500)
 
+
+def main() -> None:
+    training, testing = set_up(args := parse_arguments())
     model, optimizer = make_model(), tf.keras.optimizers.Adam(args.lr)
-    loss_of = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
     @tf.function
     def train(images, labels, first_batch):
@@ -67,10 +80,10 @@ def main() -> None:
     for epoch in range(args.epochs):
         for step, (images, labels) in enumerate(training):
             loss = train(images, labels, epoch == step == 0)
-        hits = tf.concat([tf.argmax(model(x), 1) == truth for x, truth in testing], 0)
-        accuracy = sdp.oob_allreduce(tf.reduce_mean(tf.cast(hits, tf.float32)))
+        test_loss, accuracy = evaluate(model, testing)
         if sdp.rank() == 0:
-            print(f"epoch {epoch + 1}: loss {loss:.4f}, test accuracy {accuracy:.4f}", flush=True)
+            losses = f"loss {loss:.4f}, test loss {test_loss:.4f}"
+            print(f"epoch {epoch + 1}: {losses}, test accuracy {accuracy:.4f}", flush=True)
     if args.save and sdp.rank() == 0:
         model.save(args.save)
 

@@ -187,7 +187,7 @@ def test_a_job_outlives_its_terminal_but_not_its_supervisor(training_jobs):
     request = training_jobs.request(SAVES_WHEN_TOLD, 2)
     (path := training_jobs.folder / "request.yaml").write_text(str(request))
     with subprocess.Popen(
-        [RINGFUSE, "job", "run", path],
+        ["env", "--default-signal=HUP", RINGFUSE, "job", "run", path],  # Even under nohup.
         env=environment(**training_jobs.variables),
         start_new_session=True,
     ) as terminal:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -219,3 +220,12 @@ def test_an_old_s3fs_is_named(monkeypatch):
     monkeypatch.setattr("s3fs.__version__", "0.4.2")
     with pytest.raises(ImportError, match=r"s3fs 0\.4\.2 is too old.*ringfuse\[jobs\]"):
         _storage._S3Store()
+
+
+def test_a_file_that_is_being_replaced_is_read_as_one_version(tmp_path):
+    store, path, versions = _storage.Store(), str(tmp_path / "file"), [b"a" * 10, b"b" * 20]
+    store.write(path, versions[:1])
+    with ThreadPoolExecutor() as pool:
+        writing = pool.submit(lambda: [store.write(path, [each]) for each in versions * 500])
+        while not writing.done():
+            assert store.read_at_once(path) in versions
