@@ -101,6 +101,12 @@ def jobs(**_):
         yield f"jobs/{record.pop('case')}", [record]
 
 
+def debugger(**_):
+    for framework in ("torch", "tensorflow"):
+        yield f"debugger/{framework}", python_job("debugger_steps.py", framework)
+    yield "debugger", launching.records_of([sys.executable, HERE / "debugger_runs.py"])
+
+
 def growth(output, **_):
     build = output / "growth"
     without = [f"-DRINGFUSE_WITH_{part}=OFF" for part in ("MPI", "ONEDNN", "CUDA")]
@@ -109,10 +115,8 @@ def growth(output, **_):
     yield "growth", launching.records_of([build / "benchmarks/native/ringfuse_growth"])
 
 
-PARTS = {
-    part.__name__: part
-    for part in (native, crowded, python, training, footprint, network, tensorflow, jobs, growth)
-}
+OF_COLLECTIVES = native, crowded, python, training, footprint, network, tensorflow
+PARTS = {part.__name__: part for part in (*OF_COLLECTIVES, jobs, debugger, growth)}
 
 
 def parse_options():

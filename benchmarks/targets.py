@@ -88,6 +88,14 @@ TARGETS = [
            lambda record: record["whole"] - record["script"], is_ceiling=True),
     Target("TensorBoard through S3: seconds to show a point", 5, "jobs/.*", "live",
            lambda record: record["slowest"], is_ceiling=True),
+    Target("Debugger's defaults: time over the plain step's", 1.01,
+           "debugger/.*", "debugger_step", over("defaults", "off"), is_ceiling=True),
+    Target("Reductions at every step: time over the plain step's", 1.1,
+           "debugger/.*", "debugger_step", over("reductions", "off"), is_ceiling=True),
+    Target("Ten times the saved steps: time to open", 12,
+           "debugger", "debugger_run", over("long", "short"), is_ceiling=True),
+    Target("90,000 more saved steps: MiB of memory", 8, "debugger", "debugger_run",
+           lambda record: record["grown_mib"], is_ceiling=True),
 ]
 # fmt: on
 
