@@ -179,6 +179,14 @@ def test_a_bad_config_is_refused_with_its_cause(tmp_path, text, cause):
         smd.Hook.create_from_json_file(tmp_path / "config")
 
 
+def test_a_built_in_collection_is_known_in_any_case(tmp_path):
+    config = {**config_of(" Gradients ", "Mine"), "LocalPath": str(tmp_path / "run")}
+    (tmp_path / "config").write_text(json.dumps(config))
+    smd.Hook.create_from_json_file(tmp_path / "config").save_scalar("x", 1)
+    smd.get_hook().close()
+    assert create_trial(tmp_path / "run").collections().keys() >= {"gradients", "Mine"}
+
+
 def test_a_hook_that_is_off_writes_nothing(tmp_path, monkeypatch):
     assert smd.get_hook(tmp_path / "absent", create_if_not_exists=True) is None
     for value, dry_run in ("1", True), ("false", False):

@@ -11,7 +11,7 @@ from typing import Any
 
 from .._spelling import nearest
 from .._storage.store import checked_uri, join
-from ._selection import Selection
+from ._selection import BUILT_IN, Selection
 from ._settings import (
     NORMS,
     SCHEDULE_KEYS,
@@ -140,6 +140,12 @@ def _configure(collection: Collection, given: Any) -> None:
     collection.include(as_list(values.get("include_regex")))
 
 
+def _collection_name(fields: Mapping[str, Any]) -> str:
+    if not isinstance(name := fields.get("CollectionName"), str) or not (name := name.strip()):
+        raise ValueError("each of the CollectionConfigurations needs a CollectionName")
+    return name.lower() if name.lower() in BUILT_IN else name
+
+
 def _jobs_tensorboard() -> str | None:
     default = f"{_CONFIGS}/tensorboardoutputconfig.json"
     path = os.environ.get("TENSORBOARD_CONFIG_FILE_PATH", default)
@@ -167,9 +173,7 @@ def parse(given: Any) -> Config:
         selection.include(["all"] * flag("save_all", values.get("save_all", False)))
         for each in body.get("CollectionConfigurations") or ():
             fields = _checked("a collection", each, ("CollectionName", "CollectionParameters"))
-            if not (name := fields.get("CollectionName")) or not isinstance(name, str):
-                raise ValueError("each of the CollectionConfigurations needs a CollectionName")
-            selection.include([name])
+            selection.include([name := _collection_name(fields)])
             _configure(selection.collection(name), fields.get("CollectionParameters"))
     except TypeError as error:
         raise ValueError(
@@ -182,7 +186,7 @@ def for_runner(given: Any, out_dir: str, needed: Mapping[str, Mapping[str, str]]
     """The value of `VARIABLE`. It adds the usual collections and `needed`, unless listed."""
     parse(given)
     collections = list((given or {}).get("CollectionConfigurations") or ())
-    listed = {each["CollectionName"] for each in collections}
+    listed = set(map(_collection_name, collections))
     for name, parameters in {"weights": {}, "biases": {}, "gradients": {}, **needed}.items():
         if name not in listed:
             collections.append({"CollectionName": name, "CollectionParameters": parameters})

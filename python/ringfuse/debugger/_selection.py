@@ -17,7 +17,7 @@ from ._settings import (
     schedule,
 )
 
-_BUILT_IN = [value for key, value in vars(CollectionKeys).items() if key.isupper()]
+BUILT_IN = [value for key, value in vars(CollectionKeys).items() if key.isupper()]
 _ONLY_IN_TRAINING = ("gradients", "optimizer_variables")
 
 
@@ -43,7 +43,7 @@ class Selection:
         self._homes: dict[Label, frozenset[str]] = {}
         self._forms: dict[frozenset[str], Form] = {}
         self._schedules: dict[modes, list[tuple[str, Callable[[int], bool]]]] = {}
-        self.collections = {name: Collection(name, self._forget) for name in _BUILT_IN}
+        self.collections = {name: Collection(name, self._forget) for name in BUILT_IN}
 
     def collection(self, name: str) -> Collection:
         if name not in self.collections:
