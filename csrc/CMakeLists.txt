@@ -63,6 +63,8 @@ add_library(ringfuse_objects OBJECT
   engine/stall_watch.cpp
   engine/stalls.cpp
   engine/stand_in.cpp
+  engine/stopwatch.cpp
+  engine/stopwatch_observer.cpp
   engine/timeline_events.cpp
   engine/timeline_observer.cpp
   engine/timeline_recorder.cpp

@@ -44,7 +44,8 @@ py::tuple train_step(Model& model, Communicator& communicator, const ByteArray& 
     return cnn::train_step(communicator, model, bytes_in(images), bytes_in(labels),
                            global_batch_size, learning_rate, momentum);
   });
-  return py::make_tuple(result.loss, result.communication_seconds);
+  return py::make_tuple(result.loss, result.communication_seconds, result.forward_end,
+                        result.backward_end);
 }
 
 }  // namespace

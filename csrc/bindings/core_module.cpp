@@ -10,6 +10,7 @@
 #include "bindings/joining.h"
 #include "bindings/numbered.h"
 #include "bindings/pending.h"
+#include "bindings/profiling.h"
 #include "cuda/api.h"
 #include "kernels/statistics.h"
 
@@ -110,6 +111,7 @@ PYBIND11_MODULE(_core, module) {
   bind_lifecycle(communicator);
   bind_collectives(module, communicator);
   bind_timeline(communicator);
+  bind_profiling(module);
 }
 
 }  // namespace ringfuse::bindings

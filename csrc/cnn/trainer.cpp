@@ -3,20 +3,27 @@
 #include <chrono>
 
 namespace ringfuse::cnn {
+namespace {
+
+double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+}  // namespace
 
 StepResult train_step(Communicator& communicator, Model& model, Bytes images, Bytes labels,
                       std::size_t global_batch_size, float learning_rate, float momentum) {
   StepResult result{};
   const auto communicate = [&](auto work) {
-    const auto start = std::chrono::steady_clock::now();
+    const double start = now();
     work();
-    result.communication_seconds +=
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    result.communication_seconds += now() - start;
   };
   {
     const Span span(communicator, "forward");
     model.forward(images);
   }
+  result.forward_end = now();
   std::vector<Handle> reductions;
   {
     const Span span(communicator, "backward");
@@ -29,6 +36,7 @@ StepResult train_step(Communicator& communicator, Model& model, Bytes images, By
       });
     });
   }
+  result.backward_end = now();
   {
     const Span span(communicator, "synchronize");
     for (const Handle& reduction : reductions) communicate([&] { reduction.wait(); });

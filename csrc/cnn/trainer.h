@@ -8,6 +8,7 @@ namespace ringfuse::cnn {
 struct StepResult {
   double loss;  // This rank's share: the ranks' shares add up to the batch's mean loss.
   double communication_seconds;
+  double forward_end, backward_end;  // In seconds of the steady clock.
 };
 
 // One step of data-parallel SGD on this rank's share of a batch of `global_batch_size`. Collective.

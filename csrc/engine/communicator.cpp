@@ -49,8 +49,9 @@ void check_members(const std::vector<int>& sorted, int rank, int size) {
 Communicator::State::State(Fabric fabric, std::shared_ptr<JobServices> job_services)
     : services(std::move(job_services)) {
   const int set = fabric.set;
-  engine = std::make_shared<Engine>(std::move(fabric), services,
-                                    std::make_unique<TimelineObserver>(services->recorder, set));
+  auto observer = std::make_unique<StopwatchObserver>(
+      services->stopwatch, set, std::make_unique<TimelineObserver>(services->recorder, set));
+  engine = std::make_shared<Engine>(std::move(fabric), services, std::move(observer));
   if (set == 0) timeline.emplace(*engine, services->recorder, services->settings);
 }
 
@@ -61,6 +62,10 @@ Communicator CommunicatorFactory::make(Fabric fabric, const Settings& settings,
       std::make_shared<JobServices>(settings, std::move(interrupter), std::move(load_cuda), fabric);
   return Communicator(
       std::make_unique<Communicator::State>(std::move(fabric), std::move(services)));
+}
+
+void CommunicatorFactory::attach(Communicator& communicator, std::shared_ptr<Stopwatch> stopwatch) {
+  communicator.state_->services->stopwatch.set(std::move(stopwatch));
 }
 
 Communicator Communicator::from_environment(std::shared_ptr<Interrupter> interrupter,

@@ -133,6 +133,7 @@ void Engine::wait(const Operation& operation) {
 template <class Done>
 void Engine::wait_until(Lock& lock, Done done, TimePoint limit) {
   ++calls_;
+  const Blocked blocked(done() ? nullptr : services_->stopwatch.get());
   const auto finished = [&] { return done() || leaving_; };
   for (int breaks = 0; !done(); ++breaks) {
     // Each break wakes two threads, which a long wait should seldom do.

@@ -6,6 +6,7 @@
 #include "core/settings.h"
 #include "cuda/gpus.h"
 #include "engine/fabric.h"
+#include "engine/stopwatch_observer.h"
 #include "engine/timeline_recorder.h"
 #include "ringfuse/communicator.h"
 #include "shm/heap.h"
@@ -26,6 +27,7 @@ struct JobServices {
   const std::shared_ptr<Heap> heap;  // Null if this rank shares memory with no other.
   FailureRelay failures;
   TimelineRecorder recorder;
+  StopwatchSlot stopwatch;
   cuda::Gpus gpus;
 };
 

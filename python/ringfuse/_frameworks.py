@@ -8,6 +8,8 @@ from typing import Any
 _PACKAGES = {
     **{name: name for name in ("tensorflow", "torch", "keras")},
     **dict.fromkeys(("boto3", "fsspec", "s3fs"), "'ringfuse[jobs]'"),
+    **dict.fromkeys(("jinja2", "plotly", "psutil", "pynvml"), "'ringfuse[profiler]'"),
+    "pyinstrument": "pyinstrument",
     "tensorboard": "'ringfuse[tensorboard]'",
     "tf_keras": "tf-keras",
 }

@@ -10,6 +10,7 @@ from typing import Any
 
 from . import _joining, _process_sets
 from ._core import Communicator
+from ._profiling import profiled
 
 current: Communicator | None = None
 _lock = threading.RLock()
@@ -26,7 +27,7 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     with _lock:
         if current is not None:
             return
-        current = _joining.join(comm)
+        current = profiled(lambda: _joining.join(comm))
         atexit.register(shutdown)
         try:
             _process_sets.start(current, process_sets, comm)

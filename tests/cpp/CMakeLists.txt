@@ -23,6 +23,7 @@ add_executable(ringfuse_tests
   settings_test.cpp
   small_calls_test.cpp
   stall_test.cpp
+  stopwatch_test.cpp
   statistics_test.cpp
   subsets_test.cpp
   support/job.cpp

@@ -47,14 +47,20 @@ def start_writer(jobs, store):
 
 
 @contextlib.contextmanager
-def chromium(url):
-    """Gives the page, and a function that waits until a chart's table has a value."""
+def browser(width=1280):
+    """Gives an empty page of Chromium's."""
     only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
+        launched = playwright.chromium.launch(
             executable_path=shutil.which("chromium"), args=[only_loopback]
         )
-        page = browser.new_page(viewport={"width": 1280, "height": 800})
+        yield launched.new_page(viewport={"width": width, "height": 800})
+
+
+@contextlib.contextmanager
+def chromium(url):
+    """Gives the page, and a function that waits until a chart's table has a value."""
+    with browser() as page:
         page.goto(url)
 
         def await_value(value):

@@ -48,7 +48,12 @@ def test_a_request_written_for_sagemaker_runs_and_leaves_its_layout(client, s3, 
     ended = wait_for(client, "digits-ring-001")
 
     outputs = ["output/model.tar.gz", "output/output.tar.gz"]
-    assert s3.keys("digits/output/digits-ring-001/") == outputs
+    assert s3.keys("digits/output/digits-ring-001/")[:2] == outputs
+    assert "profiler-report.html" in s3.keys(
+        "digits/output/digits-ring-001/rule-output/ProfilerReport/profiler-output/"
+    )
+    profiled = s3.keys("digits/profiler-output/digits-ring-001/profiler-output/system/incremental/")
+    assert {key.partition(".")[2] for key in profiled} == {"algo-1.json", "algo-2.json"}
     model, output = (untar(s3.get(f"digits/output/digits-ring-001/{key}")) for key in outputs)
     assert model == {"weights": "trained"}
     expected = [6, 2, "WARN", "--epochs", "3", "--note", "first try"]
@@ -124,7 +129,7 @@ def test_an_update_reaches_the_running_script(client, training_jobs):
         while json.load(open("/opt/ml/input/config/profilerconfig.json")).get("DisableProfiler"):
             time.sleep(0.05)
     """
-    off = {"S3OutputPath": "s3://demo/p", "DisableProfiler": True}
+    off = {"S3OutputPath": str(training_jobs.folder / "p"), "DisableProfiler": True}
     client.create_training_job(**training_jobs.request(script, ProfilerConfig=off))
     training_jobs.await_log("ready")
     assert training_jobs.describe()["ProfilingStatus"] == "Disabled"

@@ -16,6 +16,7 @@ _COMMANDS = {
     "run": "start a command's ranks",
     "job": "run and manage training jobs",
     "debug": "say why a run is not learning",
+    "report": "say why a run is slow",
     "tensorboard": "watch a job in TensorBoard",
     "doctor": "check the installation",
     "cnn": "train the reference model",

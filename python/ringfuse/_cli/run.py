@@ -56,6 +56,8 @@ def _make_parser(program: str) -> argparse.ArgumentParser:
     add("--config-file", metavar="FILE", help="settings in YAML; flags win")
     add("--debug", metavar="DIR", help="save loss, weights and gradients for `ringfuse debug`")
     add("--debug-config", metavar="FILE", help="what else to save: a DebugHookConfig in JSON")
+    add("--profile", metavar="DIR", help="record where the time goes, for `ringfuse report`")
+    add("--profile-config", metavar="FILE", help="a ProfilerConfig in JSON; it may change later")
     add("--mpi-args", default="", metavar="ARGS", help="more for mpirun")
     add("--binding-args", default="", metavar="ARGS", help="for mpirun, in place of --bind-to none")
     add("--tcp", action="store_true", help="keep NCCL off InfiniBand")
@@ -104,6 +106,16 @@ def _debugging(options: argparse.Namespace) -> contextlib.AbstractContextManager
     return capturing(options.debug, options.debug_config)
 
 
+def _profiling(options: argparse.Namespace, plan: Plan) -> contextlib.AbstractContextManager[Plan]:
+    if options.profile is None:
+        if options.profile_config:
+            raise ValueError("--profile-config needs --profile DIR")
+        return contextlib.nullcontext(plan)
+    from ..profiler._launching import profiling
+
+    return profiling(plan, options.profile, options.profile_config, options.debug)
+
+
 def _make_plan(options: argparse.Namespace, more: dict[str, str]) -> Plan:
     settings = read_config(options.config_file) if options.config_file else {}
     for setting in SETTINGS:
@@ -144,8 +156,11 @@ def main(arguments: Sequence[str] | None = None, program: str = "horovodrun") ->
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, _terminate)
     try:
-        with _debugging(options) as variables:
-            launch(_make_plan(options, variables))
+        with (
+            _debugging(options) as variables,
+            _profiling(options, _make_plan(options, variables)) as plan,
+        ):
+            launch(plan)
     except Terminated as termination:
         return 128 + termination.number
     except (ImportError, JobFailed, OSError, ValueError) as error:

@@ -33,6 +33,7 @@ from typing import IO, Any
 UNDER_MPI = "mpi"
 SECRET_ON_STDIN = "secret-on-stdin"
 SECONDS_TO_END = 5.0
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 # mpirun follows its SIGTERM with a SIGKILL after a second.
 _SECONDS_TO_END_WHEN_SIGNALLED = 0.5
 _HANDSHAKE_SECONDS = 10
@@ -115,6 +116,18 @@ def _signal_descendants(number: int) -> None:
             os.kill(process, number)
 
 
+def _start_companion(command: list[str], under_mpi: bool) -> None:
+    """It gets the host's cores, and must itself wait for the signals that end it."""
+    prctl, cores = ctypes.CDLL(None).prctl, os.sched_getaffinity(os.getppid() if under_mpi else 0)
+
+    def prepare() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, (*ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2))
+        os.sched_setaffinity(0, cores)
+        prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+    subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=prepare)
+
+
 class _Agent:
     def __init__(self, launcher: Connection, secret: str) -> None:
         self._launcher = launcher
@@ -128,7 +141,7 @@ class _Agent:
         self._told_to_stop = False
 
     def run(self, orders: dict[str, Any], under_mpi: bool) -> None:
-        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        for number in ENDING_SIGNALS:
             signal.signal(number, self._on_signal)
         for number in (signal.SIGUSR1, signal.SIGUSR2):  # mpirun passes these to the whole group.
             signal.signal(number, lambda *_: None)
@@ -142,6 +155,8 @@ class _Agent:
         door = None if under_mpi else self._open_door()
         for rank, variables in orders["ranks"].items():
             self._start(rank, variables, orders)
+        if orders["companion"]:
+            _start_companion(orders["companion"], under_mpi)
 
         # Only now, since the children ran Python code between fork and exec.
         for rank, process, _ in self._running.values():

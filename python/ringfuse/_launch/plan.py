@@ -36,6 +36,7 @@ class Plan:
     output_directory: str | None = None
     timestamps: bool = False
     verbose: bool = False
+    companion: Sequence[str] = ()  # A command that runs once on each host, beside the ranks.
     call: bytes | None = None  # For `call.py`, if that is the command.
 
     @property

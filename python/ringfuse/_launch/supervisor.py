@@ -297,6 +297,7 @@ class Supervisor:
 
     def _on_hello(self, agent: Connection, host: str, orders: dict[str, Any]) -> None:
         ranks = list(orders["ranks"])
+        orders["companion"] = () if host in self._hosts.values() else self._plan.companion
         self._agents.update(dict.fromkeys(ranks, agent))
         self._hosts.update(dict.fromkeys(ranks, host))
         self._tell(ranks[0], "start", orders)

@@ -6,8 +6,15 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from .. import _job
+from .. import _job, _profiling
 from .._core import encode_name
+
+_PHASES = {
+    "data": _profiling.DATA,
+    "forward": _profiling.FORWARD,
+    "backward": _profiling.BACKWARD,
+    "optimizer": _profiling.OPTIMIZER,
+}
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
@@ -27,18 +34,24 @@ def stop_timeline() -> None:
 
 
 def span(name: str) -> contextlib._GeneratorContextManager[None]:
-    """Shows a block, or a function that it decorates, in the timeline if one is running."""
-    return _span(encode_name(name))
+    """Shows a block, or a function that it decorates, in the timeline if one is running.
+
+    For the profiler, "data", "forward", "backward" and "optimizer" also mark that phase of a step.
+    """
+    return _span(encode_name(name), _PHASES.get(name))
 
 
 @contextlib.contextmanager
-def _span(name: bytes) -> Iterator[None]:
-    running = _job.current
-    if running is None:
-        yield
-        return
-    running.begin_span(name)
+def _span(name: bytes, phase: int | None) -> Iterator[None]:
+    running, recorder = _job.current, _profiling.recorder
+    if recorder is not None and phase is not None:
+        recorder.enter(phase)
+    if running is not None:
+        running.begin_span(name)
     try:
         yield
     finally:
-        running.end_span()
+        if running is not None:
+            running.end_span()
+        if recorder is not None and phase is not None:
+            recorder.enter(_profiling.OTHER)

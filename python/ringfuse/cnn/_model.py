@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .. import _job
+from .. import _job, _profiling
 from ._data import as_images, as_labels
 
 try:
@@ -85,13 +85,14 @@ class Model:
             raise ValueError("global_batch_size must be at least 1")
         if not (math.isfinite(learning_rate) and math.isfinite(momentum)):
             raise ValueError("learning_rate and momentum must be finite")
-        return Step(
-            *self._native.train_step(
-                _job.communicator(),
-                as_images(images),
-                as_labels(labels),
-                global_batch_size,
-                learning_rate,
-                momentum,
-            )
+        batch = as_images(images), as_labels(labels)
+        if recorder := _profiling.recorder:
+            recorder.enter(_profiling.FORWARD)
+        loss, seconds, forward_end, backward_end = self._native.train_step(
+            _job.communicator(), *batch, global_batch_size, learning_rate, momentum
         )
+        if recorder:
+            recorder.end_call(
+                (_profiling.FORWARD, forward_end), (_profiling.BACKWARD, backward_end)
+            )
+        return Step(loss, seconds)

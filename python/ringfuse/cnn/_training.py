@@ -91,13 +91,11 @@ def train(
     barrier()
     start = time.perf_counter()
     for done, batch in enumerate(batches(examples, batch_size, epochs, seed), 1):
-        share = batch[rank::ranks]
-        loss, seconds = model.train_step(
-            dataset.train_images[share],
-            dataset.train_labels[share],
-            batch_size,
-            learning_rate(done - 1, steps, batch_size),
-        )
+        with span("data"):
+            share = batch[rank::ranks]
+            images, labels = dataset.train_images[share], dataset.train_labels[share]
+        rate = learning_rate(done - 1, steps, batch_size)
+        loss, seconds = model.train_step(images, labels, batch_size, rate)
         communicating += seconds
         loss *= batch_size / len(share)
         if on_step is not None:

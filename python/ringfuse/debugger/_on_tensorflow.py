@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from .._graphs import is_first_replica, why_no_callback
 from . import _sessions
 from ._keras_names import distinct, gradient_name, variable_name, weight_label
 from ._patching import wrap
@@ -85,18 +86,8 @@ class TensorFlowFeed:
 
     def can_call_back(self) -> bool:
         """Whether this replica records, and its graph can call Python in this process."""
-        strategy, replica = tf.distribute.get_strategy(), tf.distribute.get_replica_context()
-        if not tf.compat.v1.executing_eagerly_outside_functions():
-            why = "in a v1 graph"
-        elif not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None:
-            why = "inside XLA, which cannot call back; jit_compile=False would let it"
-        elif "ParameterServerStrategy" in type(strategy).__name__:
-            why = "under ParameterServerStrategy, which runs the steps in other processes"
-        elif not tf.distribute.has_strategy() or replica is None:
-            return True
-        else:
-            number = tf.get_static_value(replica.replica_id_in_sync_group) or 0
-            return bool(number % len(strategy.extended.worker_devices) == 0)
+        if not (why := why_no_callback()):
+            return is_first_replica()
         self.recorder.tell(f"gradients, activations and a loop's own losses are not saved {why}")
         return False
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,7 +17,7 @@ from ._recorder import guarded
 from ._selection import Label
 from ._sessions import Session
 from ._settings import modes
-from ._torch_activations import Activations, is_compiling
+from ._torch_activations import Activations, allow_global_hooks, is_compiling
 
 _BACKWARD = nn.Module()  # Stands for the running root while checkpointed parts run again.
 _LOSS = Label("loss_output_0", ("losses",))
@@ -318,7 +317,4 @@ def _scale(original: Any, scaler: Any, outputs: Any) -> Any:
 def _patch_once() -> None:
     wrap(torch.autograd, "backward", _backward)
     wrap(getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler, "scale", _scale)
-    # It says that global hooks also run for the compiled wrapper, which is what ours rely on.
-    warnings.filterwarnings(
-        "ignore", r"Using `torch.compile\(module\)` when there are global hooks"
-    )
+    allow_global_hooks()

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from .. import _profiling
 from .._storage.mirror import Mirror
 from .._storage.store import Store
 from ._config import VARIABLE
@@ -25,11 +26,11 @@ class Upload:
     """What is written to `folder` goes to the URI."""
 
     def __init__(self, uri: str) -> None:
-        self.folder = tempfile.mkdtemp(prefix="ringfuse-debug-")
+        self.folder = tempfile.mkdtemp(prefix="ringfuse-upload-")
         self._process = subprocess.Popen(
             [sys.executable, "-c", _PROGRAM, self.folder, uri, str(os.getpid())],
             cwd="/",
-            env={**os.environ, VARIABLE: ""},
+            env={**os.environ, VARIABLE: "", _profiling.VARIABLE: ""},
             stdin=subprocess.PIPE,
             start_new_session=True,
         )
@@ -55,7 +56,7 @@ def main(folder: str, uri: str, parent: str) -> None:
         except (OSError, ValueError) as error:
             if not has_warned:
                 kept = f"Training goes on, and what is not stored stays in {folder}"
-                print(f"ringfuse debugger: {error}. {kept}", file=sys.stderr)
+                print(f"ringfuse: {error}. {kept}", file=sys.stderr)
             has_warned = True
             if is_last:
                 return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import functools
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -149,8 +150,31 @@ class Request:
         has_rules = self.body.get("DebugRuleConfigurations")
         return self.body.get("DebugHookConfig") or (default if has_rules else None)
 
+    @property
+    def profiler_config(self) -> dict[str, Any] | None:
+        """Its rules bring the default one too."""
+        if "ProfilerConfig" not in self.body and not self.rules("Profiler"):
+            return None
+        default = {"S3OutputPath": self.body["OutputDataConfig"]["S3OutputPath"]}
+        return {**default, **self.body.get("ProfilerConfig", {})}
+
+    def rules(self, kind: str) -> dict[str, dict[str, str]]:
+        """Of "Debug" or "Profiler". With no `rule_to_invoke`, a rule's name stands for it."""
+        return {
+            (name := rule["RuleConfigurationName"]): {
+                "rule_to_invoke": name,
+                **rule.get("RuleParameters", {}),
+            }
+            for rule in self.body.get(f"{kind}RuleConfigurations", [])
+        }
+
     def synced_folders(self) -> dict[str, SyncedFolder]:
         folders = {}
+        if config := self.profiler_config:
+            given = {k.lower(): v for k, v in config.get("ProfilingParameters", {}).items()}
+            path = os.path.normpath(given.get("localpath") or f"{ML_ROOT}/output/profiler")
+            uri = join(config["S3OutputPath"], self.name, "profiler-output")
+            folders["profiler"] = SyncedFolder(path, uri)
         if config := self.debug_config:
             path = config.get("LocalPath", f"{ML_ROOT}/output/tensors")
             uri = join(config["S3OutputPath"], self.name, "debug-output")

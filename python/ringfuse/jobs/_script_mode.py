@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from .. import _profiling
 from . import _hyperparameters as hyperparameters
 from ._code import code_uri, program_of
 from ._request import ML_ROOT, Request
@@ -90,7 +92,16 @@ class ScriptMode:
             "SAGEMAKER_REGION": region,
             "SAGEMAKER_BASE_DIR": self.root,
             **self._debugger_variables(),
+            **self.profiler_variables(self.root, self.relocate),
         }
+
+    def profiler_variables(self, root: str, locate: Callable[[str], object]) -> dict[str, str]:
+        """For a process that sees the base directory at `root`."""
+        if not (synced := self.request.synced_folders().get("profiler")):
+            return {}
+        path = f"{root}/input/config/profilerconfig.json"
+        config = self.request.profiler_config
+        return {_profiling.VARIABLE: _profiling.orders(str(locate(synced.path)), config, path)}
 
     def _debugger_variables(self) -> dict[str, str]:
         if not (synced := self.request.synced_folders().get("debug")):

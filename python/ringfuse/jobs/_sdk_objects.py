@@ -24,6 +24,7 @@ _PROFILER_RULES = {
     *("BatchSize", "CPUBottleneck", "Dataloader", "GPUMemoryIncrease", "IOBottleneck"),
     *("LoadBalancing", "LowGPUUtilization", "MaxInitializationTime", "OverallFrameworkMetrics"),
     *("OverallSystemUsage", "ProfilerReport", "StepOutlier"),
+    *("Straggler", "CommunicationBound", "SmallCollectives", "CoreOversubscription"),
 }
 
 

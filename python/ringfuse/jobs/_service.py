@@ -25,11 +25,10 @@ from ._errors import BadRequest, NameInUse
 from ._fields import Number, Place
 from ._machines import choose_machines
 from ._records import ENDINGS, Record, find_record, job_names, jobs_folder, new_status
-from ._request import Request, check_request
+from ._request import Request, SyncedFolder, check_request
 from ._schema import UPDATE
 
 _SECONDS_BETWEEN_LOOKS = 0.05
-_NO_PROFILER = "Ringfuse has no profiler, so profiler rules are not evaluated"
 _SUMMARY = (
     *("TrainingJobName", "TrainingJobArn", "TrainingJobStatus", "SecondaryStatus"),
     *("CreationTime", "TrainingEndTime", "LastModifiedTime"),
@@ -46,10 +45,12 @@ def create(
 ) -> Request:
     """Starts a job, or refuses and leaves nothing. The caller has left out what is `ignored`."""
     request, notes = check_request(given, folder, ignored)
-    if request.body.get("ProfilerRuleConfigurations"):
-        notes.append(_NO_PROFILER)
+    if request.profiler_config:
+        from ._profiling import check_profiling  # Here, since these load NumPy.
+
+        notes += check_profiling(request)
     if request.debug_config:
-        from ._debugging import hook_variables  # Here, since it loads NumPy.
+        from ._debugging import hook_variables
 
         hook_variables(request, "/")
     grace_seconds()
@@ -132,7 +133,7 @@ def _start_supervisor(record: Record, lock: int) -> None:
 def describe(name: object) -> dict[str, Any]:
     record = find_record(name)
     request, status = record.request(), record.status()
-    profiler = request.body.get("ProfilerConfig", {"DisableProfiler": True})
+    profiler = request.profiler_config or {"DisableProfiler": True}
     added = {
         "TrainingJobArn": request.arn,
         **status,
@@ -141,16 +142,13 @@ def describe(name: object) -> dict[str, Any]:
     if "TrainingStartTime" in status:
         seconds = status.get("TrainingEndTime", time.time()) - status["TrainingStartTime"]
         added["TrainingTimeInSeconds"] = added["BillableTimeInSeconds"] = max(1, round(seconds))
-    verdicts, has_ended = added.pop("DebugRuleVerdicts", {}), "TrainingEndTime" in status
-    defaults = {
-        "Debug": {"RuleEvaluationStatus": "Stopped" if has_ended else "InProgress"},
-        "Profiler": {"RuleEvaluationStatus": "Error", "StatusDetails": _NO_PROFILER},
-    }
-    for kind, default in defaults.items():
+    default = {"RuleEvaluationStatus": "Stopped" if "TrainingEndTime" in status else "InProgress"}
+    for kind in ("Debug", "Profiler"):
+        verdicts = added.pop(f"{kind}RuleVerdicts", {})
         for rule in request.body.get(f"{kind}RuleConfigurations", []):
             named = rule["RuleConfigurationName"]
             entry = {"RuleConfigurationName": named, "LastModifiedTime": status["CreationTime"]}
-            entry |= verdicts.get(named, default) if kind == "Debug" else default
+            entry |= verdicts.get(named, default)
             added.setdefault(f"{kind}RuleEvaluationStatuses", []).append(entry)
     echoed = {k: v for k, v in request.body.items() if k not in ("Tags", "SessionChainingConfig")}
     return {**echoed, **_with_dates(added)}
@@ -198,14 +196,32 @@ def stop(name: object, reason: str = "") -> None:
 def update(given: Mapping[str, Any]) -> Request:
     changes = UPDATE.check(given, Place(Path.cwd()))
     with _running(changes["TrainingJobName"]).changing_request() as request:
-        body = request.body
+        body, before = request.body, request.synced_folders().get("profiler")
         if "ProfilerConfig" in changes:
             earlier = {**body.get("ProfilerConfig", {}), "DisableProfiler": False}
             body["ProfilerConfig"] = earlier | changes["ProfilerConfig"]
         if rules := changes.get(key := "ProfilerRuleConfigurations"):
             by_name = {rule["RuleConfigurationName"]: rule for rule in body.get(key, []) + rules}
             body[key] = list(by_name.values())
+        if request.profiler_config:
+            _check_update(request, before)
     return request
+
+
+def _check_update(request: Request, before: SyncedFolder | None) -> None:
+    from ._profiling import check_profiling
+
+    if before is None:
+        raise BadRequest(
+            f"the job {request.name} began with no ProfilerConfig. To be profiled later, a job "
+            "needs one from the start, with DisableProfiler true"
+        )
+    if request.synced_folders()["profiler"].uri != before.uri:
+        raise BadRequest(
+            f"ProfilerConfig.S3OutputPath cannot change: the profile is in {before.uri}"
+        )
+    for warning in check_profiling(request):
+        print(f"ringfuse: {warning}", file=sys.stderr)
 
 
 def follow(name: object, show: Callable[[str], object], to_the_end: bool = True) -> None:

@@ -13,6 +13,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -30,6 +31,7 @@ from ._strategies import Host
 
 _PORTS = 8
 _SECONDS_BETWEEN_SYNCS = 0.5
+_LARGEST_SHARE = 0.01  # Of a core, for looking through a folder that has grown large.
 
 
 class Steward:
@@ -115,6 +117,8 @@ class Steward:
         for held in self._reserved:
             held.close()
         self._syncing = [in_thread(self._keep_synced, mirror) for mirror in self._mirrors.values()]
+        for orders in self._mode.profiler_variables(str(self._base), self._real).values():
+            self._syncing.append(in_thread(self._sample, orders))
         algorithm, code = self._request.algorithm, f"{self._mode.root}/code"
         if program := program_of(self._request):
             command = entry_command(self._base / "code", program, self._python)
@@ -164,9 +168,9 @@ class Steward:
         try:
             self._mirrors[name].sync(final=True)
         except OSError as error:
-            if name != "debug":  # The debugger never fails a job.
+            if name not in ("debug", "profiler"):  # These never fail a job.
                 raise
-            print(f"Warning: {error}. The tensors stay in {self._mirrors.pop(name).folder}")
+            print(f"Warning: {error}. The files stay in {self._mirrors.pop(name).folder}")
 
     def names_in(self, folder: str) -> dict[str, bool]:
         return _archives.names_in(self._base / folder)
@@ -236,9 +240,17 @@ class Steward:
             if not self._finishing.is_set():
                 call_supervisor("broken", f"{what} on {self._name} failed: {error}").close()
 
+    def _sample(self, text: str) -> None:
+        from ..profiler._config import Orders  # Here, since these load NumPy.
+        from ..profiler._sampler import sample
+
+        orders = Orders(text)
+        sample(orders, Path(orders.run), self._name, self._finishing.wait, self._gpus)
+
     def _keep_synced(self, mirror: Mirror) -> None:
-        failing = False
-        while not self._finishing.wait(_SECONDS_BETWEEN_SYNCS):
+        failing, cost = False, 0.0
+        while not self._finishing.wait(max(_SECONDS_BETWEEN_SYNCS, cost / _LARGEST_SHARE)):
+            used = time.thread_time()
             try:
                 mirror.sync()
                 failing = False
@@ -246,6 +258,7 @@ class Steward:
                 if not failing:
                     print(f"Warning: {error}. Training goes on, and this will be tried again.")
                 failing = True
+            cost = time.thread_time() - used
 
 
 def _share(gpus: list[str], index: int, hosts: int) -> list[str]:

@@ -53,6 +53,11 @@ class _Job:
             from ._debugging import Debugging  # Here, since it loads NumPy.
 
             self._debugging = Debugging(record, self._status, self._log)
+        self._profiling = None
+        if request.profiler_config:
+            from ._profiling import Profiling
+
+            self._profiling = Profiling(record, self._status, self._log)
         self._lock = threading.Lock()
         self._interrupt: Callable[[], None] | None = None  # How a stop ends the present phase.
         self._ready_crew: Crew | None = None
@@ -71,6 +76,8 @@ class _Job:
         (self._record.folder / "code.tar").unlink(missing_ok=True)
         if self._debugging:
             self._debugging.conclude()
+        if self._profiling:  # Second, since its report has the debugger's findings.
+            self._profiling.conclude()
         with self._lock:
             ending = "Failed" if failure else self._stop or "Completed"
             message = failure or self._why_stopped or "The job has completed"
@@ -136,6 +143,8 @@ class _Job:
         crew.on_each(lambda _, steward: steward.download())
         if self._debugging:
             self._debugging.begin()
+        if self._profiling:
+            self._profiling.begin()
         taking_part = request.distribution_hosts
         strategy = choose_strategy(request.settings, len(taking_part), record.code)
         launch = strategy(Cluster([hosts[name] for name in taking_part], request.settings))
@@ -220,6 +229,8 @@ class _Job:
                     for name in crew.names:
                         crew[name].write_config(body)
                     passed = body
+                    if self._profiling:
+                        self._profiling.start_rules()
 
     def _try_the_store(self) -> None:
         """Finds a wrong bucket or key now, and has the client loaded before the end needs it."""

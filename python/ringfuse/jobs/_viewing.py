@@ -13,6 +13,12 @@ from .._frameworks import require
 from .._storage.store import Stamp, Store, checked_uri, in_parallel, inside, join
 from ._records import find_record, job_names
 
+_FIELDS = {
+    "tensorboard": "TensorBoardOutputConfig",
+    "debug": "DebugHookConfig",
+    "profiler": "ProfilerConfig",
+}
+
 
 def synced_uri(source: str, folder: str) -> str:
     """The URI that a URI stands for, or that a job of this name syncs that folder to."""
@@ -23,8 +29,7 @@ def synced_uri(source: str, folder: str) -> str:
             raise ValueError(f"{source} is neither a job's name nor {error}") from None
     request = find_record(source).request()
     if folder not in (synced := request.synced_folders()):
-        field = {"tensorboard": "TensorBoardOutputConfig", "debug": "DebugHookConfig"}[folder]
-        raise ValueError(f"the job {source} has no {field}")
+        raise ValueError(f"the job {source} has no {_FIELDS[folder]}")
     if endpoint := request.environment.get("S3_ENDPOINT_URL"):
         os.environ["S3_ENDPOINT_URL"] = endpoint
     return synced[folder].uri

@@ -17,6 +17,7 @@ from typing import Any, Callable
 import tensorflow as tf
 
 from .._completions import end_within, is_watching, when_ended
+from .._graphs import unorder
 from .._handles import synchronize
 from .._operations import Contents
 from .._process_sets import ProcessSet, communicator_of
@@ -83,7 +84,7 @@ def _add_to_graph(node: Node, start: Start, tensors: list[Any], specs: list[Any]
                 tf.equal(ticket, _FINISHED), lambda: finished, lambda: _wait(ticket, key, dtypes)
             )
         )
-        _ordering.unorder(outputs[0].op.inputs[0].op)  # The `If`, behind an `Identity`.
+        unorder(outputs[0].op.inputs[0].op)  # The `If`, behind an `Identity`.
         if node.may_capture:
             with tf.control_dependencies(outputs[:1]):
                 _ordering.take_turn(key)

@@ -13,6 +13,7 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
+from .._graphs import unorder
 from ._tensors import bytes_of
 
 _LARGEST_IN_ORDER = 1 << 20  # Bytes. A larger tensor gains more from starting early.
@@ -33,13 +34,6 @@ def _history() -> _History:
         graph._ringfuse_history = _History(set(graph.get_operations()))
     history: _History = graph._ringfuse_history
     return history
-
-
-def unorder(node: Any) -> None:
-    """Takes a node out of the program order. It still always runs."""
-    ordering = tf.compat.v1.get_default_graph().experimental_acd_manager
-    if ordering is not None:
-        ordering.run_independently(node)
 
 
 def call_unordered(function: Callable[..., Any], tensors: list[Any], dtypes: list[Any]) -> Any:

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from .._reader import Saved, Worker
 from .._settings import modes
-from ._built_in import Count, EachTensor, Patterns, Selecting, matches
+from ._built_in import EachTensor, Selecting, matches
 from ._losses import curves_of
+from ._parameters import Count, Patterns
 from ._rule import Finding
 from ._trend import fall
 

@@ -4,51 +4,16 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ..._spelling import nearest
-from .._config import flag
 from .._reader import Layout, Record, Run, Saved, Worker
-from .._settings import as_list, checked_patterns, modes, whole_number
+from .._settings import modes
 from ..trials import Trial
+from ._parameters import Patterns, Words, set_parameters
 from ._rule import Finding, Rule
-
-# The types of parameters, which a job gives as text.
-Count = int
-Axis = int
-Words = tuple[str, ...]
-Patterns = tuple[str, ...]
-
-
-def _number(name: str, given: Any) -> float:
-    try:
-        if not math.isnan(value := float(given)):
-            return value
-    except (TypeError, ValueError):
-        pass
-    raise ValueError(f"{name} must be a number, not {given!r}")
-
-
-def _mode(name: str, given: Any) -> modes:
-    if (text := str(given).upper().rpartition(".")[2]) not in modes.__members__:
-        raise ValueError(f"{name} must be TRAIN, EVAL, PREDICT or GLOBAL, not {given!r}")
-    return modes[text]
-
-
-_READERS: dict[str, Callable[[str, Any], Any]] = {
-    "float": _number,
-    "int": lambda name, given: whole_number(name, given, 0),
-    "Count": lambda name, given: whole_number(name, given, 1),
-    "Axis": lambda name, given: whole_number(name, given, -4),
-    "bool": flag,
-    "str": lambda _, given: str(given),
-    "modes": _mode,
-    "Words": lambda _, given: tuple(map(str, as_list(given))),
-    "Patterns": lambda _, given: tuple(checked_patterns(as_list(given))),
-}
 
 
 class BuiltIn(Rule):
@@ -67,19 +32,7 @@ class BuiltIn(Rule):
         **named: Any,
     ) -> None:
         super().__init__(base_trial, action_str, other_trials)
-        kinds = {
-            name: kind.removesuffix(" | None")
-            for each in reversed(type(self).__mro__)
-            for name, kind in vars(each).get("__annotations__", {}).items()
-            if not name.startswith("_")
-        }
-        if len(values) > len(kinds):
-            raise TypeError(f"{self.rule_name} has only {len(kinds)} parameters")
-        for name, given in {**dict(zip(kinds, values)), **named}.items():
-            if name not in kinds:
-                raise ValueError(f"{self.rule_name} has no parameter {name}{nearest(name, kinds)}")
-            if given is not None and given not in ("", "None"):
-                setattr(self, name, _READERS[kinds[name]](name, given))
+        set_parameters(self, values, named)
         self._lack = self._LACK
         self._finding: Finding | None = None
         self._places: dict[Worker, int] = {}

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from .._reader import Record, Saved, Worker
 from .._settings import modes
 from ._activations import by_unit
-from ._built_in import Axis, BuiltIn, Count, EachTensor, Patterns, Words, matches
+from ._built_in import BuiltIn, EachTensor, matches
+from ._parameters import Axis, Count, Patterns, Words
 from ._rule import Finding
 
 _LABELS = {

@@ -13,7 +13,8 @@ import numpy as np
 
 from .._reader import Series, Worker
 from .._settings import modes
-from ._built_in import BuiltIn, Count, Patterns, Selecting, earliest, matches
+from ._built_in import BuiltIn, Selecting, earliest, matches
+from ._parameters import Count, Patterns
 from ._rule import Finding
 from ._trend import Estimate, fall, mean_of
 

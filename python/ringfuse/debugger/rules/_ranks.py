@@ -9,7 +9,8 @@ from typing import Any
 
 from .._reader import Worker
 from ._actions import stop_action
-from ._built_in import BuiltIn, Patterns, matches
+from ._built_in import BuiltIn, matches
+from ._parameters import Patterns
 from ._rule import Finding
 
 _SECONDS_FOR_PEERS = 10

@@ -12,7 +12,8 @@ import numpy as np
 from .._reader import Saved, Worker
 from .._settings import modes
 from ..trials import Trial
-from ._built_in import Count, EachTensor, Selecting, earliest
+from ._built_in import EachTensor, Selecting, earliest
+from ._parameters import Count
 from ._rule import Finding
 
 _STEPS_TO_FIND_SCALE = 30

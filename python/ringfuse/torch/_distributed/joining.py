@@ -13,6 +13,7 @@ from torch._C._distributed_c10d import Store
 from torch.distributed.rendezvous import _rendezvous_handlers
 
 from ..._core import Communicator
+from ..._profiling import profiled
 from ..._store import join_through_store
 from .group import Group
 
@@ -42,7 +43,7 @@ def create_group(options: Any, backend_options: object) -> Group:
     if launched and not members and (launched.rank(), launched.size()) == (rank, size):
         communicator = launched
     else:
-        communicator = join_through_store(options.store, rank, size)
+        communicator = profiled(lambda: join_through_store(options.store, rank, size))
     return Group(communicator, list(range(size)), options.group_id)
 
 
@@ -66,7 +67,7 @@ def let_launchers_give_ranks() -> None:
         if given & _RANKS_GIVEN or not given & _SET_BY_LAUNCHERS:
             yield from from_variables(url, **options)
             return
-        _launched = Communicator()
+        _launched = profiled(Communicator)
         rank, size = _launched.rank(), _launched.size()
         if "MASTER_ADDR" in os.environ:
             yield from from_variables(f"env://?rank={rank}&world_size={size}", **options)

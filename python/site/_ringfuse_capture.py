@@ -1,9 +1,11 @@
-"""Tells the debugger when a framework has been imported.
+"""Tells the debugger and the profiler when a framework has been imported.
 
-`ringfuse-debug.pth` imports this, only under `ringfuse run --debug` or a job's `DebugHookConfig`.
+`ringfuse-capture.pth` imports this, only where the launcher or a job has turned one of them on.
 """
 
+import os
 import sys
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,15 +39,25 @@ class _Loader:
     def exec_module(self, module):
         module.__loader__ = module.__spec__.loader = self._loader
         _importing.append(name := module.__name__)
+        began = time.monotonic()
         try:
             self._loader.exec_module(module)
         finally:
             _importing.remove(name)
         _imported.append(name)
         while _imported and not _importing:  # Frameworks import each other, and must all be whole.
-            from ringfuse.debugger._automatic import on_import
+            _tell(_imported.pop(0), began)
 
-            on_import(_imported.pop(0))
+
+def _tell(name: str, began: float) -> None:
+    if os.environ.get("RINGFUSE_DEBUG"):
+        from ringfuse.debugger._automatic import on_import
+
+        on_import(name)
+    if os.environ.get("RINGFUSE_PROFILE"):
+        from ringfuse.profiler._automatic import on_import
+
+        on_import(name, began)
 
 
 sys.meta_path.insert(0, Finder)

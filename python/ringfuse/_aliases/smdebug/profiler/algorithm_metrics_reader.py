@@ -1,0 +1,3 @@
+from ringfuse.profiler import AlgorithmMetricsReader
+
+LocalAlgorithmMetricsReader = S3AlgorithmMetricsReader = AlgorithmMetricsReader

@@ -1,0 +1,1 @@
+from ringfuse.profiler import Heatmap as Heatmap

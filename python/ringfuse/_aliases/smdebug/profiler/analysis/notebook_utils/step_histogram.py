@@ -1,0 +1,1 @@
+from ringfuse.profiler import StepHistogram as StepHistogram

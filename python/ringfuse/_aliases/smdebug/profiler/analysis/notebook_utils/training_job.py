@@ -1,0 +1,1 @@
+from ringfuse.profiler import TrainingJob as TrainingJob

@@ -1,0 +1,3 @@
+from ringfuse.profiler import SystemMetricsReader
+
+LocalSystemMetricsReader = S3SystemMetricsReader = SystemMetricsReader

@@ -1,0 +1,167 @@
+"""The rules that compare ranks, or look at their collectives."""
+
+from __future__ import annotations
+
+import collections
+import statistics
+
+import numpy as np
+
+from ...debugger.rules._parameters import Count
+from .._profile import Profile, listed
+from .._ranks import EVALUATION, OWN_PHASES, Rank
+from ._rule import Finding, NoData, Rule, crowding, percent
+
+_IN_PHASE = {
+    "data": ("loading data", "Look at its share of the data, its disk and its loader's workers."),
+    "other": (
+        "the script's own code between passes",
+        "Look for work that only this rank does, such as logging or saving, and do it less often.",
+    ),
+    EVALUATION: ("evaluation", "Share the evaluation among the ranks."),
+}
+_ON_A_SLOW_DEVICE = (
+    "Look for larger batches or longer inputs on it, or a slower or shared processor on its host."
+)
+
+
+class OfCollectives(Rule):
+    _IS_STRETCHED = True
+
+    def _peers(self, profile: Profile) -> list[Rank]:
+        ranks = [rank for rank in self._steady_ranks(profile) if rank.sums["transfers"]]
+        if not ranks or ranks[0].about["ranks"] == 1:
+            raise NoData("no steps had collectives between several ranks that ran on Ringfuse")
+        return sorted(ranks, key=lambda rank: -rank.share(*OWN_PHASES))
+
+
+class Straggler(OfCollectives):
+    """One rank is late, and the others wait for it."""
+
+    threshold: float = 15
+
+    def judge(self, profile: Profile) -> Finding | None:
+        late, *others = self._peers(profile)
+        if not others:
+            raise NoData("the steps of only one rank are there")
+
+        def lead(*phases: str) -> float:
+            # A quartile, since a whole host's ranks may be late.
+            usual = np.percentile([rank.share(*phases) for rank in others], 25)
+            return late.share(*phases) - float(usual)
+
+        lost, phase = lead(*OWN_PHASES), max(OWN_PHASES, key=lead)
+        self.details = {"rank": late.number, "phase": phase, "percent": 100 * lost}
+        if 100 * lost < self.threshold:
+            return None
+        where, advice = _IN_PHASE.get(phase, (f"the {phase} phase", _ON_A_SLOW_DEVICE))
+        evidence = (
+            f"It spends {late.amount(late.share(phase))} there, and the others "
+            f"{late.amount(late.share(phase) - lead(phase))}, so they wait for it for "
+            f"{percent(lost)} of the time."
+        )
+        behind = late.share(*OWN_PHASES) - lost / 4
+        if alike := sorted(rank.number for rank in others if rank.share(*OWN_PHASES) > behind):
+            evidence += f" Nearly as late: {listed('rank', alike)}."
+        if phase == "data":  # Dataloader says more about it, and so comes first.
+            lost = min(lost, 0.99 * late.share("data"))
+        cause = f"Rank {late.number} on {late.host} is {late.amount(lost)} late, in {where}."
+        return Finding(cause, evidence, advice, lost * late.seconds, late.number)
+
+
+class SmallCollectives(OfCollectives):
+    """Many small collectives block one after another, where one fused call would do."""
+
+    threshold: float = 15
+    min_calls: Count = 10
+
+    def judge(self, profile: Profile) -> Finding | None:
+        # The last to arrive waits for nothing but the calls themselves.
+        rank = min(self._peers(profile), key=lambda rank: rank.share("small_calling"))
+        calls, lost = _small_calls(rank), rank.share("small_calling")
+        self.details = {"calls": calls, "percent": 100 * lost}
+        if calls < self.min_calls or 100 * lost < self.threshold:
+            return None
+        each = 1e6 * rank.sums["small_calling"] / rank.sums["small_calls"]
+        rate = f"{calls:.0f} a step" if rank.steps else f"{10 * calls:.0f} a second"
+        return Finding(
+            f"Small blocking collectives, {rate}, take {percent(lost)} of the time.",
+            f"Each moves at most 64 KiB and takes {each:.0f} µs, so {rank.amount(lost)}.",
+            "Send them together with grouped_allreduce, or start them all with allreduce_async "
+            "before waiting for any.",
+            lost * rank.seconds,
+        )
+
+
+def _small_calls(rank: Rank) -> float:
+    """In a step, for which a tenth of a second stands where there are none."""
+    return rank.sums["small_calls"] / (rank.steps or 10 * rank.seconds)
+
+
+class CommunicationBound(OfCollectives):
+    """Training waits for transfers that no computation hides."""
+
+    threshold: float = 20
+
+    def judge(self, profile: Profile) -> Finding | None:
+        rank = self._peers(profile)[0]  # The latest, whose transfers wait for nobody.
+        sums, lost = rank.sums, rank.share("transfer")
+        if _small_calls(rank) >= SmallCollectives.min_calls:
+            lost = max(0, lost - rank.share("small_blocked"))
+        speed = sums["bytes"] / (sums["transferring"] or 1)
+        self.details = {"percent": 100 * lost, "bytes_per_second": speed}
+        if 100 * lost < self.threshold:
+            return None
+        is_network = sums["network_bytes"] > sums["bytes"] / 2
+        size = sums["bytes"] / (rank.steps or rank.seconds) / 1e6
+        saved = lost / 2 * sums["compressible_bytes"] / (sums["bytes"] or 1)
+        compression = (
+            f"Compression.fp16 would save up to {percent(saved)} of the time."
+            if saved > lost / 4
+            else "Compression would not help, since "
+            + ("little of it is float32 sums." if is_network else "the ranks share memory.")
+        )
+        return Finding(
+            f"Training waits for transfers for {percent(lost)} of the time, {rank.amount(lost)}.",
+            f"They move {size:.3g} MB a {'step' if rank.steps else 'second'} over "
+            f"{'the network' if is_network else 'shared memory'}, at {speed / 1e6:.4g} MB/s "
+            f"({8 * speed / 1e6:,.0f} Mbit/s).",
+            f"{compression} Twice the batch, or backward_passes_per_step=2, would save "
+            f"{percent(lost / 2)} of an epoch."
+            + " If the link should be faster, see --network-interfaces."
+            * is_network,
+            lost * rank.seconds,
+        )
+
+
+class CoreOversubscription(Rule):
+    """More threads want to run than there are cores."""
+
+    threshold: float = 45
+
+    def judge(self, profile: Profile) -> Finding | None:
+        by_host = collections.defaultdict(list)
+        for rank in self._steady_ranks(profile):
+            if rank.sums["running"]:
+                by_host[rank.host].append(rank)
+        if not by_host:
+            raise NoData("the run is too short, or the kernel does not say how long threads queue")
+        host, ranks = max(by_host.items(), key=lambda item: crowding(item[1]))
+        self.details = {"host": host, "percent": 100 * (share := crowding(ranks))}
+        if 100 * share < self.threshold:
+            return None
+        threads = {rank.number: rank.about.get("busy_threads", 0) for rank in ranks}
+        most, *rest = sorted(threads, key=lambda number: -threads[number])
+        is_alone = all(threads[most] >= 2 * threads[number] for number in rest)
+        cores, busy = max(rank.about["cores"] for rank in ranks), sum(threads.values())
+        return Finding(
+            f"Threads on {host} spend {percent(share)} of their busy time queuing for a core.",
+            f"Its ranks keep {busy} threads busy on {cores} cores"
+            + (f", {threads[most]} of them in rank {most}." if is_alone and rest else "."),
+            "Run fewer ranks or threads there: see OMP_NUM_THREADS, torch.set_num_threads and "
+            "TF_NUM_INTRAOP_THREADS."
+            if busy > cores
+            else "Something else takes the cores: look at the loader's workers and other programs.",
+            share * statistics.median(rank.seconds for rank in ranks),
+            most if is_alone else None,
+        )

@@ -1,0 +1,102 @@
+// The clock here is the test's own, so every time is exact.
+#include "engine/stopwatch.h"
+
+#include <gmock/gmock.h>
+
+#include "engine/communicator_factory.h"
+#include "support/job.h"
+
+namespace ringfuse::test {
+namespace {
+
+using testing::DoubleNear;
+using testing::Pointwise;
+
+class StopwatchTest : public testing::Test {
+ protected:
+  [[nodiscard]] TimePoint at(int seconds) const { return zero_ + std::chrono::seconds(seconds); }
+
+  void transfer(int begin, int end, std::size_t bytes) {
+    stopwatch_.on_transfer_begin(at(begin));
+    stopwatch_.on_transfer_end({bytes, true, false}, {Phase::kTransfer, at(begin), at(end)});
+  }
+
+  // Without the time before the first.
+  std::vector<StepTimes> steps() {
+    std::vector<StepTimes> all = stopwatch_.take_steps();
+    std::erase_if(all, [](const StepTimes& step) { return step.number < 0; });
+    return all;
+  }
+
+  static auto are(const std::vector<double>& seconds) {
+    return Pointwise(DoubleNear(1e-9), seconds);
+  }
+
+  Stopwatch stopwatch_;
+
+ private:
+  TimePoint zero_ = Clock::now() + std::chrono::hours(1);
+};
+
+TEST_F(StopwatchTest, WaitsComeOutOfThePhaseThatTheyFallIn) {
+  stopwatch_.enter(Phase::kData, at(0));
+  stopwatch_.enter(Phase::kForward, at(1));
+  stopwatch_.enter(Phase::kBackward, at(3));
+  transfer(4, 5, 1 << 20);  // Hidden behind the pass.
+  stopwatch_.enter(Phase::kOptimizer, at(6));
+  stopwatch_.on_block(at(7));
+  transfer(13, 20, 1 << 20);
+  stopwatch_.on_unblock(at(20));
+  stopwatch_.enter(Phase::kOther, at(23));
+  EXPECT_EQ(stopwatch_.enter(Phase::kData, at(28)), 1);
+
+  const std::vector<StepTimes> all = steps();
+  ASSERT_EQ(all.size(), 1);
+  EXPECT_THAT(all[0].phases, are({1, 2, 3, 4, 5, 6, 7}));
+  EXPECT_EQ(all[0].trains, 1);
+  EXPECT_EQ(all[0].transferring, 8);
+  EXPECT_EQ(all[0].network_bytes, 2 << 20);
+  EXPECT_EQ(all[0].small_calls, 0);
+}
+
+TEST_F(StopwatchTest, AWaitThatSpansTwoStepsIsSplitBetweenThem) {
+  stopwatch_.enter(Phase::kForward, at(0));
+  stopwatch_.finish();
+  stopwatch_.on_block(at(1));
+  stopwatch_.enter(Phase::kForward, at(3));
+  stopwatch_.on_unblock(at(7));
+  stopwatch_.enter(Phase::kData, at(15));
+
+  const std::vector<StepTimes> all = steps();
+  ASSERT_EQ(all.size(), 2);
+  EXPECT_THAT(all[0].phases, are({0, 1, 0, 0, 0, 2, 0}));
+  EXPECT_THAT(all[1].phases, are({0, 8, 0, 0, 0, 4, 0}));
+  EXPECT_EQ(all[0].trains + all[1].trains, 0);
+}
+
+TEST_F(StopwatchTest, TwoLoadersAndTwoModelsMakeOneStep) {
+  for (const Phase phase : {Phase::kData, Phase::kOther, Phase::kData, Phase::kForward,
+                            Phase::kForward, Phase::kBackward, Phase::kOptimizer}) {
+    EXPECT_EQ(stopwatch_.enter(phase, at(0)), 0);
+  }
+  EXPECT_EQ(stopwatch_.enter(Phase::kForward, at(1)), 1);
+}
+
+TEST(Stopwatch, CountsWhatEveryRouteTransfers) {
+  for (const Job& job : every_route()) {
+    job.run([](Communicator& communicator) {
+      const auto stopwatch = std::make_shared<Stopwatch>();
+      CommunicatorFactory::attach(communicator, stopwatch);
+      stopwatch->enter(Phase::kForward);
+      for (int call = 0; call < 5; ++call) sum_of(communicator, 1);
+      stopwatch->stop();
+      if (communicator.size() == 1 || device_under_test() != kHost) return;
+      const StepTimes step = stopwatch->take_steps().back();
+      EXPECT_EQ(step.transfers, 5);
+      EXPECT_EQ(step.bytes, 5 * sizeof(int));
+    });
+  }
+}
+
+}  // namespace
+}  // namespace ringfuse::test

@@ -1,0 +1,142 @@
+"""The page, the notebooks' charts, and what both say of a profile with parts missing."""
+
+import json
+import math
+import shutil
+
+import pytest
+from smdebug.profiler.algorithm_metrics_reader import LocalAlgorithmMetricsReader
+from smdebug.profiler.analysis.notebook_utils.heatmap import Heatmap
+from smdebug.profiler.analysis.notebook_utils.metrics_histogram import MetricsHistogram
+from smdebug.profiler.analysis.notebook_utils.step_histogram import StepHistogram
+from smdebug.profiler.analysis.notebook_utils.step_timeline_chart import StepTimelineChart
+from smdebug.profiler.analysis.notebook_utils.timeline_charts import TimelineCharts
+from smdebug.profiler.system_metrics_reader import LocalSystemMetricsReader
+
+from jobs import HERE, RINGFUSE, run
+from profiler_support import PLANTED, START, findings, profile, report, write_samples
+
+MARKUP = '<img src=x onerror=alert(1)><a href="x">&amp;<script>'
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """Format 1, of 30 steps on 2 ranks, of which rank 1 sleeps for 50 ms after each."""
+    return shutil.copytree(HERE / "data/profile-1", tmp_path / "run")
+
+
+def said(folder):
+    return " ".join(report(folder).split())
+
+
+def test_a_stored_profile_opens(stored):
+    [found] = findings(stored)
+    assert list(found) == ["rule", "status", "step", "rank", "tensor", "message"]
+    assert (found["rule"], found["rank"]) == ("Straggler", 1)
+    assert "Note:" not in said(stored)
+    assert found["message"].partition(", in")[0] in (stored / "profiler-report.html").read_text()
+
+
+def test_the_report_says_what_is_missing(stored):
+    samples = max(stored.glob("system/incremental/*/*"))
+    samples.write_bytes(samples.read_bytes()[:-9])
+    (stored / "training_job_end.ts").unlink()
+    manifest = json.loads((stored / "profile.json").read_text())
+    (stored / "profile.json").write_text(json.dumps({**manifest, "hosts": {"a": [0], "far": [1]}}))
+    for header in stored.glob("framework/workers/*.json"):
+        if json.loads(header.read_text())["rank"] == 1:
+            header.write_text("{")
+    for text in (said(stored), (stored / "profiler-report.html").read_text()):
+        for gap in ("has not ended", "A torn line", "host far are missing", "rank 1 are missing"):
+            assert gap in text
+        assert "Left out as damaged" in text
+
+
+def test_what_is_no_profile_or_a_later_one_is_refused(stored, tmp_path):
+    (stored / "profile.json").write_text('{"version": 2}')
+    for arguments, cause in (
+        ([tmp_path], "holds no profile"),
+        ([stored], "has format 2"),
+        ([stored, "--rule", "Stragler"], "the nearest is Straggler"),
+        ([stored, "--rule", "ProfilerReport", "Straggler_treshold=1"], "is Straggler_threshold"),
+    ):
+        refused = run(RINGFUSE, "report", *arguments)
+        assert (refused.returncode, cause in refused.stderr) == (1, True), refused.stderr
+
+
+def test_names_stay_text(tmp_path):
+    folder = write_samples(tmp_path / MARKUP, 4, [MARKUP], cpu0=1)
+    report(folder)
+    page = (folder / "profiler-report.html").read_text()
+    assert "&lt;img src=x" in page
+    assert "<img src=x" not in page
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("width", [1280, 380])
+def test_chromium_draws_it_with_no_error_and_no_request(tmp_path, width):
+    from live_board import browser
+
+    folder, debug = tmp_path / MARKUP, ["--debug", tmp_path / MARKUP]
+    profile(folder, *PLANTED, "torch", "rank", 40, options=debug, SM_CURRENT_HOST=MARKUP)
+    report(folder)
+    with browser(width) as page:
+        errors, requests = [], []
+        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(url := (folder / "profiler-report.html").as_uri())
+        page.wait_for_function(
+            "[...document.querySelectorAll('.chart')].every(c => c.querySelector('svg'))"
+        )
+        assert page.locator("#findings h3").first.inner_text().startswith(f"Rank 1 on {MARKUP} is")
+        assert MARKUP in page.locator(".legendtext").all_text_contents()
+        assert page.locator("#learning .chart .js-line").count() == 1
+        assert page.locator("img, a[href='x']").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert (errors, len(requests)) == ([], 1), (requests, url)
+
+
+def traces(chart):
+    return {(f.layout.title.text, each.name): each for f in chart.figures for each in f.data}
+
+
+def test_the_system_charts_draw_what_is_selected(tmp_path):
+    write_samples(tmp_path, 200, cpu0=10, cpu1=lambda _, i: i % 2 * 50, gpu0=70, memory=5)
+    reader = LocalSystemMetricsReader(tmp_path)
+    assert reader.get_timestamp_of_first_available_file() == 1e6 * START
+    assert len(reader.get_events(1e6 * (START + 59), 1e6 * (START + 60.1))) == 3 * 4
+
+    chart = TimelineCharts(
+        reader, None, select_dimensions=["CPU", "GPU"], select_events=["total"], x=4
+    )
+    drawn = {key: list(each.y) for key, each in traces(chart).items()}
+    assert drawn == {("CPU", "algo-1 total"): [5, 30, 5, 30], ("GPU", "algo-1 total"): [70] * 4}
+    chart.update_data(1e6 * (START + 0.1))
+    assert list(traces(chart)["CPU", "algo-1 total"].y) == [5]
+
+    [cells] = traces(Heatmap(reader, select_events=["[cg]pu0"])).values()
+    assert {row: set(values) for row, values in zip(cells.y, cells.z)} == {
+        "algo-1 cpu0 CPU": {10},
+        "algo-1 gpu0 GPU": {70},
+    }
+    (histogram := MetricsHistogram(reader)).plot(select_events=["cpu1"], show_workers=False)
+    assert [count for count in traces(histogram)["CPU", "cpu1"].y if count] == [100, 100]
+
+
+def test_the_step_charts_draw_every_step(stored):
+    reader = LocalAlgorithmMetricsReader(stored)
+    (histogram := StepHistogram(reader)).plot()
+    assert {title for title, _ in traces(histogram)} == {
+        "Step:ModeKeys.TRAIN",
+        "forward",
+        "backward",
+    }
+    assert {sum(each.y) for each in traces(histogram).values()} == {30}
+    line = traces(StepTimelineChart(reader))["Step:ModeKeys.TRAIN", "rank 1"]
+    assert (list(line.x), min(line.y[:-1]) > 50) == (list(range(30)), True)
+
+    chart = TimelineCharts(LocalSystemMetricsReader(stored), reader)
+    assert 0 < len(chart.find_time_annotations([0, 10**6])) <= len(reader.get_events(0, math.inf))
+    chart.plot_detailed_profiler_data([0, 10**6])
+    assert chart.figures[-1].data[0].y[0] == "Step:ModeKeys.TRAIN"

@@ -1,0 +1,114 @@
+"""The rules on the hosts, on samples in the recorded format, and those on unusual steps."""
+
+import json
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+from profiler_support import START, findings, profile, report, write_samples
+from ringfuse.profiler import SystemMetricsReader
+from ringfuse.profiler._profile import Profile
+from ringfuse.profiler._sampler import HostFiles
+from ringfuse.profiler._samples import Reading
+
+WITH_GPUS = {"cpu0": 80, "cpu1": 80, "wait0": 0, "gpu0": 99, "gpu1": 99, "held0": 80, "held1": 80}
+WITHOUT = {"cpu0": 95, "cpu1": 95, "cpu2": 95, "cpu3": 95, "wait0": 0, "memory": 80}
+IDLE = {"cpu0": 5, "cpu1": 5, "cpu2": 5, "cpu3": 5}
+LOW, BALANCE = "LowGPUUtilization", "LoadBalancing"
+CASES = {
+    "healthy": (WITH_GPUS, {}, set()),
+    "underused": (WITH_GPUS, {"gpu0": 69, "gpu1": 69}, {LOW}),
+    "just used enough": (WITH_GPUS, {"gpu0": 71, "gpu1": 71}, set()),
+    "swinging": (WITH_GPUS, dict.fromkeys(("gpu0", "gpu1"), lambda _, i: 99 * (i % 9 > 0)), {LOW}),
+    "small batch": (
+        WITH_GPUS,
+        {"cpu0": 9, "gpu0": 50, "gpu1": 50, "held1": 20},
+        {LOW, "BatchSize"},
+    ),
+    "starved": (WITH_GPUS, {"cpu0": 95, "gpu0": 5, "gpu1": 5}, {LOW, "CPUBottleneck"}),
+    "disk": (WITH_GPUS, {"wait0": 60, "gpu0": 5, "gpu1": 5}, {LOW, "IOBottleneck"}),
+    "uneven, above 98%": (WITH_GPUS, {"gpu0": 100, "gpu1": 75}, {BALANCE}),
+    "jump": (WITH_GPUS, {"held0": lambda _, i: 20 + 60 * (i > 1100)}, {"GPUMemoryIncrease"}),
+    "jump within the patience": (WITH_GPUS, {"held0": lambda _, i: 20 + 60 * (i > 900)}, set()),
+    "healthy host": (WITHOUT, {}, set()),
+    "one thread a core": (WITHOUT, {"cpu1": 0, "cpu3": 0}, set()),
+    "idle host": (WITHOUT, {**IDLE, "memory": 10}, {LOW, "BatchSize"}),
+    "one busy core": (WITHOUT, {**IDLE, "cpu0": 99}, {LOW, "CPUBottleneck"}),
+    "host's disk": (WITHOUT, {**IDLE, "wait0": 60}, {LOW, "IOBottleneck"}),
+    "uneven hosts": (WITHOUT, dict.fromkeys(IDLE, lambda host, _: 95 - 40 * host), {BALANCE}),
+    "leak": (WITHOUT, {"memory": lambda _, i: 75 + i / 100}, {"GPUMemoryIncrease"}),
+}
+
+
+@pytest.mark.parametrize(("base", "changes", "rules"), CASES.values(), ids=CASES)
+def test_just_the_right_rules_fire(tmp_path, base, changes, rules):
+    write_samples(tmp_path, 1200, ("algo-1", "algo-2"), **{**base, **changes})
+    assert {each["rule"] for each in findings(tmp_path)} == rules
+
+
+def test_parameters_reach_their_rule_in_each_form(tmp_path):
+    write_samples(tmp_path, 200, **{**WITH_GPUS, "cpu0": 95, "gpu0": 5, "gpu1": 5})
+    [verdict] = json.loads(report(tmp_path, "--json", "--rule", "CPUBottleneck"))
+    assert (verdict["status"], "patience" in verdict["message"]) == ("Error", True)
+    for rule in (
+        ["CPUBottleneck", "patience=100"],
+        ["ProfilerReport", "CPUBottleneck_patience=100", "opt_out_telemetry=True"],
+        ["ProfilerReport", "custom_rule_parameters={'CPUBottleneck_patience': '100'}"],
+    ):
+        assert [each["rule"] for each in findings(tmp_path, "--rule", *rule)] == ["CPUBottleneck"]
+    [stuck] = findings(tmp_path, "--rule", "MaxInitializationTime", "threshold=1")
+    assert "No step has begun in 99.5 s" in stuck["message"]
+
+
+def test_the_tables_hold_what_the_lines_do(tmp_path):
+    files, values = HostFiles(tmp_path, "a.b"), np.random.default_rng(0).integers(100, size=800)
+    for index, value in enumerate(values.tolist()):  # Over an hour, and a GPU comes halfway.
+        gpus = [Reading("gpu", "gpu0", "GPUUtilization", 7)] * (index >= 400)
+        files.add(START + 5 * index, [Reading("cpu", "cpu0", "CPUUtilization", value), *gpus])
+    assert [
+        e.value for e in SystemMetricsReader(tmp_path).get_events(0, 1e18) if e.type == "cpu"
+    ] == list(values)
+    tables = sorted(tmp_path.glob("system/tables/*"))
+    assert len(tables) == 3
+    for damage in (
+        lambda: None,
+        lambda: tables[0].write_bytes(tables[0].read_bytes()[:-5]),
+        tables[1].unlink,
+    ):
+        damage()
+        [host] = Profile(str(tmp_path)).hosts()
+        # A table's torn row is lost, and a missing table is not.
+        assert len(host.times) >= 799
+        np.testing.assert_array_equal(
+            host.columns["CPUUtilization"], values[((host.times - START) // 5).astype(int)]
+        )
+        assert np.nansum(host.columns["GPUUtilization:gpu0"]) == 7 * 400
+
+
+def test_recurring_long_steps_are_outliers(tmp_path):
+    script = """
+        import time, ringfuse as rf
+        rf.init()
+        for step in range(400):
+            with rf.span("forward"): time.sleep(0.15 if step % 30 == 9 else 0.001)
+            with rf.span("backward"): pass
+    """
+    profile(tmp_path, sys.executable, "-c", textwrap.dedent(script), ranks=1)
+    [found] = findings(tmp_path, "--rule", "StepOutlier")
+    assert found["message"].startswith("14 TRAIN steps take over")
+    assert not findings(tmp_path, "--rule", "StepOutlier", "n_outliers=14")
+
+
+def test_a_script_with_collectives_and_no_steps_is_judged_too(tmp_path):
+    script = """
+        import time, ringfuse as rf
+        rf.init()
+        for _ in range(40):
+            time.sleep(0.05 if rf.rank() == 2 else 0.005)
+            rf.allreduce(1.0)
+    """
+    profile(tmp_path, sys.executable, "-c", textwrap.dedent(script), ranks=3)
+    first = findings(tmp_path, "--rule", "Straggler")[0]
+    assert (first["rank"], "ms a second late" in first["message"]) == (2, True)
