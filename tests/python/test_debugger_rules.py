@@ -103,6 +103,14 @@ def test_the_rules_that_need_parameters(tmp_path):
     assert [verdict(r, "TensorVariance", *limits)["step"] for r in (first, wild)] == [None, 10]
 
 
+def test_a_layer_that_is_trained_later_is_excused_while_it_is_frozen(tmp_path):
+    def thaw(step, optimizer):
+        optimizer.param_groups[0]["params"][0].requires_grad_(step >= 30)
+
+    found = verdicts(train(tmp_path, before_step=thaw))
+    assert {"UnchangedTensor", "WeightUpdateRatio"} <= set(with_status("NoIssuesFound", found))
+
+
 def test_a_pause_is_a_stall(tmp_path):
     train(tmp_path, steps=9, before_step=lambda step, _: time.sleep(2.5 * (step == 5)))
     assert verdict(tmp_path, "StalledTrainingRule", "threshold=2")["step"] == 4

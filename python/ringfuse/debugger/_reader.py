@@ -41,6 +41,7 @@ class Record(NamedTuple):
     mode_step: int
     phase: modes
     layout: Layout
+    roles: dict[str, str]  # As they were then: a frozen weight may be trained later.
     segment: int
     offset: int
 
@@ -69,6 +70,7 @@ class Worker:
         self._waiting = collections.deque[Record]()  # For their bytes to be stored.
         self._layouts: dict[tuple[Field, ...], Layout] = {}
         self._latest: dict[str, Layout] = {}
+        self._roles: dict[str, str] | None = None  # Steps share it until a tensor is described.
 
     def file(self, kind: str, number: int) -> str:
         return segment_file(kind, self.rank, self.header["attempt"], number)
@@ -111,8 +113,10 @@ class Worker:
                     self._layouts[fields] = Layout(fields)
                 self._latest[mode] = self._layouts[fields]
             numbers = line["step"], modes[mode], line["mode_step"], modes[line["phase"]]
+            if self._roles is None:
+                self._roles = {name: each["role"] for name, each in self.tensors.items()}
             if line["step"] in self._run.steps:
-                self._waiting.append(Record(*numbers, self._latest[mode], *line["at"]))
+                self._waiting.append(Record(*numbers, self._latest[mode], self._roles, *line["at"]))
         elif "reached" in line:
             self.progress.append((line["reached"], line["time"]))
             for name, phase, steps, values in line["losses"]:
@@ -120,7 +124,7 @@ class Worker:
                 series.steps.extend(steps)
                 series.values.extend(map(float, values))
         elif "tensor" in line:
-            self.tensors[line["tensor"]] = line
+            self.tensors[line["tensor"]], self._roles = line, None
         elif "version" in line:
             check_version(uri, line["version"])
         elif "next" in line:
@@ -139,7 +143,7 @@ class Saved:
         self.worker, self.record, self.name = worker, record, name
         self.field, self._start = record.layout.places[name]
         self.shape, self.is_raw = self.field.shape, bool(self.field.dtype)
-        self.role: str = worker.tensors.get(name, {}).get("role", "")
+        self.role = record.roles.get(name, "")
 
     def value(self) -> NDArray[Any]:
         start, dtype = self._start + self.field.statistics_bytes(), self.field.dtype
