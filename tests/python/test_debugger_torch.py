@@ -104,6 +104,20 @@ def test_an_error_in_the_model_is_the_scripts_own(hook):
     assert not nn.modules.module._global_forward_hooks
 
 
+def test_a_model_in_a_loaders_worker_leaves_the_run_alone(hook, tmp_path):
+    hook.register_module(model := Net())
+
+    def collate(rows):
+        model(inputs := torch.stack(rows))
+        smd.get_hook()._recorder.flush()
+        return inputs
+
+    rows = list(torch.ones(2, 4))
+    options = {"num_workers": 1, "collate_fn": collate, "multiprocessing_context": "fork"}
+    assert len(list(torch.utils.data.DataLoader(rows, **options))) == 2
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_script_that_never_mentions_it_is_captured_on_every_rank(tmp_path):
     config = config_of(save_interval="1", save_all="true", include_workers="all")
     (tmp_path / "config").write_text(json.dumps(config))

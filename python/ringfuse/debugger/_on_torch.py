@@ -39,6 +39,11 @@ def _unwrapped(module: nn.Module) -> Any:
     return module
 
 
+def _is_loading() -> bool:
+    """A loader's worker has its parent's rank, so its files would replace those of the run."""
+    return torch.utils.data.get_worker_info() is not None
+
+
 def _is_real_pass() -> bool:
     """Under these, tensors have no values, or reading them would spoil what is being recorded."""
     return not (
@@ -143,6 +148,8 @@ class TorchFeed:
         self._leave()  # An interrupt skips the hook after a pass.
         root, recorder = _unwrapped(module), self.recorder
         if self._session.is_fitting or not (name := self._name_of(root)) or not _is_real_pass():
+            return
+        if _is_loading():
             return
         self._running = module
         phase = modes.TRAIN if root.training and torch.is_grad_enabled() else modes.EVAL
