@@ -157,6 +157,18 @@ def test_a_trend_is_told_from_noise_that_is_far_larger(tmp_path, seed):
         assert found["status"] == name
 
 
+def test_a_value_loss_is_one_of_training(tmp_path):
+    hook = smd.Hook(tmp_path)
+    for name in "value_loss", "valid_loss":
+        hook.save_scalar(name, 1)
+    hook.close()
+    losses = smd.create_trial(tmp_path)._run.workers[0].losses
+    assert {name: phase.name for name, phase in losses} == {
+        "scalar/value_loss": "TRAIN",
+        "scalar/valid_loss": "EVAL",
+    }
+
+
 def test_a_rule_with_no_data_says_what_it_lacks(tmp_path):
     found = verdicts(run_of_losses(tmp_path, [3, 2, 1]))
     assert set(with_status("NoIssuesFound", found)) == {"ExplodingTensor", "StalledTrainingRule"}

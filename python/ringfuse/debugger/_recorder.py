@@ -24,7 +24,7 @@ from ._tensors import copy_of, shape_of, statistics_of
 from ._writer import Writer
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
-_OF_EVALUATION = re.compile(r"(?<![a-z])(val|eval|test)", re.IGNORECASE)
+_OF_EVALUATION = re.compile(r"(?<![a-z])(val(?!ue)|eval|test)", re.IGNORECASE)
 _NOTHING = frozenset[str]()
 
 
