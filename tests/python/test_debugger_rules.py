@@ -169,6 +169,15 @@ def test_a_value_loss_is_one_of_training(tmp_path):
     }
 
 
+def test_an_evaluation_before_training_is_no_flat_loss(tmp_path):
+    hook = smd.Hook(tmp_path, save_config=smd.SaveConfig(save_interval=1))
+    hook.set_mode(smd.modes.EVAL)
+    for _ in range(400):
+        hook.record_tensor_value("loss", 2.3)
+    assert not rules.LossNotDecreasing(smd.create_trial(tmp_path)).invoke_at_step(398)
+    hook.close()
+
+
 def test_a_rule_with_no_data_says_what_it_lacks(tmp_path):
     found = verdicts(run_of_losses(tmp_path, [3, 2, 1]))
     assert set(with_status("NoIssuesFound", found)) == {"ExplodingTensor", "StalledTrainingRule"}

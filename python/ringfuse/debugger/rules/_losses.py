@@ -56,10 +56,10 @@ class LossNotDecreasing(Selecting):
         return earliest(
             self._follow(worker, name, series, last, is_final)
             for worker in self._run.savers()[:1]
-            for name, series in self._curves(worker, last).items()
+            for name, series in self._curves(worker, last, is_final).items()
         )
 
-    def _curves(self, worker: Worker, last: float) -> dict[str, Series]:
+    def _curves(self, worker: Worker, last: float, is_final: bool) -> dict[str, Series]:
         """Other selected scalars are there only at their saved steps."""
         for saved in self._new_tensors(worker, last):
             phase = saved.record.phase
@@ -71,7 +71,9 @@ class LossNotDecreasing(Selecting):
                 series = self._others.setdefault((worker, saved.name, phase), Series([], []))
                 series.steps.append(saved.record.step)
                 series.values.append(float(saved.value().item()))
-        asked = [self.mode] if self.mode and self.mode is not modes.GLOBAL else list(modes)
+        # An evaluation before training is flat, so it stands in only if training never came.
+        unless_chosen = list(modes) if is_final else [modes.TRAIN]
+        asked = [self.mode] if self.mode and self.mode is not modes.GLOBAL else unless_chosen
         for phase in asked:
             found = {
                 name: series
