@@ -178,6 +178,17 @@ def test_an_evaluation_before_training_is_no_flat_loss(tmp_path):
     hook.close()
 
 
+def test_a_criterion_that_serves_two_heads_has_one_trend(tmp_path):
+    hook = smd.Hook(tmp_path)
+    hook.register_module(model := nn.Linear(1, 1))
+    for loss in np.geomspace(1, 0.5, 60):
+        model(torch.ones(1))
+        for scale in 1, 100:
+            hook.record_tensor_value("loss", scale * loss)
+    hook.close()
+    assert verdict(tmp_path, "LossNotDecreasing")["status"] == "NoIssuesFound"
+
+
 def test_a_rule_with_no_data_says_what_it_lacks(tmp_path):
     found = verdicts(run_of_losses(tmp_path, [3, 2, 1]))
     assert set(with_status("NoIssuesFound", found)) == {"ExplodingTensor", "StalledTrainingRule"}

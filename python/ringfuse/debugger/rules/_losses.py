@@ -105,10 +105,13 @@ class LossNotDecreasing(Selecting):
     def _judge_curve(
         self, worker: Worker, name: str, series: Series, start: int, length: int, is_final: bool
     ) -> Finding | None:
+        # One criterion may serve several heads, and the gap between those is no noise.
+        steps, places = np.unique(series.steps[start : start + length], return_inverse=True)
+        values = np.bincount(places, series.values[start : start + length]) / np.bincount(places)
+        if len(steps) < (max(self.num_steps, 6) if is_final else 30 * self.num_steps):
+            self._lack = f"{name} has values from only {len(steps)} steps"
+            return None
         self._has_judged = True
-        values, steps = (
-            np.array(each[start : start + length]) for each in (series.values, series.steps)
-        )
         if not np.isfinite(values).all():
             if np.isfinite(values[-1]):
                 return None
@@ -117,7 +120,7 @@ class LossNotDecreasing(Selecting):
                 step, f"{name} is not finite. Try a lower learning rate.", name, worker.rank
             )
         thirds, when = np.array_split(values, 3), np.array_split(steps, 3)
-        for earlier in (0, 1) if length >= 30 * self.num_steps else (0,):
+        for earlier in (0, 1) if len(steps) >= 30 * self.num_steps else (0,):
             change = fall(thirds[earlier], thirds[2])
             if how := self._verdict(change, earlier == 0, is_final):
                 spans = [
