@@ -189,6 +189,19 @@ def test_a_criterion_that_serves_two_heads_has_one_trend(tmp_path):
     assert verdict(tmp_path, "LossNotDecreasing")["status"] == "NoIssuesFound"
 
 
+def test_confusion_judges_the_whole_of_a_sorted_evaluation_and_only_the_last(tmp_path):
+    hook = smd.Hook(tmp_path, save_config=smd.SaveConfig(save_interval=1))
+    for wrong in 500, 25:
+        hook.set_mode(smd.modes.TRAIN)
+        hook.save_scalar("rate", 1)
+        hook.set_mode(smd.modes.EVAL)
+        for label in np.repeat([0, 1], 5):
+            hook.save_tensor("labels", np.full(500, label))
+            hook.save_tensor("predictions", (np.arange(500) < wrong) ^ label)
+    hook.close()
+    assert verdict(tmp_path, "Confusion")["status"] == "NoIssuesFound"
+
+
 def test_a_rule_with_no_data_says_what_it_lacks(tmp_path):
     found = verdicts(run_of_losses(tmp_path, [3, 2, 1]))
     assert set(with_status("NoIssuesFound", found)) == {"ExplodingTensor", "StalledTrainingRule"}

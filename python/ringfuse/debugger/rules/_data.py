@@ -134,10 +134,10 @@ class _Classifying(BuiltIn):
     _RECENT = 2000
 
     def _prepare(self) -> None:
-        self._recent = {
-            phase: collections.deque[tuple[int, int]](maxlen=self._RECENT) for phase in modes
-        }
-        self._phase = modes.TRAIN
+        self._trained = collections.deque[tuple[int, int]](maxlen=self._RECENT)
+        # All of the last evaluation, since its data is often sorted by class.
+        self._evaluated = collections.Counter[tuple[int, int]]()
+        self._evaluation: int | None = None
         self._place = 0, "", 0  # The step, tensor and rank of the latest predictions.
 
     def _sources(self) -> list[tuple[Iterable[str], Iterable[str]]]:
@@ -153,12 +153,20 @@ class _Classifying(BuiltIn):
                 ):
                     truth, guess = found
                     if scores and guess is not None:
-                        if record.phase is not self._phase is modes.TRAIN:  # A new evaluation.
-                            self._recent[record.phase].clear()
-                        self._phase = record.phase
-                        self._recent[record.phase].extend(zip(truth.tolist(), guess.tolist()))
+                        self._add(record, zip(truth.tolist(), guess.tolist()))
                         self._place = record.step, scores.name, worker.rank
                     yield labels, truth
+
+    def _add(self, record: Record, pairs: Iterable[tuple[int, int]]) -> None:
+        if record.phase is modes.TRAIN:
+            self._trained.extend(pairs)
+            self._evaluation = None
+        elif record.phase is modes.EVAL:
+            # The steps of other modes tell evaluations apart, even if none of them was saved.
+            if (evaluation := record.step - record.mode_step) != self._evaluation:
+                self._evaluated.clear()
+            self._evaluation = evaluation
+            self._evaluated.update(pairs)
 
     @staticmethod
     def _find(worker: Worker, record: Record, selection: Any) -> Saved | None:
@@ -167,8 +175,8 @@ class _Classifying(BuiltIn):
 
     def _latest_pairs(self) -> collections.Counter[tuple[int, int]]:
         """How often each label got each prediction, lately."""
-        evaluated, trained = self._recent[modes.EVAL], list(self._recent[modes.TRAIN])
-        return collections.Counter(evaluated or trained[len(trained) // 2 :])
+        trained = list(self._trained)
+        return self._evaluated or collections.Counter(trained[len(trained) // 2 :])
 
     def _about_predictions(self, message: str) -> Finding:
         step, tensor, rank = self._place
