@@ -107,6 +107,12 @@ def debugger(**_):
     yield "debugger", launching.records_of([sys.executable, HERE / "debugger_runs.py"])
 
 
+def profiler(**_):
+    for framework in ("torch", "tensorflow"):
+        yield f"profiler/{framework}", python_job("profiler_steps.py", framework)
+    yield "profiler", launching.records_of([sys.executable, HERE / "profiler_report.py"])
+
+
 def growth(output, **_):
     build = output / "growth"
     without = [f"-DRINGFUSE_WITH_{part}=OFF" for part in ("MPI", "ONEDNN", "CUDA")]
@@ -116,7 +122,7 @@ def growth(output, **_):
 
 
 OF_COLLECTIVES = native, crowded, python, training, footprint, network, tensorflow
-PARTS = {part.__name__: part for part in (*OF_COLLECTIVES, jobs, debugger, growth)}
+PARTS = {part.__name__: part for part in (*OF_COLLECTIVES, jobs, debugger, profiler, growth)}
 
 
 def parse_options():

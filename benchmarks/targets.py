@@ -6,6 +6,7 @@ import contextlib
 import re
 import statistics
 from collections import defaultdict
+from operator import itemgetter
 from typing import Callable, NamedTuple
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -96,6 +97,12 @@ TARGETS = [
            "debugger", "debugger_run", over("long", "short"), is_ceiling=True),
     Target("90,000 more saved steps: MiB of memory", 8, "debugger", "debugger_run",
            lambda record: record["grown_mib"], is_ceiling=True),
+    Target("Profiler: time over the plain step's", 1.01,
+           "profiler/.*", "profiler_step", itemgetter("whole"), is_ceiling=True),
+    *(Target(f"Report of 64 hosts and 24 hours: {unit}", bound,
+             "profiler", "profiler_report", itemgetter(key), is_ceiling=True)
+      for key, unit, bound in (("seconds", "seconds", 60), ("page_mb", "MB of page", 10),
+                               ("peak_mb", "MB of memory", 1000))),
 ]
 # fmt: on
 

@@ -73,7 +73,7 @@ def on_keras():
             time.sleep(2 * DELAY * ((cause, rank) == ("loader", 1)))  # Keras fetches ahead.
             yield some[..., None], truth
 
-    after = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: after_step())
+    after = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: after_step())
     after.async_safe = False
     broadcast = hvd.callbacks.BroadcastGlobalVariablesCallback(0)
     model.fit(

@@ -136,7 +136,7 @@ class Recorder:
         say(f"this rank is no longer profiled, and training goes on: {error}")
 
     def _close(self) -> None:
-        if self._journal:
+        if self._journal and not self._closing.is_set():
             self.stopwatch.stop()
             self.is_on = False
             self.windows.close()

@@ -57,6 +57,7 @@ class Windows:
     def turn(self, step: int, settings: Settings, journal: Journal) -> bool:
         """Call it as a step begins. Returns whether any window is open, or yet to open."""
         due, has_more = [], False
+        self._about["framework"] = self.framework[0]
         for key in settings.windows.items():
             window = key[1]
             now = time.time() if window.is_by_time else step

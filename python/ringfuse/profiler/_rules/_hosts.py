@@ -43,7 +43,7 @@ class OfSamples(Rule):
 
     def judge(self, profile: Profile) -> Finding | None:
         if not self.datapoints:
-            raise NoData(f"no host has over {self.patience} samples of training, its patience")
+            raise NoData(f"patience needs over {self.patience} samples of training from a host")
         if not self._findings:
             return None
         worst = max(self._findings, key=lambda finding: finding.seconds)

@@ -10,7 +10,7 @@ import numpy as np
 from ...debugger.rules._parameters import Count
 from .._profile import Profile, listed
 from .._ranks import EVALUATION, OWN_PHASES, Rank
-from ._rule import Finding, NoData, Rule, crowding, percent
+from ._rule import Finding, NoData, Rule, percent
 
 _IN_PHASE = {
     "data": ("loading data", "Look at its share of the data, its disk and its loader's workers."),
@@ -134,10 +134,22 @@ class CommunicationBound(OfCollectives):
         )
 
 
+def _queuing(ranks: list[Rank]) -> float:
+    """The share of the time in which their threads wanted a core and had none."""
+    queued = sum(rank.sums["queued"] for rank in ranks)
+    return queued / ((queued + sum(rank.sums["running"] for rank in ranks)) or 1)
+
+
+def _lost_to_queuing(ranks: list[Rank]) -> float:
+    """OpenMP's threads spin for one that has no core. TensorFlow's sleep, so two may share one."""
+    is_patient = all(rank.about.get("framework") == "tensorflow" for rank in ranks)
+    return max(0, 2 * _queuing(ranks) - 1) if is_patient else _queuing(ranks)
+
+
 class CoreOversubscription(Rule):
     """More threads want to run than there are cores."""
 
-    threshold: float = 45
+    threshold: float = 40
 
     def judge(self, profile: Profile) -> Finding | None:
         by_host = collections.defaultdict(list)
@@ -146,8 +158,8 @@ class CoreOversubscription(Rule):
                 by_host[rank.host].append(rank)
         if not by_host:
             raise NoData("the run is too short, or the kernel does not say how long threads queue")
-        host, ranks = max(by_host.items(), key=lambda item: crowding(item[1]))
-        self.details = {"host": host, "percent": 100 * (share := crowding(ranks))}
+        host, ranks = max(by_host.items(), key=lambda item: _lost_to_queuing(item[1]))
+        self.details = {"host": host, "percent": 100 * (share := _lost_to_queuing(ranks))}
         if 100 * share < self.threshold:
             return None
         threads = {rank.number: rank.about.get("busy_threads", 0) for rank in ranks}
@@ -155,7 +167,7 @@ class CoreOversubscription(Rule):
         is_alone = all(threads[most] >= 2 * threads[number] for number in rest)
         cores, busy = max(rank.about["cores"] for rank in ranks), sum(threads.values())
         return Finding(
-            f"Threads on {host} spend {percent(share)} of their busy time queuing for a core.",
+            f"Threads on {host} queue for a core for {percent(_queuing(ranks))} of their busy time.",
             f"Its ranks keep {busy} threads busy on {cores} cores"
             + (f", {threads[most]} of them in rank {most}." if is_alone and rest else "."),
             "Run fewer ranks or threads there: see OMP_NUM_THREADS, torch.set_num_threads and "

@@ -88,9 +88,3 @@ class Rule:
 
 def percent(share: float) -> str:
     return f"{100 * share:.0f}%"
-
-
-def crowding(ranks: list[Rank]) -> float:
-    """The share of the time in which their threads wanted a core and had none."""
-    queued = sum(rank.sums["queued"] for rank in ranks)
-    return queued / ((queued + sum(rank.sums["running"] for rank in ranks)) or 1)
