@@ -190,7 +190,7 @@ def test_a_cgroups_limits_stand_for_the_hosts(tmp_path, monkeypatch, files):
     for name, text in files.items():
         (path := tmp_path / "sys/fs/cgroup" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text + "\n")
-    assert Cgroup(tmp_path).cpu() == (0.5, 3)
+    assert (Cgroup(tmp_path).cores, Cgroup(tmp_path).used_seconds()) == pytest.approx((0.5, 3))
     monkeypatch.setattr(_probe, "Cgroup", lambda _: Cgroup(tmp_path))
     readings = {(each.name, each.dimension): each.value for each in _probe.Probe([]).read()}
     assert readings["MemoryUsedPercent", ""] == 25

@@ -51,7 +51,7 @@ def assert_first(found, cause):
 
 @pytest.mark.parametrize("cause", CAUSES)
 def test_the_cause_comes_first(request, tmp_path, cause):
-    found = planted(request, tmp_path / "run", "cnn", cause, 200 if cause == "threads" else 50)
+    found = planted(request, tmp_path / "run", "cnn", cause, 50)
     # The linters may be running too, and the profiler is right to say so.
     assert_first([each for each in found if "Something else takes" not in each["message"]], cause)
 

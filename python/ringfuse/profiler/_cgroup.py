@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
+
+_Limit = tuple[float, Callable[[], float]]  # And how to read what is used of it.
 
 
 def _words(path: Path) -> list[str]:
@@ -13,14 +17,16 @@ def _words(path: Path) -> list[str]:
         return []
 
 
-def _number(path: Path, key: str | None = None) -> float:
+def _number(path: Path, key: str = "", unit: float = 1) -> float:
     """NaN for a missing one, and for "max" and -1, which mean no limit."""
     words = _words(path)
     word = dict(zip(words[::2], words[1::2])).get(key, "") if key else "".join(words[:1])
-    return int(word) if word.isdigit() else math.nan
+    return unit * int(word) if word.isdigit() else math.nan
 
 
 class Cgroup:
+    """The limits are read once, and are infinite if there are none."""
+
     def __init__(self, root: Path) -> None:
         self._mount = root / "sys/fs/cgroup"
         lines = [line.split(":", 2) for line in _words(root / "proc/self/cgroup")]
@@ -30,34 +36,31 @@ class Cgroup:
             if len(line) == 3
             for name in line[1].split(",")
         }
+        self.cores, self.used_seconds = _tightest(self._quotas())
+        self.bytes, self.used_bytes = _tightest(self._memories())
 
-    def cpu(self) -> tuple[float, float]:
-        """The quota in cores, and the seconds used so far."""
-        found = []
-        for group in self._groups(""):
-            quota, period = _words(self._mount / group / "cpu.max") or ("max", "")
+    def _quotas(self) -> Iterator[_Limit]:
+        for folder in (self._mount / group for group in self._groups("")):
+            quota, period = _words(folder / "cpu.max") or ("max", "")
             if quota.isdigit():
-                used = _number(self._mount / group / "cpu.stat", "usage_usec") / 1e6
-                found.append((int(quota) / int(period), used))
+                used = partial(_number, folder / "cpu.stat", "usage_usec", 1e-6)
+                yield int(quota) / int(period), used
         for group in self._groups("cpu"):
             folder = self._mount / "cpu" / group
             cores = _number(folder / "cpu.cfs_quota_us") / _number(folder / "cpu.cfs_period_us")
-            found.append((cores, _number(self._mount / "cpuacct" / group / "cpuacct.usage") / 1e9))
-        return _tightest(found)
+            yield (
+                cores,
+                partial(_number, self._mount / "cpuacct" / group / "cpuacct.usage", "", 1e-9),
+            )
 
-    def memory(self) -> tuple[float, float]:
-        """The limit, and the bytes in use, apart from cached files that the kernel would drop."""
+    def _memories(self) -> Iterator[_Limit]:
         versions = {
             "": ("memory.max", "memory.current", "inactive_file"),
             "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
         }
-        found = []
-        for controller, (limit, used, cached) in versions.items():
+        for controller, (limit, *names) in versions.items():
             for folder in (self._mount / controller / group for group in self._groups(controller)):
-                if (most := _number(folder / limit)) < 2**62:
-                    droppable = _number(folder / "memory.stat", cached)
-                    found.append((most, _number(folder / used) - droppable))
-        return _tightest(found)
+                yield _number(folder / limit), partial(_used_bytes, folder, *names)
 
     def _groups(self, controller: str) -> list[Path]:
         """With its ancestors. In a container only the last of them exists."""
@@ -65,5 +68,11 @@ class Cgroup:
         return [] if path is None else [path, *path.parents]
 
 
-def _tightest(found: list[tuple[float, float]]) -> tuple[float, float]:
-    return min((pair for pair in found if not math.isnan(sum(pair))), default=(math.inf, 0))
+def _used_bytes(folder: Path, used: str, cached: str) -> float:
+    """Apart from cached files, which the kernel would drop."""
+    return _number(folder / used) - _number(folder / "memory.stat", cached)
+
+
+def _tightest(limits: Iterable[_Limit]) -> _Limit:
+    readable = [(most, used) for most, used in limits if not math.isnan(most + used())]
+    return min(readable, key=lambda limit: limit[0], default=(math.inf, float))

@@ -65,9 +65,8 @@ class Probe:
             idle, wait = self._gain((core, "idle"), own.idle), self._gain((core, "io"), own.iowait)
             busy.append(_percent(whole - idle - wait, whole))
             waiting.append(_percent(wait, whole))
-        quota, used = self._cgroup.cpu()
-        used = self._gain("cgroup", used)
-        if quota < len(busy):  # The host's cores then say nothing of what the job may use.
+        if (quota := self._cgroup.cores) < len(busy):  # Idle cores are then not the job's to use.
+            used = self._gain("cgroup", self._cgroup.used_seconds())
             busy = [_percent(used, quota * seconds)] * math.ceil(quota)
             waiting = sorted(waiting, reverse=True)
         for index, (utilization, wait) in enumerate(zip(busy, waiting)):
@@ -75,15 +74,19 @@ class Probe:
             yield Reading("cpu", f"cpu{index}", IO_WAIT, wait)
 
     def _memory(self) -> Reading:
-        host, (limit, used) = psutil.virtual_memory(), self._cgroup.memory()
-        share = _percent(used, limit) if limit < host.total else host.percent
+        host, limit = psutil.virtual_memory(), self._cgroup.bytes
+        share = _percent(self._cgroup.used_bytes(), limit) if limit < host.total else host.percent
         return Reading("memory", MEMORY, "", share)
 
     def _rates(self, seconds: float) -> Iterator[Reading]:
-        links = [each for name, each in psutil.net_io_counters(True).items() if name != "lo"]
+        links = [
+            each
+            for name, each in psutil.net_io_counters(True, nowrap=False).items()
+            if name != "lo"
+        ]
         counts = [sum(each.bytes_recv for each in links), sum(each.bytes_sent for each in links)]
         with contextlib.suppress(NotImplementedError):  # A sandbox may hide its disks.
-            if disk := psutil.disk_io_counters():
+            if disk := psutil.disk_io_counters(nowrap=False):
                 counts += [disk.read_count + disk.write_count, disk.read_bytes, disk.write_bytes]
         for (name, kind), count in zip(RATES.items(), counts):
             rate = self._gain(name, count) / (seconds or 1)

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from threading import get_ident
 from typing import Any, TypeVar
 
 from .. import _core
@@ -52,12 +53,13 @@ class Recorder:
             self.about["notes"] = [*self.about["notes"], text]
 
     def follows_caller(self) -> bool:
-        return self.is_on and not self.is_loading and threading.get_ident() == self.trainer
+        return self.is_on and not self.is_loading and get_ident() == self.trainer
 
     def enter(self, phase: int) -> None:
         if phase == BACKWARD:  # Other threads load data, or serve.
-            self.trainer = threading.get_ident()
-        if self.follows_caller():
+            self.trainer = get_ident()
+        # As `follows_caller`. Between two passes the caches are cold, and each call costs.
+        if self.is_on and not self.is_loading and get_ident() == self.trainer:
             step = self.stopwatch.enter(phase)
             if step != self.step:
                 self.step = step
@@ -116,7 +118,7 @@ class Recorder:
     def _keep_writing(self, journal: Journal) -> None:
         began, is_last, has_failed = time.monotonic(), False, False
         while not is_last:
-            is_last = self._closing.wait(min(2, max(0.5, (time.monotonic() - began) / 20)))
+            is_last = self._closing.wait(min(2, max(0.5, (time.monotonic() - began) / 3)))
             if has_failed:  # The engine still reports, and that must not pile up.
                 self.stopwatch.take_steps()
                 continue

@@ -166,8 +166,9 @@ class CoreOversubscription(Rule):
         most, *rest = sorted(threads, key=lambda number: -threads[number])
         is_alone = all(threads[most] >= 2 * threads[number] for number in rest)
         cores, busy = max(rank.about["cores"] for rank in ranks), sum(threads.values())
+        queuing = percent(_queuing(ranks))
         return Finding(
-            f"Threads on {host} queue for a core for {percent(_queuing(ranks))} of their busy time.",
+            f"Threads on {host} queue for a core for {queuing} of their busy time.",
             f"Its ranks keep {busy} threads busy on {cores} cores"
             + (f", {threads[most]} of them in rank {most}." if is_alone and rest else "."),
             "Run fewer ranks or threads there: see OMP_NUM_THREADS, torch.set_num_threads and "
