@@ -52,6 +52,29 @@ def test_the_report_says_what_is_missing(stored):
         assert "Left out as damaged" in text
 
 
+@pytest.mark.parametrize(
+    ("files", "damage"),
+    [
+        ("framework/workers/*.bin", lambda data: data + data),
+        ("framework/workers/*.json", lambda data: data.replace(b'"notes"', b'"nodes"')),
+        ("profile.json", lambda _: b'{"version": 1, "began": "today", "hosts": null}'),
+        ("framework/pevents/*/*", lambda data: data + b',{}\n 12\n,{"ph": "X"}'),
+        ("system/incremental/*/*", lambda data: data + b'{"Value": 1, "Timestamp": 1e18}'),
+    ],
+)
+def test_damage_is_passed_over(stored, tmp_path, files, damage):
+    path = min(stored.glob(files))
+    path.write_bytes(damage(path.read_bytes()))
+    assert ("Note:" in report(stored, "--trace", tmp_path / "trace")) == ("pevents" not in files)
+
+
+def test_samples_that_are_all_empty_are_no_profile(tmp_path):
+    for path in write_samples(tmp_path, 1, cpu0=1).glob("system/*/*/*"):
+        path.write_text("")
+    refused = run(RINGFUSE, "report", tmp_path, "--trace", tmp_path / "trace")
+    assert (refused.returncode, "holds no profile" in refused.stderr) == (1, True), refused.stderr
+
+
 def test_what_is_no_profile_or_a_later_one_is_refused(stored, tmp_path):
     (stored / "profile.json").write_text('{"version": 2}')
     for arguments, cause in (

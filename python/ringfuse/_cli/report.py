@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import sys
 
@@ -44,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
     chosen = chosen_rules(options.rule or [[REPORT]])
     rules = [rule for parameters in chosen.values() for rule in make_rules(parameters)]
     analysis = Analysis(uri, [rules])
-    if (profile := analysis.profile).is_empty:
+    if (profile := analysis.profile).is_empty or math.isinf(profile.began):
         raise ValueError(f"{uri} holds no profile" + " yet" * bool(profile.manifest))
     rules = ranked(rules)
     if options.json:

@@ -17,6 +17,7 @@ OF_STEPS, OF_OPERATORS, OF_COLLECTIVES = "pythontimeline", "model_timeline", "ho
 STEP_PREFIX = "Step:ModeKeys."
 # Rows of the trace. A framework's threads have their own numbers.
 STEPS, COLLECTIVES, LOADER = range(3)
+_KEYS = {"name", "cat", "ts", "dur", "pid", "tid", "args"}
 
 
 def event(name: str, kind: str, row: int, begin: float, end: float, /, **args: Any) -> Event:
@@ -60,13 +61,13 @@ class EventFile:
 
 def parse_events(data: bytes) -> Iterator[Event]:
     """All the whole ones, each with its `host`."""
-    host = None
+    host = ""
     for line in data.splitlines():
         try:
             each = json.loads(line[1:])
-        except ValueError:
+            if each["ph"] == "M":
+                host = each["args"]["host"]
+            elif each.keys() >= _KEYS:
+                yield {**each, "host": host}
+        except (ValueError, KeyError, TypeError):
             continue
-        if each["ph"] == "M":
-            host = each["args"]["host"]
-        else:
-            yield {**each, "host": host}

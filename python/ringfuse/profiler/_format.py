@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from .._storage.store import Store, join
 
 VERSION = 1
+LATEST_TIME = 1e11  # Seconds since the epoch. A later one is damage.
 MANIFEST = "profile.json"
 SAMPLES, TABLES = "system/incremental", "system/tables"
 EVENTS, WORKERS = "framework/pevents", "framework/workers"
@@ -76,6 +77,13 @@ def parse_json(where: str, data: bytes) -> dict[str, Any]:
     return content
 
 
+def checked(content: dict[str, Any], **kinds: Any) -> dict[str, Any]:
+    """Raises a `TypeError` unless each of those keys has a value of its kind."""
+    if not all(isinstance(content.get(key), kind) for key, kind in kinds.items()):
+        raise TypeError
+    return content
+
+
 def append(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab") as file:
@@ -94,6 +102,10 @@ def read_rows(uri: str) -> Table:
     header = parse_json(uri, data[:start])
     try:
         dtype = np.dtype(list(map(tuple, header["columns"])))
-        return np.frombuffer(data, dtype, (len(data) - start) // dtype.itemsize, start)
-    except (ValueError, KeyError, TypeError, ZeroDivisionError):
+        rows = np.frombuffer(data, dtype, (len(data) - start) // dtype.itemsize, start)
+        times = rows["time" if "time" in (dtype.names or ()) else "end"]
+        if not ((times >= 0) & (times < LATEST_TIME)).all():
+            raise ValueError
+        return rows if times.all() else rows[times > 0]  # A host that crashes may leave zeros.
+    except (ValueError, LookupError, TypeError, ZeroDivisionError):
         raise ValueError(f"{uri} is damaged") from None

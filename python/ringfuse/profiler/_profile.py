@@ -13,7 +13,17 @@ import numpy as np
 
 from .._storage.store import Store, join
 from ..debugger._format import END_MARKER
-from ._format import MANIFEST, SAMPLES, TABLES, WORKERS, LaterFormat, Table, parse_json, read_rows
+from ._format import (
+    MANIFEST,
+    SAMPLES,
+    TABLES,
+    WORKERS,
+    LaterFormat,
+    Table,
+    checked,
+    parse_json,
+    read_rows,
+)
 from ._ranks import Rank, in_words
 from ._samples import parse_lines, table_of
 
@@ -68,7 +78,7 @@ class Profile:
         self._last_samples: dict[str, float] = {}
         self.manifest: dict[str, Any] = {}
         with contextlib.suppress(FileNotFoundError), self._passing_over(MANIFEST):
-            self.manifest = self._json(join(uri, MANIFEST))
+            self.manifest = checked(self._json(join(uri, MANIFEST)), began=(int, float), hosts=dict)
         self._samples, self._tables = host_files(uri, SAMPLES), host_files(uri, TABLES)
         self.ranks = self._read_ranks()
         self.is_empty = not (self._samples or self._tables or self.ranks)

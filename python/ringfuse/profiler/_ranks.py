@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._format import BUCKET, PHASES, SLICE, SUMMED, Kind, Table
+from ._format import BUCKET, PHASES, SLICE, SUMMED, Kind, Table, checked
 
 EVALUATION = "evaluation"
 OWN_PHASES = (*PHASES[:5], EVALUATION)  # Those in which a rank waits for no other.
@@ -47,6 +47,8 @@ class Rank:
     """`sums` are of its usual steps. With no steps, they are of the time of its collectives."""
 
     def __init__(self, header: dict[str, Any], slices: Table) -> None:
+        checked(header, rank=int, ranks=int, cores=int, host=str, closed=bool, notes=list)
+        checked(header, durations=dict, imports=(int, float), first_pass=(float, type(None)))
         self.about = header
         self.number: int = header["rank"]
         self.host: str = header["host"]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._format import Table
+from ._format import LATEST_TIME, Table
 
 CPU, IO_WAIT = "CPUUtilization", "I/OWaitPercentage"
 GPU, GPU_MEMORY = "GPUUtilization", "GPUMemoryUtilization"
@@ -55,12 +55,14 @@ def parse_lines(data: bytes) -> tuple[list[SystemEvent], int]:
         try:
             fields = json.loads(line)
             kind, name, dimension, value, node, when = map(fields.get, _KEYS)
-            if not math.isfinite((value := float(value)) + (when := float(when))):
+            if not (
+                math.isfinite(value := float(value)) and 0 < (when := float(when)) < LATEST_TIME
+            ):
                 raise ValueError
             events.append(
                 SystemEvent(str(kind), str(name), str(dimension or ""), value, node, when)
             )
-        except (ValueError, TypeError, AttributeError):
+        except (ValueError, TypeError, AttributeError, OverflowError):
             torn += 1
     return events, torn
 
