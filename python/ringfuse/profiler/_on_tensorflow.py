@@ -16,10 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.profiler import profiler_v2
 
 from .._graphs import is_first_replica, unorder, why_no_callback
 from .._profiling import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER
 from ..debugger._patching import wrap
+from ._config import OPERATORS
 from ._events import Event, event
 from ._recorder import Recorder
 
@@ -76,6 +78,7 @@ class Steps:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._thread = recorder, _Thread()
         self._trains = weakref.WeakKeyDictionary[Any, bool]()  # The functions that are steps.
+        self._reporting = weakref.WeakSet[Any]()  # Those whose graphs call into Python.
         self._traced: bool | None = None  # Whether the call being traced trains, or has a model.
         self._reports = 0  # Of the running call.
         self._model: int | None = None
@@ -88,12 +91,14 @@ class Steps:
         thread = self._thread
         return not (thread.calls or thread.gradients) and bool(tf.executing_eagerly())
 
-    def call(self, original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         recorder, thread = self._recorder, self._thread
         is_inner = thread.tape or thread.models or tf.config.functions_run_eagerly()
         if is_inner or not self.is_eager() or not recorder.follows_caller():
             if function in self._trains and not tf.executing_eagerly():  # It is not traced again.
                 self._traced = self._traced or self._trains[function]
+                if function in self._reporting and why_no_callback():
+                    function = function._clone(None)  # One with no graphs yet.
             return original(function, *args, **kwargs)
         if function in self._trains:
             self._enter(DATA)
@@ -105,6 +110,8 @@ class Steps:
             thread.calls -= 1
             if self._traced is not None:
                 self._trains[function] = self._traced
+                if self._reports:
+                    self._reporting.add(function)
             if (trains := self._trains.get(function)) is not None:
                 self._end_call(trains, began)
 
@@ -176,7 +183,7 @@ class Steps:
         # A strategy traces each replica on a thread of its own.
         return bool(self._thread.calls or tf.distribute.has_strategy())
 
-    def call_model(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    def call_model(self, original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         thread = self._thread
         is_symbolic = any("KerasTensor" in type(each).__name__ for each in tf.nest.flatten(args))
         if not tf.executing_eagerly():
@@ -208,4 +215,6 @@ def watch(recorder: Recorder) -> Steps:
     wrap(tf.GradientTape, "gradient", steps.gradient)
     for kind in tf.data.Iterator.__subclasses__():
         wrap(kind, "__next__", steps.fetch)
+    for module in (tf.profiler.experimental, profiler_v2):
+        wrap(module, "start", functools.partial(recorder.windows.give_way, OPERATORS))
     return steps

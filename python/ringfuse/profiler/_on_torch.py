@@ -6,7 +6,9 @@ import contextlib
 import json
 import time
 import warnings
+import weakref
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +23,18 @@ from torch.utils.data import dataloader
 from .._profiling import BACKWARD, FORWARD, OPTIMIZER, OTHER
 from ..debugger._patching import wrap
 from ..debugger._torch_activations import allow_global_hooks, is_compiling
+from ._config import OPERATORS
 from ._events import Event, event
 from ._recorder import Recorder
 
 _DEVICES = {"cpu_op": "CPU", "kernel": "GPU", "gpu_memcpy": "GPU", "gpu_memset": "GPU"}
 _FIRST_GPU_ROW = 1 << 23  # Above every thread's number.
+_prepared = weakref.WeakSet[Any]()  # A profiler that warms up is not yet enabled.
 
 
 @contextlib.contextmanager
 def _trace(folder: Path, operators: list[Event]) -> Iterator[None]:
-    if torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
+    if _prepared or torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
         raise ValueError("the script runs torch.profiler itself")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -93,6 +97,14 @@ class _Steps:
             recorder.enter(OTHER)
             self._await_forward()
 
+    def export(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A strict export fails if there is any global hook."""
+        self._hooks.pop(self._key, None)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._await_forward()
+
     def before_optimizer(self, *_: object) -> None:
         if not is_compiling():
             self._recorder.enter(OPTIMIZER)
@@ -117,6 +129,23 @@ class _Steps:
         return self._recorder.load(name, original, owner)
 
 
+def _give_way_to_profilers(recorder: Recorder) -> None:
+    give_way, profiler = partial(recorder.windows.give_way, OPERATORS), torch.autograd.profiler
+
+    def prepare(original: Any, profile: Any) -> None:
+        give_way(original, profile)
+        _prepared.add(profile)
+
+    def end(original: Any, profile: Any, *details: Any, **named: Any) -> Any:
+        _prepared.discard(profile)
+        return original(profile, *details, **named)
+
+    wrap(profiler.profile, "_prepare_trace", prepare)
+    wrap(profiler.profile, "__exit__", end)
+    for kind in (profiler.emit_itt, profiler.emit_nvtx):
+        wrap(kind, "__enter__", give_way)
+
+
 def watch(recorder: Recorder) -> None:
     steps = _Steps(recorder)
     wrap(torch.autograd, "backward", steps.backward)
@@ -125,3 +154,6 @@ def watch(recorder: Recorder) -> None:
     register_optimizer_step_pre_hook(steps.before_optimizer)
     register_optimizer_step_post_hook(steps.after_optimizer)
     allow_global_hooks()
+    _give_way_to_profilers(recorder)
+    if hasattr(torch, "export"):
+        wrap(torch.export, "export", steps.export)

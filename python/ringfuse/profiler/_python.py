@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .._frameworks import require
+from ..debugger._patching import wrap
 from ._config import Window
 
 Function = tuple[str, int, float]  # Its name, its calls and its own seconds.
@@ -29,6 +30,18 @@ def profile_python(
     if window.profiler == "pyinstrument":
         return _pyinstrument(folder)
     return _cprofile(window.timer, folder, functions)
+
+
+@contextlib.contextmanager
+def around_cprofile(around: Callable[..., None]) -> Iterator[None]:
+    """Wraps the start of every cProfile meanwhile."""
+    import cProfile
+
+    wrap(cProfile.Profile, "enable", around)
+    try:
+        yield
+    finally:
+        del cProfile.Profile.enable  # The original is its base class's.
 
 
 @contextlib.contextmanager

@@ -39,7 +39,7 @@ class Recorder:
         self.stopwatch = _core.Stopwatch()
         self.is_on = self._orders.settings.is_on
         self.trainer = threading.main_thread().ident
-        self.is_loading = False
+        self.is_loading = self._has_failed = False
         self.step = -1
         self._next_turn: float = 0
         self._journal: Journal | None = None
@@ -97,7 +97,10 @@ class Recorder:
     def _turn(self) -> None:
         if journal := self._journal or self._start():
             self._next_turn = math.inf
-            if self.windows.turn(self.step, self._orders.settings, journal):
+            if self._has_failed or not self._orders.settings.is_on:
+                self.is_on = False  # Here, since only this thread can close its windows.
+                self.windows.close()
+            elif self.windows.turn(self.step, self._orders.settings, journal):
                 self._next_turn = 0
             self.stopwatch.keep_spans(self.windows.are_open)
 
@@ -108,6 +111,7 @@ class Recorder:
             folder = Path(self._upload.folder if self._upload else run)
             journal = Journal(folder, self.stopwatch, self.about)
         except OSError as error:
+            self.is_on = False
             self._give_up(error)
             return None
         journal.add_starting()
@@ -116,24 +120,25 @@ class Recorder:
         return journal
 
     def _keep_writing(self, journal: Journal) -> None:
-        began, is_last, has_failed = time.monotonic(), False, False
+        began, is_last = time.monotonic(), False
         while not is_last:
             is_last = self._closing.wait(min(2, max(0.5, (time.monotonic() - began) / 3)))
-            if has_failed:  # The engine still reports, and that must not pile up.
+            if self._has_failed:  # The engine still reports, and that must not pile up.
                 self.stopwatch.take_steps()
                 continue
             try:
                 if self._orders.refresh():
-                    self.is_on, self._next_turn = self._orders.settings.is_on, 0
+                    self._next_turn = 0
+                    if self._orders.settings.is_on:
+                        self.is_on = True
                 journal.flush(self._orders.settings, is_last)
                 if self.step < 0 and journal.has_many_spans:
                     self.stopwatch.keep_spans(False)
             except Exception as error:
-                has_failed = True
                 self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
-        self.is_on = False
+        self._has_failed, self._next_turn = True, 0
         self.stopwatch.keep_spans(False)
         say(f"this rank is no longer profiled, and training goes on: {error}")
 

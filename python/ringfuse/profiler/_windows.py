@@ -7,6 +7,7 @@ import contextlib
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from ._config import LOADER, OPERATORS, PYTHON, Settings, Window
 from ._events import LOADER as LOADER_ROW
 from ._events import OF_OPERATORS, OF_STEPS, Event, event
 from ._journal import Journal
-from ._python import Function, profile_python
+from ._python import Function, around_cprofile, profile_python
 
 # Traces a framework's operators into a folder, and at the end adds them to the list.
 Tracer = Callable[[Path, list[Event]], contextlib.AbstractContextManager[None]]
@@ -80,6 +81,13 @@ class Windows:
             with self._or_note(key[0]):
                 self._open.pop(key).close()
 
+    def give_way(self, name: str, start: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Ends that window's recording before the script starts a profiler of the same kind."""
+        for key in [key for key in self._open if key[0] == name]:
+            with self._or_note(name):
+                self._open[key].close()
+        return start(*args, **kwargs)
+
     @contextlib.contextmanager
     def _or_note(self, name: str) -> Iterator[None]:
         try:
@@ -101,7 +109,8 @@ class Windows:
             self._about["operators"] = own_times(operators)[:_MOST_OPERATORS]
         elif name == PYTHON:
             (folder := root / window.profiler / own).mkdir(parents=True, exist_ok=True)
-            with profile_python(window, folder, functions := list[Function]()):
+            profile = profile_python(window, folder, functions := list[Function]())
+            with profile, around_cprofile(partial(self.give_way, name)):
                 yield
             self._about["functions"] = functions
         elif name == LOADER:
