@@ -90,3 +90,17 @@ def test_disabling_the_profiler_closes_its_windows(tmp_path):
         sys.exit("cProfile still runs")
     """
     succeeds(tmp_path, script, PythonProfilingConfig=LONG)
+
+
+def test_a_worker_forked_in_a_window_does_not_record_for_ever(tmp_path):
+    script = """
+        import psutil, torch
+        def growth(_):
+            one, before = torch.ones(1), psutil.Process().memory_info().rss
+            for _ in range(200_000):
+                one.neg_()
+            return psutil.Process().memory_info().rss - before
+        [grown] = torch.utils.data.DataLoader([0], collate_fn=growth, num_workers=1)
+        assert grown < 10e6, grown
+    """
+    succeeds(tmp_path, script, DetailedProfilingConfig={"StartStep": 0})

@@ -39,7 +39,11 @@ def _trace(folder: Path, operators: list[Event]) -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         (profile := torch.profiler.profile()).start()
-    yield
+    try:
+        yield
+    except GeneratorExit:  # A fork drops its windows. It cannot stop safely, and must not go on.
+        torch.autograd._enable_record_function(False)  # type: ignore[attr-defined]
+        raise
     profile.stop()
     profile.export_chrome_trace(str(path := folder / "trace.json"))
     trace = json.loads(path.read_bytes())

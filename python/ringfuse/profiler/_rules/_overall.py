@@ -44,7 +44,7 @@ class OverallFrameworkMetrics(Rule):
 
     def judge(self, profile: Profile) -> None:
         if not (ranks := [rank for rank in profile.ranks if rank.seconds]):
-            raise NoData("no rank has recorded a step")
+            raise NoData("no rank has taken a step after warming up")
         self.datapoints = sum(rank.steps for rank in ranks)
         self.details = {
             "phases": {p: sum(rank.sums[p] for rank in ranks) / len(ranks) for p in ALL_PHASES},

@@ -169,7 +169,8 @@ class CoreOversubscription(Rule):
         queuing = percent(_queuing(ranks))
         return Finding(
             f"Threads on {host} queue for a core for {queuing} of their busy time.",
-            f"Its ranks keep {busy} threads busy on {cores} cores"
+            f"Its ranks keep {busy} thread{'s' * (busy != 1)} busy "
+            f"on {cores} core{'s' * (cores != 1)}"
             + (f", {threads[most]} of them in rank {most}." if is_alone and rest else "."),
             "Run fewer ranks or threads there: see OMP_NUM_THREADS, torch.set_num_threads and "
             "TF_NUM_INTRAOP_THREADS."
