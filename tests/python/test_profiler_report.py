@@ -57,6 +57,7 @@ def test_the_report_says_what_is_missing(stored):
     [
         ("framework/workers/*.bin", lambda data: data + data),
         ("framework/workers/*.json", lambda data: data.replace(b'"notes"', b'"nodes"')),
+        ("framework/workers/*.json", lambda data: data.replace(b"[]", b'[1, ""]')),
         ("profile.json", lambda _: b'{"version": 1, "began": "today", "hosts": null}'),
         ("framework/pevents/*/*", lambda data: data + b',{}\n 12\n,{"ph": "X"}'),
         ("system/incremental/*/*", lambda data: data + b'{"Value": 1, "Timestamp": 1e18}'),

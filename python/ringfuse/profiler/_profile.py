@@ -152,7 +152,7 @@ class Profile:
             found.append(f"{lines} in the samples of {hosts} could not be read")
         if self._damaged:
             found.append(f"Left out as damaged: the {listed('file', sorted(self._damaged))}")
-        notes = {note: None for rank in self.ranks for note in rank.about["notes"]}
+        notes = {str(note): None for rank in self.ranks for note in rank.about["notes"] if note}
         return [f"{text[0].upper()}{text[1:]}." for text in (*found, *notes)]
 
     def _missing_hosts(self) -> Iterator[str]:
