@@ -44,6 +44,7 @@ void Stopwatch::stop() {
   const Lock lock(mutex_);
   if (phase_ != Phase::kOther || step_.number < 0) charge(phase_, Clock::now());
   if (has_forward_ || step_.number < 0) end_step();
+  charged_ = TimePoint::max();  // What follows belongs to no step, nor to the start.
 }
 
 void Stopwatch::begin_step_if_due(Phase phase) {
