@@ -104,6 +104,14 @@ def test_an_error_in_the_model_is_the_scripts_own(hook):
     assert not nn.modules.module._global_forward_hooks
 
 
+def test_a_hooked_model_can_be_exported_and_is_still_followed(hook, tmp_path):
+    hook.register_module(model := nn.Linear(2, 2))
+    exported = torch.export.export(model, (ones := torch.ones(1, 2),), strict=True)
+    assert torch.equal(exported.module()(ones), model(ones))
+    hook.close()
+    assert smd.create_trial(tmp_path).steps() == [0]
+
+
 def test_a_model_in_a_loaders_worker_leaves_the_run_alone(hook, tmp_path):
     hook.register_module(model := Net())
 

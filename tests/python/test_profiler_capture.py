@@ -151,6 +151,13 @@ def test_a_bad_config_is_refused(parameters, cause):
         parse({"ProfilingParameters": parameters})
 
 
+def test_an_endless_interval_and_a_file_for_the_folder_are_refused():
+    with pytest.raises(ValueError, match="at most 60000"):
+        parse({"ProfilingIntervalInMilliseconds": 10**400})
+    refused = run(RINGFUSE, "run", "-np", 1, "--profile", __file__, "true")
+    assert (refused.returncode, "is a file" in refused.stderr) == (1, True)
+
+
 def test_a_pattern_is_kept_as_it_is_and_two_kinds_of_window_turn_one_off():
     windows = {
         "DATALOADERPROFILINGCONFIG": '{"MetricsRegex": "Get{1,}, }",}',

@@ -81,6 +81,8 @@ def test_what_is_no_profile_or_a_later_one_is_refused(stored, tmp_path):
     for arguments, cause in (
         ([tmp_path], "holds no profile"),
         ([stored], "has format 2"),
+        ([stored / "profile.json"], "is a file"),
+        ([stored, "-o", tmp_path / "x", "--trace", tmp_path / "x"], "both go to one file"),
         ([stored, "--rule", "Stragler"], "the nearest is Straggler"),
         ([stored, "--rule", "ProfilerReport", "Straggler_treshold=1"], "is Straggler_threshold"),
     ):

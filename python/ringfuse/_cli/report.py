@@ -41,6 +41,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.span and not options.trace:
         raise ValueError("--span needs --trace FILE")
+    if options.trace and os.path.abspath(options.trace) == os.path.abspath(options.output or NAME):
+        raise ValueError("the page and the trace cannot both go to one file")
     uri = synced_uri(options.source, "profiler")
     chosen = chosen_rules(options.rule or [[REPORT]])
     rules = [rule for parameters in chosen.values() for rule in make_rules(parameters)]

@@ -249,7 +249,7 @@ def _jacobian(original: Any, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
-def _call_layer(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+def _call_layer(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not (_context.layers or _context.tapes):
         _context.begin_pass()
     _context.layers += 1
@@ -263,7 +263,7 @@ def _call_layer(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _call_loss(
-    original: Any, function: Any, y_true: Any, y_pred: Any, *args: Any, **kwargs: Any
+    original: Any, function: Any, /, y_true: Any, y_pred: Any, *args: Any, **kwargs: Any
 ) -> Any:
     _context.layers += 1
     try:

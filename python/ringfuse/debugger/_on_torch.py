@@ -17,7 +17,8 @@ from ._recorder import guarded
 from ._selection import Label
 from ._sessions import Session
 from ._settings import modes
-from ._torch_activations import Activations, allow_global_hooks, is_compiling
+from ._torch_activations import Activations, is_compiling
+from ._torch_hooks import allow_global_hooks
 
 _BACKWARD = nn.Module()  # Stands for the running root while checkpointed parts run again.
 _LOSS = Label("loss_output_0", ("losses",))

@@ -22,6 +22,8 @@ _FIELDS = {
 
 def synced_uri(source: str, folder: str) -> str:
     """The URI that a URI stands for, or that a job of this name syncs that folder to."""
+    if source not in job_names() and os.path.isfile(source):
+        raise ValueError(f"{source} is a file, where a folder or a job's name belongs")
     if source not in job_names() and ("/" in source or os.path.isdir(source)):
         try:
             return checked_uri(source, Path.cwd())

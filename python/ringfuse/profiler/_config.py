@@ -32,7 +32,7 @@ _ROTATION = ("RotateMaxFileSizeInBytes", "RotateFileCloseIntervalInSeconds")
 _BY_STEP = ("StartStep", "NumSteps")
 _BY_TIME = ("StartTimeInSecSinceEpoch", "DurationInSeconds", "Duration")
 _OPTIONS = ("MetricsRegex", "ProfilerName", "cProfileTimer")
-_SHORTEST_INTERVAL = 100
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 100, 60_000
 _TEXT_OR_TRAILING_COMMA = re.compile(r'("(?:\\.|[^"\\])*")|,(?=\s*[}\]])')
 
 
@@ -132,9 +132,12 @@ def parse(given: Any) -> Settings:
     if values.keys().isdisjoint((HOROVOD, SMDDP)):  # It costs next to nothing.
         windows[HOROVOD] = Window(13, 10)
     interval, size, seconds = "ProfilingIntervalInMilliseconds", *_ROTATION
+    milliseconds = whole_number(interval, body.get(interval, 500), _SHORTEST_INTERVAL)
+    if milliseconds > _LONGEST_INTERVAL:
+        raise ValueError(f"{interval} must be at most {_LONGEST_INTERVAL}")
     return Settings(
         not flag("DisableProfiler", body.get("DisableProfiler", False)),
-        whole_number(interval, body.get(interval, 500), _SHORTEST_INTERVAL) / 1000,
+        milliseconds / 1000,
         whole_number(size, values.get(size, Settings.file_bytes), 1),
         whole_number(seconds, values.get(seconds, Settings.file_seconds), 1),
         windows,

@@ -39,6 +39,8 @@ def profiling(
 ) -> Iterator[Plan]:
     """Gives the plan with the profiler in it, and marks the run's end however that ends."""
     run = location("--profile", folder)
+    if os.path.isfile(run):
+        raise ValueError(f"--profile takes a folder, and {folder} is a file")
     path = config_file or os.environ.get(PATH_VARIABLE)
     config = read_json(path) if path else {}
     for warning in check(config):

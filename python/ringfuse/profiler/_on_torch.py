@@ -22,7 +22,8 @@ from torch.utils.data import dataloader
 
 from .._profiling import BACKWARD, FORWARD, OPTIMIZER, OTHER
 from ..debugger._patching import wrap
-from ..debugger._torch_activations import allow_global_hooks, is_compiling
+from ..debugger._torch_activations import is_compiling
+from ..debugger._torch_hooks import allow_global_hooks
 from ._config import OPERATORS
 from ._events import Event, event
 from ._recorder import Recorder
@@ -101,14 +102,6 @@ class _Steps:
             recorder.enter(OTHER)
             self._await_forward()
 
-    def export(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """A strict export fails if there is any global hook."""
-        self._hooks.pop(self._key, None)
-        try:
-            return original(*args, **kwargs)
-        finally:
-            self._await_forward()
-
     def before_optimizer(self, *_: object) -> None:
         if not is_compiling():
             self._recorder.enter(OPTIMIZER)
@@ -159,5 +152,3 @@ def watch(recorder: Recorder) -> None:
     register_optimizer_step_post_hook(steps.after_optimizer)
     allow_global_hooks()
     _give_way_to_profilers(recorder)
-    if hasattr(torch, "export"):
-        wrap(torch.export, "export", steps.export)
