@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from job_support import reporting, tar_of, untar, write_files
-from jobs import HERE, python_with, succeed
+from jobs import HERE, python_with, run, succeed
 from ringfuse import jobs
 from s3_server import settings_for
 
@@ -211,8 +211,11 @@ estimator.fit({"a": inputs.TrainingInput("train.py", "ShardedByS3Key")}, job_nam
 def test_an_estimator_takes_the_sdks_objects(training_jobs, tmp_path, wheel):
     python = python_with(tmp_path, wheel, "sagemaker<3")
     write_files(tmp_path, {"train.py": ""})
-    offline = settings_for("http://127.0.0.1:9")
-    succeed(python, "-c", WITH_THE_SDK, cwd=tmp_path, **offline, **training_jobs.variables)
+    options = {"cwd": tmp_path, **settings_for("http://127.0.0.1:9"), **training_jobs.variables}
+    refused = run(python, "-c", WITH_THE_SDK, **options)
+    assert "'ringfuse[profiler]'" in refused.stdout  # Where the SDK sends tracebacks.
+    succeed("uv", "pip", "install", "--python", python, f"{wheel}[profiler]")
+    succeed(python, "-c", WITH_THE_SDK, **options)  # The refused job has not taken the name.
     training_jobs.name = "sdk"
     ended = training_jobs.describe()
     collections = ended["DebugHookConfig"]["CollectionConfigurations"]
