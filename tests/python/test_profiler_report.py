@@ -117,7 +117,7 @@ def test_chromium_draws_it_with_no_error_and_no_request(tmp_path, width):
         )
         assert page.locator("#findings h3").first.inner_text().startswith(f"Rank 1 on {MARKUP} is")
         assert MARKUP in page.locator(".legendtext").all_text_contents()
-        assert page.locator("#learning .chart .js-line").count() == 1
+        assert page.locator("#learning .scatterlayer .js-line").count() == 1
         assert page.locator("img, a[href='x']").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert (errors, len(requests)) == ([], 1), (requests, url)
