@@ -37,6 +37,13 @@ def test_a_stored_profile_opens(stored):
     assert found["message"].partition(", in")[0] in (stored / "profiler-report.html").read_text()
 
 
+def test_a_time_may_be_a_whole_number(stored):
+    for path in stored.glob("framework/workers/*.json"):
+        header = json.loads(path.read_text())
+        path.write_text(json.dumps({**header, "first_pass": int(header["first_pass"])}))
+    assert "Note:" not in said(stored)
+
+
 def test_the_report_says_what_is_missing(stored):
     samples = max(stored.glob("system/incremental/*/*"))
     samples.write_bytes(samples.read_bytes()[:-9])

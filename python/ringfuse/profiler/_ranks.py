@@ -48,7 +48,7 @@ class Rank:
 
     def __init__(self, header: dict[str, Any], slices: Table) -> None:
         checked(header, rank=int, ranks=int, cores=int, host=str, closed=bool, notes=list)
-        checked(header, durations=dict, imports=(int, float), first_pass=(float, type(None)))
+        checked(header, durations=dict, imports=(int, float), first_pass=(int, float, type(None)))
         self.about = header
         self.number: int = header["rank"]
         self.host: str = header["host"]
