@@ -125,6 +125,12 @@ def on_tensorflow():
     model.fit(pairs, validation_data=pairs, shuffle=False, verbose=0)
     expect("fit", "TRAIN", "forward", "backward")
     expect("validation", "EVAL", "forward")
+    # The second is how `fit` fetches, but there it does so ahead.
+    for fetch in (lambda it: it.get_next(), lambda it: it.get_next_as_optional().get_value()):
+        iterator = iter(data)
+        for _ in range(STEPS):
+            step(fetch(iterator))
+        expect("get_next", "TRAIN", "data", "forward", "backward")
 
     plain = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
     compiled = tf.function(lambda batch: step(batch, plain), jit_compile=True)

@@ -214,7 +214,8 @@ def watch(recorder: Recorder) -> Steps:
     wrap(tf.GradientTape, "__exit__", steps.exit_tape)
     wrap(tf.GradientTape, "gradient", steps.gradient)
     for kind in tf.data.Iterator.__subclasses__():
-        wrap(kind, "__next__", steps.fetch)
+        for name in ("__next__", "get_next", "get_next_as_optional"):
+            wrap(kind, name, steps.fetch)
     for module in (tf.profiler.experimental, profiler_v2):
         wrap(module, "start", functools.partial(recorder.windows.give_way, OPERATORS))
     return steps

@@ -140,6 +140,12 @@ def _queuing(ranks: list[Rank]) -> float:
     return queued / ((queued + sum(rank.sums["running"] for rank in ranks)) or 1)
 
 
+def _busy_threads(rank: Rank) -> float:
+    """A pool may pass its work round, so that none of its threads is busy for long."""
+    wanting_a_core = (rank.sums["running"] + rank.sums["queued"]) / rank.seconds
+    return float(max(rank.about.get("busy_threads", 0), wanting_a_core))
+
+
 def _lost_to_queuing(ranks: list[Rank]) -> float:
     """OpenMP's threads spin for one that has no core. TensorFlow's sleep, so two may share one."""
     is_patient = all(rank.about.get("framework") == "tensorflow" for rank in ranks)
@@ -162,16 +168,16 @@ class CoreOversubscription(Rule):
         self.details = {"host": host, "percent": 100 * (share := _lost_to_queuing(ranks))}
         if 100 * share < self.threshold:
             return None
-        threads = {rank.number: rank.about.get("busy_threads", 0) for rank in ranks}
+        threads = {rank.number: _busy_threads(rank) for rank in ranks}
         most, *rest = sorted(threads, key=lambda number: -threads[number])
-        is_alone = all(threads[most] >= 2 * threads[number] for number in rest)
-        cores, busy = max(rank.about["cores"] for rank in ranks), sum(threads.values())
+        is_alone = all(threads[most] >= 1.5 * threads[number] for number in rest)
+        cores, busy = max(rank.about["cores"] for rank in ranks), round(sum(threads.values()))
         queuing = percent(_queuing(ranks))
         return Finding(
             f"Threads on {host} queue for a core for {queuing} of their busy time.",
             f"Its ranks keep {busy} thread{'s' * (busy != 1)} busy "
             f"on {cores} core{'s' * (cores != 1)}"
-            + (f", {threads[most]} of them in rank {most}." if is_alone and rest else "."),
+            + (f", {threads[most]:.0f} of them in rank {most}." if is_alone and rest else "."),
             "Run fewer ranks or threads there: see OMP_NUM_THREADS, torch.set_num_threads and "
             "TF_NUM_INTRAOP_THREADS."
             if busy > cores
