@@ -102,6 +102,8 @@ void initialise_once(bool request_threads) {
   int initialised = 0;
   MPI_Initialized(&initialised);
   if (initialised != 0) return;
+  // hwloc looks for X displays on ports 6000 to 6009, and would wait for ever for a TensorBoard.
+  setenv("HWLOC_COMPONENTS", "-gl", 0);
   int level = 0;
   check(MPI_Init_thread(nullptr, nullptr,
                         request_threads ? MPI_THREAD_MULTIPLE : MPI_THREAD_SERIALIZED, &level),

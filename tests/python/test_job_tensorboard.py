@@ -57,7 +57,7 @@ def test_the_reference_model_logs_and_fit_serves(training_jobs, tmp_path, capsys
     estimator.fit(job_name="cnn", run_tensorboard_locally=True)
     printed = capsys.readouterr().out
     assert re.search(
-        r"TensorBoard for \S+/cnn/tensorboard-output is at http://127.0.0.1:6\d+/", printed
+        r"TensorBoard for \S+/cnn/tensorboard-output is at http://127.0.0.1:6(?!00)\d+/", printed
     )
     result = json.loads(re.search(r"{.*}", printed)[0])
 

@@ -35,6 +35,21 @@ def are_gone(pids):
     return all(map(is_gone, pids))
 
 
+@pytest.mark.parametrize("launcher", ["ringfuse", "mpirun"])
+def test_a_silent_server_on_the_port_of_an_x_display_does_not_hang_the_start(launcher):
+    program = [sys.executable, "-c", "import ringfuse as rf; rf.init(); print(rf.size())"]
+    with contextlib.ExitStack() as servers:
+        for port in range(6000, 6010):
+            with contextlib.suppress(OSError):  # It is taken, which does as well.
+                servers.enter_context(socket.create_server(("127.0.0.1", port)))
+        if launcher == "ringfuse":
+            printed = succeed(*launch("--mpi", 2, *program))
+        else:  # Only mpirun itself is protected by hand.
+            unset = "env", "-u", "HWLOC_COMPONENTS"
+            printed = succeed(*unset, *program, ranks=2, HWLOC_COMPONENTS="-gl")
+    assert printed.count("2") == 2
+
+
 @both
 def test_arguments_variables_and_input_reach_the_ranks_byte_for_byte(controller, tmp_path):
     odd = [b"", b":", b"a  b", b"'\"$HOME`id`*\\", b"\xff\n", b"--mca", b"-x", b"--", b"x" * 99_999]

@@ -10,7 +10,7 @@ import sys
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = "Serves TensorBoard on loopback, and follows the store as it changes."
     parser.add_argument("source", metavar="NAME|URI", help="a job, a folder or an s3:// URI")
-    parser.add_argument("--port", type=int, help="default: the first free one from 6006 on")
+    parser.add_argument("--port", type=int, help="default: the first free one from 6010 on")
     parser.add_argument("--until-eof", action="store_true", help=argparse.SUPPRESS)
     parser.set_defaults(run=run)
 

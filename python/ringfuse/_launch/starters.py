@@ -91,6 +91,7 @@ def _mpirun(plan: Plan, command: Sequence[str], environment: dict[str, str]) -> 
         "OMPI_MCA_btl": "^openib",
         "OMPI_MCA_plm_rsh_args": ssh,
         "PRTE_MCA_plm_ssh_args": ssh,
+        "HWLOC_COMPONENTS": "-gl",  # Or mpirun takes a TensorBoard for a display, and waits for it.
     }
     if plan.interfaces:
         for name in ("OMPI_MCA_btl_tcp", "OMPI_MCA_oob_tcp", "PRTE_MCA_prte"):

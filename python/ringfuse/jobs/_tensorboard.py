@@ -18,6 +18,8 @@ from ._viewing import Follower
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _SECONDS_TO_LOAD = 3  # TensorBoard looks at its files once a second.
+# Not TensorBoard's 6006: Open MPI 4 takes ports to 6009 for X displays, and waits for an answer.
+_PORTS = range(6010, 6106)
 
 # TensorBoard's own reloading is off at first, and cannot be set below 30 seconds.
 _SCRIPT = b"""
@@ -62,16 +64,14 @@ class _LivePage:
 
 @contextlib.contextmanager
 def serving(uri: str, port: int | None) -> Iterator[str]:
-    """Gives the page's URL. With no port, it takes the first free one from 6006 on."""
+    """Gives the page's URL. With no port, it takes the first free one of `_PORTS`."""
     program = require("tensorboard.program", "ringfuse tensorboard")
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="ringfuse-tensorboard-") as folder:
         follower, page = Follower(uri, Path(folder)), _LivePage()
         follower.catch_up()
         board = program.TensorBoard(
-            server_class=lambda application, flags: program.create_port_scanning_werkzeug_server(
-                page.around(application), flags
-            )
+            server_class=lambda application, flags: _bind(program, page.around(application), flags)
         )
         board.configure(
             logdir=folder, host="127.0.0.1", port=port, reload_interval=1, reload_multifile=True
@@ -82,6 +82,16 @@ def serving(uri: str, port: int | None) -> Iterator[str]:
             raise OSError(error.msg) from None
         in_thread(_follow, follower, page)
         yield url
+
+
+def _bind(program: Any, application: Any, flags: Any) -> Any:
+    if flags.port is not None:
+        return program.WerkzeugServer(application, flags)
+    for port in _PORTS:
+        flags.port = port
+        with contextlib.suppress(program.TensorBoardPortInUseError):
+            return program.WerkzeugServer(application, flags)
+    raise OSError(f"no port from {_PORTS[0]} to {_PORTS[-1]} is free; choose one with --port")
 
 
 def _follow(follower: Follower, page: _LivePage) -> None:
