@@ -56,7 +56,7 @@ def saved(tmp_path):
 
 def plan_of(*arguments, command=("true",)):
     parser = cli._make_parser("horovodrun")
-    return cli._make_plan(cli._parse(parser, ["-np", "3", *arguments, *command]))
+    return cli._make_plan(cli._parse(parser, ["-np", "3", *arguments, *command]), {})
 
 
 @pytest.mark.parametrize(
