@@ -2,6 +2,8 @@
 
 PYTHON ?= python3
 RANKS ?= 2
+# Older ones also search the system headers, which takes four times as long.
+CLANG_TIDY ?= clang-tidy-22
 VENV := .venv
 UV_INSTALL := $(VENV)/bin/uv pip install --quiet --python $(VENV)
 MPIRUN := mpirun --allow-run-as-root --oversubscribe --bind-to none
@@ -18,18 +20,22 @@ build: $(VENV)/has-build
 	@echo "Building Ringfuse; the first time takes a few minutes."
 	$(UV_INSTALL) --no-build-isolation --compile-bytecode --reinstall-package ringfuse --config-setting build-dir=build/python .
 
-test: test-cpp test-python
+test: test-python test-cpp
 
 test-cpp: test-cpp-thread test-cpp-address
 
-# The C++ tests under one sanitizer. Address-space randomisation is off, because older sanitizer
-# runtimes cannot start under the amount that newer kernels apply.
-test-cpp-%: $(VENV)/has-test
-	$(VENV)/bin/cmake -S . -B build/$* -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
+# The C++ tests under one sanitizer. `.ci/run` also builds them in the background, hence the lock.
+build-cpp-%: $(VENV)/has-test
+	mkdir -p build
+	flock build/$*.lock $(VENV)/bin/cmake -S . -B build/$* -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
 	  -DCMAKE_CXX_FLAGS="-O1 -g1 -D_GLIBCXX_ASSERTIONS" -DRINGFUSE_BUILD_TESTS=ON \
 	  -DRINGFUSE_WITH_MPI=OFF -DRINGFUSE_WITH_ONEDNN=OFF -DRINGFUSE_WITH_CUDA=OFF \
 	  -DRINGFUSE_SANITIZE=$(subst address,address$(comma)undefined,$*)
-	$(VENV)/bin/cmake --build build/$* --target ringfuse_tests
+	flock build/$*.lock $(VENV)/bin/cmake --build build/$* --target ringfuse_tests
+
+# Address-space randomisation is off, because older sanitizer runtimes cannot start under the amount
+# that newer kernels apply.
+test-cpp-%: build-cpp-%
 	$(RUN_CPP_TESTS)
 	RINGFUSE_TEST_GPU_DOUBLE=1 $(RUN_CPP_TESTS) --gtest_filter='-$(subst $() ,:,$(NOT_ON_GPU_DOUBLE))'
 RUN_CPP_TESTS = timeout 1200 $(shell setarch -R true 2>/dev/null && echo setarch -R) \
@@ -72,7 +78,8 @@ lint: $(VENV)/has-lint
 	  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
 	  -DRINGFUSE_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/$(VENV)/bin/python" \
 	  -Dpybind11_DIR="$$($(VENV)/bin/pybind11-config --cmakedir)"
-	printf '%s\n' $(filter %.cpp,$(CPP_SOURCES)) | xargs -n 1 -P "$$(nproc)" clang-tidy --quiet -p build/lint
+	printf '%s\n' $(filter %.cpp,$(CPP_SOURCES)) | xargs -n 1 -P "$$(nproc)" $(CLANG_TIDY) --quiet -p build/lint \
+	  --extra-arg=-idirafter"$$(c++ -print-file-name=include)"  # For omp.h.
 
 format: $(VENV)/has-lint
 	$(VENV)/bin/ruff format

@@ -230,7 +230,7 @@ void run(bool over_mpi, std::span<const std::string> requests) {
       std::cout << ", \"" << contestant << "\": " << timing.first;
       wrong += timing.second;
     }
-    std::cout << R"(, "wrong": )" << wrong << '}' << std::endl;
+    std::cout << R"(, "wrong": )" << wrong << "}\n" << std::flush;
   }
 }
 

@@ -122,7 +122,7 @@ class OnGpu {
 
 // For destructors. If the GPU can no longer be entered, what was on it has gone already.
 template <class Cleanup>
-void clean_up_on(Api& api, int gpu, Cleanup cleanup) noexcept {
+void clean_up_on(Api& api, int gpu, Cleanup cleanup) noexcept {  // NOLINT(*-exception-escape)
   try {
     const OnGpu on_gpu(api, gpu);
     cleanup();

@@ -141,7 +141,7 @@ void ModuleApi::enter(int gpu) {
   if (entered++ == 0) cudaThreadExchangeStreamCaptureMode(&capture_mode);
 }
 
-void ModuleApi::leave() noexcept {
+void ModuleApi::leave() noexcept {  // NOLINT(bugprone-exception-escape): enter loaded the driver
   if (--entered == 0) cudaThreadExchangeStreamCaptureMode(&capture_mode);
   Driver::get().pop();
 }
