@@ -20,11 +20,11 @@ build: $(VENV)/has-build
 	@echo "Building Ringfuse; the first time takes a few minutes."
 	$(UV_INSTALL) --no-build-isolation --compile-bytecode --reinstall-package ringfuse --config-setting build-dir=build/python .
 
-test: test-python test-cpp
+test: test-python test-cpp-thread
 
 test-cpp: test-cpp-thread test-cpp-address
 
-# The C++ tests under one sanitizer. `.ci/run` also builds them in the background, hence the lock.
+# The C++ tests under one sanitizer. `.ci/run` also builds some in the background, hence the lock.
 build-cpp-%: $(VENV)/has-test
 	mkdir -p build
 	flock build/$*.lock $(VENV)/bin/cmake -S . -B build/$* -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
@@ -61,7 +61,7 @@ gpu-check:
 test-python: build test-cuda-build $(VENV)/has-test build/seaweedfs
 	$(VENV)/bin/pytest
 
-test-full: test
+test-full: test test-cpp-address
 	tools/system-packages browser
 	$(VENV)/bin/pytest -m full
 
