@@ -39,20 +39,24 @@ add_library(ringfuse_objects OBJECT
   cuda/ordering.cpp
   cuda/sequence.cpp
   cuda/watchdog.cpp
+  engine/account.cpp
   engine/backlog.cpp
   engine/clock_sync.cpp
   engine/communicator.cpp
   engine/communicator_calls.cpp
+  engine/diagnosis.cpp
   engine/driver.cpp
   engine/engine.cpp
   engine/executor.cpp
   engine/fabric.cpp
+  engine/failure_record.cpp
   engine/gpu_adasum.cpp
   engine/gpu_executor.cpp
   engine/gpu_meeting.cpp
   engine/gpu_transfer.cpp
   engine/handle.cpp
   engine/host_transfer.cpp
+  engine/inspector.cpp
   engine/ledger.cpp
   engine/mismatch.cpp
   engine/operation.cpp
@@ -69,6 +73,7 @@ add_library(ringfuse_objects OBJECT
   engine/timeline_observer.cpp
   engine/timeline_recorder.cpp
   engine/timeline_session.cpp
+  engine/witness.cpp
   kernels/convert.cpp
   kernels/copy.cpp
   kernels/reduce.cpp

@@ -11,8 +11,8 @@ function(ringfuse_add_extension name)
 endfunction()
 
 ringfuse_add_extension(_core
-  SOURCES arrays.cpp collectives.cpp core_module.cpp dlpack.cpp interpreter.cpp joining.cpp
-          numbered.cpp options.cpp pending.cpp profiling.cpp)
+  SOURCES arrays.cpp collectives.cpp core_module.cpp dlpack.cpp faults.cpp interpreter.cpp
+          joining.cpp numbered.cpp options.cpp pending.cpp profiling.cpp)
 target_compile_definitions(_core PRIVATE RINGFUSE_VERSION="${PROJECT_VERSION}")
 if(TARGET ringfuse_cnn)
   ringfuse_add_extension(_cnn SOURCES cnn_module.cpp LIBRARIES ringfuse_cnn)

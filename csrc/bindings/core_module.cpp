@@ -5,6 +5,7 @@
 
 #include "bindings/arrays.h"
 #include "bindings/collectives.h"
+#include "bindings/faults.h"
 #include "bindings/gil.h"
 #include "bindings/interpreter.h"
 #include "bindings/joining.h"
@@ -111,6 +112,7 @@ PYBIND11_MODULE(_core, module) {
   bind_lifecycle(communicator);
   bind_collectives(module, communicator);
   bind_timeline(communicator);
+  bind_faults(module, communicator);
   bind_profiling(module);
 }
 

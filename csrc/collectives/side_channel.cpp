@@ -6,12 +6,15 @@
 #include "collectives/bruck.h"
 #include "collectives/pipeline.h"
 #include "core/keep_for_ever.h"
+#include "core/text.h"
+#include "ringfuse/errors.h"
 
 namespace ringfuse {
 
 SideChannel::SideChannel(Transport& transport, int tag, const Health& health,
-                         Interrupter* interrupter)
+                         Interrupter* interrupter, std::optional<Duration> patience)
     : transport_(transport),
+      patience_(patience),
       team_{std::vector<int>(transport.size()), transport.rank()},
       wire_(transport, team_, tag),
       waiter_(health, interrupter) {
@@ -41,13 +44,24 @@ void SideChannel::allgather(std::span<const std::byte> mine, std::span<std::byte
   buffer_->resize(all.size());
   std::vector<std::size_t> offsets;
   for (int k = 0; k <= size(); ++k) offsets.push_back(k * mine.size());
-  fly(bruck_allgather(wire_, buffer_->data(), offsets), wire_, waiter_);
+  Flight flight = bruck_allgather(wire_, buffer_->data(), offsets);
+  await([&] {
+    flight.advance(wire_);
+    return flight.done();
+  });
   std::rotate_copy(buffer_->data(), buffer_->data() + offsets[size() - rank()],
                    buffer_->data() + all.size(), all.begin());
 }
 
 void SideChannel::settle() {
-  waiter_.until([&] { return wire_.settled(); }, {.network = true});
+  await([&] { return wire_.settled(); });
+}
+
+void SideChannel::await(const std::function<bool()>& done) {
+  const TimePoint deadline = patience_ ? Clock::now() + *patience_ : kNever;
+  if (!waiter_.until(done, {.network = true, .deadline = deadline})) {
+    throw Error("a rank fell silent while the ranks were connecting: it is frozen or cut off");
+  }
 }
 
 }  // namespace ringfuse

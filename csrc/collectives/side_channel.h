@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstring>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -15,7 +17,9 @@ namespace ringfuse {
 // collecting the timeline. They go on working after a rank has left the rounds.
 class SideChannel {
  public:
-  SideChannel(Transport& transport, int tag, const Health& health, Interrupter* interrupter);
+  // An exchange that takes longer than `patience` is an error.
+  SideChannel(Transport& transport, int tag, const Health& health, Interrupter* interrupter,
+              std::optional<Duration> patience = {});
   SideChannel(const SideChannel&) = delete;
   SideChannel& operator=(const SideChannel&) = delete;
   ~SideChannel();
@@ -36,8 +40,10 @@ class SideChannel {
  private:
   void allgather(std::span<const std::byte> mine, std::span<std::byte> all);
   void settle();
+  void await(const std::function<bool()>& done);
 
   Transport& transport_;
+  std::optional<Duration> patience_;
   Team team_;
   // The transport sees only this, so that it can outlive a request that cannot be cancelled.
   std::unique_ptr<std::vector<std::byte>> buffer_ = std::make_unique<std::vector<std::byte>>();

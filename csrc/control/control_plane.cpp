@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "control/local_socket.h"
 #include "control/socket.h"
 #include "core/bytes.h"
 #include "core/text.h"
@@ -13,8 +14,9 @@
 namespace ringfuse {
 namespace {
 
-enum class Topic : std::uint64_t { kLeave, kFailure, kGoodbye, kMailUp, kMailDown };
+enum class Topic : std::uint64_t { kLeave, kFailure, kGoodbye, kHeartbeat, kMailToAll, kMailToOne };
 
+constexpr int kBeatsPerTimeout = 8;
 constexpr std::size_t kMostUnsentMail = std::size_t{64} << 20;
 constexpr std::chrono::seconds kGoodbyeLimit{2};
 
@@ -24,11 +26,17 @@ constexpr std::chrono::seconds kGoodbyeLimit{2};
 struct ControlPlane::Header {
   Topic topic;
   std::uint64_t last_round = 0;
+  Mailbox box{};
+  int rank = 0;  // The sender of mail to all, or the addressee of mail to one.
 };
 
 ControlPlane::ControlPlane(int rank, std::span<const int> job_ranks, Links links, Health& health,
-                           std::function<void()> on_news)
-    : rank_(rank), job_ranks_(job_ranks), health_(health), on_news_(std::move(on_news)) {
+                           std::function<void()> on_news, Duration heartbeat_timeout)
+    : rank_(rank),
+      job_ranks_(job_ranks),
+      health_(health),
+      on_news_(std::move(on_news)),
+      heartbeat_timeout_(heartbeat_timeout) {
   for (auto& link : links) links_.emplace(link.first, std::move(link.second));
   if (links_.empty()) return;
   alarm_ = FileDescriptor(eventfd(0, EFD_CLOEXEC));
@@ -50,23 +58,38 @@ void ControlPlane::relay_failure(const std::string& reason) {
   spread({Topic::kFailure}, reason, rank_);
 }
 
-void ControlPlane::mail_root(std::string_view mail) {
+void ControlPlane::mail_all(Mailbox box, std::string_view mail) {
+  forward({.topic = Topic::kMailToAll, .box = box, .rank = rank_}, mail, rank_);
+}
+
+void ControlPlane::mail_to(int addressee, Mailbox box, std::string_view mail) {
+  forward({.topic = Topic::kMailToOne, .box = box, .rank = addressee}, mail, rank_);
+}
+
+void ControlPlane::forward(Header header, std::string_view mail, int source) {
   const std::lock_guard lock(mutex_);
+  const bool to_all = header.topic == Topic::kMailToAll;
+  if (to_all) routes_[header.rank] = source;
   for (auto& [rank, link] : links_) {
-    if (rank < rank_ && link.unsent_bytes() < kMostUnsentMail) send(link, {Topic::kMailUp}, mail);
+    const bool leads_there = to_all             ? rank != source
+                             : header.rank == 0 ? rank < rank_
+                                                : rank == routes_[header.rank];
+    if (leads_there && link.unsent_bytes() < kMostUnsentMail) send(link, header, mail);
   }
 }
 
-void ControlPlane::mail_descendants(std::string_view mail) {
-  const std::lock_guard lock(mutex_);
-  for (auto& [rank, link] : links_) {
-    if (rank > rank_ && link.unsent_bytes() < kMostUnsentMail) send(link, {Topic::kMailDown}, mail);
-  }
-}
-
-void ControlPlane::receive_mail(std::function<void(std::string_view)> reader) {
+void ControlPlane::receive_mail(Mailbox box, std::function<void(std::string_view)> reader) {
   const std::lock_guard lock(reader_mutex_);
-  reader_ = std::move(reader);
+  readers_.at(std::size_t(box)) = std::move(reader);
+}
+
+std::map<int, bool> ControlPlane::neighbours() {
+  const std::lock_guard lock(mutex_);
+  std::map<int, bool> stopped;
+  for (const auto& [rank, link] : links_) {
+    stopped[job_ranks_[rank]] = peer_is_stopped(link.descriptor());
+  }
+  return stopped;
 }
 
 void ControlPlane::close() {
@@ -86,16 +109,30 @@ void ControlPlane::close() {
 
 void ControlPlane::listen() {
   std::vector<pollfd> watched;
-  for (const auto& [rank, link] : links_) watched.push_back({link.descriptor(), POLLIN, 0});
+  std::map<int, int> missed_beats;  // For each link that has not ended.
+  for (const auto& [rank, link] : links_) {
+    watched.push_back({link.descriptor(), POLLIN, 0});
+    missed_beats[rank] = 0;
+  }
   watched.push_back({alarm_.get(), POLLIN, 0});
+  const Duration interval = heartbeat_timeout_ / kBeatsPerTimeout;
+  TimePoint next_beat = interval > Duration() ? Clock::now() + interval : kNever;
   while (true) {
-    if (!wait_for_sockets(watched, kNever)) continue;
+    if (Clock::now() >= next_beat) {
+      beat(missed_beats);
+      next_beat = Clock::now() + interval;
+    }
+    if (!wait_for_sockets(watched, next_beat)) continue;
     eventfd_t rings = 0;
     if (watched.back().revents != 0) eventfd_read(alarm_.get(), &rings);
     auto watch = watched.begin();
     for (auto& [rank, link] : links_) {
       pollfd& entry = *watch++;
-      if (entry.revents != 0 && !hear(rank, link)) entry.fd = -1;
+      if ((entry.revents & ~POLLOUT) == 0) continue;
+      missed_beats[rank] = 0;
+      if (hear(rank, link)) continue;
+      entry.fd = -1;
+      missed_beats.erase(rank);
     }
     const std::lock_guard lock(mutex_);
     if (closing_) return;
@@ -104,6 +141,23 @@ void ControlPlane::listen() {
       link.flush();
       (watch++)->events = link.unsent_bytes() > 0 ? POLLIN | POLLOUT : POLLIN;
     }
+  }
+}
+
+// Silence is counted in this thread's own beats, not by the clock, so that a job that is suspended
+// as a whole wakes up in good health.
+void ControlPlane::beat(std::map<int, int>& missed_beats) {
+  for (auto& [rank, missed] : missed_beats) {
+    Link& link = links_.at(rank);
+    if (missed < kBeatsPerTimeout && ++missed == kBeatsPerTimeout) {
+      const std::string why = peer_is_stopped(link.descriptor())
+                                  ? "its process is stopped"
+                                  : cat("it is frozen, or cut off from rank ", job_ranks_[rank_]);
+      relay_failure(cat("rank ", job_ranks_[rank], " sent no heartbeat for ",
+                        whole_seconds(heartbeat_timeout_), " s: ", why));
+    }
+    const std::lock_guard lock(mutex_);
+    if (link.unsent_bytes() == 0) send(link, {Topic::kHeartbeat}, "");
   }
 }
 
@@ -120,12 +174,12 @@ bool ControlPlane::hear(int source, Link& link) {
   for (std::string_view text : messages) {
     const auto header = take_record<Header>(text);
     if (header.topic == Topic::kGoodbye) return false;
-    if (header.topic == Topic::kMailUp) {
-      rank_ == 0 ? deliver(text) : mail_root(text);
-    } else if (header.topic == Topic::kMailDown) {
-      mail_descendants(text);
-      deliver(text);
-    } else {
+    if (header.topic == Topic::kMailToOne) {
+      header.rank == rank_ ? deliver(header.box, text) : forward(header, text, source);
+    } else if (header.topic == Topic::kMailToAll) {
+      forward(header, text, source);
+      deliver(header.box, text);
+    } else if (header.topic != Topic::kHeartbeat) {
       spread(header, std::string(text), source);
     }
   }
@@ -146,9 +200,9 @@ void ControlPlane::spread(Header news, const std::string& reason, int source) {
   on_news_();
 }
 
-void ControlPlane::deliver(std::string_view mail) {
+void ControlPlane::deliver(Mailbox box, std::string_view mail) {
   const std::lock_guard lock(reader_mutex_);
-  if (reader_) reader_(mail);
+  if (const auto& reader = readers_.at(std::size_t(box))) reader(mail);
 }
 
 // With the mutex held.

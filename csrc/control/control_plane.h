@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -19,15 +20,19 @@ namespace ringfuse {
 // parent's rank is lower than its children's.
 using Links = std::map<int, FileDescriptor>;
 
+// Mail of one kind has its own reader.
+enum class Mailbox : std::uint32_t { kStalls, kInspection };
+
 // Spreads the news that a rank has left or failed. A stuck transfer shows only a silent neighbour,
 // so this runs on a thread of its own, asleep on sockets, outside MPI and the engine's locks. The
-// kernel closes a dead process's sockets, which is how its neighbours learn of it.
+// kernel closes a dead process's sockets, which is how its neighbours learn of it. A frozen one, or
+// a cut link, shows in missing heartbeats.
 class ControlPlane {
  public:
   // `on_news` runs, on any thread, after each change to `health`. Messages call the ranks by their
-  // `job_ranks`.
+  // `job_ranks`. A `heartbeat_timeout` of zero means no heartbeats.
   ControlPlane(int rank, std::span<const int> job_ranks, Links links, Health& health,
-               std::function<void()> on_news);
+               std::function<void()> on_news, Duration heartbeat_timeout = {});
   ControlPlane(const ControlPlane&) = delete;
   ControlPlane& operator=(const ControlPlane&) = delete;
   ~ControlPlane() { close(); }
@@ -38,10 +43,14 @@ class ControlPlane {
   void relay_failure(const std::string& reason);
 
   // Mail, for a `Survey`. It is dropped where a peer has long stopped reading.
-  void mail_root(std::string_view mail);
-  void mail_descendants(std::string_view mail);
+  void mail_all(Mailbox box, std::string_view mail);
+  // `addressee` is rank 0, or one whose `mail_all` has come here.
+  void mail_to(int addressee, Mailbox box, std::string_view mail);
   // `reader` runs on the control thread. The previous one is not running once this returns.
-  void receive_mail(std::function<void(std::string_view)> reader);
+  void receive_mail(Mailbox box, std::function<void(std::string_view)> reader);
+
+  // The job's numbers of the linked ranks, and whether each one's process is known to be stopped.
+  std::map<int, bool> neighbours();
 
   // Tells the neighbours that the silence to come is no death.
   void close();
@@ -51,19 +60,23 @@ class ControlPlane {
 
   void listen();
   bool hear(int source, Link& link);
+  void beat(std::map<int, int>& missed_beats);
+  void forward(Header header, std::string_view mail, int source);
   void spread(Header news, const std::string& reason, int source);
-  void deliver(std::string_view mail);
+  void deliver(Mailbox box, std::string_view mail);
   void send(Link& link, Header header, std::string_view text);
 
   int rank_;
   std::span<const int> job_ranks_;
   Health& health_;
   std::function<void()> on_news_;
+  Duration heartbeat_timeout_;
   std::mutex mutex_;  // Serialises sends, and guards the closing of `links_`.
   std::map<int, Link> links_;
+  std::map<int, int> routes_;  // For each rank that has mailed all, the neighbour towards it.
   bool closing_ = false;
   std::mutex reader_mutex_;
-  std::function<void(std::string_view)> reader_;
+  std::array<std::function<void(std::string_view)>, 2> readers_;
   std::mutex closing_mutex_;
   FileDescriptor alarm_;  // Makes the thread look at `closing_`, and at what is unsent.
   std::thread thread_;

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <fstream>
 
 #include "core/text.h"
 #include "ringfuse/errors.h"
@@ -32,10 +33,19 @@ FileDescriptor open_socket() {
   return result;
 }
 
+ucred peer_of(int socket) {
+  ucred peer{0, uid_t(-1), gid_t(-1)};
+  socklen_t length = sizeof peer;
+  getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length);
+  return peer;
+}
+
 }  // namespace
 
-FileDescriptor listen_locally(const Secret& address) {
-  const LocalAddress local(name_of(address));
+FileDescriptor listen_locally(const Secret& address) { return listen_locally(name_of(address)); }
+
+FileDescriptor listen_locally(const std::string& name) {
+  const LocalAddress local(name);
   FileDescriptor listener = open_socket();
   if (bind(listener.get(), local.get(), local.length) != 0 ||
       listen(listener.get(), SOMAXCONN) != 0) {
@@ -51,6 +61,16 @@ FileDescriptor connect_locally(const std::string& name) {
   FileDescriptor caller = open_socket();
   if (TEMP_FAILURE_RETRY(connect(caller.get(), local.get(), local.length)) != 0) return {};
   return caller;
+}
+
+bool peer_is_same_user(int socket) { return peer_of(socket).uid == geteuid(); }
+
+bool peer_is_stopped(int socket) {
+  std::ifstream status(cat("/proc/", peer_of(socket).pid, "/status"));
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with("State:")) return line.ends_with("(stopped)");
+  }
+  return false;
 }
 
 }  // namespace ringfuse

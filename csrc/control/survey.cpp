@@ -23,30 +23,32 @@ std::string mail_of(Envelope envelope, std::string_view body = {}) {
 
 }  // namespace
 
-Survey::Survey(ControlPlane& control, int rank, int size, std::function<std::string()> answer,
-               std::function<void()> on_alert)
+Survey::Survey(ControlPlane& control, Mailbox box, int rank, int size,
+               std::function<std::string()> answer, std::function<void()> on_alert)
     : control_(control),
+      box_(box),
       rank_(rank),
+      size_(size),
       answer_(std::move(answer)),
-      on_alert_(std::move(on_alert)),
-      answers_(rank == 0 ? size : 0) {
-  control_.receive_mail([this](std::string_view mail) { read(mail); });
+      on_alert_(std::move(on_alert)) {
+  control_.receive_mail(box_, [this](std::string_view mail) { read(mail); });
 }
 
 void Survey::alert() {
   if (rank_ == 0) return on_alert_();
-  control_.mail_root(mail_of({Envelope::Kind::kAlert, rank_, 0}));
+  control_.mail_to(0, box_, mail_of({Envelope::Kind::kAlert, rank_, 0}));
 }
 
 Survey::Answers Survey::ask(TimePoint deadline) {
   std::string own = answer_();
   std::unique_lock lock(mutex_);
-  answers_[0] = std::move(own);
+  answers_.resize(size_);
+  answers_[rank_] = std::move(own);
   awaited_ = answers_.size() - 1;
-  control_.mail_descendants(mail_of({Envelope::Kind::kQuestion, rank_, question_}));
+  control_.mail_all(box_, mail_of({Envelope::Kind::kQuestion, rank_, question_}));
   answered_.wait_until(lock, deadline, [&] { return awaited_ == 0 || cancelled_; });
   ++question_;  // Late answers are dropped.
-  return std::exchange(answers_, Answers(answers_.size()));
+  return std::exchange(answers_, {});
 }
 
 void Survey::cancel() {
@@ -60,7 +62,8 @@ void Survey::read(std::string_view mail) {
   if (envelope.kind == Envelope::Kind::kAlert) {
     on_alert_();
   } else if (envelope.kind == Envelope::Kind::kQuestion) {
-    control_.mail_root(mail_of({Envelope::Kind::kAnswer, rank_, envelope.question}, answer_()));
+    control_.mail_to(envelope.sender, box_,
+                     mail_of({Envelope::Kind::kAnswer, rank_, envelope.question}, answer_()));
   } else if (const std::lock_guard lock(mutex_); envelope.question == question_) {
     answers_[envelope.sender] = mail;
     if (--awaited_ == 0) answered_.notify_all();

@@ -12,7 +12,7 @@
 
 namespace ringfuse {
 
-// Lets rank 0 ask every rank how it stands. The control threads answer, so a rank does so whatever
+// Lets a rank ask every rank how it stands. The control threads answer, so a rank does so whatever
 // its program is doing.
 class Survey {
  public:
@@ -20,16 +20,16 @@ class Survey {
   using Answers = std::vector<std::optional<std::string>>;
 
   // The functions run on the control thread, and must be quick. `on_alert` runs on rank 0 only.
-  Survey(ControlPlane& control, int rank, int size, std::function<std::string()> answer,
-         std::function<void()> on_alert);
+  Survey(ControlPlane& control, Mailbox box, int rank, int size,
+         std::function<std::string()> answer, std::function<void()> on_alert);
   Survey(const Survey&) = delete;
   Survey& operator=(const Survey&) = delete;
-  ~Survey() { control_.receive_mail(nullptr); }
+  ~Survey() { control_.receive_mail(box_, nullptr); }
 
   // Tells rank 0 that there is a reason to ask.
   void alert();
 
-  // For one thread of rank 0 at a time.
+  // For one thread at a time.
   Answers ask(TimePoint deadline);
   // Makes that call, and all later ones, return at once.
   void cancel();
@@ -38,7 +38,9 @@ class Survey {
   void read(std::string_view mail);
 
   ControlPlane& control_;
+  Mailbox box_;
   int rank_;
+  int size_;
   std::function<std::string()> answer_;
   std::function<void()> on_alert_;
 

@@ -83,6 +83,15 @@ constexpr std::array kVariables{
              [](auto text, auto& to) { return parse_seconds(text, 1, to.stall_warning); }},
     Variable{"STALL_SHUTDOWN_TIME_SECONDS", "a whole number of seconds, or 0 for never",
              [](auto text, auto& to) { return parse_seconds(text, 0, to.stall_shutdown); }},
+    Variable{"HEARTBEAT_TIMEOUT_SECONDS", "a whole number of seconds, or 0 for none",
+             [](auto text, auto& to) { return parse_seconds(text, 0, to.heartbeat_timeout); }},
+    Variable{"FAILURE_RECORDS", kSwitch,
+             [](auto text, auto& to) {
+               bool keep = true;
+               const bool valid = parse_switch(text, keep);
+               if (!keep) to.failure_records.clear();
+               return valid;
+             }},
     Variable{"LOG_LEVEL", "trace, debug, info, warning, error or fatal",
              [](auto text, auto& to) { return parse_choice(text, kLogLevelNames, to.log_level); }},
     Variable{"MPI_THREADS_DISABLE", kSwitch,
@@ -105,10 +114,20 @@ constexpr std::array kVariables{
              }},
 };
 
+// As in python/ringfuse/_home.py.
+std::string folder_in_home(const Environment& environment, std::string_view name) {
+  const char* given = environment("RINGFUSE_HOME");
+  const std::string_view home = given != nullptr && *given != '\0' ? given : "~/.ringfuse";
+  if (!home.starts_with("~/")) return cat(home, '/', name);
+  const char* user_home = environment("HOME");
+  return user_home == nullptr ? "" : cat(user_home, home.substr(1), '/', name);
+}
+
 }  // namespace
 
 Settings read_settings(const Environment& environment) {
   Settings settings;
+  settings.failure_records = folder_in_home(environment, "failures");
   for (const Variable& variable : kVariables) {
     for (const char* prefix : {"RINGFUSE_", "HOROVOD_"}) {
       const std::string name = cat(prefix, variable.name);

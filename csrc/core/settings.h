@@ -25,7 +25,14 @@ struct Settings {
   std::size_t gpu_buffer_bytes = std::size_t{64} << 20;  // No variable sets it.
   bool stall_check_disable = false;
   Duration stall_warning = std::chrono::seconds(60);
-  Duration stall_shutdown{};  // Zero for never.
+  Duration stall_shutdown{};                              // Zero for never.
+  Duration heartbeat_timeout = std::chrono::seconds(60);  // Zero for none.
+  std::string failure_records;                            // A folder, or empty for none.
+
+  // For each step of a handshake, which starts when all ranks are running and has no heartbeats.
+  [[nodiscard]] Duration handshake_limit() const {
+    return heartbeat_timeout > Duration() ? heartbeat_timeout : std::chrono::seconds(60);
+  }
 };
 
 // Gives a variable's value, or null.

@@ -64,4 +64,32 @@ Standing Backlog::standing() {
   return standing;
 }
 
+Account::Set Backlog::current_account() {
+  Account::Set set{.submitted = recorder_.count(), .recent = recorder_.labels()};
+  const TimePoint now = Clock::now();
+  for (Entry& entry : entries_) {
+    const Operation& operation = *entry.operation;
+    entry.first_seen = std::min(entry.first_seen, now);
+    if (operation.kind == Kind::kJoin) {
+      set.joined = true;
+    } else {
+      set.waits.push_back({operation.label(),
+                           std::chrono::duration<double>(now - entry.first_seen).count(),
+                           operation.agreed.load(std::memory_order_relaxed)});
+    }
+  }
+  return set;
+}
+
+Account::Set Backlog::account() {
+  const std::lock_guard lock(guard_);
+  return sealed_ ? *sealed_ : current_account();
+}
+
+bool Backlog::seal() {
+  const std::lock_guard lock(guard_);
+  if (!sealed_) sealed_ = current_account();
+  return !sealed_->waits.empty();
+}
+
 }  // namespace ringfuse

@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "engine/account.h"
+#include "engine/flight_recorder.h"
 #include "engine/operation.h"
 
 namespace ringfuse {
@@ -34,9 +36,14 @@ class Backlog {
 
   // With `guard` held. `add` returns true if the watcher has stopped looking, and must start again.
   bool add(Operation& operation) {
+    recorder_.record(operation, operation.number, operation.options.name);
     operation.backlog_slot = entries_.size();
     entries_.push_back({&operation, kNever});
     return !std::exchange(watched_, true);
+  }
+  // For a call that is over before it needs an `Operation`.
+  void note_finished(const Terms& terms, std::uint64_t number, std::string_view name) {
+    recorder_.record(terms, number, name);
   }
   void remove(const Operation& operation) {
     if (operation.stands_in) return;
@@ -48,6 +55,10 @@ class Backlog {
   // These take `guard`. Nothing from `longest_wait` means that the watcher may stop looking.
   std::optional<Duration> longest_wait();
   Standing standing();
+  // Without the set's ranks.
+  Account::Set account();
+  // Makes `account` stay as it is now, before everything is failed. Returns whether anything waits.
+  bool seal();
 
  private:
   struct Entry {
@@ -58,9 +69,13 @@ class Backlog {
   template <class Visit>
   void for_each_waiting(Visit visit);
 
+  Account::Set current_account();
+
   std::mutex& guard_;
   std::vector<Entry> entries_;
   bool watched_ = false;
+  std::optional<Account::Set> sealed_;
+  FlightRecorder recorder_;
 };
 
 }  // namespace ringfuse

@@ -68,6 +68,14 @@ void CommunicatorFactory::attach(Communicator& communicator, std::shared_ptr<Sto
   communicator.state_->services->stopwatch.set(std::move(stopwatch));
 }
 
+std::shared_ptr<Witness> CommunicatorFactory::witness_of(Communicator& communicator) {
+  return communicator.state_->services->witness;
+}
+
+void CommunicatorFactory::abort(Communicator& communicator, const std::string& reason) {
+  communicator.state_->engine->abort(reason);
+}
+
 Communicator Communicator::from_environment(std::shared_ptr<Interrupter> interrupter,
                                             const Membership& membership) {
   const Settings settings = read_settings([](const char* name) { return std::getenv(name); });

@@ -6,6 +6,7 @@
 #include "cuda/gpus.h"
 #include "engine/fabric.h"
 #include "engine/stopwatch.h"
+#include "engine/witness.h"
 #include "ringfuse/communicator.h"
 
 namespace ringfuse {
@@ -18,6 +19,9 @@ class CommunicatorFactory {
                            cuda::ApiLoader load_cuda = cuda::load_api);
   // From now on the job's engines report to it.
   RINGFUSE_API static void attach(Communicator& communicator, std::shared_ptr<Stopwatch> stopwatch);
+  RINGFUSE_API static std::shared_ptr<Witness> witness_of(Communicator& communicator);
+  // Fails the job on every rank that can be reached. From any thread.
+  RINGFUSE_API static void abort(Communicator& communicator, const std::string& reason);
 };
 
 }  // namespace ringfuse

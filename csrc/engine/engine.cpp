@@ -32,8 +32,11 @@ Engine::Engine(Fabric fabric, std::shared_ptr<JobServices> services,
       gpu_(services_->gpus, fabric_.hosts, fabric_.set, services_->settings, *observer_),
       driver_(std::make_shared<Driver>(fabric_, host_, gpu_, *services_, *observer_,
                                        [this](const auto& done) { complete(done); })),
-      control_(fabric_.topology.rank(), fabric_.job_ranks, std::move(fabric_.links), health_,
-               [this] { hear_news(); }) {
+      control_(
+          fabric_.topology.rank(), fabric_.job_ranks, std::move(fabric_.links), health_,
+          [this] { hear_news(); }, services_->settings.heartbeat_timeout) {
+  services_->witness->watch(backlog_, fabric_);
+  if (fabric_.set == 0) services_->inspector.start(control_);
   services_->failures.subscribe(this, [this](const auto& why) { control_.relay_failure(why); });
   if (has_progress_thread_) {
     progress_thread_ = start_thread("ringfuse-work", [this] { run_progress_thread(); });
@@ -44,6 +47,7 @@ Engine::~Engine() {
   leave();
   services_->failures.unsubscribe(this);
   disconnect();
+  services_->witness->forget(backlog_);
   if (fabric_.transport->holds_buffers()) keep_for_ever(driver_);
 }
 
@@ -77,6 +81,7 @@ OperationPtr Engine::allreduce(const AllreduceCall& call) {
     const std::uint64_t key = key_of(fabric_.set, AllreduceCall::kTerms, count, name);
     published = names_in_use_.empty() || !names_in_use_.contains(key);
     if (published && driver_->try_at_once(call, key)) {
+      backlog_.note_finished(AllreduceCall::kTerms, count, name);
       if (name.empty()) ++count;
       release_names();
       return nullptr;
@@ -260,6 +265,7 @@ void Engine::complete(const OperationPtr& operation) {
 void Engine::hear_news() {
   if (health_.failed()) {
     fabric_.transport->note_failure();
+    services_->inspector.note_ending(health_.cause());
     services_->failures.report(health_.cause());
   }
   host_.mine().bed.bell.ring();
@@ -268,6 +274,7 @@ void Engine::hear_news() {
 void Engine::fail_everything() {
   // The control thread may not have got to it, and the program must not hear first.
   if (health_.failed()) services_->failures.report(health_.cause());
+  if (backlog_.seal() || health_.failed()) services_->inspector.note_ending(health_.cause());
   std::vector<OperationPtr> unfinished = driver_->abandon();
   {
     const Lock lock(mutex_);
@@ -302,6 +309,7 @@ void Engine::leave() {
 
 void Engine::disconnect() {
   gpu_.close();
+  if (fabric_.set == 0) services_->inspector.stop();
   stall_watch_.stop();
   control_.close();
 }

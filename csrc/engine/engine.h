@@ -50,6 +50,8 @@ class Engine {
 
   // Fails the communicator on every rank.
   void fail(const std::string& cause);
+  // The same, for a reason that is not this rank's doing.
+  void abort(const std::string& reason) { control_.relay_failure(reason); }
   // Ends the rounds for all ranks. News of failures still spreads until `disconnect`.
   void leave();
   // Waits for the GPUs first.
@@ -113,7 +115,8 @@ class Engine {
   std::atomic<bool> driver_wants_submissions_{false};
 
   ControlPlane control_;
-  StallWatch stall_watch_{fabric_, services_->settings, health_, control_, backlog_};
+  StallWatch stall_watch_{fabric_,  services_->settings, health_, control_,
+                          backlog_, services_->inspector};
   std::thread progress_thread_;
 };
 

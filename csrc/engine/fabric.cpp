@@ -3,6 +3,8 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <ctime>
+#include <iomanip>
 #include <numeric>
 #include <stdexcept>
 
@@ -18,8 +20,19 @@
 namespace ringfuse {
 namespace {
 
-// All ranks are already running when a handshake starts.
-constexpr std::chrono::seconds kHandshakeLimit{60};
+struct Christening {
+  static Christening now() { return {std::time(nullptr), make_secret()[0]}; }
+
+  [[nodiscard]] std::string name() const {
+    std::tm parts{};
+    gmtime_r(&time, &parts);
+    return cat(std::put_time(&parts, "%Y%m%d-%H%M%S-"), std::hex, std::setw(8), std::setfill('0'),
+               std::uint32_t(random));
+  }
+
+  std::time_t time;
+  std::uint64_t random;
+};
 
 // How a rank introduces itself to the others.
 struct Card {
@@ -27,6 +40,8 @@ struct Card {
   std::uint64_t fusion_threshold;
   std::uint64_t force_ring;
   std::uint64_t autotune;
+  std::int64_t heartbeat_seconds;
+  Christening christening;
   std::uint64_t host_id;
   std::uint64_t network_stack;
   Secret local_address;
@@ -37,11 +52,11 @@ struct Card {
 class Handshake {
  public:
   Handshake(const Fabric& fabric, const Settings& settings, const Health& health,
-            Interrupter* interrupter)
+            Interrupter* interrupter, std::optional<Duration> patience)
       : settings_(settings),
         job_ranks_(fabric.job_ranks),
         log_{settings.log_level, fabric.job_rank()},
-        channel_(*fabric.transport, kSetupTag, health, interrupter),
+        channel_(*fabric.transport, kSetupTag, health, interrupter, patience),
         rank_(fabric.transport->rank()) {}
 
   // A host is the ranks that can reach each other's Unix sockets. Each calls the lowest.
@@ -50,6 +65,8 @@ class Handshake {
               settings_.fusion_threshold,
               settings_.force_ring ? 1U : 0U,
               settings_.autotune ? 1U : 0U,
+              whole_seconds(settings_.heartbeat_timeout),
+              Christening::now(),
               Hash().add(settings_.host_id).value(),
               network_stack_id(),
               make_secret(),
@@ -152,10 +169,11 @@ class Handshake {
     return CPU_COUNT(&all);
   }
 
+  [[nodiscard]] std::string name() const { return cards_[0].christening.name(); }
   Links take_links() { return std::move(links_); }
 
  private:
-  static TimePoint deadline() { return Clock::now() + kHandshakeLimit; }
+  [[nodiscard]] TimePoint deadline() const { return Clock::now() + settings_.handshake_limit(); }
 
   std::vector<int> ranks_where(bool condition) {
     std::vector<int> ranks;
@@ -187,6 +205,8 @@ class Handshake {
                   [](const Card& card) { return card.force_ring != 0 ? "ring" : "auto"; });
     require_equal("HOROVOD_AUTOTUNE (or RINGFUSE_AUTOTUNE)",
                   [](const Card& card) { return card.autotune; });
+    require_equal("RINGFUSE_HEARTBEAT_TIMEOUT_SECONDS",
+                  [](const Card& card) { return card.heartbeat_seconds; });
   }
 
   const Settings& settings_;
@@ -205,18 +225,22 @@ std::vector<int> all_ranks_of(const Transport& transport) {
 }
 
 Fabric connect(std::shared_ptr<Transport> transport, std::vector<int> job_ranks,
-               const Settings& settings, const Health& health, Interrupter* interrupter) {
+               const Settings& settings, const Health& health, Interrupter* interrupter,
+               std::optional<Duration> patience) {
   const Topology apart(transport->rank(), all_ranks_of(*transport));
   Fabric fabric{std::move(transport), std::move(job_ranks), apart, apart, nullptr, {}, 1};
   try {
     if (apart.size() > 1) {
-      Handshake handshake(fabric, settings, health, interrupter);
+      Handshake handshake(fabric, settings, health, interrupter, patience);
       fabric.hosts = handshake.find_hosts();
       if (!settings.force_ring) fabric.segment = handshake.share_segment(fabric.hosts.local());
       if (fabric.segment) fabric.topology = fabric.hosts;
       handshake.link_hosts(fabric.hosts.leaders());
       fabric.links = handshake.take_links();
+      fabric.name = handshake.name();
       fabric.host_cores = handshake.cores_of(fabric.hosts.local());
+    } else {
+      fabric.name = Christening::now().name();
     }
   } catch (const Error&) {
     fabric.transport->note_failure();  // The peers may still be waiting for this rank.
@@ -231,9 +255,11 @@ Fabric connect(std::shared_ptr<Transport> transport, std::vector<int> job_ranks,
 }  // namespace
 
 Fabric connect_ranks(std::unique_ptr<Transport> transport, const Settings& settings) {
-  const Health health;  // Stays whole: until the links exist, only the launcher sees a death.
+  const Health health;  // Stays whole: until the links exist, only a deadline shows a death.
   const std::vector<int> ranks = all_ranks_of(*transport);
-  Fabric fabric = connect(std::move(transport), ranks, settings, health, nullptr);
+  // Twice the limit, so that a rank whose own step ran out is heard to say why.
+  Fabric fabric = connect(std::move(transport), ranks, settings, health, nullptr,
+                          2 * settings.handshake_limit());
   Log{settings.log_level, fabric.job_rank()}(
       LogLevel::kInfo, "one of ", ranks.size(), " ranks, ", fabric.hosts.local().size(),
       " of them on this host, which gives them ", fabric.host_cores, " cores; shares memory with ",
@@ -248,7 +274,7 @@ Fabric connect_subset(const Fabric& job, const std::vector<int>& ranks, int last
       SideChannel(members, kSubsetTag, health, interrupter).allgather(last_set);
   const int set = *std::max_element(used.begin(), used.end()) + 1;
   Fabric fabric = connect(std::make_shared<SubsetTransport>(job.transport, ranks, set), ranks,
-                          settings, health, interrupter);
+                          settings, health, interrupter, {});
   fabric.set = set;
   // The ranks outside the subset use their cores too.
   fabric.host_cores = job.host_cores * fabric.hosts.local().size() / job.hosts.local().size();

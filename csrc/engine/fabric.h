@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "collectives/topology.h"
@@ -24,6 +25,8 @@ struct Fabric {
   int host_cores;  // That the ranks of this host may run on, together.
   // 0 for the whole job. No two subsets with a rank in common have the same.
   int set = 0;
+  // The same on all ranks, and new each time: the UTC time of its start, and random digits.
+  std::string name{};
 
   [[nodiscard]] int job_rank() const { return job_ranks[hosts.rank()]; }
   [[nodiscard]] bool crowded() const { return hosts.local().size() > host_cores; }

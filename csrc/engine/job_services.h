@@ -6,6 +6,7 @@
 #include "core/settings.h"
 #include "cuda/gpus.h"
 #include "engine/fabric.h"
+#include "engine/inspector.h"
 #include "engine/stopwatch_observer.h"
 #include "engine/timeline_recorder.h"
 #include "ringfuse/communicator.h"
@@ -20,7 +21,9 @@ struct JobServices {
       : settings(std::move(job_settings)),
         interrupter(std::move(job_interrupter)),
         heap(job.segment->file() ? std::make_shared<Heap>(job.segment) : nullptr),
-        gpus(std::move(load_cuda), failures, job.job_rank()) {}
+        gpus(std::move(load_cuda), failures, job.job_rank()),
+        witness(std::make_shared<Witness>(job)),
+        inspector(*witness, settings) {}
 
   const Settings settings;
   const std::shared_ptr<Interrupter> interrupter;
@@ -29,6 +32,8 @@ struct JobServices {
   TimelineRecorder recorder;
   StopwatchSlot stopwatch;
   cuda::Gpus gpus;
+  const std::shared_ptr<Witness> witness;
+  Inspector inspector;
 };
 
 }  // namespace ringfuse

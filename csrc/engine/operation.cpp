@@ -59,14 +59,16 @@ void Operation::identify(int set, std::uint64_t unnamed_number) {
   signature = signature_of(key, *this, options, inputs, bool(error));
 }
 
-std::string Operation::title() const {
+std::string Terms::title() const {
   return (grouped ? "grouped_" : "") + std::string(name_of(kind));
 }
 
-std::string Operation::label() const {
-  const std::string suffix = options.name.empty() ? "noname." + std::to_string(number) : "";
-  return title() + '.' + options.name + suffix;
+std::string label_of(const Terms& terms, std::uint64_t number, std::string_view name) {
+  return terms.title() + '.' +
+         (name.empty() ? "noname." + std::to_string(number) : std::string(name));
 }
+
+std::string Operation::label() const { return label_of(*this, number, options.name); }
 
 std::string Operation::label(std::size_t tensor) const {
   if (!grouped) return label();

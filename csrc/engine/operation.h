@@ -47,12 +47,17 @@ struct Terms {
   }
   // Unnamed operations are numbered apart for each value of this.
   [[nodiscard]] std::size_t series() const { return 2 * std::size_t(kind) + (grouped ? 1 : 0); }
+  // "grouped_allreduce"
+  [[nodiscard]] std::string title() const;
 };
 
 // Ranks pair operations by key, and require equal signatures. `number` is 0 if there is a name.
 std::uint64_t key_of(int set, const Terms& terms, std::uint64_t number, std::string_view name);
 std::uint64_t signature_of(std::uint64_t key, const Terms& terms, const ReduceOptions& options,
                            std::span<const TensorView> inputs, bool failed);
+
+// As in Horovod: "allreduce.loss", or with no name "allreduce.noname.3".
+std::string label_of(const Terms& terms, std::uint64_t number, std::string_view name);
 
 // One submitted collective.
 struct Operation : Terms {
@@ -88,10 +93,8 @@ struct Operation : Terms {
   // `unnamed_number` counts the series' unnamed operations, and matters only without a name.
   void identify(int set, std::uint64_t unnamed_number);
 
-  // As in Horovod: "grouped_allreduce"; and "allreduce.loss", "allreduce.noname.3",
-  // "grouped_allreduce.g_1of2".
-  [[nodiscard]] std::string title() const;
   [[nodiscard]] std::string label() const;
+  // "grouped_allreduce.g_1of2"
   [[nodiscard]] std::string label(std::size_t tensor) const;
   [[nodiscard]] std::string error_message() const;
 

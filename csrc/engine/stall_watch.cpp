@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/thread.h"
+#include "engine/diagnosis.h"
 
 namespace ringfuse {
 namespace {
@@ -16,17 +17,18 @@ constexpr Duration kAnswerLimit = 3s;
 }  // namespace
 
 StallWatch::StallWatch(const Fabric& fabric, const Settings& settings, const Health& health,
-                       ControlPlane& control, Backlog& backlog)
+                       ControlPlane& control, Backlog& backlog, Inspector& inspector)
     : fabric_(fabric),
       health_(health),
       control_(control),
       backlog_(backlog),
+      inspector_(inspector),
       log_{settings.log_level, fabric.job_rank()},
       warn_after_(settings.stall_warning),
       end_after_(settings.stall_shutdown < warn_after_ ? Duration() : settings.stall_shutdown),
       tick_(std::min(kLongestTick, warn_after_ / kTicksPerWarning)),
       survey_(
-          control, fabric.hosts.rank(), fabric.hosts.size(),
+          control, Mailbox::kStalls, fabric.hosts.rank(), fabric.hosts.size(),
           [this] { return backlog_.standing().encode(); }, [this] { raise(alerted_); }) {
   if (settings.stall_check_disable || fabric.hosts.size() == 1) return;
   if (end_after_ != settings.stall_shutdown && fabric.set == 0 && fabric.job_rank() == 0) {
@@ -81,6 +83,7 @@ bool StallWatch::look_at_backlog() {
 bool StallWatch::inspect() {
   const Stalls first = survey();
   if (first.longest_wait() < warn_after_) return false;
+  const std::string diagnosis = diagnose(inspector_.interview(tick_), warn_after_ / 2);
   Stalls stalls = survey();
   stalls.confirm(first);
   const Duration waited = stalls.longest_wait();
@@ -88,9 +91,10 @@ bool StallWatch::inspect() {
 
   const bool may_end = end_after_ > Duration();
   const bool ending = may_end && waited >= end_after_;
-  report(stalls, ending);
+  report(stalls, diagnosis, ending);
   if (ending) {
-    control_.relay_failure(stalls.headline() + ", and STALL_SHUTDOWN_TIME_SECONDS ends the job");
+    control_.relay_failure(
+        cat(stalls.headline(), " (", diagnosis, "), and STALL_SHUTDOWN_TIME_SECONDS ends the job"));
     return false;
   }
   next_inspection_ =
@@ -106,16 +110,15 @@ Stalls StallWatch::survey() {
   return {standings, fabric_.job_ranks};
 }
 
-void StallWatch::report(const Stalls& stalls, bool ending) const {
+void StallWatch::report(const Stalls& stalls, const std::string& diagnosis, bool ending) const {
   std::string text = cat("stall: ", stalls.headline());
   if (fabric_.set != 0) text += cat(", in the process set of ", format_ranks(fabric_.job_ranks));
-  text += ending ? ". Ending the job." : ". A rank is busy elsewhere, or the ranks' calls differ.";
+  text += ending ? ". Ending the job." : ".";
   if (!stalls.silent_ranks().empty()) {
-    text += cat(" No answer came from ", format_ranks(stalls.silent_ranks()),
-                ": a process is frozen or cut off.");
+    text += cat(" No answer came from ", format_ranks(stalls.silent_ranks()), '.');
   }
   // Ranks whose calls differ do not make them at quite the same time, and both sides should show.
-  log_(ending ? LogLevel::kError : LogLevel::kWarning, text, '\n',
+  log_(ending ? LogLevel::kError : LogLevel::kWarning, text, '\n', diagnosis, '\n',
        stalls.missing_ranks(warn_after_ / 2, ending));
 }
 

@@ -9,6 +9,7 @@
 #include "core/settings.h"
 #include "engine/backlog.h"
 #include "engine/fabric.h"
+#include "engine/inspector.h"
 #include "engine/stalls.h"
 
 namespace ringfuse {
@@ -19,7 +20,7 @@ namespace ringfuse {
 class StallWatch {
  public:
   StallWatch(const Fabric& fabric, const Settings& settings, const Health& health,
-             ControlPlane& control, Backlog& backlog);
+             ControlPlane& control, Backlog& backlog, Inspector& inspector);
   StallWatch(const StallWatch&) = delete;
   StallWatch& operator=(const StallWatch&) = delete;
   ~StallWatch() { stop(); }
@@ -34,12 +35,13 @@ class StallWatch {
   bool look_at_backlog();
   bool inspect();
   Stalls survey();
-  void report(const Stalls& stalls, bool ending) const;
+  void report(const Stalls& stalls, const std::string& diagnosis, bool ending) const;
 
   const Fabric& fabric_;
   const Health& health_;
   ControlPlane& control_;
   Backlog& backlog_;
+  Inspector& inspector_;
   const Log log_;
   const Duration warn_after_;
   const Duration end_after_;  // Zero for never.

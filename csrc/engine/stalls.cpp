@@ -63,8 +63,7 @@ Duration Stalls::longest_wait() const { return by_key_.empty() ? Duration() : lo
 
 std::string Stalls::headline() const {
   const Stall& stall = longest();
-  return cat(stall.label, " has waited ",
-             std::chrono::duration_cast<std::chrono::seconds>(stall.waited).count(), " s for ",
+  return cat(stall.label, " has waited ", whole_seconds(stall.waited), " s for ",
              format_ranks(stall.missing));
 }
 

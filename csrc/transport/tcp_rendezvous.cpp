@@ -15,9 +15,6 @@
 namespace ringfuse {
 namespace {
 
-// All ranks are already listening when the calls start.
-constexpr std::chrono::seconds kCallingLimit{60};
-
 struct Introduction {
   std::uint64_t network_stack;
   Secret salt;
@@ -63,7 +60,7 @@ std::unique_ptr<Transport> open_tcp_transport(const Rendezvous& rendezvous,
       std::all_of(callers.begin(), callers.end(), on_my_stack), endpoint, settings.interfaces);
   const auto endpoints = allgather(rendezvous, endpoint);
 
-  const TimePoint deadline = Clock::now() + kCallingLimit;
+  const TimePoint deadline = Clock::now() + settings.handshake_limit();
   std::map<int, FileDescriptor> sockets;
   for (int peer = 0; peer < rank; ++peer) {
     sockets[peer] = call_over_tcp(endpoints[peer], on_my_stack(peer),
@@ -79,7 +76,7 @@ std::unique_ptr<Transport> open_tcp_transport(const Rendezvous& rendezvous,
   std::erase_if(callers, [&](int peer) { return sockets.contains(peer); });
   if (!callers.empty()) {
     throw Error(cat(format_ranks(callers), " did not connect to rank ", rank, " within ",
-                    kCallingLimit.count(), " seconds"));
+                    whole_seconds(settings.handshake_limit()), " seconds"));
   }
   return make_tcp_transport(rank, std::move(sockets));
 }

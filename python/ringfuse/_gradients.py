@@ -10,6 +10,7 @@ from typing import Any, Callable
 
 from ._compression import Compressor, wire_of
 from ._job import is_initialized, size
+from ._line import is_elastic
 from ._process_sets import ProcessSet
 from ._reduce_ops import Average, Sum, resolve_op
 
@@ -47,8 +48,9 @@ class Options:
 
 
 def is_shared(process_set: ProcessSet) -> bool:
-    """Whether this rank has anyone to reduce with."""
-    return is_initialized() and bool(process_set.included()) and (process_set.size() or 0) > 1
+    """Whether this rank has anyone to reduce with, or may have by the time that a graph runs."""
+    is_member = is_initialized() and bool(process_set.included())
+    return is_member and ((process_set.size() or 0) > 1 or is_elastic())
 
 
 def check_registered(process_set: ProcessSet) -> None:

@@ -21,14 +21,6 @@ _Item = TypeVar("_Item")
 basics = types.SimpleNamespace(_get_process_set_ids_and_ranks=ids_and_ranks)
 
 
-class HostsUpdatedInterrupt(RuntimeError):
-    """Belongs to elastic training, so nothing raises it."""
-
-    def __init__(self, skip_sync: bool) -> None:
-        super().__init__(skip_sync)
-        self.skip_sync = skip_sync
-
-
 class HorovodVersionMismatchError(ImportError):
     """Nothing raises it, since nothing is compiled against a framework."""
 

@@ -8,9 +8,8 @@ import os
 import threading
 from typing import Any
 
-from . import _joining, _process_sets
+from . import _joining, _line, _process_sets
 from ._core import Communicator
-from ._profiling import profiled
 
 current: Communicator | None = None
 _lock = threading.RLock()
@@ -27,7 +26,10 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     with _lock:
         if current is not None:
             return
-        current = profiled(lambda: _joining.join(comm))
+        if comm and _line.is_elastic():
+            raise ValueError("an elastic job has all the ranks that are alive, so it takes no comm")
+        join = _line.join if _line.is_elastic() else lambda: _joining.join(comm)
+        current = _joining.watched(join)
         atexit.register(shutdown)
         try:
             _process_sets.start(current, process_sets, comm)
@@ -46,6 +48,7 @@ def shutdown() -> None:
         if ending is not None:
             atexit.unregister(shutdown)
             ending.shutdown()
+            _line.leave()
             _process_sets.stop()
 
 
@@ -73,7 +76,7 @@ def size() -> int:
 
 def local_rank() -> int:
     """This process's number among those on its host."""
-    return communicator().local_rank()
+    return _line.place.get("LOCAL_RANK", communicator().local_rank())
 
 
 def local_size() -> int:
@@ -83,12 +86,12 @@ def local_size() -> int:
 
 def cross_rank() -> int:
     """This process's number among those with its `local_rank()`."""
-    return communicator().cross_rank()
+    return _line.place.get("CROSS_RANK", communicator().cross_rank())
 
 
 def cross_size() -> int:
     """The number of processes with this one's `local_rank()`."""
-    return communicator().cross_size()
+    return _line.place.get("CROSS_SIZE", communicator().cross_size())
 
 
 def is_homogeneous() -> bool:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import functools
 import numbers
 import os
+from collections.abc import Callable
 from typing import Any
 
 from ._core import Communicator
 from ._process_sets import _is_mpi_communicator
+from ._profiling import profiled
+from ._stacks import offer_stacks
 from ._store import Store, join_through_store
 
 
@@ -22,6 +25,13 @@ def join(comm: Any = None) -> Communicator:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         return _join_under_torchrun(ranks)
     return Communicator(ranks)
+
+
+def watched(make: Callable[[], Communicator]) -> Communicator:
+    """Makes a communicator that the profiler and `ringfuse inspect` can see into."""
+    communicator = profiled(make)
+    offer_stacks(communicator)
+    return communicator
 
 
 def _ranks_in(comm: Any) -> list[int]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import collections
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from ._process_sets import ProcessSet
+from ._process_sets import ProcessSet, global_process_set
 
 _wrapped: collections.Counter[str] = collections.Counter()
 
@@ -24,9 +24,21 @@ def new_scope(names: Iterable[str], process_set: ProcessSet) -> str:
 
     Only optimizers with the same names and ranks need to be wrapped in the same order everywhere.
     """
-    digest = _digest((sorted(names), process_set.ranks))
+    ranks = None if process_set is global_process_set else process_set.ranks  # It may grow.
+    digest = _digest((sorted(names), ranks))
     _wrapped[digest] += 1
     return f"optimizer.{digest}.{_wrapped[digest]}"
+
+
+def remember_scopes() -> Callable[[], None]:
+    """Returns a function that forgets the scopes given out since, which a new rank never had."""
+    before = _wrapped.copy()
+
+    def rewind() -> None:
+        _wrapped.clear()
+        _wrapped.update(before)
+
+    return rewind
 
 
 def gradients_scope(labels: Iterable[object]) -> str:

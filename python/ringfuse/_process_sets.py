@@ -78,6 +78,8 @@ _registered: dict[int, ProcessSet] = {}
 _communicators: dict[int | None, Communicator] = {}
 
 on_regroup: list[Callable[[], None]] = []
+# After an elastic job has changed its ranks: to drop the part of a step that a new rank lacks.
+on_reset: list[Callable[[], None]] = []
 
 
 def communicator_of(process_set: ProcessSet) -> Communicator:

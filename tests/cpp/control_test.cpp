@@ -77,9 +77,9 @@ class FrozenLeaf : public testing::Test {
 TEST_F(FrozenLeaf, IsLeftOutOfASurveyWhoseOtherAnswersArriveWhole) {
   std::latch alerted(1);
   Survey root(
-      *planes_[0], 0, 3, [] { return "own"; }, [&] { alerted.count_down(); });
+      *planes_[0], Mailbox::kStalls, 0, 3, [] { return "own"; }, [&] { alerted.count_down(); });
   Survey inner(
-      *planes_[1], 1, 3, [&] { return long_text_; }, nullptr);
+      *planes_[1], Mailbox::kStalls, 1, 3, [&] { return long_text_; }, nullptr);
   inner.alert();
   alerted.wait();
   Survey::Answers answers(3);
@@ -92,7 +92,7 @@ TEST_F(FrozenLeaf, IsLeftOutOfASurveyWhoseOtherAnswersArriveWhole) {
 }
 
 TEST_F(FrozenLeaf, HoldsUpNoNews) {
-  planes_[0]->mail_descendants(long_text_);
+  planes_[0]->mail_all(Mailbox::kStalls, long_text_);
   planes_[0]->announce_failure("the cable melted");
   heard_.acquire();
   heard_.acquire();

@@ -17,6 +17,7 @@ _COMMANDS = {
     "job": "run and manage training jobs",
     "debug": "say why a run is not learning",
     "report": "say why a run is slow",
+    "inspect": "say why a job is stuck",
     "tensorboard": "watch a job in TensorBoard",
     "doctor": "check the installation",
     "cnn": "train the reference model",

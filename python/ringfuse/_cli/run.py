@@ -11,17 +11,13 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .._core import __version__
-from .._launch.plan import NO_ELASTIC, Plan, choose_hosts, split_interfaces
+from .._launch.elasticity import choose_elasticity
+from .._launch.overseer import JobFailed, Terminated
+from .._launch.plan import Plan, choose_hosts, split_interfaces
 from .._launch.starters import choose_mpi
-from .._launch.supervisor import JobFailed, Terminated, launch
+from .._launch.supervisor import launch
 from .._launch.tuning import SETTINGS, read_config, value_of
 from .doctor import HOROVOD_VERSION, format_build
-
-_ELASTIC_FLAGS = (
-    *("--min-np", "--min-num-proc", "--max-np", "--max-num-proc", "--slots-per-host"),
-    *("--host-discovery-script", "--elastic-timeout", "--reset-limit"),
-    "--blacklist-cooldown-range",
-)
 
 
 class _Refuse(argparse.Action):
@@ -70,8 +66,28 @@ def _make_parser(program: str) -> argparse.ArgumentParser:
         controller.add_argument(
             f"--{name}", dest="controller", action="store_const", const=name, help=meaning
         )
-    for flags, why in ((_ELASTIC_FLAGS, NO_ELASTIC), (["--jsrun"], "is not supported; use --mpi")):
-        add(*flags, action=_Refuse, nargs="?", const=why, help=argparse.SUPPRESS)
+    add(
+        "--jsrun",
+        action=_Refuse,
+        nargs=0,
+        const="is not supported; use --mpi",
+        help=argparse.SUPPRESS,
+    )
+
+    add = parser.add_argument_group("elastic training, which the first two turn on").add_argument
+    add("--min-np", "--min-num-proc", type=int, metavar="N", help="the fewest ranks to go on with")
+    add("--host-discovery-script", metavar="COMMAND", help="prints HOST:SLOTS lines each second")
+    add("--max-np", "--max-num-proc", type=int, metavar="N", help="the most ranks to grow to")
+    add("--slots-per-host", type=int, metavar="N", help="where the script prints none (1)")
+    add("--reset-limit", type=int, metavar="N", help="the most changes of the ranks")
+    add("--elastic-timeout", type=int, metavar="SECONDS", help="to wait for enough ranks (600)")
+    add(
+        "--blacklist-cooldown-range",
+        type=int,
+        nargs=2,
+        metavar=("LO", "HI"),
+        help="seconds until a lost slot is used again (never)",
+    )
 
     add = parser.add_argument_group("settings, which become HOROVOD_ variables").add_argument
     for setting in SETTINGS:
@@ -90,7 +106,9 @@ def _parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> argpars
             options = parser.parse_args(arguments[:index])
             options.command = arguments[index + 1 :]
             return options
-        if argument[:1] != "-" and (options := parser.parse_args(arguments[: index + 1])).command:
+        if argument[:1] == "-" or (index and arguments[index - 1].startswith("--bl")):
+            continue  # After --blacklist-cooldown-range, one value is not enough to parse.
+        if (options := parser.parse_args(arguments[: index + 1])).command:
             options.command = arguments[index:]
             return options
     return parser.parse_args(arguments)
@@ -124,10 +142,20 @@ def _make_plan(options: argparse.Namespace, more: dict[str, str]) -> Plan:
     variables = {f"HOROVOD_{name}": value for name, value in settings.items()} | more
     if options.tcp:
         variables["NCCL_IB_DISABLE"] = "1"
+    elastic = choose_elasticity(
+        options.num_proc,
+        min_size=options.min_np,
+        max_size=options.max_np,
+        discovery_script=options.host_discovery_script,
+        slots_per_host=options.slots_per_host,
+        reset_limit=options.reset_limit,
+        cooldown_range=options.blacklist_cooldown_range,
+        timeout=options.elastic_timeout,
+    )
     return Plan(
         options.command,
-        choose_hosts(options.num_proc, options.hosts, options.hostfile),
-        choose_mpi(settings.get("CONTROLLER")),
+        choose_hosts(options.num_proc, options.hosts, options.hostfile, elastic),
+        choose_mpi(settings.get("CONTROLLER"), elastic is not None),
         variables,
         interfaces=split_interfaces(options.network_interfaces),
         mpi_arguments=shlex.split(options.binding_args) + shlex.split(options.mpi_args),
@@ -137,6 +165,7 @@ def _make_plan(options: argparse.Namespace, more: dict[str, str]) -> Plan:
         output_directory=options.output_filename,
         timestamps=options.prefix_output_with_timestamp,
         verbose=options.verbose,
+        elastic=elastic,
     )
 
 
@@ -152,6 +181,9 @@ def main(arguments: Sequence[str] | None = None, program: str = "horovodrun") ->
         return 0
     if options.num_proc is None or not options.command:
         parser.error("both -np and a command are required")
+    is_elastic = options.min_np is not None or options.host_discovery_script is not None
+    if is_elastic and (options.debug or options.profile):
+        parser.error("--debug and --profile keep files by rank, which an elastic job changes")
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, _terminate)

@@ -4,7 +4,7 @@ It is started by its path, and imports only the standard library. It calls the l
 first rank, and gets its orders. Then it sends ("output", rank, stream, bytes), ("meet", rank,
 members, bytes) and ("exit", rank, status, result), and hears ("met", rank, succeeded, bytes) and
 ("stop", signal, seconds), which it answers with ("stopped",). The loss of the launcher is an order
-to stop.
+to stop. An elastic job's one rank keeps a line open: ("said", bytes) and ("tell", bytes).
 """
 
 from __future__ import annotations
@@ -104,10 +104,15 @@ def _threads_for_each(local_size: int, under_mpi: bool) -> int:
     return max(1, min(_cores_of(0), of_host // local_size))
 
 
+def status_of(process: int) -> list[str]:
+    """Its state, its parent, and so on. Empty if it has gone."""
+    return _read(f"/proc/{process}/stat").rpartition(")")[2].split()
+
+
 def _signal_descendants(number: int) -> None:
     children: dict[int, list[int]] = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
-        if fields := _read(f"/proc/{name}/stat").rpartition(")")[2].split():
+        if fields := status_of(int(name)):
             children.setdefault(int(fields[1]), []).append(int(name))
     family = children.pop(os.getpid(), [])
     for process in family:
@@ -137,6 +142,7 @@ class _Agent:
         self._running: dict[int, tuple[int, subprocess.Popen[bytes], IO[bytes] | None]] = {}
         self._pumps: dict[int, list[threading.Thread]] = {}
         self._waiting_to_meet: dict[int, socket.socket] = {}
+        self._line: socket.socket | None = None
         self._all_succeeded = True
         self._told_to_stop = False
 
@@ -148,7 +154,7 @@ class _Agent:
         os.environb.update(orders["environment"])
         os.environ["RINGFUSE_SECRET"] = self._secret
         if not os.environ.get("OMP_NUM_THREADS"):
-            local = os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"] if under_mpi else len(orders["ranks"])
+            local = os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"] if under_mpi else orders["local_size"]
             os.environ["OMP_NUM_THREADS"] = str(_threads_for_each(int(local), under_mpi))
         with contextlib.suppress(OSError):  # Like Horovod's, a job may start where it has none.
             os.chdir(orders["directory"])
@@ -250,18 +256,22 @@ class _Agent:
 
     def _obey(self) -> None:
         with contextlib.suppress(EOFError, OSError):
-            while (message := self._launcher.recv())[0] == "met":
-                _, rank, succeeded, answer = message
-                with (
-                    contextlib.suppress(KeyError, OSError),
-                    self._waiting_to_meet.pop(rank) as link,
-                ):
-                    link.sendall(struct.pack("=II", succeeded, len(answer)) + answer)
+            while (message := self._launcher.recv())[0] != "stop":
+                with contextlib.suppress(KeyError, OSError):
+                    (self._answer_meeting if message[0] == "met" else self._tell)(*message[1:])
             self._told_to_stop = True
             self._stops.put(message[1:])
             while True:
                 self._launcher.recv()
         self._stops.put((signal.SIGTERM, SECONDS_TO_END))
+
+    def _answer_meeting(self, rank: int, succeeded: bool, answer: bytes) -> None:
+        with self._waiting_to_meet.pop(rank) as link:
+            link.sendall(struct.pack("=II", succeeded, len(answer)) + answer)
+
+    def _tell(self, text: bytes) -> None:
+        if self._line is not None:
+            self._line.sendall(text)
 
     def _open_door(self) -> socket.socket:
         os.environ["RINGFUSE_AGENT"] = name = f"ringfuse-{secrets.token_hex(16)}"
@@ -275,14 +285,27 @@ class _Agent:
             in_thread(self._relay_request, door.accept()[0])
 
     def _relay_request(self, link: socket.socket) -> None:
-        """The other end is in csrc/transport/agent_rendezvous.cpp."""
+        """The other end is in csrc/transport/agent_rendezvous.cpp, or in _line.py."""
         link.settimeout(_HANDSHAKE_SECONDS)
         with link, link.makefile("rb") as request, contextlib.suppress(OSError, struct.error):
             if hmac.compare_digest(request.read(len(self._secret)), self._secret.encode()):
                 rank, count, length = struct.unpack("=iII", request.read(12))
+                if count == 0:
+                    return self._relay_line(link, request)
                 members = struct.unpack(f"={count}i", request.read(4 * count))
                 self._waiting_to_meet[rank] = link.dup()
                 self._send("meet", rank, members, request.read(length))
+
+    def _relay_line(self, link: socket.socket, lines: IO[bytes]) -> None:
+        if self._line is not None:  # A program that the rank started must not take its place.
+            return
+        link.settimeout(None)
+        self._line = link
+        try:
+            for line in lines:
+                self._send("said", line)
+        finally:
+            self._send("said", b"")
 
 
 def main(addresses: str, port: str, first_rank: str, secret_source: str = "") -> None:
@@ -293,7 +316,8 @@ def main(addresses: str, port: str, first_rank: str, secret_source: str = "") ->
     under_mpi = first_rank == UNDER_MPI
     rank = int(os.environ["OMPI_COMM_WORLD_RANK"] if under_mpi else first_rank)
     launcher.send((rank, socket.gethostname()))
-    _Agent(launcher, secret).run(launcher.recv()[1], under_mpi)
+    if (reply := launcher.recv())[0] == "start":
+        _Agent(launcher, secret).run(reply[1], under_mpi)
 
 
 if __name__ == "__main__":

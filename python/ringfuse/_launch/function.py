@@ -50,34 +50,32 @@ def run(
     If a rank fails, the job is ended and a `RuntimeError` gives that rank's error.
     """
     # Here, so that a rank's `import ringfuse` does not pay for the launcher.
-    from .plan import NO_ELASTIC, Plan, choose_hosts, split_interfaces
+    from .elasticity import choose_elasticity
+    from .overseer import JobFailed
+    from .plan import Plan, choose_hosts, split_interfaces
     from .starters import choose_mpi
-    from .supervisor import JobFailed, launch
+    from .supervisor import launch
 
-    elastic = {
-        "min_num_proc": min_num_proc,
-        "max_num_proc": max_num_proc,
-        "min_np": min_np,
-        "max_np": max_np,
-        "slots": slots,
-        "reset_limit": reset_limit,
-        "cooldown_range": cooldown_range,
-        "host_discovery_script": host_discovery_script,
-    }
-    for name, value in elastic.items():
-        if value is not None:
-            raise NotImplementedError(f"{name} {NO_ELASTIC}")
     if use_gloo and use_mpi:
         raise ValueError("give either use_gloo or use_mpi, not both")
     size = _renamed("np", np, "num_proc", num_proc)
     nics = _renamed(
         "network_interface", network_interface, "network_interfaces", network_interfaces
     )
+    elastic = choose_elasticity(
+        size,
+        min_size=_renamed("min_np", min_np, "min_num_proc", min_num_proc),
+        max_size=_renamed("max_np", max_np, "max_num_proc", max_num_proc),
+        discovery_script=host_discovery_script and os.fspath(host_discovery_script),
+        slots_per_host=slots,
+        reset_limit=reset_limit,
+        cooldown_range=cooldown_range,
+    )
 
     plan = Plan(
         [os.fspath(executable or sys.executable), "-m", f"{__package__}.call"],
-        choose_hosts(size, hosts, hostfile),
-        choose_mpi("gloo" if use_gloo else "mpi" if use_mpi else None),
+        choose_hosts(size, hosts, hostfile, elastic),
+        choose_mpi("gloo" if use_gloo else "mpi" if use_mpi else None, elastic is not None),
         interfaces=split_interfaces([nics] if isinstance(nics, str) else nics or []),
         mpi_arguments=shlex.split(mpi_args or ""),
         ssh_port=ssh_port,
@@ -86,6 +84,7 @@ def run(
         output_directory=output_filename,
         verbose=bool(verbose),
         call=pickle.dumps(sys.path) + cloudpickle.dumps((func, args, kwargs or {})),
+        elastic=elastic,
     )
     results = launch(plan)
     if b"" in results:

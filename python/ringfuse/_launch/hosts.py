@@ -7,6 +7,7 @@ import socket
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 # A name never starts with a dash, which ssh would take for an option.
 _NAME = re.compile(r"\w[\w.@-]*", re.ASCII)
@@ -33,12 +34,18 @@ def parse_hosts(text: str) -> list[tuple[str, int]]:
 def read_hostfile(path: str | Path, bare_names: bool = False) -> list[tuple[str, int]]:
     """The names and slots in a file of `host slots=2` or `host:2` lines, or perhaps of `host`."""
     with open(path, encoding="utf-8-sig", errors="replace") as file:
-        text = file.read(_LARGEST_HOSTFILE + 1)
+        return read_host_lines(file, str(path), default_slots=int(bare_names))
+
+
+def read_host_lines(file: TextIO, source: str, default_slots: int) -> list[tuple[str, int]]:
+    """With no `default_slots`, a line must give its own."""
+    text = file.read(_LARGEST_HOSTFILE + 1)
     if len(text) > _LARGEST_HOSTFILE or "\0" in text:
-        raise ValueError(f"{path} is not a hostfile: it must be UTF-8 text of at most 1 MiB")
+        raise ValueError(f"{source} is not a hostfile: it must be UTF-8 text of at most 1 MiB")
     entries = [line.partition("#")[0].strip() for line in text.split("\n")]
+    suffix = f":{default_slots}" if default_slots else ""
     return _parse_entries(
-        (f"{path}, line {number}", f"{entry}:1" if bare_names and _NAME.fullmatch(entry) else entry)
+        (f"{source}, line {number}", entry + suffix if _NAME.fullmatch(entry) else entry)
         for number, entry in enumerate(entries, 1)
     )
 
@@ -73,6 +80,12 @@ def place_ranks(slots: Sequence[tuple[str, int]], size: int) -> list[Host]:
             hosts.append(Host(name, unplaced[:count], is_local=key is None))
         unplaced = unplaced[count:]
     return hosts
+
+
+def whole_hosts(slots: Sequence[tuple[str, int]]) -> list[Host]:
+    """Each with a rank for every slot."""
+    total = sum(count for _, count in slots)
+    return place_ranks(slots, total) if total else []
 
 
 def _is_local(name: str) -> bool:

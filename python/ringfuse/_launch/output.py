@@ -55,13 +55,20 @@ class Output:
         self._lines: dict[object, Lines] = defaultdict(Lines)
         self._tails: dict[object, bytes] = defaultdict(bytes)
         self._files: dict[tuple[int, str], Path] = {}
-        if plan.output_directory is not None:
-            for rank in range(plan.size):
-                folder = Path(plan.output_directory, f"rank.{rank:0{len(str(plan.size - 1))}}")
-                folder.mkdir(parents=True, exist_ok=True)
-                for stream in ("stdout", "stderr"):
-                    self._files[rank, stream] = folder / stream
-                    (folder / stream).write_bytes(b"")
+        for rank in range(plan.size):
+            self.open_files(rank)
+
+    def open_files(self, rank: int) -> None:
+        if (directory := self._plan.output_directory) is not None:
+            folder = Path(directory, f"rank.{rank:0{len(str(self._plan.size - 1))}}")
+            folder.mkdir(parents=True, exist_ok=True)
+            for stream in ("stdout", "stderr"):
+                self._files[rank, stream] = folder / stream
+                (folder / stream).write_bytes(b"")
+
+    def is_writing(self) -> bool:
+        """A slow reader of the output holds up all that the agents say."""
+        return self._lock.locked()
 
     def from_rank(self, rank: int, stream: str, text: bytes) -> None:
         when = time.asctime() if self._plan.timestamps else ""

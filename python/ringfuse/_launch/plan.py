@@ -7,9 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from .hosts import Host, parse_hosts, place_ranks, read_hostfile
-
-NO_ELASTIC = "is for elastic training, which Ringfuse does not have"
+from .elasticity import Elasticity
+from .hosts import Host, parse_hosts, place_ranks, read_hostfile, whole_hosts
 
 # These describe the launcher's own host, shell or job, and would mislead a rank.
 _NOT_FORWARDED = re.compile(
@@ -18,7 +17,8 @@ _NOT_FORWARDED = re.compile(
 )
 # What an enclosing job left in the environment.
 _OF_ANOTHER_JOB = re.compile(
-    r"RINGFUSE_AGENT|TORCHELASTIC_.*|HOROVOD_(LOCAL_|CROSS_)?(RANK|SIZE)|OMPI_COMM_WORLD_.*"
+    r"RINGFUSE_AGENT|TORCHELASTIC_.*|HOROVOD_(LOCAL_|CROSS_)?(RANK|SIZE)|HOROVOD_ELASTIC"
+    r"|OMPI_COMM_WORLD_.*"
 )
 
 
@@ -38,10 +38,11 @@ class Plan:
     verbose: bool = False
     companion: Sequence[str] = ()  # A command that runs once on each host, beside the ranks.
     call: bytes | None = None  # For `call.py`, if that is the command.
+    elastic: Elasticity | None = None  # Then `hosts` has every slot that was given, if any.
 
     @property
     def size(self) -> int:
-        return self.hosts[-1].ranks.stop
+        return self.hosts[-1].ranks.stop if self.elastic is None else self.elastic.first_size
 
     def seconds_to_start(self) -> float:
         given = self.start_timeout or os.environ.get("HOROVOD_START_TIMEOUT", "").strip() or 30
@@ -94,12 +95,21 @@ class Plan:
         return {f"HOROVOD_{name}": str(value) for name, value in values.items()}
 
 
-def choose_hosts(size: int, hosts: str | None, hostfile: str | None) -> list[Host]:
+def choose_hosts(
+    size: int, hosts: str | None, hostfile: str | None, elastic: Elasticity | None = None
+) -> list[Host]:
     if hosts is not None and hostfile is not None:
         raise ValueError("give either hosts or a hostfile, not both")
+    if elastic is not None and elastic.discovery_script is not None:
+        if hosts is not None or hostfile is not None:
+            raise ValueError("give either hosts or a host discovery script, not both")
+        return []
     if hostfile is not None:
-        return place_ranks(read_hostfile(hostfile), size)
-    return place_ranks([("localhost", size)] if hosts is None else parse_hosts(hosts), size)
+        slots = read_hostfile(hostfile)
+    else:
+        slots = [("localhost", size)] if hosts is None else parse_hosts(hosts)
+    placed = place_ranks(slots, size)
+    return placed if elastic is None else whole_hosts(slots)
 
 
 def split_interfaces(lists: Sequence[str]) -> list[str]:

@@ -36,12 +36,16 @@ def find_open_mpi() -> tuple[str, str] | None:
     return (path, line.split()[-1]) if "Open MPI" in line or "OpenRTE" in line else None
 
 
-def choose_mpi(controller: str | None) -> bool:
+def choose_mpi(controller: str | None, is_elastic: bool = False) -> bool:
     """Whether to use MPI, given "mpi", "gloo" or no wish."""
     wish = (controller or os.environ.get("HOROVOD_CONTROLLER", "")).strip().lower()
     if wish not in ("", "mpi", "gloo"):
         raise ValueError(f"HOROVOD_CONTROLLER is {wish!r}, but it must be mpi or gloo")
-    possible = wish != "gloo" and MPI_MODULE.exists() and find_open_mpi() is not None
+    if is_elastic and wish == "mpi":
+        raise ValueError("an elastic job cannot use MPI, which cannot outlive a rank; use --gloo")
+    possible = (
+        not is_elastic and wish != "gloo" and MPI_MODULE.exists() and find_open_mpi() is not None
+    )
     if wish == "mpi" and not possible:
         lack = (
             "Open MPI's mpirun is not on the PATH" if MPI_MODULE.exists() else "this build has none"

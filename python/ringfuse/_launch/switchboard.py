@@ -17,11 +17,13 @@ _LOOPBACK = "127.0.0.1"
 class Switchboard:
     """Runs `serve`, on a thread of its own, for each caller that has the secret."""
 
-    def __init__(self, hosts: Sequence[Host], serve: Callable[[Connection], None]) -> None:
+    def __init__(
+        self, hosts: Sequence[Host], serve: Callable[[Connection], None], secret: str = ""
+    ) -> None:
         remote = [host.name for host in hosts if not host.is_local]
         routes = [*filter(None, map(address_towards, remote)), socket.gethostname()]
         self.addresses = list(dict.fromkeys(routes)) if remote else [_LOOPBACK]
-        self.secret = secrets.token_hex(32)
+        self.secret = secret or secrets.token_hex(32)
         self._serve = serve
         self._links: set[socket.socket] = set()
         self._listener = socket.create_server(

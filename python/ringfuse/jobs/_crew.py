@@ -14,9 +14,10 @@ from typing import Any, TypeVar
 
 from .._launch.agent import in_thread
 from .._launch.hosts import place_ranks
+from .._launch.overseer import JobFailed, Terminated
 from .._launch.plan import Plan
 from .._launch.starters import choose_mpi
-from .._launch.supervisor import JobFailed, Supervisor, Terminated
+from .._launch.supervisor import Supervisor
 from .._launch.switchboard import Switchboard
 from .._storage.store import Disk, Store
 from ._link import LINK_VARIABLE, LinkLost, Proxy, serve

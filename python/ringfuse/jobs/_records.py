@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import json
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .._home import home
 from .._spelling import nearest
 from ._errors import NoSuchJob
 from ._fields import Place
@@ -23,8 +23,7 @@ _REASON_LENGTH = 1024
 
 
 def jobs_folder() -> Path:
-    home = os.path.expanduser(os.environ.get("RINGFUSE_HOME") or "~/.ringfuse")
-    return Path(os.path.abspath(home), "jobs")
+    return home() / "jobs"
 
 
 def job_names() -> list[str]:

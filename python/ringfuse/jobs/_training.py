@@ -15,7 +15,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .._launch.agent import SECONDS_TO_END, in_thread
-from .._launch.supervisor import BLAME, JobFailed, Supervisor, Terminated
+from .._launch.overseer import JobFailed, Terminated
+from .._launch.supervisor import BLAME, Supervisor
 from . import _enter, _rank
 from ._crew import Crew
 from ._errors import PlatformFault

@@ -3,7 +3,7 @@
 from .. import _common
 from .._common import *
 from .._objects import allgather_object, broadcast_object
-from . import callbacks
+from . import callbacks, elastic
 from ._collectives import allgather, allreduce, broadcast, broadcast_global_variables, reducescatter
 from ._framework import prepare as _prepare
 from ._optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
@@ -20,6 +20,7 @@ __all__ = [
     "broadcast_global_variables",
     "broadcast_object",
     "callbacks",
+    "elastic",
     "load_model",
     "reducescatter",
 ]

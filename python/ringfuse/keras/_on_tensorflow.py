@@ -57,3 +57,10 @@ def multiplier_of(variables: list[Any]) -> Callable[[float], object]:
         multiply(factor)
 
     return lambda factor: traced(factor)
+
+
+def copy_values(variables: list[Any]) -> list[Any]:
+    """A variable copies its buffer before it writes to one that a tensor shares."""
+    if _has_sessions():
+        raise NotImplementedError("a KerasState needs eager execution; use a TensorFlowState")
+    return [underlying(variable).read_value() for variable in variables]

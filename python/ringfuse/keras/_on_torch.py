@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, Callable
 
@@ -14,10 +15,13 @@ import ringfuse.torch as adapter
 from .._buckets import divide
 from .._gradients import Options, check_registered, is_shared
 from .._names import gradients_scope
+from .._process_sets import on_reset
 from ..torch._buckets import bytes_of, start_in_place
 from ._framework import keras
 
 __all__ = ["Stepper", "uncompiled"]
+
+_steppers: weakref.WeakSet[Stepper] = weakref.WeakSet()
 
 
 class Stepper:
@@ -28,6 +32,7 @@ class Stepper:
         self._local: dict[int, Any] = {}
         self._passes = 0
         self._totals: dict[int, Tensor] = {}  # By the variable's id.
+        _steppers.add(self)
 
     @property
     def accumulates(self) -> bool:
@@ -76,6 +81,14 @@ class Stepper:
         return skip() if self._passes else step()
 
 
+def _drop_passes() -> None:
+    for stepper in list(_steppers):
+        stepper._passes, stepper._totals = 0, {}
+
+
+on_reset.append(_drop_passes)
+
+
 def collective(kind: str, value: Any, **options: Any) -> Any:
     return getattr(adapter, kind)(keras.ops.convert_to_tensor(value), **options)
 
@@ -94,3 +107,7 @@ def broadcast_global_variables(root_rank: int) -> None:
 def multiplier_of(variables: list[Any]) -> Callable[[float], object]:
     tensors = [variable.value.detach() for variable in variables]
     return lambda factor: torch._foreach_mul_(tensors, factor)
+
+
+def copy_values(variables: list[Any]) -> list[Tensor]:
+    return [variable.value.detach().clone() for variable in variables]

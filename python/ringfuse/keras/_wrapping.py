@@ -21,6 +21,14 @@ def variables_of(optimizer: Any) -> list[Any]:
     return list(variables() if callable(variables) else variables)
 
 
+def optimizers_of(model: Any) -> list[Any]:
+    """A model with a `train_step` of its own may keep several."""
+    compiled = getattr(model, "optimizer", None)
+    kinds = keras.optimizers.Optimizer, type(compiled)
+    members = [compiled, *(value for _, value in sorted(vars(model).items()))]
+    return list({id(m): m for m in members if m is not None and isinstance(m, kinds)}.values())
+
+
 class _Distributed:
     _new_stepper: Callable[[], Any]
 

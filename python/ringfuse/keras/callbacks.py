@@ -13,7 +13,7 @@ from .._objects import allgather_object
 from ._callback import Callback
 from ._framework import backend, is_keras_3, keras
 from ._learning_rate import LearningRateScheduleCallback, LearningRateWarmupCallback
-from ._wrapping import variables_of
+from ._wrapping import optimizers_of, variables_of
 
 __all__ = [
     "BestModelCheckpoint",
@@ -47,11 +47,7 @@ class BroadcastGlobalVariablesCallback(Callback):
         return [w for w in self.model.weights if hasattr(w, "assign") and id(w) not in self._local]
 
     def _state(self) -> list[Any]:
-        """A model with a `train_step` of its own may keep several optimizers."""
-        kinds = keras.optimizers.Optimizer, type(self.model.optimizer)
-        members = [self.model.optimizer, *(v for _, v in sorted(vars(self.model).items()))]
-        optimizers = {id(m): m for m in members if m is not None and isinstance(m, kinds)}
-        return [variable for each in optimizers.values() for variable in variables_of(each)]
+        return [variable for each in optimizers_of(self.model) for variable in variables_of(each)]
 
     def on_train_begin(self, logs: Any = None) -> None:
         if self.broadcast_done or size() == 1:

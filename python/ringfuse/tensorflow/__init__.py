@@ -6,6 +6,7 @@ require("tensorflow", __name__)
 
 from .. import _common
 from .._common import *
+from . import elastic
 from ._batch_norm import SyncBatchNormalization
 from ._broadcast import (
     BroadcastGlobalVariablesHook,
@@ -50,6 +51,7 @@ __all__ = [
     "broadcast_object",
     "broadcast_object_fn",
     "broadcast_variables",
+    "elastic",
     "grouped_allgather",
     "grouped_allreduce",
     "grouped_reducescatter",

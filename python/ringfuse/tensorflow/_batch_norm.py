@@ -9,6 +9,7 @@ import tensorflow as tf
 from .._compression import Compression
 from .._gradients import Reduction
 from .._job import size
+from .._line import is_elastic
 from .._process_sets import global_process_set
 from .._reduce_ops import Average
 from . import _primitives
@@ -34,7 +35,7 @@ class SyncBatchNormalization(tf.keras.layers.BatchNormalization):
     @unconverted
     def _moments(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         mean, variance = super()._moments(*args, **kwargs)
-        if size() == 1:
+        if size() == 1 and not is_elastic():
             return mean, variance
         # In float64, since E[x²] - E[x]² cancels.
         wide_mean, wide_variance = tf.cast(mean, tf.float64), tf.cast(variance, tf.float64)

@@ -20,7 +20,7 @@ from .._completions import end_within, is_watching, when_ended
 from .._graphs import unorder
 from .._handles import synchronize
 from .._operations import Contents
-from .._process_sets import ProcessSet, communicator_of
+from .._process_sets import ProcessSet, communicator_of, on_reset
 from . import _errors, _ordering
 from ._xla import refuse_xla
 
@@ -29,6 +29,7 @@ LINGER_MICROSECONDS = 2000
 _FINISHED = 0  # In place of a ticket.
 _tickets = itertools.count(1)
 _unfinished: dict[int, Future[list[Any]]] = {}
+on_reset.append(_unfinished.clear)  # A graph that failed has not redeemed all its tickets.
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._job import is_initialized, size
+from .._gradients import is_shared
+from .._process_sets import global_process_set
 
 _WHY = "XLA cannot compile Ringfuse's collectives, which call back into Python"
 
@@ -41,7 +42,7 @@ def guard_compile() -> None:
         distributed = _is_distributed(call.arguments.get("optimizer"))
         if wanted == "auto":
             own_step = type(model).train_step is not model_type.train_step  # It may use a tape.
-            if distributed or (own_step and is_initialized() and size() > 1):
+            if distributed or (own_step and is_shared(global_process_set)):
                 call.arguments["jit_compile"] = False
         elif wanted and distributed:
             raise ValueError(f"jit_compile=True cannot work with a DistributedOptimizer: {_WHY}")

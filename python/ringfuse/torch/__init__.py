@@ -33,7 +33,7 @@ from ringfuse import RingfuseError as HorovodInternalError
 
 from .. import _common
 from .._common import *
-from . import _distributed
+from . import _distributed, elastic
 from ._batch_norm import SyncBatchNorm
 from ._broadcast import broadcast_optimizer_state, broadcast_parameters
 from ._collectives import (
@@ -75,6 +75,7 @@ __all__ = [
     "broadcast_object",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "elastic",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",

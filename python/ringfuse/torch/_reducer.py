@@ -16,7 +16,7 @@ from torch import Tensor
 import ringfuse as rf
 
 from .._gradients import Reduction, is_shared
-from .._process_sets import on_regroup
+from .._process_sets import on_regroup, on_reset
 from . import _totals
 from ._backward import call_at_end, current_task
 from ._buckets import MISSING, Slot
@@ -214,7 +214,15 @@ def _start_all_afresh() -> None:
         reducer._start_afresh()
 
 
+def _drop_passes() -> None:
+    for reducer in list(_reducers):
+        reducer.restart(gradients_dropped=True)
+        for parameter in reducer._list_parameters():
+            parameter.grad = None
+
+
 on_regroup.append(_start_all_afresh)
+on_reset.append(_drop_passes)
 
 
 def _unhook(slots: dict[int, Slot]) -> None:

@@ -13,7 +13,7 @@ from torch._C._distributed_c10d import Store
 from torch.distributed.rendezvous import _rendezvous_handlers
 
 from ..._core import Communicator
-from ..._profiling import profiled
+from ..._joining import watched
 from ..._store import join_through_store
 from .group import Group
 
@@ -43,7 +43,7 @@ def create_group(options: Any, backend_options: object) -> Group:
     if launched and not members and (launched.rank(), launched.size()) == (rank, size):
         communicator = launched
     else:
-        communicator = profiled(lambda: join_through_store(options.store, rank, size))
+        communicator = watched(lambda: join_through_store(options.store, rank, size))
     return Group(communicator, list(range(size)), options.group_id)
 
 
@@ -67,7 +67,7 @@ def let_launchers_give_ranks() -> None:
         if given & _RANKS_GIVEN or not given & _SET_BY_LAUNCHERS:
             yield from from_variables(url, **options)
             return
-        _launched = profiled(Communicator)
+        _launched = watched(Communicator)
         rank, size = _launched.rank(), _launched.size()
         if "MASTER_ADDR" in os.environ:
             yield from from_variables(f"env://?rank={rank}&world_size={size}", **options)

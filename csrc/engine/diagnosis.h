@@ -1,0 +1,16 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "core/clock.h"
+#include "engine/account.h"
+#include "ringfuse/export.h"
+
+namespace ringfuse {
+
+// Says who waits for what, and what the others do instead, from the accounts of the ranks that gave
+// one. Waits shorter than `at_least` are taken for those of a job that is going on.
+RINGFUSE_API std::string diagnose(std::span<const Account> accounts, Duration at_least);
+
+}  // namespace ringfuse

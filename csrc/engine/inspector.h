@@ -1,0 +1,56 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "control/survey.h"
+#include "core/settings.h"
+#include "engine/witness.h"
+
+namespace ringfuse {
+
+// Collects the accounts of all ranks, for a stall report or for `ringfuse inspect`, which calls at
+// a Unix socket. Its thread also saves this rank's account when the job fails.
+class Inspector {
+ public:
+  Inspector(Witness& witness, const Settings& settings);
+  Inspector(const Inspector&) = delete;
+  Inspector& operator=(const Inspector&) = delete;
+  ~Inspector() { stop(); }
+
+  // `control` is the whole job's, and must live until `stop`.
+  void start(ControlPlane& control);
+  // A record that is owed is saved first.
+  void stop();
+
+  // Of the ranks that answer. It asks twice, `gap` apart: the first time starts the clock of each
+  // wait, and has the stacks taken.
+  std::vector<Account> interview(Duration gap);
+
+  void note_ending(const std::string& cause);
+
+ private:
+  void serve();
+  void answer_caller();
+  void save_if_owed();
+
+  Witness& witness_;
+  const Settings& settings_;
+  const Log log_;
+  std::mutex interview_mutex_;
+  std::optional<Survey> survey_;
+  std::mutex mutex_;
+  std::condition_variable stop_asked_;
+  std::atomic<bool> stopping_{false};
+  std::atomic<bool> record_owed_{false};
+  std::once_flag stopped_;
+  FileDescriptor alarm_;
+  FileDescriptor door_;
+  std::thread thread_;
+};
+
+}  // namespace ringfuse

@@ -1,0 +1,3 @@
+from ringfuse.elastic import ObjectState, State
+
+__all__ = ["ObjectState", "State"]

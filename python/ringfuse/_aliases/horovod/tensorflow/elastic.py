@@ -1,0 +1,1 @@
+from ringfuse.tensorflow.elastic import *  # noqa: F403

@@ -1,0 +1,1 @@
+from ringfuse.keras.elastic import *  # noqa: F403

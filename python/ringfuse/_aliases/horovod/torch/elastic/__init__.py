@@ -1,0 +1,3 @@
+from ringfuse.torch.elastic import *  # noqa: F403
+
+from . import sampler, state  # noqa: F401

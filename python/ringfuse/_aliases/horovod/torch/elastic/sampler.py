@@ -1,0 +1,3 @@
+from ringfuse.torch.elastic import ElasticSampler
+
+__all__ = ["ElasticSampler"]

@@ -1,0 +1,111 @@
+"""What a job keeps across a change of its ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from .. import _line
+from .._job import rank
+from .._objects import broadcast_object
+from .._reduce_ops import Max
+from .._reductions import allreduce_
+
+_REMOVED, _ADDED = 1, 2  # The bits of Horovod's `HostUpdateResult`.
+
+
+class HostsUpdatedInterrupt(RuntimeError):
+    """Raised on all ranks at once, when ranks are to come or to go."""
+
+    def __init__(self, skip_sync: bool) -> None:
+        super().__init__(skip_sync)
+        self.skip_sync = skip_sync
+
+
+class State:
+    """A subclass gives `save`, `restore` and `sync`, and perhaps `reset`."""
+
+    def __init__(
+        self,
+        bcast_object: Callable[[Any], Any] = broadcast_object,
+        get_rank: Callable[[], int] = rank,
+    ) -> None:
+        self._bcast_object, self._rank = bcast_object, get_rank
+        self._reset_callbacks: list[Callable[[], object]] = []
+        self._hosts_updated = 0
+
+    def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
+        """They run on the surviving ranks after each change, before `sync`."""
+        self._reset_callbacks.extend(callbacks)
+
+    def on_reset(self) -> None:
+        """Calls `reset`, and then the callbacks."""
+        self._hosts_updated = 0
+        self.reset()
+        for callback in self._reset_callbacks:
+            callback()
+
+    def on_hosts_updated(self, timestamp: float, update_res: int) -> None:
+        """Has the next check interrupt. The launcher's news needs no such call."""
+        self._hosts_updated |= int(update_res)
+
+    def commit(self) -> None:
+        """Saves, and checks for new hosts. Once it returns on any rank, all ranks have saved."""
+        self.save()
+        self.check_host_updates()
+
+    def check_host_updates(self) -> None:
+        """Every rank calls it. Raises `HostsUpdatedInterrupt` if any has heard of a change."""
+        heard, self._hosts_updated = self._hosts_updated | _line.hosts_updated(), 0
+        changes = np.array([heard & _REMOVED, heard & _ADDED], np.int8)
+        removed, added = allreduce_(changes, name="elastic.commit", op=Max).tolist()
+        if removed or added:
+            raise HostsUpdatedInterrupt(skip_sync=not added)
+
+    def save(self) -> None:
+        """Keeps a copy in this process's memory."""
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        """Goes back to that copy."""
+        raise NotImplementedError
+
+    def sync(self) -> None:
+        """Gives every rank the state of rank 0. It must not change the copy until it has all."""
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        """Adapts to a new rank and size."""
+
+
+class ObjectState(State):
+    """Its keywords become attributes. A save keeps the objects themselves, and copies none."""
+
+    def __init__(
+        self,
+        bcast_object: Callable[[Any], Any] = broadcast_object,
+        get_rank: Callable[[], int] = rank,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(bcast_object, get_rank)
+        if taken := [name for name in kwargs if hasattr(State, name)]:
+            raise ValueError(f"a state cannot keep `{taken[0]}`, which is one of its methods")
+        self._saved_state = kwargs
+        self._assign(kwargs)
+
+    def _assign(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            setattr(self, name, value)
+
+    def save(self) -> None:
+        self._saved_state = {name: getattr(self, name) for name in self._saved_state}
+
+    def restore(self) -> None:
+        self._assign(self._saved_state)
+
+    def sync(self) -> None:
+        """Subclasses call this last, since it saves."""
+        self._assign(self._bcast_object(self._saved_state))
+        self.save()
