@@ -11,7 +11,7 @@ CPP_SOURCES = $(shell git ls-files '*.cpp' '*.cu' '*.h')
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 .NOTPARALLEL:
-.PHONY: run build test test-cpp test-cuda-build test-python test-full gpu-check bench lint format wheel clean
+.PHONY: run build test test-cpp test-cuda-build test-python test-full soak gpu-check bench lint format wheel clean
 
 run: build
 	$(MPIRUN) -np $(RANKS) $(VENV)/bin/ringfuse cnn $(if $(DATA),--data "$(DATA)") --timeline timeline.json
@@ -64,6 +64,9 @@ test-python: build test-cuda-build $(VENV)/has-test build/seaweedfs
 test-full: test test-cpp-address
 	tools/system-packages browser
 	$(VENV)/bin/pytest -m full
+
+soak: build $(VENV)/has-test
+	$(VENV)/bin/python tests/python/soak.py $(SOAK)
 
 bench: build $(VENV)/has-test build/seaweedfs
 	tools/system-packages browser

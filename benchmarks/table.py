@@ -58,20 +58,27 @@ def training(**_):
     yield "cnn", python_job("cnn_throughput.py")
 
 
-def footprint(**_):
-    yield "footprint/one_host", python_job("footprint.py")
+def on_each_transport(name):
+    yield f"{name}/one_host", python_job(f"{name}.py")
     for controller in ("mpi", "gloo"):
         # A host of its own for each rank, whose messages go over loopback.
-        apart = [
-            "sh",
-            "-c",
-            'RINGFUSE_HOST_ID=$$ exec "$0" "$1"',
-            sys.executable,
-            HERE / "footprint.py",
-        ]
+        program = sys.executable, HERE / f"{name}.py"
+        apart = ["sh", "-c", 'RINGFUSE_HOST_ID=$$ exec "$0" "$1"', *program]
         run = [sys.executable, "-m", "ringfuse", "run", f"--{controller}", "-np", 2, *apart]
         lines = launching.output_of(run, OMPI_MCA_btl="self,tcp")
-        yield f"footprint/{controller}", list(map(json.loads, re.findall("{.*}", lines)))
+        yield f"{name}/{controller}", list(map(json.loads, re.findall("{.*}", lines)))
+
+
+def footprint(**_):
+    yield from on_each_transport("footprint")
+
+
+def endurance(**_):
+    yield from on_each_transport("endurance")
+
+
+def recovery(**_):
+    yield "recovery", launching.records_of([sys.executable, HERE / "recovery.py"])
 
 
 def network(mpis, **_):
@@ -122,7 +129,8 @@ def growth(output, **_):
 
 
 OF_COLLECTIVES = native, crowded, python, training, footprint, network, tensorflow
-PARTS = {part.__name__: part for part in (*OF_COLLECTIVES, jobs, debugger, profiler, growth)}
+OTHERS = endurance, recovery, jobs, debugger, profiler, growth
+PARTS = {part.__name__: part for part in (*OF_COLLECTIVES, *OTHERS)}
 
 
 def parse_options():

@@ -11,6 +11,8 @@
 #include "engine/communicator_factory.h"
 #include "engine/diagnosis.h"
 
+namespace py = pybind11;
+
 namespace ringfuse::bindings {
 namespace {
 

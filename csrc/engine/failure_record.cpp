@@ -22,7 +22,7 @@ void remove_oldest(const fs::path& folder, const fs::path& spared) {
   std::set<fs::path> others;  // Their names start with the time.
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
     const bool is_record =
-        fnmatch("2???????-??????-????????", entry.path().filename().c_str(), 0) == 0;
+        fnmatch(R"(2???????-??????-????????)", entry.path().filename().c_str(), 0) == 0;
     if (is_record && entry.path() != spared) others.insert(entry.path());
   }
   while (others.size() >= kJobsKept)

@@ -5,6 +5,7 @@ add_executable(ringfuse_tests
   compression_test.cpp
   control_test.cpp
   dealing_test.cpp
+  diagnosis_test.cpp
   failure_test.cpp
   fusion_test.cpp
   gpu/faults_test.cpp

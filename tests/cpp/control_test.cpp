@@ -52,6 +52,24 @@ TEST(ControlPlane, NewsOfADeathPassesDownTheTree) {
   EXPECT_THAT(far_health.reason(), testing::HasSubstr("rank 4 died"));
 }
 
+TEST(Heartbeats, ASilentRankIsNamedAndOneThatBeatsIsNot) {
+  std::array<Links, 2> links;
+  FileDescriptor silent_end;
+  std::tie(links[0][1], links[1][0]) = connected_pair();
+  std::tie(links[1][2], silent_end) = connected_pair();
+  std::array<Health, 2> health;
+  std::latch heard(2);
+  const std::vector job_ranks{4, 5, 6};
+  const auto on_news = [&] { heard.count_down(); };
+  const std::chrono::seconds timeout(1);
+  const ControlPlane root(0, job_ranks, std::move(links[0]), health[0], on_news, timeout);
+  const ControlPlane inner(1, job_ranks, std::move(links[1]), health[1], on_news, timeout);
+  heard.wait();
+  for (const Health& each : health) {
+    EXPECT_EQ(each.cause(), "rank 6 sent no heartbeat for 1 s: it is frozen, or cut off from rank 5");
+  }
+}
+
 // Ranks 0 and 1 are linked, and rank 1 has a child, rank 2, that reads nothing.
 class FrozenLeaf : public testing::Test {
  protected:
@@ -89,6 +107,18 @@ TEST_F(FrozenLeaf, IsLeftOutOfASurveyWhoseOtherAnswersArriveWhole) {
   EXPECT_TRUE(answers == Survey::Answers({"own", long_text_, std::nullopt}));
   root.cancel();
   EXPECT_EQ(root.ask(soon())[2], std::nullopt);
+}
+
+TEST_F(FrozenLeaf, ItsParentCanAskTheRoot) {
+  const Survey root(
+      *planes_[0], Mailbox::kInspection, 0, 3, [] { return "root"; }, nullptr);
+  Survey inner(
+      *planes_[1], Mailbox::kInspection, 1, 3, [] { return "own"; }, nullptr);
+  Survey::Answers answers(3);
+  for (std::chrono::milliseconds limit(1); !answers[0]; limit *= 2) {
+    answers = inner.ask(Clock::now() + limit);
+  }
+  EXPECT_TRUE(answers == Survey::Answers({"root", "own", std::nullopt}));
 }
 
 TEST_F(FrozenLeaf, HoldsUpNoNews) {

@@ -48,6 +48,14 @@ TEST(Settings, StallTimesAreSecondsAndAWarningTakesAtLeastOne) {
   EXPECT_TRUE(settings.stall_check_disable);
 }
 
+TEST(Settings, FailureRecordsGoToTheHomeUnlessTheyAreOff) {
+  EXPECT_EQ(read({{"HOME", "/h"}}).failure_records, "/h/.ringfuse/failures");
+  EXPECT_EQ(read({{"HOME", "/h"}, {"RINGFUSE_HOME", "~/r"}}).failure_records, "/h/r/failures");
+  EXPECT_EQ(read({{"RINGFUSE_HOME", "/r"}}).failure_records, "/r/failures");
+  EXPECT_EQ(read({{"HOME", "/h"}, {"RINGFUSE_FAILURE_RECORDS", "0"}}).failure_records, "");
+  EXPECT_EQ(read({}).failure_records, "");
+}
+
 TEST(Settings, ABadValueNamesTheVariableAndWhatItMayBe) {
   const std::vector<std::array<std::string, 3>> cases{
       {"HOROVOD_FUSION_THRESHOLD", "64MB", "a whole number of bytes"},

@@ -32,7 +32,7 @@ ON_LOOPBACK = ["--mca", "btl_tcp_if_include", "lo"]
 
 def environment(**variables):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HOROVOD_", "RINGFUSE_"))}
-    return {**inherited, "OMP_NUM_THREADS": "1", **variables}
+    return {**inherited, "OMP_NUM_THREADS": "1", "RINGFUSE_FAILURE_RECORDS": "0", **variables}
 
 
 def is_gone(pid):

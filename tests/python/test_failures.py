@@ -1,6 +1,7 @@
 """Mismatches, exits, deaths and Ctrl-C, with real processes."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import sys
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 import ringfuse as rf
-from jobs import DIED, MPIRUN, ON_LOOPBACK, Job, run
+from jobs import DIED, MPIRUN, ON_LOOPBACK, RINGFUSE, Job, run
 
 # Otherwise mpirun ends the survivors itself, and would hide a hang.
 SPARING_SURVIVORS = [*MPIRUN, *ON_LOOPBACK, "--enable-recovery"]
@@ -64,6 +65,34 @@ def test_a_rank_killed_in_mid_transfer_is_an_error_for_the_others(hosts, victim)
         assert results.pop(victim) == DIED
         for message in results:
             assert f"rank {victim} died" in message
+
+
+@pytest.mark.parametrize(
+    ("hosts", "launcher", "cause"),
+    [
+        ("aaa", SPARING_SURVIVORS, "its process is stopped"),
+        ("abc", SPARING_SURVIVORS, "it is frozen, or cut off"),
+        ("abc", [RINGFUSE, "run", "--gloo"], "it is frozen, or cut off"),
+    ],
+    ids=["shared memory", "MPI", "TCP"],
+)
+def test_a_frozen_rank_is_an_error_for_the_others_and_a_slow_one_is_not(hosts, launcher, cause):
+    def hold_the_gil(rank):
+        ctypes.PyDLL(None).sleep(3 if rank == 0 else 0)
+        return int(rf.allreduce(1, op=rf.Sum))
+
+    with Job(hosts, launcher=launcher, RINGFUSE_HEARTBEAT_TIMEOUT_SECONDS="2") as job:
+        job.run(warm_up)
+        assert job.run(hold_the_gil) == [3] * 3
+        job.start(reduce_until_it_fails)
+        time.sleep(0.2)
+        os.kill(job.pids[0], signal.SIGSTOP)
+        try:
+            messages = job.results([1, 2])
+        finally:
+            os.kill(job.pids[0], signal.SIGCONT)
+        for message in *messages, *job.results([0]):
+            assert f"rank 0 sent no heartbeat for 2 s: {cause}" in message
 
 
 def test_starting_again_after_a_rank_has_exited_is_an_error():

@@ -9,9 +9,7 @@ import pytest
 
 import ringfuse as rf
 from jobs import MPIRUN, ROOT, Job, needs_root, succeed
-
-TESTHOSTS = str(ROOT / "tools" / "testhosts")
-NAME = {"TESTHOSTS": f"ringfuse{os.getpid()}"}
+from namespaces import NAME, TESTHOSTS, three_hosts
 
 
 @pytest.fixture(scope="module")
@@ -24,11 +22,8 @@ def launch():
         launcher = [TESTHOSTS, "host1", *MPIRUN, *agent, "-H", slots, *options]
         return Job("a" * sum(ranks_on_hosts), launcher=launcher, **NAME, **variables)
 
-    try:
-        succeed(TESTHOSTS, "up", 3, **NAME)
+    with three_hosts():
         yield start
-    finally:
-        succeed(TESTHOSTS, "down", **NAME)
 
 
 def sums_exactly(rank):

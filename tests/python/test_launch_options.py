@@ -145,11 +145,30 @@ def test_the_command_starts_at_the_first_word_that_is_no_option():
     assert plan_of("--", command=command).command == command
 
 
-@pytest.mark.parametrize("flags", [["--min-np", "2"], ["--blacklist-cooldown-range", "1", "2"]])
-def test_elastic_flags_are_refused(flags, capsys):
-    with pytest.raises(SystemExit):
-        plan_of(*flags)
-    assert f"{flags[0]} is for elastic training" in capsys.readouterr().err
+def test_elastic_flags_give_the_limits_and_every_slot():
+    flags = "--min-num-proc 1 --max-np 5 --reset-limit 0 --elastic-timeout 7 -H localhost:9"
+    plan = plan_of(*flags.split(), "--blacklist-cooldown-range", "3", "4")
+    limits = plan.elastic
+    assert (limits.min_size, limits.max_size, limits.reset_limit, limits.timeout) == (1, 5, 0, 7)
+    assert list(limits.cooldown_range) == [3, 4]
+    assert (len(plan.hosts[0].ranks), plan.use_mpi) == (9, False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--max-np 9", "need --min-np or --host-discovery-script"),
+        ("--min-np 9", "--min-np <= -np <= --max-np must hold"),
+        ("--min-np 1 --max-np 0", "--min-np <= -np <= --max-np must hold"),
+        ("--min-np 1 --reset-limit -1", "--reset-limit must be at least 0"),
+        ("--min-np 1 --blacklist-cooldown-range 5 2", "1 <= LO <= HI"),
+        ("--min-np 1 --mpi", "cannot use MPI"),
+        ("--host-discovery-script a -H localhost:9", "not both"),
+    ],
+)
+def test_elastic_flags_that_cannot_work_are_refused(flags, message):
+    with pytest.raises(ValueError, match=message):
+        plan_of(*flags.split())
 
 
 @pytest.mark.parametrize("flags", [["-i", "a key"], ["-i", "$(a)"], ["--network-interface", '"a']])

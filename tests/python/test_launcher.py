@@ -195,8 +195,6 @@ def test_a_function_that_cannot_return_or_be_launched_is_an_error():
     for options in ({"hosts": "a:1", "hostfile": "a"}, {"use_gloo": True, "use_mpi": True}):
         with pytest.raises(ValueError, match="not both"):
             rf.run(print, **options)
-    with pytest.raises(NotImplementedError, match="elastic"):
-        rf.run(print, min_np=1)
 
 
 def test_over_tcp_init_repeats_needs_the_secret_and_hears_of_a_rank_that_has_ended():

@@ -1,23 +1,16 @@
 """`horovodrun -H` between network namespaces, with a stand-in for ssh."""
 
-import os
 import sys
 
 import numpy as np
 import pytest
 
 from jobs import ROOT, run
-from test_hosts import NAME, TESTHOSTS, launch  # noqa: F401 - the fixture that makes the hosts
+from namespaces import NAME, TESTHOSTS, stand_in_for_ssh
+from test_hosts import launch  # noqa: F401 - the fixture that makes the hosts
 from test_launcher import HOROVODRUN, both
 
 pytestmark = pytest.mark.usefixtures("launch")
-
-# Like ssh, it passes on neither the environment nor the directory.
-SSH = f"""#!/bin/sh
-echo "$*" >>"$0.log"
-while case $1 in -[opi]) shift 2 ;; -*) shift ;; *) false ;; esac; do :; done
-cd / && exec env -i PATH="$PATH" HOME="$HOME" TESTHOSTS={NAME["TESTHOSTS"]} '{TESTHOSTS}' "$@"
-"""
 
 TRAIN = """
 import os, socket
@@ -36,11 +29,10 @@ print(socket.gethostname(), rf.local_size(), rf.mpi_enabled(), os.environ["RINGF
 
 @pytest.fixture
 def horovodrun(tmp_path):
-    (tmp_path / "ssh").write_text(SSH)
-    (tmp_path / "ssh").chmod(0o755)
+    on_path = stand_in_for_ssh(tmp_path)
 
     def on_host1(*arguments, **variables):
-        variables.update(NAME, PATH=f"{tmp_path}:{os.environ['PATH']}")
+        variables.update(NAME, **on_path)
         return run(TESTHOSTS, "host1", HOROVODRUN, *arguments, cwd=tmp_path, **variables)
 
     return on_host1

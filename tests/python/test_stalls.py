@@ -43,6 +43,9 @@ def test_a_frozen_rank_is_named_and_the_shutdown_time_ends_the_wait(capfd):
             errors = job.run(reduce_loss, [0, 1])
         finally:
             os.kill(job.pids[2], signal.SIGCONT)
-        assert "No answer came from rank 2" in await_log(capfd, "\n2!: [allreduce.loss]\n")
+        log = await_log(capfd, "\n2!: [allreduce.loss]\n")
+        assert "No answer came from rank 2" in log
+        for text in log, *errors:
+            assert "ranks 0 and 1 wait for allreduce `loss`; rank 2 is stopped" in text
         for error in errors:
             assert "STALL_SHUTDOWN_TIME_SECONDS ends the job (Horovod has been shut down)" in error

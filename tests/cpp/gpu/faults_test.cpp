@@ -3,6 +3,7 @@
 #include <barrier>
 
 #include "core/text.h"
+#include "engine/communicator_factory.h"
 #include "gpu/support.h"
 #include "support/table.h"
 
@@ -114,6 +115,27 @@ TEST(GpuFailure, InTheBackgroundAbortsEverySetAndRaisesOnEveryRank) {
     all.arrive_and_wait();
     release();
   });
+}
+
+// What an elastic job does when a rank is lost with the others' kernels waiting for it.
+TEST(GpuFailure, AfterAnAbortFewerRanksMakeNewCommunicatorsOnTheSameGpus) {
+  Job job = on_double({"aab"});
+  std::barrier all(3);
+  job.run([&](Communicator& world) {
+    Stream stream = job.gpus->make_stream(world.rank());
+    std::function<void()> release = [] {};
+    if (world.rank() == 2) release = job.gpus->hold(stream);
+    const GpuInts tensor(3, 1, stream);
+    const Handle handle = world.allreduce_async(tensor, tensor, kSum);
+    handle.wait();
+    all.arrive_and_wait();
+    if (world.rank() == 0) CommunicatorFactory::abort(world, "rank 2 is lost");
+    EXPECT_THAT(message_of<ShutdownError>([&] { handle.synchronize(); }), HasSubstr("2 is lost"));
+    all.arrive_and_wait();
+    release();
+  });
+  job.hosts = "aa";
+  job.run([](Communicator& world) { EXPECT_EQ(sum_on_gpu(world, 1), 2); });
 }
 
 // Each operation gives the right result or throws.

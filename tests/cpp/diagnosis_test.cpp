@@ -1,0 +1,88 @@
+#include "engine/diagnosis.h"
+
+#include <gmock/gmock.h>
+
+#include <filesystem>
+
+#include "core/text.h"
+#include "engine/failure_record.h"
+#include "engine/flight_recorder.h"
+
+namespace ringfuse::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Each rank has waited a minute for its operation, or for nothing if that is empty.
+std::vector<Account> waiting_for(const std::vector<std::string>& operations) {
+  std::vector<Account> accounts(operations.size());
+  for (std::size_t rank = 0; rank < accounts.size(); ++rank) {
+    accounts[rank].rank = int(rank);
+    accounts[rank].size = int(accounts.size());
+    Account::Set& set = accounts[rank].sets.emplace_back();
+    if (!operations[rank].empty()) set.waits.push_back({operations[rank], 60});
+  }
+  return accounts;
+}
+
+TEST(Diagnosis, SpeaksFromTheSideOfTheMajority) {
+  EXPECT_THAT(diagnose(waiting_for({"barrier.noname.4", "allreduce.x", "allreduce.x"}), 1s),
+              testing::StartsWith("ranks 1 and 2 wait for allreduce `x`; rank 0 submitted unnamed "
+                                  "barrier 4 instead. Rank 0 skipped a call"));
+}
+
+TEST(Diagnosis, IgnoresShortWaitsAndRanksThatHaveJoined) {
+  std::vector<Account> accounts = waiting_for({"allreduce.x", "", ""});
+  EXPECT_EQ(diagnose(accounts, 61s), "no rank waits for another");
+  accounts[1].sets[0].joined = true;
+  EXPECT_EQ(diagnose(accounts, 1s), "rank 0 waits for allreduce `x`; rank 2 has not submitted it");
+}
+
+TEST(Diagnosis, FollowsAChainOfWaitsToItsEnd) {
+  std::vector<Account> accounts = waiting_for({"allreduce.x", "allreduce.x", "", ""});
+  accounts[2].sets.push_back({.ranks = {2, 3}, .waits = {{"broadcast.y", 60}}});
+  accounts[3].sets[0].joined = true;
+  accounts[3].place = "a.py:3 in f";
+  EXPECT_EQ(diagnose(accounts, 1s),
+            "rank 2 waits for broadcast `y` in the process set of ranks 2 and 3; rank 3 has not "
+            "submitted it, and is busy at a.py:3 in f");
+}
+
+TEST(Diagnosis, BlamesOnlyTheSilentRankThatItCouldHaveHeard) {
+  std::vector<Account> accounts = waiting_for({"allreduce.x", "", ""});
+  accounts[0].neighbours = {1};
+  accounts[0].sets[0].waits[0].transferring = true;
+  EXPECT_EQ(diagnose(std::span(accounts).first(1), 1s),
+            "rank 0 is in the transfer of allreduce `x`; rank 1 does not answer, so it is frozen "
+            "or cut off; rank 2 can be asked only through a rank that does not answer");
+}
+
+TEST(FlightRecorder, KeepsTheLatestAndCutsLongNames) {
+  FlightRecorder recorder;
+  for (int number = 0; number < 1000; ++number) recorder.record({Kind::kBarrier}, number, "");
+  recorder.record({Kind::kAllreduce}, 0, std::string(99, 'x'));
+  const std::vector<std::string> labels = recorder.labels();
+  EXPECT_EQ(recorder.count(), 1001);
+  ASSERT_EQ(labels.size(), 128);
+  EXPECT_EQ(labels.front(), "barrier.noname.873");
+  EXPECT_EQ(labels.back(), cat("allreduce.", std::string(52, 'x'), "..."));
+}
+
+TEST(FailureRecords, TheLatestFiftyStayAndSoDoesWhatIsNoRecord) {
+  namespace fs = std::filesystem;
+  std::string folder = testing::TempDir() + "records-XXXXXX";
+  ASSERT_NE(mkdtemp(folder.data()), nullptr);
+  fs::create_directory(folder + "/0 notes");
+  Account account;
+  for (int job = 10; job < 70; ++job) {
+    account.job = cat("20300101-1200", job, "-0123abcd");
+    save_failure_record(folder, account);
+  }
+  EXPECT_TRUE(fs::exists(folder + "/0 notes"));
+  EXPECT_FALSE(fs::exists(folder + "/20300101-120019-0123abcd"));
+  EXPECT_TRUE(fs::exists(folder + "/20300101-120020-0123abcd/rank-0.json"));
+  fs::remove_all(folder);
+}
+
+}  // namespace
+}  // namespace ringfuse::test

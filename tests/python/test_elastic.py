@@ -1,0 +1,192 @@
+"""The launcher's part in elastic training, with real workers that need no framework."""
+
+import os
+import signal
+import sys
+
+import pytest
+
+import elastic_sums
+import ringfuse as rf
+from elastic_support import ElasticJob
+from jobs import HERE, RINGFUSE, is_gone, run
+from ringfuse._launch.discovery import discover
+
+SUMS = elastic_sums.__file__
+QUICK = {"RINGFUSE_HEARTBEAT_TIMEOUT_SECONDS": "2"}
+PROGRAM = """
+import ctypes, os, sys, time
+import ringfuse as rf
+from ringfuse.elastic import ObjectState, run
+from elastic_events import note
+
+@run
+def train(state):
+    note("start")
+    {}
+    note("end", total=int(rf.allreduce(1, op=rf.Sum)))
+
+rf.init()
+train(ObjectState())
+"""
+
+
+def job_of(folder, flags, line, **variables):
+    return ElasticJob(folder, flags, "-c", PROGRAM.format(line), PYTHONPATH=str(HERE), **variables)
+
+
+def pids(events):
+    return [event.pid for event in events]
+
+
+def test_survivors_go_on_from_the_last_commit_whichever_rank_dies(tmp_path):
+    with ElasticJob(tmp_path, "-np 4 --min-np 1", SUMS) as job:
+        alive = pids(job.next_step(4))
+        for rank in 0, 2, 0:
+            os.kill(alive.pop(rank), signal.SIGKILL)
+            assert pids(job.next_step(len(alive))) == alive
+        elastic_sums.assert_sound(job, job.finish())
+        last = job.events("start")[-1]
+        assert (last.resets, last.local_rank) == ([3, 2, 1], 0)
+        assert "worker 0 on localhost was ended by signal 9" in job.output()
+
+
+def test_slots_come_and_go_at_commits_and_the_state_outlives_its_first_host(tmp_path):
+    with ElasticJob(tmp_path, "-np 2 --min-np 1 --max-np 3", SUMS, hosts="localhost:2") as job:
+        first = pids(job.next_step(2))
+        job.offer("what is this?")
+        job.until(lambda: "keeping the hosts" in job.output())
+        job.offer("localhost:9")
+        grown = pids(job.next_step(3))
+        assert grown[:2] == first
+        job.offer("localhost:1")
+        assert pids(job.next_step(1)) == first[:1]
+        job.until(lambda: all(map(is_gone, grown[1:])))
+        job.offer("127.0.0.1:2")
+        assert first[0] not in pids(job.next_step(2, without=first))
+        elastic_sums.assert_sound(job, job.finish())
+        assert "Traceback" not in job.output()
+
+
+def test_a_lost_slot_is_used_again_after_the_cool_down_and_the_job_waits_for_it(tmp_path):
+    with ElasticJob(tmp_path, "-np 2 --min-np 2 --blacklist-cooldown-range 1 2", SUMS) as job:
+        for _ in range(2):
+            dying, survivor = pids(job.next_step(2))
+            os.kill(dying, signal.SIGKILL)
+            assert job.next_step(2, without=[dying])[0].pid == survivor
+        elastic_sums.assert_sound(job, job.finish())
+        starts = job.events("start")
+        assert {event.size for event in starts} == {2}
+        assert len({(event.pid, event.local_rank) for event in starts}) == 4  # Each keeps its GPU.
+
+
+def test_a_frozen_rank_is_dropped_and_ended(tmp_path):
+    with ElasticJob(tmp_path, "-np 3 --min-np 2", SUMS, **QUICK) as job:
+        frozen, *others = pids(job.next_step(3))
+        os.kill(frozen, signal.SIGSTOP)
+        assert pids(job.next_step(2)) == others
+        job.until(lambda: is_gone(frozen))
+        elastic_sums.assert_sound(job, job.finish())
+        assert "worker 0 on localhost sent no heartbeat for 2 s" in job.output()
+
+
+def test_a_rank_that_holds_the_gil_past_the_deadline_is_not_dropped(tmp_path):
+    with job_of(tmp_path, "-np 2 --min-np 1", "ctypes.PyDLL(None).sleep(3 * rf.rank())", **QUICK) as job:
+        assert [end.total for end in job.finish()] == [2, 2]
+        assert len(job.events("start")) == 2
+
+
+def test_an_exception_costs_its_rank_and_no_other(tmp_path):
+    with job_of(tmp_path, "-np 3 --min-np 1", "1 / (rf.rank() - 2)") as job:
+        assert [end.total for end in job.finish()] == [2, 2]
+        assert "ZeroDivisionError" in job.output()
+
+
+@pytest.mark.parametrize(
+    ("flags", "line", "message"),
+    [
+        ("--min-np 2", "rf.rank() == rf.size() - 1 and os._exit(7)", "than the 2 of --min-np"),
+        ("--min-np 1 --reset-limit 1", "rf.rank() or os._exit(7)", "1 resets of --reset-limit"),
+        ("--min-np 1 --blacklist-cooldown-range 1 1", "os._exit(7)", "exited with status 7"),
+    ],
+)
+def test_a_job_that_cannot_go_on_says_why(tmp_path, flags, line, message):
+    with job_of(tmp_path, f"-np 3 {flags}", line) as job:
+        assert job.wait() == 7
+        assert message in job.output().rpartition("ringfuse run: ")[2]
+        assert all(map(is_gone, pids(job.events("start"))))
+
+
+def test_a_mismatch_is_not_tried_again(tmp_path):
+    with job_of(tmp_path, "-np 2 --min-np 1", "rf.allreduce([1] * (1 + rf.rank()))") as job:
+        assert job.wait() == 1
+        assert "Mismatched ALLREDUCE tensor shapes" in job.output()
+        assert not job.events("end")
+
+
+def test_hosts_that_never_suffice_end_the_job(tmp_path):
+    with ElasticJob(tmp_path, "-np 2 --elastic-timeout 1", SUMS, hosts="localhost") as job:
+        assert job.wait() == 1
+        assert "2 workers are needed" in job.output()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_no_worker_outlives_the_launcher(tmp_path, number):
+    with ElasticJob(tmp_path, "-np 2 --min-np 1", SUMS) as job:
+        workers = pids(job.next_step(2))
+        job.process.send_signal(number)
+        assert job.wait() != 0
+    with ElasticJob(tmp_path, "-np 1 --min-np 1", SUMS) as later:
+        later.until(lambda: all(map(is_gone, workers)))
+
+
+def test_a_function_returns_the_results_of_the_last_ranks(monkeypatch):
+    def work():
+        from horovod.common.elastic import ObjectState, run
+
+        @run
+        def count(state):
+            while state.steps < 5:
+                if (state.steps, rf.rank(), rf.size()) == (3, 0, 3):
+                    os._exit(1)
+                state.total += int(rf.allreduce(1, op=rf.Sum))
+                state.steps += 1
+                state.commit()
+            return rf.rank(), state.total
+
+        rf.init()
+        return count(ObjectState(steps=0, total=0))
+
+    monkeypatch.setenv("RINGFUSE_FAILURE_RECORDS", "0")
+    results = rf.run(work, num_proc=3, min_num_proc=2)
+    assert results == [(0, 3 * 3 + 2 * 2), (1, 3 * 3 + 2 * 2)]
+
+
+def test_an_elastic_script_also_runs_in_a_job_of_fixed_size(tmp_path):
+    with job_of(tmp_path, "-np 2 --gloo", "state.commit()") as job:
+        assert [end.total for end in job.finish()] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "printed",
+    ["localhost:3", "\ufeffLocalHost : 3\r\n\r\n", "# All.\nlocalhost", "localhost\nlocalhost\n"],
+)
+def test_a_discovery_script_may_print_as_people_write(tmp_path, printed):
+    (tmp_path / "a; b").write_text(printed, "utf-8")
+    (host,) = discover(f"cat '{tmp_path}/a; b'", slots_per_host=3)
+    assert (host.is_local, len(host.ranks)) == (True, 3)
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("./absent.sh", "No such file"),
+        ("sh -c 'echo no quota >&2; exit 3'", "exited with status 3: no quota"),
+        ("echo localhost:many", "line 1: expected HOST:N"),
+    ],
+)
+def test_a_discovery_script_that_fails_at_the_start_is_an_error(script, message):
+    ended = run(RINGFUSE, "run", "-np", 1, "--host-discovery-script", script, sys.executable)
+    assert ended.returncode != 0
+    assert message in ended.stderr
+    assert "Traceback" not in ended.stderr
