@@ -21,7 +21,10 @@ def take_turn(number):
     rows = size * (1 + number % 61) * (500 if number % 100 == 0 else 1)
     mine, total = np.full(rows, number + rank), size * number + sum(range(size))
     early = [(next(names), mine + index) for index in range(3)]
-    handles = {name: rf.allreduce_async(x, name=name, op=rf.Sum) for name, x in early[:: 1 - 2 * (rank % 2)]}
+    handles = {
+        name: rf.allreduce_async(x, name=name, op=rf.Sum)
+        for name, x in early[:: 1 - 2 * (rank % 2)]
+    }
     results = [
         rf.allreduce(mine, name=next(names), op=rf.Sum) == total,
         rf.grouped_allreduce([mine, mine], name=next(names), op=rf.Max)[1] == number + size - 1,

@@ -43,13 +43,21 @@ def measure(job):
         recoveries.append(max(event.time for event in survivors) - killed)
         wrong += len({event.digest for event in survivors}) != 1
     figures = {"median": statistics.median(recoveries), "slowest": max(recoveries)}
-    return {"race": "recovery", "bytes": 0, **figures, "step": statistics.median(steps), "wrong": wrong}
+    return {
+        "race": "recovery",
+        "bytes": 0,
+        **figures,
+        "step": statistics.median(steps),
+        "wrong": wrong,
+    }
 
 
 if __name__ == "__main__":
     if "HOROVOD_ELASTIC" in os.environ:
         work()
     else:
-        with tempfile.TemporaryDirectory() as folder:
-            with ElasticJob(Path(folder), FLAGS, __file__, "--epochs=1000") as running:
-                print(json.dumps(measure(running)))
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            ElasticJob(Path(folder), FLAGS, __file__, "--epochs=1000") as running,
+        ):
+            print(json.dumps(measure(running)))

@@ -87,7 +87,8 @@ TARGETS = [
            lambda record: record["extra_mib"], is_ceiling=True),
     *(Target(f"A million operations: more {unit}", bound,
              "endurance/.*", "endurance", itemgetter(key), is_ceiling=True)
-      for key, unit, bound in (("grown_mib", "MiB of memory", 4), ("descriptors", "descriptors", 0))),
+      for key, unit, bound in (("grown_mib", "MiB of memory", 4),
+                               ("descriptors", "descriptors", 0))),
     Target("From a death to the next step: seconds", 1,
            "recovery", "recovery", itemgetter("median"), is_ceiling=True),
     Target("A training job: seconds beyond the script's own", 2, "jobs/.*", "job",

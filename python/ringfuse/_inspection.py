@@ -9,6 +9,7 @@ import re
 import socket
 import struct
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,9 +77,12 @@ def ask(doors: list[Door]) -> list[Account]:
     """Any rank speaks for all that it can reach, which is not all if one between is frozen."""
     accounts: dict[int, Account] = {}
     stopped = [door.rank for door in doors if door.is_stopped()]
-    for door in doors:
-        if door.rank not in accounts and door.rank not in stopped:
-            accounts.update({account["rank"]: account for account in _call(door)})
+    running = [door for door in doors if door.rank not in stopped]
+    with ThreadPoolExecutor(len(doors)) as pool:
+        for some in running[:1], running[1:]:
+            unheard = [door for door in some if door.rank not in accounts]
+            for answer in pool.map(lambda door: list(_call(door)), unheard):
+                accounts.update({account["rank"]: account for account in answer})
     if not accounts and stopped:
         raise ValueError(
             f"every rank on this host is stopped (rank {', '.join(map(str, stopped))}), and goes "

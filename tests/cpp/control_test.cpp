@@ -66,7 +66,8 @@ TEST(Heartbeats, ASilentRankIsNamedAndOneThatBeatsIsNot) {
   const ControlPlane inner(1, job_ranks, std::move(links[1]), health[1], on_news, timeout);
   heard.wait();
   for (const Health& each : health) {
-    EXPECT_EQ(each.cause(), "rank 6 sent no heartbeat for 1 s: it is frozen, or cut off from rank 5");
+    EXPECT_EQ(each.cause(),
+              "rank 6 sent no heartbeat for 1 s: it is frozen, or cut off from rank 5");
   }
 }
 

@@ -42,7 +42,9 @@ def by_fit():
     model = compiled(hvd.rank(), hvd.DistributedOptimizer)
     state = hvd.elastic.KerasState(model, batch=0, epoch=0)
     disturbing = keras.callbacks.LambdaCallback()
-    disturbing.on_train_batch_begin = lambda *_, **__: disturb(state, state.epoch * STEPS + state.batch)
+    disturbing.on_train_batch_begin = lambda *_, **__: disturb(
+        state, state.epoch * STEPS + state.batch
+    )
     callbacks = [
         disturbing,
         hvd.elastic.UpdateBatchStateCallback(state),
@@ -94,5 +96,7 @@ if __name__ == "__main__":
     hvd.init()
     trained, alone = WAYS[sys.argv[1]](), compiled(0)
     fit(alone, EPOCHS)
-    weights = ([w.tolist() for w in np.concatenate(m.get_weights(), None)] for m in (trained, alone))
+    weights = (
+        [w.tolist() for w in np.concatenate(m.get_weights(), None)] for m in (trained, alone)
+    )
     note("end", **dict(zip(("weights", "expected"), weights)))

@@ -3,11 +3,11 @@
 import os
 import secrets
 
-import horovod.common.elastic as elastic
 import numpy as np
 
 import ringfuse as rf
 from elastic_events import is_told, note
+from ringfuse import elastic
 
 COUNTS = 1, 900, 40_000, 1_500_000  # Each takes another algorithm.
 PATTERN = np.arange(max(COUNTS)) % 251
@@ -65,7 +65,9 @@ def assert_sound(job, ends):
     for step in range(1, committed + 1):
         weights = advance(weights, step)
     assert ends
-    assert [(end.step, end.weights) for end in ends] == [(committed, weights.tolist())] * ends[0].size
+    assert [(end.step, end.weights) for end in ends] == [(committed, weights.tolist())] * ends[
+        0
+    ].size
 
 
 if __name__ == "__main__":

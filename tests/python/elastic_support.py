@@ -15,8 +15,8 @@ class ElasticJob:
 
     def __init__(self, folder, flags, *program, hosts=None, start=(), **variables):
         self.folder, self._log = folder, folder / "log"
-        self._events, self._partial_line = collections.defaultdict(list), b""
-        self._file = (folder / "events").open("w+b")
+        self._events, self._bytes_read = collections.defaultdict(list), 0
+        (folder / "events").write_bytes(b"")
         command = [*start, RINGFUSE, "run", *flags.split()]
         if hosts is not None:
             self.offer(hosts)
@@ -43,8 +43,11 @@ class ElasticJob:
         return self._log.read_text()
 
     def events(self, kind):
-        *lines, self._partial_line = (self._partial_line + self._file.read()).split(b"\n")
+        with (self.folder / "events").open("rb") as file:
+            file.seek(self._bytes_read)
+            *lines, _ = file.read().split(b"\n")
         for line in lines:
+            self._bytes_read += len(line) + 1
             event = SimpleNamespace(**json.loads(line))
             self._events[event.kind].append(event)
         return self._events[kind]
@@ -91,4 +94,3 @@ class ElasticJob:
     def __exit__(self, *_):
         self.process.terminate()
         self.process.wait(TIMEOUT)
-        self._file.close()

@@ -61,4 +61,7 @@ if __name__ == "__main__":
     optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
     sampler = hvd.elastic.ElasticSampler(range(SAMPLES), seed=5)
     kept = {"sampler": sampler, "scheduler": schedule(optimizer), "epoch": 0, "step": 0}
-    train(hvd.elastic.TorchState(model, optimizer, **kept), DataLoader(range(SAMPLES), BATCH, sampler=sampler))
+    train(
+        hvd.elastic.TorchState(model, optimizer, **kept),
+        DataLoader(range(SAMPLES), BATCH, sampler=sampler),
+    )

@@ -9,7 +9,7 @@ TESTHOSTS = str(ROOT / "tools" / "testhosts")
 NAME = {"TESTHOSTS": f"ringfuse{os.getpid()}"}
 
 # Like ssh, it passes on neither the environment nor the directory.
-_SSH = f"""#!/bin/sh
+SSH = f"""#!/bin/sh
 echo "$*" >>"$0.log"
 while case $1 in -[opi]) shift 2 ;; -*) shift ;; *) false ;; esac; do :; done
 cd / && exec env -i PATH="$PATH" HOME="$HOME" TESTHOSTS={NAME["TESTHOSTS"]} '{TESTHOSTS}' "$@"
@@ -27,6 +27,6 @@ def three_hosts():
 
 def stand_in_for_ssh(folder):
     """Returns the variable with which a launcher finds it."""
-    (folder / "ssh").write_text(_SSH)
+    (folder / "ssh").write_text(SSH)
     (folder / "ssh").chmod(0o755)
     return {"PATH": f"{folder}:{os.environ['PATH']}"}

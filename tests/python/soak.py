@@ -110,7 +110,9 @@ def soak(folder, faults, seed, report=lambda _: None):
         assert_nothing_left(job)
         starts = job.events("start")
         groups, workers = ({getattr(e, key) for e in starts} for key in ("group", "pid"))
-        report(f"{dict(injected)}: {len(groups)} groups, {len(workers)} workers, {ends[0].step} steps")
+        report(
+            f"{dict(injected)}: {len(groups)} groups, {len(workers)} workers, {ends[0].step} steps"
+        )
     return injected
 
 

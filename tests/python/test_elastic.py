@@ -91,7 +91,9 @@ def test_a_frozen_rank_is_dropped_and_ended(tmp_path):
 
 
 def test_a_rank_that_holds_the_gil_past_the_deadline_is_not_dropped(tmp_path):
-    with job_of(tmp_path, "-np 2 --min-np 1", "ctypes.PyDLL(None).sleep(3 * rf.rank())", **QUICK) as job:
+    with job_of(
+        tmp_path, "-np 2 --min-np 1", "ctypes.PyDLL(None).sleep(3 * rf.rank())", **QUICK
+    ) as job:
         assert [end.total for end in job.finish()] == [2, 2]
         assert len(job.events("start")) == 2
 
@@ -142,7 +144,9 @@ def test_no_worker_outlives_the_launcher(tmp_path, number):
 
 def test_a_function_returns_the_results_of_the_last_ranks(monkeypatch):
     def work():
-        from horovod.common.elastic import ObjectState, run
+        from horovod.common.elastic import ObjectState
+
+        from ringfuse.elastic import run
 
         @run
         def count(state):

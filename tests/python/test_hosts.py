@@ -1,14 +1,13 @@
 """Jobs across network namespaces, which are separate hosts to MPI and to Ringfuse."""
 
 import json
-import os
 import time
 
 import numpy as np
 import pytest
 
 import ringfuse as rf
-from jobs import MPIRUN, ROOT, Job, needs_root, succeed
+from jobs import MPIRUN, Job, needs_root, succeed
 from namespaces import NAME, TESTHOSTS, three_hosts
 
 

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import time
 
 import pytest
@@ -56,10 +57,12 @@ def test_calls_that_differ_are_named(usual, odd, cause):
         job.run(calls("loss", "accuracy"))
         job.start(calls(*usual), [0, 1, 3])
         job.start(calls(*odd), [2])
-        sentence = f"ranks 0, 1 and 3 wait for allreduce `loss`; rank 2 submitted `{odd[0]}` instead"
+        sentence = (
+            f"ranks 0, 1 and 3 wait for allreduce `loss`; rank 2 submitted `{odd[0]}` instead"
+        )
         report = await_report(job.process.pid, sentence)
         assert cause in report
-        assert "rf.allreduce(1, name=name)" in report
+        assert ", in reduce\n" in report
         job.process.terminate()
 
 
@@ -124,23 +127,22 @@ def test_a_wait_in_a_process_set_is_named_and_a_name_cannot_steer_the_terminal(f
 
 def test_another_user_is_told_nothing(four):
     def listen(_):
-        import socket
-
-        reading, writing = os.pipe()
+        door = find_doors(str(os.getpid()))[1]
         if (child := os.fork()) == 0:
-            os.setuid(65534)
-            with socket.socket(socket.AF_UNIX) as link:
-                link.connect(f"\0{address}")
-                os.write(writing, b"heard: " + link.recv(100))
-            with pytest.raises(PermissionError, match="only its owner"):
-                find_doors(str(pid))
-            os._exit(0)
-        return os.waitpid(child, 0)[1], os.read(reading, 200)
+            try:
+                os.setuid(65534)
+                with socket.socket(socket.AF_UNIX) as link:
+                    link.connect(f"\0{door.address}")
+                    assert link.recv(100) == b""
+                with pytest.raises(PermissionError, match="only its owner"):
+                    find_doors(str(door.pid))
+                os._exit(0)
+            finally:
+                os._exit(1)
+        return os.waitpid(child, 0)[1]
 
     needs_root()
-    pid = four.pids[1]
-    address = next(door.address for door in find_doors(str(pid)) if door.pid == pid)
-    assert four.run(listen, [0]) == [(0, b"heard: ")]
+    assert four.run(listen, [0]) == [0]
 
 
 def test_a_failed_job_leaves_a_record_that_explains_it(tmp_path):

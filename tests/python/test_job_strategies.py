@@ -10,8 +10,8 @@ import yaml
 
 from job_support import MPI, Jobs, channel, reporting, write_files
 from jobs import INSTALL_SECONDS, ROOT, succeed
-from test_hosts import NAME, TESTHOSTS, launch  # noqa: F401 - the fixture that makes the hosts
-from test_launcher_hosts import SSH
+from namespaces import NAME, SSH, TESTHOSTS
+from test_hosts import launch  # noqa: F401 - the fixture that makes the hosts
 
 pytestmark = pytest.mark.usefixtures("launch")
 

@@ -3,9 +3,8 @@
 import pytest
 
 from jobs import needs_root, succeed
+from namespaces import NAME, SSH, TESTHOSTS
 from profiler_support import PLANTED, findings, profile
-from test_hosts import NAME, TESTHOSTS
-from test_launcher_hosts import SSH
 
 CAUSES = {
     "rank": ("Straggler", 1, "the script's own code"),

@@ -322,7 +322,7 @@ class ElasticSupervisor(Overseer):
             if worker.silence is None:
                 self._say(worker, "pulse", timeout / _BEATS_PER_TIMEOUT)
             worker.silence = 0
-        kind, detail = json.loads(line) if line.strip() else (None, None)
+        kind, detail = json.loads(line) if line.strip() else ("heartbeat", "")
         if kind == "join":
             worker.waiting = True
             self._meetings.note_exit(worker.number)
