@@ -26,8 +26,11 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     with _lock:
         if current is not None:
             return
-        if comm and _line.is_elastic():
-            raise ValueError("an elastic job has all the ranks that are alive, so it takes no comm")
+        if _line.is_elastic() and (comm or (process_sets and not isinstance(process_sets, str))):
+            raise ValueError(
+                "the ranks of an elastic job change, so its init takes no comm and no process "
+                "sets; call add_process_set inside the function that `run` wraps"
+            )
         join = _line.join if _line.is_elastic() else lambda: _joining.join(comm)
         current = _joining.watched(join)
         atexit.register(shutdown)

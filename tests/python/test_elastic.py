@@ -126,6 +126,16 @@ def test_a_mismatch_is_not_tried_again(tmp_path):
         assert not job.events("end")
 
 
+def test_process_sets_are_added_anew_in_each_group_and_refused_at_init(tmp_path):
+    line = "first = rf.add_process_set([0]); rf.rank() or rf.barrier(process_set=first); "
+    with job_of(tmp_path, "-np 3 --min-np 2", line + "1 / (rf.rank() - 2)") as job:
+        assert [end.total for end in job.finish()] == [2, 2]
+    program = "import ringfuse as rf; rf.init(process_sets=[rf.ProcessSet([0])])"
+    with ElasticJob(tmp_path, "-np 2 --min-np 1", "-c", program) as job:
+        assert job.wait() == 1
+        assert "call add_process_set inside" in job.output()
+
+
 def test_hosts_that_never_suffice_end_the_job(tmp_path):
     with ElasticJob(tmp_path, "-np 2 --elastic-timeout 1", SUMS, hosts="localhost") as job:
         assert job.wait() == 1
