@@ -12,11 +12,13 @@ import os
 import queue
 import socket
 import struct
+import sys
 import threading
 from typing import Any
 
 from ._core import Communicator, RingfuseError, start_pulse
 
+REMOVED, ADDED = 1, 2  # The bits of Horovod's `HostUpdateResult`.
 _LONGEST_REASON = 1000
 
 # What the launcher said of this rank's place, without HOROVOD_. Empty if the job is not elastic.
@@ -46,7 +48,13 @@ class _Line:
         self._for_pulse = os.dup(self._socket.fileno())
         self._descriptors = [self._for_pulse, self._socket.fileno()]
         os.register_at_fork(after_in_child=self._let_go)
+        self._earlier_hook, sys.excepthook = sys.excepthook, self._on_uncaught
         threading.Thread(target=self._listen, name="ringfuse-line", daemon=True).start()
+
+    def _on_uncaught(self, *exception: Any) -> None:
+        """A thread that is no daemon may keep this process, and its heartbeats, going for ever."""
+        self._earlier_hook(*exception)
+        self.say("raised", None)
 
     def _let_go(self) -> None:
         """A data loader's worker must not hide its parent's death."""
@@ -132,12 +140,11 @@ def leave() -> None:
         _line.communicator = None
 
 
-def note_state_received() -> None:
-    """From now on this worker can give the state to others."""
-    if _line is not None:
-        _line.say("has state", None)
+def tell_launcher(kind: str, detail: object = None) -> None:
+    if _line is not None and _line.owner == os.getpid():
+        _line.say(kind, detail)
 
 
 def hosts_updated() -> int:
-    """The changes that the launcher has announced for this group, as `HostUpdateResult` bits."""
+    """The changes that the launcher has announced for this group, as bits."""
     return 0 if _line is None else _line.hosts_updated

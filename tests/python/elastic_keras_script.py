@@ -19,8 +19,9 @@ BATCH = [np.random.default_rng(7).uniform(-1, 1, (4, n)).astype("float32") for n
 DATA = [np.tile(array, (STEPS, 1)) for array in BATCH]
 
 
-def fit(model, epochs, callbacks=()):
-    model.fit(*DATA, len(BATCH[0]), epochs, verbose=0, callbacks=list(callbacks), shuffle=False)
+def fit(model, first_epoch=0, callbacks=()):
+    options = {"verbose": 0, "callbacks": list(callbacks), "shuffle": False}
+    model.fit(*DATA, len(BATCH[0]), EPOCHS, initial_epoch=first_epoch, **options)
 
 
 def compiled(seed, wrap=lambda optimizer: optimizer):
@@ -47,11 +48,13 @@ def by_fit():
     )
     callbacks = [
         disturbing,
+        hvd.callbacks.BroadcastGlobalVariablesCallback(0),
+        hvd.callbacks.MetricAverageCallback(),
         hvd.elastic.UpdateBatchStateCallback(state),
         hvd.elastic.UpdateEpochStateCallback(state),
         hvd.elastic.CommitStateCallback(state, batches_per_commit=2),
     ]
-    hvd.elastic.run(lambda state: fit(model, EPOCHS - state.epoch, callbacks))(state)
+    hvd.elastic.run(lambda state: fit(model, state.epoch, callbacks))(state)
     return model
 
 
@@ -95,7 +98,7 @@ WAYS = {
 if __name__ == "__main__":
     hvd.init()
     trained, alone = WAYS[sys.argv[1]](), compiled(0)
-    fit(alone, EPOCHS)
+    fit(alone)
     weights = (
         [w.tolist() for w in np.concatenate(m.get_weights(), None)] for m in (trained, alone)
     )

@@ -11,11 +11,14 @@ import ringfuse as rf
 from elastic_support import ElasticJob
 from jobs import HERE, RINGFUSE, is_gone, run
 from ringfuse._launch.discovery import discover
+from ringfuse._launch.elasticity import Elasticity
+from ringfuse._launch.hosts import whole_hosts
+from ringfuse._launch.roster import Roster
 
 SUMS = elastic_sums.__file__
 QUICK = {"RINGFUSE_HEARTBEAT_TIMEOUT_SECONDS": "2"}
 PROGRAM = """
-import ctypes, os, sys, time
+import ctypes, os, sys, threading, time
 import ringfuse as rf
 from ringfuse.elastic import ObjectState, run
 from elastic_events import note
@@ -119,6 +122,47 @@ def test_a_job_that_cannot_go_on_says_why(tmp_path, flags, line, message):
         assert all(map(is_gone, pids(job.events("start"))))
 
 
+def test_an_exception_costs_its_rank_although_a_thread_keeps_the_process(tmp_path):
+    line = "rf.rank() and (threading.Thread(target=time.sleep, args=[999]).start(), 1 / 0)"
+    with job_of(tmp_path, "-np 2 --min-np 1", line, **QUICK) as job:
+        assert [end.total for end in job.finish()] == [1]
+        assert "worker 1 on localhost raised, and did not exit" in job.output()
+
+
+def test_an_exit_with_0_in_the_middle_of_training_is_a_loss_like_any_other(tmp_path):
+    with job_of(tmp_path, "-np 3 --min-np 3", "rf.rank() == 2 and sys.exit(0)") as job:
+        assert job.wait() == 1
+        assert "worker 2 on localhost exited with status 0 before" in job.output()
+        assert not job.events("end")
+    with job_of(tmp_path, "-np 3 --min-np 3", "rf.barrier(); sys.exit(0)") as job:
+        assert job.wait() == 0
+
+
+def test_the_stall_shutdown_time_ends_the_whole_job(tmp_path):
+    flags = "--stall-check-warning-time-seconds 1 --stall-check-shutdown-time-seconds 1"
+    with job_of(tmp_path, f"-np 2 --min-np 1 {flags}", "time.sleep(999 * rf.rank())") as job:
+        assert job.wait() == 1
+        assert "rank 1 has not submitted it" in job.output().rpartition("gave up: ")[2]
+
+
+def test_a_reset_names_the_busy_rank_that_it_waits_for(tmp_path):
+    line = "rf.rank() == 2 and os._exit(1); rf.rank() == 1 and time.sleep(999)"
+    with job_of(tmp_path, "-np 3 --min-np 1", line) as job:
+        job.until(lambda: "waits for the next collective of worker 1 on" in job.output())
+
+
+def test_a_dismissal_costs_no_slot_and_a_gap_below_a_new_worker_is_closed():
+    roster = Roster(Elasticity(3, 1, cooldown_range=(5, 5)))
+    roster.set_hosts(whole_hosts([("localhost", 3)]))
+    dead, *others = (roster.hire(*vacancy) for vacancy in roster.vacancies(now=0))
+    roster.lose(dead, now=0)
+    assert [place["LOCAL_RANK"] for _, place in roster.form_group(others)] == [0, 1]
+    assert (roster.vacancies(now=4), roster.vacancies(now=6)) == ([], [("localhost", 2)])
+    others[0].dismissed = True
+    roster.lose(others[0], now=6)
+    assert roster.vacancies(now=6) == [("localhost", 0), ("localhost", 2)]
+
+
 def test_a_mismatch_is_not_tried_again(tmp_path):
     with job_of(tmp_path, "-np 2 --min-np 1", "rf.allreduce([1] * (1 + rf.rank()))") as job:
         assert job.wait() == 1
@@ -196,6 +240,7 @@ def test_a_discovery_script_may_print_as_people_write(tmp_path, printed):
     [
         ("./absent.sh", "No such file"),
         ("sh -c 'echo no quota >&2; exit 3'", "exited with status 3: no quota"),
+        ("a 'b", 'discovery script "a \'b": No closing quotation'),
         ("echo localhost:many", "line 1: expected HOST:N"),
     ],
 )

@@ -1,5 +1,7 @@
 """The elastic states of Keras and TensorFlow."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from elastic_support import ElasticJob
@@ -67,3 +69,16 @@ def test_a_state_of_variables_works_eagerly_and_in_a_v1_graph(rank):
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         session.run((variable := tf.compat.v1.Variable(5.0 + rank)).initializer)
         check(hvd.elastic.TensorFlowState(batch=rank), variable, session.run)
+
+
+@on_ranks("keras_job")
+def test_no_commit_leaves_an_epoch_with_no_batch_to_resume(rank):
+    from keras_support import fit_on_ranks, hvd, sgd, small_model
+
+    commits = []
+    state = SimpleNamespace(
+        batch=2, epoch=0, commit=lambda: commits.append((state.epoch, state.batch))
+    )
+    kinds = "UpdateBatchStateCallback", "UpdateEpochStateCallback", "CommitStateCallback"
+    fit_on_ranks(small_model(), sgd(), [getattr(hvd.elastic, kind)(state) for kind in kinds], 2)
+    assert commits == [(0, 3), (0, 4), (0, 5), *((1, batch) for batch in range(6)), (2, 0)]

@@ -289,3 +289,20 @@ def test_a_shutdown_fails_graphs_that_wait(rank):
     hvd.init()
     assert step() == 2
     assert "torch" not in sys.modules
+
+
+@on_ranks("tf_pair")
+def test_a_later_trace_may_be_the_first_with_a_collective_or_an_accumulator(rank):
+    weight, plain = tf.Variable(0.0), tf.keras.optimizers.SGD(1.0)
+    plain.build([weight])
+    optimizer = hvd.DistributedOptimizer(plain, backward_passes_per_step=2)
+
+    @tf.function
+    def step(communicate):
+        if communicate:
+            optimizer.apply_gradients([(tf.constant(1.0 + rank), weight)])
+            return total(1, "only_in_a_later_trace")
+        return tf.constant(0)
+
+    assert [int(step(each)) for each in (False, True, True)] == [0, 2, 2]
+    assert float(weight) == -3

@@ -18,6 +18,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
+from .._line import ADDED, REMOVED
 from .agent import in_thread
 from .discovery import discover
 from .elasticity import HEARTBEAT_VARIABLE, Elasticity
@@ -37,7 +38,7 @@ _SECONDS_FOR_STRAGGLERS = 5
 # By default sshd refuses some callers once 10 have yet to log in.
 _MOST_LOGINS_AT_ONCE = 8
 _MOST_TRIES_TO_CONNECT = 2
-_REMOVED, _ADDED = 1, 2  # As in elastic/_state.py.
+_SECONDS_TO_FIRST_REMINDER, _SECONDS_BETWEEN_REMINDERS = 5, 60
 _ONLY_FROM_PYTHON = b"a rank can join an elastic job only through Python's `init`"
 
 
@@ -63,6 +64,7 @@ class ElasticSupervisor(Overseer):
         self._failed_tries = 0
         self._seconds_held_back = 0.0
         self._seconds_short = 0.0
+        self._seconds_to_reminder: float = _SECONDS_TO_FIRST_REMINDER
 
     def _watch(self) -> None:
         hosts, script = self._plan.hosts, self._limits.discovery_script
@@ -127,7 +129,7 @@ class ElasticSupervisor(Overseer):
                     self._events.put(partial(self._note, f"keeping the hosts: {complaint}"))
 
     def _is_finishing(self) -> bool:
-        return any(worker.number in self._results for worker in self._roster.group)
+        return any(w.number in self._results and not w.training for w in self._roster.group)
 
     def _fill_slots(self) -> None:
         roster = self._roster
@@ -162,7 +164,9 @@ class ElasticSupervisor(Overseer):
             worker.age += elapsed
             if worker.silence is not None:
                 worker.silence += elapsed
-                if worker.silence > deadline:
+                if worker.silence > deadline and worker.raised:
+                    self._drop(worker, f"raised, and did not exit within {deadline} s")
+                elif worker.silence > deadline:
                     self._drop(
                         worker, f"sent no heartbeat for {deadline} s: it is frozen or cut off"
                     )
@@ -195,11 +199,13 @@ class ElasticSupervisor(Overseer):
         for worker in roster.leavers():
             if worker.waiting:
                 self._say(worker, "dismissed", None)
-                worker.hung_up = True
+                worker.hung_up = worker.dismissed = True
                 roster.group.remove(worker)
         members = roster.members()
         if not all(member.waiting for member in members):
+            self._name_latecomers(members, elapsed)
             return self._announce_changes(elapsed)
+        self._seconds_to_reminder = _SECONDS_TO_FIRST_REMINDER
         if roster.group and not any(member.has_state for member in members):
             return self._end_without_state()
         workers = members if self._is_finishing() else members + roster.newcomers()
@@ -210,14 +216,23 @@ class ElasticSupervisor(Overseer):
             return self._form(workers)
         self._wait_for_workers(len(workers), 0 if is_starting else elapsed)
 
+    def _name_latecomers(self, members: list[Worker], elapsed: float) -> None:
+        """They are waited for without limit, since they may be only slow."""
+        if any(member.waiting for member in members):
+            self._seconds_to_reminder -= elapsed
+        if self._seconds_to_reminder < 0:
+            self._seconds_to_reminder = _SECONDS_BETWEEN_REMINDERS
+            late = ", ".join(str(member) for member in members if not member.waiting)
+            self._note(f"the reset waits for the next collective of {late}")
+
     def _announce_changes(self, elapsed: float) -> None:
         roster = self._roster
-        changes = _REMOVED if roster.leavers() else 0
+        changes = REMOVED if roster.leavers() else 0
         if roster.newcomers():
             self._seconds_held_back += elapsed
             more_to_come = any(worker.is_starting for worker in roster.workers.values())
             if not more_to_come or self._seconds_held_back > _SECONDS_FOR_STRAGGLERS:
-                changes |= _ADDED
+                changes |= ADDED
         if changes & ~self._announced:
             self._announced |= changes
             for member in roster.members():
@@ -318,7 +333,7 @@ class ElasticSupervisor(Overseer):
         if not line.endswith(b"\n"):
             worker.hung_up, worker.silence = True, None
             return self._meetings.note_exit(worker.number)
-        if timeout := self._limits.heartbeat_timeout:
+        if (timeout := self._limits.heartbeat_timeout) and not worker.raised:
             if worker.silence is None:
                 self._say(worker, "pulse", timeout / _BEATS_PER_TIMEOUT)
             worker.silence = 0
@@ -332,11 +347,19 @@ class ElasticSupervisor(Overseer):
             self._meetings.arrive(worker.number, self._expected, bytes.fromhex(detail))
         elif kind == "has state":
             worker.has_state = True
+        elif kind == "training":
+            worker.training = bool(detail)
+        elif kind == "raised":
+            worker.raised = True
+        elif kind == "end the job":
+            self._on_fault(JobFailed(f"{worker} gave up: {detail}"))
 
     def _on_exit(self, worker: Worker, status: int, result: bytes) -> None:
         if status:
             failure = partial(self._failure_of, worker.number, str(worker), status)
             return self._drop(worker, how_it_ended(status), failure)
+        if worker.training and not worker.dismissed:
+            self._note(f"{worker} exited with status 0 before its function had returned")
         self._results[worker.number] = result
         self._roster.lose(worker, time.monotonic())
         self._meetings.note_exit(worker.number)

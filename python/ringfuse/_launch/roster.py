@@ -27,6 +27,9 @@ class Worker:
     waiting: bool = False  # For a group.
     admitted: bool = False  # To any group so far.
     has_state: bool = False
+    training: bool = False  # Its function under `run` has not returned.
+    raised: bool = False  # An exception that nothing caught. Its heartbeats count no more.
+    dismissed: bool = False
     hung_up: bool = False  # It is ending, and its status is yet to come.
 
     def __str__(self) -> str:
@@ -79,7 +82,7 @@ class Roster:
     def lose(self, worker: Worker, now: float) -> None:
         """That costs its host a slot: for a time that doubles with each loss, or for good."""
         del self.workers[worker.number]
-        if not self.is_wanted(worker):
+        if worker.dismissed or not self.is_wanted(worker):
             return
         least, most = self._limits.cooldown_range or (math.inf, math.inf)
         rest = min(most, least * 2 ** min(self._losses[worker.host], _MOST_DOUBLINGS))
@@ -108,10 +111,18 @@ class Roster:
             and not any(w.host == worker.host and w.slot < worker.slot for w in starting)
         ]
 
+    def _close_gap_below(self, newcomer: Worker) -> None:
+        """Its first local rank picks its GPU, so that must be its slot."""
+        taken = {w.slot for w in self.workers.values() if w.host == newcomer.host and not w.hung_up}
+        newcomer.slot = min({*range(newcomer.slot)} - taken, default=newcomer.slot)
+
     def form_group(self, workers: Sequence[Worker]) -> Iterator[tuple[Worker, dict[str, int]]]:
         """Gives each worker its place. Rank 0 is the eldest that has the state."""
         is_first = not self.group
         self.group = sorted(workers, key=lambda worker: (not worker.has_state, worker.number))
+        for worker in sorted(workers, key=lambda worker: worker.slot):
+            if not worker.admitted:
+                self._close_gap_below(worker)
         slots = collections.defaultdict(list)
         for worker in self.group:
             worker.waiting, worker.admitted = False, True

@@ -15,6 +15,7 @@ from .._reduce_ops import Max
 from .._reductions import allreduce
 from ._state import HostsUpdatedInterrupt, State
 
+_LONGEST_REASON = 2000
 _Result = TypeVar("_Result")
 
 
@@ -28,6 +29,7 @@ def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
     def wrapper(state: State, *args: Any, **kwargs: Any) -> _Result:
         rewind_scopes = remember_scopes()
         was_reset, must_restore, must_sync = False, False, True
+        _line.tell_launcher("training", True)
         while True:
             try:
                 if must_restore:
@@ -38,13 +40,18 @@ def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
                 if allreduce(int(must_sync), name="elastic.sync", op=Max):
                     state.sync()
                     state.save()
-                    _line.note_state_received()
-                return func(state, *args, **kwargs)
+                    _line.tell_launcher("has state")
+                result = func(state, *args, **kwargs)
+                _line.tell_launcher("training", False)
+                return result
             except HostsUpdatedInterrupt as interrupt:
                 state.save()  # A script may check for hosts between its commits.
                 must_restore, must_sync = False, not interrupt.skip_sync
             except Exception as error:
                 if not (_line.is_elastic() and _is_a_loss_of_ranks(error)):
+                    raise
+                if "STALL_SHUTDOWN_TIME_SECONDS ends the job" in str(error):
+                    _line.tell_launcher("end the job", str(error)[-_LONGEST_REASON:])
                     raise
                 must_restore = must_sync = True
             _job.shutdown()

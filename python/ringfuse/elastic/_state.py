@@ -13,8 +13,6 @@ from .._objects import broadcast_object
 from .._reduce_ops import Max
 from .._reductions import allreduce_
 
-_REMOVED, _ADDED = 1, 2  # The bits of Horovod's `HostUpdateResult`.
-
 
 class HostsUpdatedInterrupt(RuntimeError):
     """Raised on all ranks at once, when ranks are to come or to go."""
@@ -59,7 +57,7 @@ class State:
     def check_host_updates(self) -> None:
         """Every rank calls it. Raises `HostsUpdatedInterrupt` if any has heard of a change."""
         heard, self._hosts_updated = self._hosts_updated | _line.hosts_updated(), 0
-        changes = np.array([heard & _REMOVED, heard & _ADDED], np.int8)
+        changes = np.array([heard & _line.REMOVED, heard & _line.ADDED], np.int8)
         removed, added = allreduce_(changes, name="elastic.commit", op=Max).tolist()
         if removed or added:
             raise HostsUpdatedInterrupt(skip_sync=not added)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from .._job import rank, size
 from .._objects import allgather_object
+from .._process_sets import on_reset
 from ._callback import Callback
 from ._framework import backend, is_keras_3, keras
 from ._learning_rate import LearningRateScheduleCallback, LearningRateWarmupCallback
@@ -24,6 +26,18 @@ __all__ = [
 ]
 
 
+_broadcasters: weakref.WeakSet[BroadcastGlobalVariablesCallback] = weakref.WeakSet()
+
+
+def _broadcast_again() -> None:
+    """A new rank's callback has yet to, and would wait for the others."""
+    for callback in list(_broadcasters):
+        callback.broadcast_done = False
+
+
+on_reset.append(_broadcast_again)
+
+
 class BroadcastGlobalVariablesCallback(Callback):
     """Gives every rank the root's weights and optimizer state.
 
@@ -36,6 +50,7 @@ class BroadcastGlobalVariablesCallback(Callback):
         super().__init__()
         self.root_rank, self.device = root_rank, device
         self.broadcast_done = False
+        _broadcasters.add(self)
         self._local = {id(variable): variable for variable in local_variables or ()}
 
     def register_local_var(self, var: Any) -> None:

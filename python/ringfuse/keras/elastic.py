@@ -72,7 +72,9 @@ class CommitStateCallback(Callback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._batches += 1
-        if self._batches % self.batches_per_commit == 0:
+        # Keras cannot resume an epoch that has no batch left, so its last waits for its end.
+        is_last = batch + 1 == self.params.get("steps") or self.model.stop_training
+        if self._batches % self.batches_per_commit == 0 and not is_last:
             self.state.commit()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

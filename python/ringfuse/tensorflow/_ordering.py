@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from .._graphs import unorder
 from ._tensors import bytes_of
+from ._variables import zeros
 
 _LARGEST_IN_ORDER = 1 << 20  # Bytes. A larger tensor gains more from starting early.
 
@@ -45,7 +46,7 @@ def call_unordered(function: Callable[..., Any], tensors: list[Any], dtypes: lis
 @functools.cache
 def _turns(key: str) -> Any:
     with tf.init_scope(), tf.device("/CPU:0"):
-        return tf.Variable(0, trainable=False, dtype=tf.int64, name="ringfuse_turns")
+        return zeros((), tf.int64, "ringfuse_turns")
 
 
 def take_turn(key: str) -> list[Any]:

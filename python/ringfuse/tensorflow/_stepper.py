@@ -13,6 +13,7 @@ from .._process_sets import on_reset
 from ._reducer import Reducer, Route
 from ._sparse import divided, is_sparse
 from ._tensors import underlying
+from ._variables import zeros
 
 _steppers: weakref.WeakSet[Stepper] = weakref.WeakSet()
 
@@ -122,11 +123,4 @@ on_reset.append(_drop_passes)
 
 
 def _zeros(shape: Any, dtype: Any) -> Any:
-    with tf.init_scope():
-        return tf.compat.v1.Variable(
-            tf.zeros(shape, dtype),
-            trainable=False,
-            collections=[tf.compat.v1.GraphKeys.LOCAL_VARIABLES],
-            name="ringfuse_accumulator",
-            use_resource=True,
-        )
+    return zeros(shape, dtype, "ringfuse_accumulator")
