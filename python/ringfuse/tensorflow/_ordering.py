@@ -45,7 +45,7 @@ def call_unordered(function: Callable[..., Any], tensors: list[Any], dtypes: lis
 
 @functools.cache
 def _turns(key: str) -> Any:
-    with tf.init_scope(), tf.device("/CPU:0"):
+    with tf.device("/CPU:0"):
         return zeros((), tf.int64, "ringfuse_turns")
 
 
