@@ -5,6 +5,8 @@ import pytest
 from job_support import Jobs
 from jobs import INSTALL_SECONDS, RINGFUSE, ROOT, Job, succeed, torchrun
 
+os.environ["RINGFUSE_FAILURE_RECORDS"] = "0"  # For the jobs that this process starts itself.
+
 LAYOUTS = {
     "one rank": ("a", {}),
     "two ranks": ("aa", {}),

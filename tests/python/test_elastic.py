@@ -196,7 +196,7 @@ def test_no_worker_outlives_the_launcher(tmp_path, number):
         later.until(lambda: all(map(is_gone, workers)))
 
 
-def test_a_function_returns_the_results_of_the_last_ranks(monkeypatch):
+def test_a_function_returns_the_results_of_the_last_ranks():
     def work():
         from horovod.common.elastic import ObjectState
 
@@ -215,7 +215,6 @@ def test_a_function_returns_the_results_of_the_last_ranks(monkeypatch):
         rf.init()
         return count(ObjectState(steps=0, total=0))
 
-    monkeypatch.setenv("RINGFUSE_FAILURE_RECORDS", "0")
     results = rf.run(work, num_proc=3, min_num_proc=2)
     assert results == [(0, 3 * 3 + 2 * 2), (1, 3 * 3 + 2 * 2)]
 

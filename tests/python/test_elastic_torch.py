@@ -3,6 +3,7 @@
 import random
 
 import horovod.torch as hvd
+import psutil
 import pytest
 import torch
 from horovod.common.exceptions import HostsUpdatedInterrupt
@@ -115,8 +116,6 @@ def test_a_registered_handler_keeps_its_type_and_an_assignment_saves(rank):
 
 @pytest.mark.full
 def test_the_example_learns_although_rank_0_is_killed(tmp_path):
-    import psutil
-
     example = ROOT / "examples/fashion_mnist_elastic.py", "--epochs=2"
     with ElasticJob(tmp_path, "-np 3 --min-np 2", *example) as job:
         job.until(lambda: "epoch 1 on 3 ranks" in job.output())

@@ -53,14 +53,17 @@ def test_results_are_exact(launch, tmp_path, ranks_on_hosts, algorithms):
     assert {event["pid"] for event in transfers} == set(range(job.size))
 
 
-@pytest.mark.full
-def test_a_host_that_falls_silent_is_an_error(launch):
+@pytest.mark.parametrize(
+    ("deadline", "message"),
+    [(2, "no heartbeat for 2 s"), pytest.param(0, "lost the connection", marks=pytest.mark.full)],
+)
+def test_a_host_that_falls_silent_is_an_error(launch, deadline, message):
     def case(_):
         time.sleep(1)
-        with pytest.raises(rf.ShutdownError, match="lost the connection"):
+        with pytest.raises(rf.ShutdownError, match=message):
             rf.barrier()
 
-    with launch((1, 1)) as job:
+    with launch((1, 1), "-x", f"RINGFUSE_HEARTBEAT_TIMEOUT_SECONDS={deadline}") as job:
         job.start(case)
         succeed(TESTHOSTS, "cut", "host2", **NAME)
         try:
