@@ -68,6 +68,11 @@ std::unique_ptr<Transport> open_launchers(const Settings& settings, const Member
         "or pass a Rendezvous");
   }
   if (const char* agent = std::getenv("RINGFUSE_AGENT")) {
+    if (number_in("HOROVOD_ELASTIC") == 1) {
+      throw Error(
+          "this job is elastic, and a rank can join it only through ringfuse.init or hvd.init, "
+          "not from C++ or torch.distributed");
+    }
     const int rank = int(number_in("HOROVOD_RANK"));
     const auto members = members_of(membership, rank, int(number_in("HOROVOD_SIZE")));
     return open_tcp_transport(meet_through_agent(agent, settings.secret, rank, members), settings);

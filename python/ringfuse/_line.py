@@ -35,6 +35,8 @@ class _Line:
         self.owner = os.getpid()
         self.communicator: Communicator | None = None
         self.hosts_updated = 0
+        timeline = os.environ.get("RINGFUSE_TIMELINE") or os.environ.get("HOROVOD_TIMELINE", "")
+        self._timeline = timeline.strip()
         self._group_broken = ""  # Why, once the launcher has said so.
         self._replies: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
         self._lock = threading.Lock()
@@ -105,7 +107,11 @@ class _Line:
         """Any rank may die meanwhile, so this goes on until a group has formed."""
         trouble = ""
         while True:
-            place.update(self._ask("join", trouble))
+            given, resets = self._ask("join", trouble)
+            place.update(given)
+            if resets and self._timeline not in ("", "DYNAMIC"):
+                stem, suffix = os.path.splitext(self._timeline)
+                os.environ["RINGFUSE_TIMELINE"] = f"{stem}.reset{resets}{suffix}"
             os.environ.update({f"HOROVOD_{name}": str(value) for name, value in place.items()})
             try:
                 communicator = Communicator.meet(place["RANK"], place["SIZE"], self._allgather)

@@ -180,6 +180,22 @@ def test_process_sets_are_added_anew_in_each_group_and_refused_at_init(tmp_path)
         assert "call add_process_set inside" in job.output()
 
 
+def test_each_group_has_its_own_timeline(tmp_path):
+    flags = f"-np 3 --min-np 1 --timeline-filename {tmp_path}/trace.json"
+    line = "rf.allreduce(1, name=f'of{rf.size()}'); rf.barrier(); 1 / (rf.rank() - 2)"
+    with job_of(tmp_path, flags, line) as job:
+        job.finish()
+    assert "allreduce.of3" in (tmp_path / "trace.json").read_text()
+    assert "allreduce.of2" in (tmp_path / "trace.reset1.json").read_text()
+
+
+def test_a_communicator_that_cannot_be_elastic_is_refused(tmp_path):
+    program = "from ringfuse._core import Communicator; Communicator()"
+    with ElasticJob(tmp_path, "-np 2 --min-np 1", "-c", program) as job:
+        assert job.wait() == 1
+        assert "this job is elastic" in job.output()
+
+
 def test_hosts_that_never_suffice_end_the_job(tmp_path):
     with ElasticJob(tmp_path, "-np 2 --elastic-timeout 1", SUMS, hosts="localhost") as job:
         assert job.wait() == 1

@@ -39,7 +39,6 @@ _SECONDS_FOR_STRAGGLERS = 5
 _MOST_LOGINS_AT_ONCE = 8
 _MOST_TRIES_TO_CONNECT = 2
 _SECONDS_TO_FIRST_REMINDER, _SECONDS_BETWEEN_REMINDERS = 5, 60
-_ONLY_FROM_PYTHON = b"a rank can join an elastic job only through Python's `init`"
 
 
 class ElasticSupervisor(Overseer):
@@ -275,7 +274,7 @@ class ElasticSupervisor(Overseer):
         self._meetings, self._troubles = Meetings(self._answer_meeting), []
         self._announced, self._seconds_held_back, self._seconds_short = 0, 0, 0
         for worker, place in self._roster.form_group(workers):
-            self._say(worker, "place", place)
+            self._say(worker, "place", [place, self._groups - 1])
         self._expected = tuple(worker.number for worker in self._roster.group)
         if self._groups > 1:
             numbers = ", ".join(map(str, self._expected))
@@ -318,8 +317,6 @@ class ElasticSupervisor(Overseer):
             self._on_line(worker, *details)
         elif kind == "exit":
             self._on_exit(worker, *details[1:])
-        elif kind == "meet":
-            self._tell(number, "met", number, False, _ONLY_FROM_PYTHON)
         else:
             self._drop(worker, "has lost its agent")
 
