@@ -25,8 +25,10 @@ def test_a_script_gives_the_numbers_that_real_horovod_gave(torch_job):
 
 def test_the_aliases_are_ringfuses_own_objects():
     assert horovod.__version__ == "0.28.1"
-    for name in ringfuse.torch.__all__:
+    for name in set(ringfuse.torch.__all__) - {"elastic"}:  # That is a package of aliases itself.
         assert getattr(hvd, name) is getattr(hvd.mpi_ops, name) is getattr(ringfuse.torch, name)
+    for name in ringfuse.torch.elastic.__all__:
+        assert getattr(hvd.elastic, name) is getattr(ringfuse.torch.elastic, name)
     ops = hvd.Average, hvd.Sum, hvd.Adasum, hvd.Min, hvd.Max, hvd.Product
     assert ops == (0, 1, 2, 3, 4, 5)
     assert hvd.compression.NoneCompressor is hvd.Compression.none
