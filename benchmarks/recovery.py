@@ -23,11 +23,16 @@ FLAGS = f"-np {SIZE} --min-np 1 --blacklist-cooldown-range 2 2"
 def work():
     import fashion_mnist_elastic
 
-    def report(state):
-        digest = sum(each.double().sum().item() for each in state.model.parameters())
-        note("step", step=str(state.sampler.state_dict()), digest=digest)
+    class State(fashion_mnist_elastic.hvd.elastic.TorchState):
+        def commit(self):
+            super().commit()
+            progress = self.sampler.state_dict()
+            if progress["processed_num"]:  # Otherwise it ends an epoch, not a step.
+                digest = sum(each.double().sum().item() for each in self.model.parameters())
+                note("step", step=str(progress), digest=digest)
 
-    fashion_mnist_elastic.main(report)
+    fashion_mnist_elastic.hvd.elastic.TorchState = State
+    fashion_mnist_elastic.main()
 
 
 def measure(job):

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from ringfuse.cnn import load_fashion_mnist
 
 
-def main(after_step=lambda state: None) -> None:
+def main() -> None:
     args = parse_arguments()
     hvd.init()
     if args.device == "cuda":
@@ -42,7 +42,6 @@ def main(after_step=lambda state: None) -> None:
                 optimizer.step()
                 sampler.record_batch(index, args.batch_size)
                 state.commit()
-                after_step(state)
             score = accuracy(model, test_images, test_labels, args.device)
             sampler.set_epoch(sampler.epoch + 1)
             if hvd.rank() == 0:
