@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import sys
+import weakref
 from collections.abc import Iterable
 from typing import Any, Callable
 
@@ -80,6 +81,17 @@ _communicators: dict[int | None, Communicator] = {}
 on_regroup: list[Callable[[], None]] = []
 # After an elastic job has changed its ranks: to drop the part of a step that a new rank lacks.
 on_reset: list[Callable[[], None]] = []
+
+
+def call_on_reset(method: Callable[[], None]) -> None:
+    """For as long as its object lives, which this does not prolong."""
+
+    def call() -> None:
+        if (alive := reference()) is not None:
+            alive()
+
+    reference = weakref.WeakMethod(method, lambda _: on_reset.remove(call))
+    on_reset.append(call)
 
 
 def communicator_of(process_set: ProcessSet) -> Communicator:

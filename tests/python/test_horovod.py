@@ -161,5 +161,5 @@ def test_the_module_that_ignite_tries_first_is_missing():
 )
 def test_one_wheel_passes_the_torch_tests(wheel, tmp_path, packages):
     python = python_with(tmp_path, wheel, *packages)
-    files = sorted(HERE.glob("test_torch*.py"))
+    files = [*sorted(HERE.glob("test_torch*.py")), HERE / "test_elastic_torch.py"]
     succeed(python, "-m", "pytest", *files, __file__, timeout=INSTALL_SECONDS)

@@ -3,7 +3,7 @@
 import pytest
 
 from jobs import needs_root, succeed
-from namespaces import NAME, SSH, TESTHOSTS
+from namespaces import NAME, TESTHOSTS, stand_in_for_ssh
 from profiler_support import PLANTED, findings, profile
 
 CAUSES = {
@@ -20,15 +20,13 @@ CAUSES = {
 def slow_link(tmp_path_factory):
     """The options of `profile` for two hosts at 100 Mbit/s."""
     needs_root()
-    (ssh := tmp_path_factory.mktemp("bin") / "ssh").write_text(SSH)
-    ssh.chmod(0o755)
-    path = f"{ssh.parent}:{succeed('printenv', 'PATH').strip()}"
+    on_path = stand_in_for_ssh(tmp_path_factory.mktemp("bin"))
     try:
         succeed(TESTHOSTS, "up", 2, "100mbit", **NAME)
         yield {
             "prefix": [TESTHOSTS, "host1"],
             "options": ["-H", "host1:1,host2:1"],
-            "PATH": path,
+            **on_path,
             **NAME,
         }
     finally:

@@ -96,5 +96,5 @@ def test_jax_is_refused(wheel, tmp_path):
 @pytest.mark.full
 def test_one_wheel_passes_these_tests_on_the_first_tensorflow_with_keras_3(wheel, tmp_path):
     python = python_with(tmp_path, wheel, "tensorflow==2.16.*", "tf-keras==2.16.*", "keras==3.6.*")
-    files = sorted([*HERE.glob("test_tensorflow*.py"), *HERE.glob("test_keras*.py")])
+    files = sorted([*HERE.glob("test_tensorflow*.py"), *HERE.glob("test_*keras*.py")])
     succeed(python, "-m", "pytest", *files, "-k", "not torch", timeout=INSTALL_SECONDS)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from typing import Any, Callable
 
@@ -15,13 +14,11 @@ import ringfuse.torch as adapter
 from .._buckets import divide
 from .._gradients import Options, check_registered, is_shared
 from .._names import gradients_scope
-from .._process_sets import on_reset
+from .._process_sets import call_on_reset
 from ..torch._buckets import bytes_of, start_in_place
 from ._framework import keras
 
 __all__ = ["Stepper", "uncompiled"]
-
-_steppers: weakref.WeakSet[Stepper] = weakref.WeakSet()
 
 
 class Stepper:
@@ -32,7 +29,10 @@ class Stepper:
         self._local: dict[int, Any] = {}
         self._passes = 0
         self._totals: dict[int, Tensor] = {}  # By the variable's id.
-        _steppers.add(self)
+        call_on_reset(self._drop_passes)
+
+    def _drop_passes(self) -> None:
+        self._passes, self._totals = 0, {}
 
     @property
     def accumulates(self) -> bool:
@@ -79,14 +79,6 @@ class Stepper:
 
     def if_due(self, _: object, step: Callable[[], Any], skip: Callable[[], Any]) -> Any:
         return skip() if self._passes else step()
-
-
-def _drop_passes() -> None:
-    for stepper in list(_steppers):
-        stepper._passes, stepper._totals = 0, {}
-
-
-on_reset.append(_drop_passes)
 
 
 def collective(kind: str, value: Any, **options: Any) -> Any:

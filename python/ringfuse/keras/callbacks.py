@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from .._job import rank, size
 from .._objects import allgather_object
-from .._process_sets import on_reset
+from .._process_sets import call_on_reset
 from ._callback import Callback
 from ._framework import backend, is_keras_3, keras
 from ._learning_rate import LearningRateScheduleCallback, LearningRateWarmupCallback
@@ -26,18 +25,6 @@ __all__ = [
 ]
 
 
-_broadcasters: weakref.WeakSet[BroadcastGlobalVariablesCallback] = weakref.WeakSet()
-
-
-def _broadcast_again() -> None:
-    """A new rank's callback has yet to, and would wait for the others."""
-    for callback in list(_broadcasters):
-        callback.broadcast_done = False
-
-
-on_reset.append(_broadcast_again)
-
-
 class BroadcastGlobalVariablesCallback(Callback):
     """Gives every rank the root's weights and optimizer state.
 
@@ -50,12 +37,16 @@ class BroadcastGlobalVariablesCallback(Callback):
         super().__init__()
         self.root_rank, self.device = root_rank, device
         self.broadcast_done = False
-        _broadcasters.add(self)
+        call_on_reset(self._broadcast_again)
         self._local = {id(variable): variable for variable in local_variables or ()}
 
     def register_local_var(self, var: Any) -> None:
         """Leaves this variable as it is."""
         self._local[id(var)] = var
+
+    def _broadcast_again(self) -> None:
+        """A new rank's callback has yet to, and would wait for the others."""
+        self.broadcast_done = False
 
     def _weights(self) -> list[Any]:
         """Not `variables`, which in Keras 3 has the seeds: ranks should draw their own masks."""

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, Callable
 
 import tensorflow as tf
 
 from .._gradients import Options
-from .._process_sets import on_reset
+from .._process_sets import call_on_reset
 from ._reducer import Reducer, Route
 from ._sparse import divided, is_sparse
 from ._tensors import underlying
 from ._variables import zeros
-
-_steppers: weakref.WeakSet[Stepper] = weakref.WeakSet()
 
 
 def unzip(pairs: Iterable[Any]) -> tuple[list[Any], list[Any]]:
@@ -33,7 +30,12 @@ class Stepper:
         self._passes: Any = None
         self._totals: dict[int, tuple[Any, Any]] = {}  # By the variable's id: it, and its total.
         self.keep_local = self._reducer.keep_local
-        _steppers.add(self)
+        call_on_reset(self._drop_passes)
+
+    def _drop_passes(self) -> None:
+        if self._passes is not None and tf.executing_eagerly():
+            for counter in self._passes, *(total for _, total in self._totals.values()):
+                counter.assign(tf.zeros_like(counter))
 
     @property
     def accumulates(self) -> bool:
@@ -110,16 +112,6 @@ class Stepper:
             resets = [t.assign(tf.zeros(t.shape, t.dtype)) for t in totals if t is not None]
         with tf.control_dependencies(resets):
             return list(map(tf.identity, reduced))
-
-
-def _drop_passes() -> None:
-    for stepper in list(_steppers):
-        if stepper._passes is not None and tf.executing_eagerly():
-            for counter in stepper._passes, *(total for _, total in stepper._totals.values()):
-                counter.assign(tf.zeros_like(counter))
-
-
-on_reset.append(_drop_passes)
 
 
 def _zeros(shape: Any, dtype: Any) -> Any:

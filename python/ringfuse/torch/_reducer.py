@@ -16,7 +16,7 @@ from torch import Tensor
 import ringfuse as rf
 
 from .._gradients import Reduction, is_shared
-from .._process_sets import on_regroup, on_reset
+from .._process_sets import call_on_reset, on_regroup
 from . import _totals
 from ._backward import call_at_end, current_task
 from ._buckets import MISSING, Slot
@@ -61,6 +61,7 @@ class Reducer:
         self._results: list[tuple[Tensor, Tensor | None, int]] | None = None
         self.synchronized = False
         _reducers.add(self)
+        call_on_reset(self._drop_passes)
         weakref.finalize(self, _unhook, self._slots).atexit = False
 
     def track_parameters(self) -> None:
@@ -207,6 +208,11 @@ class Reducer:
         self.restart()
         self._results = None
 
+    def _drop_passes(self) -> None:
+        self.restart(gradients_dropped=True)
+        for parameter in self._list_parameters():
+            parameter.grad = None
+
 
 def _start_all_afresh() -> None:
     """A rank that joined or left has missed reductions, so its plans may not be the others'."""
@@ -214,15 +220,7 @@ def _start_all_afresh() -> None:
         reducer._start_afresh()
 
 
-def _drop_passes() -> None:
-    for reducer in list(_reducers):
-        reducer.restart(gradients_dropped=True)
-        for parameter in reducer._list_parameters():
-            parameter.grad = None
-
-
 on_regroup.append(_start_all_afresh)
-on_reset.append(_drop_passes)
 
 
 def _unhook(slots: dict[int, Slot]) -> None:
