@@ -126,6 +126,23 @@ rf.barrier() if rank == 0 else time.sleep(600)
     assert are_gone(pids)
 
 
+def test_a_stopped_rank_is_named_and_woken_to_take_its_sigterm():
+    program = """
+import os, signal, time
+import ringfuse as rf
+rf.init()
+signal.signal(signal.SIGTERM, lambda *_: (os.write(1, b"saved\\n"), os._exit(0)))
+if rf.rank() == 1:
+    os.kill(os.getpid(), signal.SIGSTOP)
+    time.sleep(600)
+rf.barrier()
+"""
+    command = launch("--gloo", 2, sys.executable, "-c", program)
+    ended = run(*command, RINGFUSE_HEARTBEAT_TIMEOUT_SECONDS="1")
+    assert "rank 1 sent no heartbeat for 1 s: its process is stopped" in ended.stderr
+    assert ended.stdout.count("saved") == 1
+
+
 @both
 def test_a_killed_rank_and_a_missing_command_are_reported(controller):
     killed = run(*launch(controller, 1, "sh", "-c", "kill -9 $$"))

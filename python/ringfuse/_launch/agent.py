@@ -175,6 +175,7 @@ class _Agent:
 
         stop, seconds = self._stops.get()
         _signal_descendants(stop)
+        _signal_descendants(signal.SIGCONT)  # A stopped process takes no signal until then.
         reaper.join(seconds)
         while reaper.is_alive():
             _signal_descendants(signal.SIGKILL)

@@ -17,8 +17,8 @@ from .starters import starters_for
 from .switchboard import Switchboard
 
 # How a rank's error names the peer that caused it.
-BLAME = re.compile(r"has been shut down: rank (\d+) ")
-_SECONDS_FOR_THEBLAMED = 10.0
+BLAME = re.compile(r"has been shut down: rank (\d+) (sent no heartbeat)?")
+_SECONDS_FOR_THE_BLAMED = 10.0
 
 
 def launch(plan: Plan) -> list[bytes]:
@@ -58,7 +58,7 @@ class Supervisor(Overseer):
         # Open MPI 4.1's mpirun can deadlock after its last rank has gone.
         self._until(lambda: self._troubled() or not self._starters, SECONDS_TO_END)
         # A rank that raises says goodbye before it exits, so its peers' errors may come first.
-        self._until(lambda: self._culprit()[1] or not self._agents, _SECONDS_FOR_THEBLAMED)
+        self._until(lambda: self._culprit()[1] or not self._agents, _SECONDS_FOR_THE_BLAMED)
 
     def _troubled(self) -> bool:
         return self._fault is not None or any(self._statuses.values())
@@ -70,9 +70,9 @@ class Supervisor(Overseer):
             return None, True
         seen = {rank}
         while blamed := BLAME.findall(self._output.last_words(rank)):
-            peer = int(blamed[-1])
+            peer, is_frozen = int(blamed[-1][0]), bool(blamed[-1][1])
             if peer in seen or not self._statuses.get(peer):
-                return rank, peer in self._statuses or peer not in self._agents
+                return rank, is_frozen or peer in self._statuses or peer not in self._agents
             seen.add(rank := peer)
         return rank, True
 
