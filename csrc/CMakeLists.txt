@@ -41,10 +41,12 @@ add_library(ringfuse_objects OBJECT
   cuda/watchdog.cpp
   engine/account.cpp
   engine/backlog.cpp
+  engine/call.cpp
   engine/clock_sync.cpp
   engine/communicator.cpp
   engine/communicator_calls.cpp
   engine/diagnosis.cpp
+  engine/divergence.cpp
   engine/driver.cpp
   engine/engine.cpp
   engine/executor.cpp
@@ -57,6 +59,7 @@ add_library(ringfuse_objects OBJECT
   engine/handle.cpp
   engine/host_transfer.cpp
   engine/inspector.cpp
+  engine/last_words.cpp
   engine/ledger.cpp
   engine/mismatch.cpp
   engine/operation.cpp

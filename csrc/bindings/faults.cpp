@@ -31,8 +31,11 @@ void bind_faults(py::module_& module, CommunicatorClass& communicator) {
   py::class_<Witness, std::shared_ptr<Witness>>(module, "Witness")
       .def("await_stack_request",
            [](Witness& self) { return without_gil([&] { return self.await_stack_request(); }); })
+      .def("awaited_labels",
+           [](Witness& self) { return without_gil([&] { return self.awaited_labels(); }); })
       .def("offer_stack", &Witness::offer_stack);
   communicator.def("witness", &CommunicatorFactory::witness_of)
+      .def("ended_by_stall", &CommunicatorFactory::ended_by_stall)
       .def("abort", [](Communicator& self, const std::string& reason) {
         without_gil([&] { CommunicatorFactory::abort(self, reason); });
       });

@@ -27,7 +27,7 @@ struct ControlPlane::Header {
   Topic topic;
   std::uint64_t last_round = 0;
   Mailbox box{};
-  int rank = 0;  // The sender of mail to all, or the addressee of mail to one.
+  int rank = 0;  // The one that leaves or mails all, or the addressee of mail to one.
 };
 
 ControlPlane::ControlPlane(int rank, std::span<const int> job_ranks, Links links, Health& health,
@@ -44,10 +44,8 @@ ControlPlane::ControlPlane(int rank, std::span<const int> job_ranks, Links links
   thread_ = start_thread("ringfuse-ctl", [this] { listen(); });
 }
 
-void ControlPlane::announce_leave(std::uint64_t last_round) {
-  spread({Topic::kLeave, last_round},
-         cat("rank ", job_ranks_[rank_], " called shutdown or reached the end of its program"),
-         rank_);
+void ControlPlane::announce_leave(std::uint64_t last_round, const std::string& farewell) {
+  spread({.topic = Topic::kLeave, .last_round = last_round, .rank = rank_}, farewell, rank_);
 }
 
 void ControlPlane::announce_failure(const std::string& cause) {
@@ -186,17 +184,22 @@ bool ControlPlane::hear(int source, Link& link) {
   return true;
 }
 
-void ControlPlane::spread(Header news, const std::string& reason, int source) {
+// `text` is the reason of a failure, or the farewell of a rank that leaves.
+void ControlPlane::spread(Header news, const std::string& text, int source) {
+  const bool is_leave = news.topic == Topic::kLeave;
+  const std::string reason = is_leave ? cat("rank ", job_ranks_[news.rank],
+                                            " called shutdown or reached the end of its program")
+                                      : text;
   {
     // Held from the start, so that whoever acts on the news cannot close a link before it is sent.
     const std::lock_guard lock(mutex_);
-    const bool is_new = news.topic == Topic::kLeave ? health_.note_leave(news.last_round, reason)
-                                                    : health_.note_failure(reason);
-    if (!is_new) return;
+    if (!(is_leave ? health_.note_leave(news.last_round, reason) : health_.note_failure(reason)))
+      return;
     for (auto& [rank, link] : links_) {
-      if (rank != source) send(link, news, reason);
+      if (rank != source) send(link, news, text);
     }
   }
+  if (is_leave && source != rank_ && !text.empty()) deliver(Mailbox::kLastWords, text);
   on_news_();
 }
 

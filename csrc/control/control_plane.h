@@ -21,7 +21,7 @@ namespace ringfuse {
 using Links = std::map<int, FileDescriptor>;
 
 // Mail of one kind has its own reader.
-enum class Mailbox : std::uint32_t { kStalls, kInspection };
+enum class Mailbox : std::uint32_t { kStalls, kInspection, kLastWords };
 
 // Spreads the news that a rank has left or failed. A stuck transfer shows only a silent neighbour,
 // so this runs on a thread of its own, asleep on sockets, outside MPI and the engine's locks. The
@@ -37,12 +37,13 @@ class ControlPlane {
   ControlPlane& operator=(const ControlPlane&) = delete;
   ~ControlPlane() { close(); }
 
-  void announce_leave(std::uint64_t last_round);
+  // A `farewell` goes with the news, to `Mailbox::kLastWords`.
+  void announce_leave(std::uint64_t last_round, const std::string& farewell = {});
   void announce_failure(const std::string& cause);
   // For one that another set of ranks has heard of.
   void relay_failure(const std::string& reason);
 
-  // Mail, for a `Survey`. It is dropped where a peer has long stopped reading.
+  // Mail is dropped where a peer has long stopped reading.
   void mail_all(Mailbox box, std::string_view mail);
   // `addressee` is rank 0, or one whose `mail_all` has come here.
   void mail_to(int addressee, Mailbox box, std::string_view mail);
@@ -62,7 +63,7 @@ class ControlPlane {
   bool hear(int source, Link& link);
   void beat(std::map<int, int>& missed_beats);
   void forward(Header header, std::string_view mail, int source);
-  void spread(Header news, const std::string& reason, int source);
+  void spread(Header news, const std::string& text, int source);
   void deliver(Mailbox box, std::string_view mail);
   void send(Link& link, Header header, std::string_view text);
 
@@ -76,7 +77,7 @@ class ControlPlane {
   std::map<int, int> routes_;  // For each rank that has mailed all, the neighbour towards it.
   bool closing_ = false;
   std::mutex reader_mutex_;
-  std::array<std::function<void(std::string_view)>, 2> readers_;
+  std::array<std::function<void(std::string_view)>, 3> readers_;
   std::mutex closing_mutex_;
   FileDescriptor alarm_;  // Makes the thread look at `closing_`, and at what is unsent.
   std::thread thread_;

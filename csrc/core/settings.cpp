@@ -85,6 +85,8 @@ constexpr std::array kVariables{
              [](auto text, auto& to) { return parse_seconds(text, 0, to.stall_shutdown); }},
     Variable{"HEARTBEAT_TIMEOUT_SECONDS", "a whole number of seconds, or 0 for none",
              [](auto text, auto& to) { return parse_seconds(text, 0, to.heartbeat_timeout); }},
+    Variable{"ELASTIC", kSwitch,
+             [](auto text, auto& to) { return parse_switch(text, to.elastic); }},
     Variable{"FAILURE_RECORDS", kSwitch,
              [](auto text, auto& to) {
                bool keep = true;

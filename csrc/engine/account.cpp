@@ -15,8 +15,9 @@ constexpr int kMostRanks = 1 << 20;
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Account::Wait, operation, seconds, transferring)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Account::Set, ranks, joined, waits, submitted, recent)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Account, job, rank, size, host, pid, ending, sets, neighbours,
-                                   stopped_neighbours, place, stack, interpreter_busy)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Account, job, rank, size, host, pid, ending, left, sets,
+                                   neighbours, stopped_neighbours, place, stack, interpreter_busy,
+                                   source_read, upcoming)
 
 std::string Account::to_json() const {
   nlohmann::json json = *this;

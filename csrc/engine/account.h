@@ -35,12 +35,16 @@ struct Account {
   std::string host;
   int pid = 0;
   std::string ending;  // Why the job failed, if it has.
+  bool left = false;   // It was the first to call shutdown.
   std::vector<Set> sets;
   std::vector<int> neighbours;
   std::vector<int> stopped_neighbours;
   std::string place;  // The innermost line of the program's own, if it is in Python.
   std::string stack;
   bool interpreter_busy = false;  // Something holds the GIL, so there is neither.
+  // If its program waits in a call and its source could be read: the names that it comes to next.
+  bool source_read = false;
+  std::vector<std::string> upcoming;
 };
 
 }  // namespace ringfuse

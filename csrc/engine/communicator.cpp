@@ -72,6 +72,10 @@ std::shared_ptr<Witness> CommunicatorFactory::witness_of(Communicator& communica
   return communicator.state_->services->witness;
 }
 
+bool CommunicatorFactory::ended_by_stall(Communicator& communicator) {
+  return StallWatch::caused(communicator.state_->engine->health().cause());
+}
+
 void CommunicatorFactory::abort(Communicator& communicator, const std::string& reason) {
   communicator.state_->engine->abort(reason);
 }

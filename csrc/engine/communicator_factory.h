@@ -20,6 +20,7 @@ class CommunicatorFactory {
   // From now on the job's engines report to it.
   RINGFUSE_API static void attach(Communicator& communicator, std::shared_ptr<Stopwatch> stopwatch);
   RINGFUSE_API static std::shared_ptr<Witness> witness_of(Communicator& communicator);
+  RINGFUSE_API static bool ended_by_stall(Communicator& communicator);
   // Fails the job on every rank that can be reached. From any thread.
   RINGFUSE_API static void abort(Communicator& communicator, const std::string& reason);
 };

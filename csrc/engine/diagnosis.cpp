@@ -7,43 +7,14 @@
 #include <tuple>
 
 #include "core/text.h"
-#include "engine/flight_recorder.h"
+#include "engine/divergence.h"
 
 namespace ringfuse {
 namespace {
 
-constexpr std::size_t kMostRanksSpelled = 6;
 constexpr std::size_t kMostClauses = 4;
-constexpr std::string_view kUnnamed = "noname.";
-
-// "ranks 0, 1 and 3"
-std::string spoken(std::span<const int> ranks) {
-  if (ranks.size() == 1 || ranks.size() > kMostRanksSpelled) return format_ranks(ranks);
-  std::string text = cat("ranks ", ranks[0]);
-  for (std::size_t i = 1; i < ranks.size(); ++i) {
-    text += cat(i + 1 < ranks.size() ? ", " : " and ", ranks[i]);
-  }
-  return text;
-}
-
-// One operation of one process set.
-struct Call {
-  auto operator<=>(const Call&) const = default;
-
-  [[nodiscard]] std::string kind() const { return label.substr(0, label.find('.')); }
-  [[nodiscard]] std::string name() const { return label.substr(label.find('.') + 1); }
-  [[nodiscard]] bool has_name() const { return !name().starts_with(kUnnamed); }
-
-  // "allreduce `loss`", or "unnamed barrier 3 in the process set of ranks 0 and 2".
-  [[nodiscard]] std::string phrase() const {
-    return (has_name() ? cat(kind(), " `", name(), '`')
-                       : cat("unnamed ", kind(), ' ', name().substr(kUnnamed.size()))) +
-           (set.empty() ? "" : " in the process set of " + spoken(set));
-  }
-
-  std::vector<int> set;
-  std::string label;
-};
+// Ranks that are busy with many operations differ all the time, but not for this long.
+constexpr double kSecondsOfADeadlock = 0.25;
 
 struct Stall {
   Call call;
@@ -55,20 +26,6 @@ struct Stall {
 
 // What follows "rank 2", and what follows "ranks 2 and 3".
 using Predicate = std::pair<std::string, std::string>;
-
-const Account::Set* set_in(const Account& account, const std::vector<int>& ranks) {
-  const auto found = std::ranges::find(account.sets, ranks, &Account::Set::ranks);
-  return found == account.sets.end() ? nullptr : &*found;
-}
-
-bool has_submitted_before(const Account& account, const Call& call) {
-  const Account::Set* set = set_in(account, call.set);
-  return set != nullptr && std::ranges::any_of(set->recent, [&](std::string_view label) {
-           if (!label.ends_with(FlightRecorder::kCutShort)) return label == call.label;
-           label.remove_suffix(FlightRecorder::kCutShort.size());
-           return call.label.starts_with(label);
-         });
-}
 
 class Diagnosis {
  public:
@@ -85,9 +42,12 @@ class Diagnosis {
   }
 
   [[nodiscard]] std::string text() const {
-    if (ending_.empty()) return stalls_.empty() ? "no rank waits for another" + silence() : stall();
-    const std::string failure = "the job failed: " + ending_;
-    return stalls_.empty() ? failure : cat(failure, ". At that moment: ", stall());
+    if (!ending_.empty()) return "the job failed: " + explained_ending();
+    return stalls_.empty() ? "no rank waits for another" + silence() : stall();
+  }
+
+  [[nodiscard]] std::string explained_ending() const {
+    return stalls_.empty() ? ending_ : cat(ending_, ". At that moment: ", stall());
   }
 
  private:
@@ -123,7 +83,7 @@ class Diagnosis {
 
   [[nodiscard]] bool is_missing(int rank, const Stall& stall) const {
     if (!accounts_.contains(rank)) return true;
-    const Account::Set* set = set_in(*accounts_.at(rank), stall.call.set);
+    const Account::Set* set = stall.call.set_in(*accounts_.at(rank));
     return !stall.transferring && !(set != nullptr && set->joined) &&
            !std::ranges::binary_search(stall.waiting, rank);
   }
@@ -144,7 +104,8 @@ class Diagnosis {
     if (stall.transferring) verb = one ? " is in the transfer of " : " are in the transfer of ";
     const std::string text = spoken(stall.waiting) + verb + stall.call.phrase();
     if (stall.missing.empty()) {
-      return stall.transferring ? text : text + ", which no rank lacks, so nothing is stuck";
+      const bool goes_on = !stall.transferring && ending_.empty();
+      return goes_on ? text + ", which no rank lacks, so nothing is stuck" : text;
     }
     return text + clauses(stall.missing, &stall) + hint(stall);
   }
@@ -179,7 +140,7 @@ class Diagnosis {
       return {"is stopped, and goes on if its process gets SIGCONT",
               "are stopped, and go on if their processes get SIGCONT"};
     }
-    if (!ending_.empty()) return {"left no record", "left no record"};
+    if (!ending_.empty()) return {"gave no account", "gave no account"};
     if (linked_.contains(rank)) {
       return {"does not answer, so it is frozen or cut off",
               "do not answer, so they are frozen or cut off"};
@@ -202,6 +163,13 @@ class Diagnosis {
           cat("submitted ", alike ? cat('`', call.name(), '`') : call.phrase(), " instead");
       return {instead, instead};
     }
+    if (account.left) {
+      const Account::Set* set = stall.call.set_in(account);
+      const std::string left = set == nullptr || set->recent.empty()
+                                   ? "left without submitting it"
+                                   : "left after " + Call{{}, set->recent.back()}.phrase();
+      return {left, left};
+    }
     std::string busy;
     if (!account.place.empty()) busy = " busy at " + account.place;
     if (account.interpreter_busy) busy = " busy in native code that holds the GIL";
@@ -209,30 +177,13 @@ class Diagnosis {
     return {"has not submitted it, and is" + busy, "have not submitted it, and are" + busy};
   }
 
-  // A rank that blocks in another call may have skipped one or put it off: only its future tells.
   [[nodiscard]] std::string hint(const Stall& stall) const {
     const auto rank = std::ranges::find_if(stall.missing, [&](int each) {
       return blocked_by_.contains(each) && !blocked_by_.at(each)->transferring;
     });
-    if (rank == stall.missing.end()) return {};
-    const Account& odd = *accounts_.at(*rank);
-    const Account& usual = *accounts_.at(stall.waiting.front());
-    const Call& instead = blocked_by_.at(*rank)->call;
-    const bool knows_usual = has_submitted_before(odd, stall.call);
-    const bool is_known = has_submitted_before(usual, instead);
-    const bool same_kind = instead.kind() == stall.call.kind() && instead.set == stall.call.set;
-    const bool same_place = !odd.place.empty() && odd.place == usual.place;
-    if (is_known || !same_kind || !instead.has_name() || !stall.call.has_name()) {
-      return cat(". Rank ", *rank, " skipped a call, or makes its calls in another order");
-    }
-    if (knows_usual) {
-      return cat(". The names differ: rank ", usual.rank, " has not used `", instead.name(),
-                 "` lately");
-    }
-    if (same_place)
-      return cat(". Both calls come from ", odd.place,
-                 ", so the names differ, or their order does");
-    return cat(". Rank ", *rank, " skipped a call, or its calls differ in their names or order");
+    if (rank == stall.missing.end() || stall.seconds < kSecondsOfADeadlock) return {};
+    return ". " + explain_divergence({*accounts_.at(stall.waiting.front()), stall.call},
+                                     {*accounts_.at(*rank), blocked_by_.at(*rank)->call});
   }
 
   std::vector<int> everyone_;
@@ -248,6 +199,10 @@ class Diagnosis {
 
 std::string diagnose(std::span<const Account> accounts, Duration at_least) {
   return accounts.empty() ? "no rank answers" : Diagnosis(accounts, at_least).text();
+}
+
+std::string explain(std::span<const Account> accounts) {
+  return Diagnosis(accounts, {}).explained_ending();
 }
 
 }  // namespace ringfuse

@@ -13,4 +13,7 @@ namespace ringfuse {
 // one. Waits shorter than `at_least` are taken for those of a job that is going on.
 RINGFUSE_API std::string diagnose(std::span<const Account> accounts, Duration at_least);
 
+// The `ending` of the first account that has one, and the same about that moment.
+std::string explain(std::span<const Account> accounts);
+
 }  // namespace ringfuse

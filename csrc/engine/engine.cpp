@@ -105,7 +105,7 @@ void Engine::require_running() {
 
 void Engine::throw_if_ended() const {
   if (leaving_) throw ShutdownError(shut_down_because("this rank called shutdown"));
-  if (ended_) throw ShutdownError(health_.reason());
+  if (ended_) throw ShutdownError(ending_);
 }
 
 void Engine::enqueue(const OperationPtr& operation) {
@@ -274,21 +274,29 @@ void Engine::hear_news() {
 void Engine::fail_everything() {
   // The control thread may not have got to it, and the program must not hear first.
   if (health_.failed()) services_->failures.report(health_.cause());
-  if (backlog_.seal() || health_.failed()) services_->inspector.note_ending(health_.cause());
+  const bool anything_waits = backlog_.seal();
+  if (anything_waits || health_.failed()) services_->inspector.note_ending(health_.cause());
   std::vector<OperationPtr> unfinished = driver_->abandon();
+  const std::string ending = shut_down_because(explain_ending(anything_waits));
   {
     const Lock lock(mutex_);
+    if (!ended_) ending_ = ending;
     ended_ = true;
     unfinished.insert(unfinished.end(), submitted_.begin(), submitted_.end());
     submitted_.clear();
     has_submitted_ = false;
   }
   for (const OperationPtr& operation : unfinished) {
-    operation->error =
-        std::make_exception_ptr(ShutdownError(operation->label() + ": " + health_.reason()));
+    operation->error = std::make_exception_ptr(ShutdownError(operation->label() + ": " + ending));
     complete(operation);
   }
   changed_.notify_all();  // Some wait for no operation in particular.
+}
+
+std::string Engine::explain_ending(bool anything_waits) {
+  std::string cause = health_.cause();
+  if (!anything_waits || leaving_ || ended_ || StallWatch::caused(cause)) return cause;
+  return services_->inspector.explain_ending(cause);
 }
 
 void Engine::fail(const std::string& cause) { control_.announce_failure(cause); }
@@ -303,7 +311,9 @@ void Engine::leave() {
   wheel_taken_ = true;  // For good.
   lock.unlock();
   if (has_progress_thread_) progress_thread_.join();
-  control_.announce_leave(driver_->finished_round());
+  control_.announce_leave(
+      driver_->finished_round(),
+      fabric_.set == 0 ? LastWords::farewell(services_->witness->account()) : "");
   fail_everything();
 }
 

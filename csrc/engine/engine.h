@@ -74,6 +74,7 @@ class Engine {
   void complete(const OperationPtr& operation);
   void hear_news();
   void fail_everything();
+  std::string explain_ending(bool anything_waits);
 
   [[nodiscard]] bool has_background_work() const;
   void wake_progress_thread_if_useful();
@@ -101,6 +102,7 @@ class Engine {
   std::array<std::uint64_t, 2 * kKindCount> unnamed_counts_{};
   std::unordered_set<std::uint64_t> names_in_use_;
   std::vector<std::uint64_t> completed_names_;
+  std::string ending_;       // The message of every error, once `ended_`.
   std::uint64_t calls_ = 0;  // Submissions and waits: tells that a burst is still going on.
   bool wheel_taken_ = false;
   bool polled_ = false;

@@ -1,6 +1,7 @@
 #include "engine/failure_record.h"
 
 #include <fnmatch.h>
+#include <unistd.h>
 
 #include <filesystem>
 #include <fstream>
@@ -36,7 +37,7 @@ std::string save_failure_record(const std::string& folder, const Account& accoun
   fs::create_directories(job);
   fs::permissions(job, fs::perms::owner_all);
   const fs::path path = job / cat("rank-", account.rank, ".json");
-  const fs::path part = job / cat("rank-", account.rank, ".part");
+  const fs::path part = job / cat("rank-", account.rank, '.', gettid(), ".part");
   if (!(std::ofstream(part) << account.to_json() << '\n' << std::flush)) {
     throw Error(with_errno("cannot write " + part.string()));
   }

@@ -8,6 +8,7 @@
 
 #include "control/local_socket.h"
 #include "core/thread.h"
+#include "engine/diagnosis.h"
 #include "engine/failure_record.h"
 #include "ringfuse/errors.h"
 
@@ -18,6 +19,7 @@ using namespace std::chrono_literals;
 
 constexpr Duration kAnswerLimit = 2s;
 constexpr Duration kGapForCaller = 500ms;
+constexpr Duration kWaitForLastWords = 100ms;
 constexpr timeval kSendLimit{2, 0};
 
 }  // namespace
@@ -50,6 +52,7 @@ void Inspector::start(ControlPlane& control) {
     const std::lock_guard lock(interview_mutex_);
     survey_.emplace(control, Mailbox::kInspection, self.rank, self.size, answer, nullptr);
   }
+  last_words_.emplace(control, self.size);
   thread_ = start_thread("ringfuse-insp", [this] { serve(); });
 }
 
@@ -63,7 +66,8 @@ void Inspector::stop() {
     if (survey_) survey_->cancel();
     eventfd_write(alarm_.get(), 1);
     if (thread_.joinable()) thread_.join();
-    save_if_owed();
+    report_if_owed();
+    if (last_words_) last_words_->stop();
     door_ = FileDescriptor();
     witness_.dismiss();
     const std::lock_guard lock(interview_mutex_);
@@ -88,9 +92,20 @@ std::vector<Account> Inspector::interview(Duration gap) {
 
 void Inspector::note_ending(const std::string& cause) {
   witness_.note_ending(cause);
-  if (settings_.failure_records.empty()) return;
-  record_owed_ = true;
+  report_owed_ = true;
   eventfd_write(alarm_.get(), 1);
+}
+
+std::string Inspector::explain_ending(const std::string& cause) {
+  if (settings_.elastic) return cause;  // It goes on, and its recovery comes first.
+  Account own = witness_.account();
+  last_words_->say(own);
+  std::vector<Account> accounts = last_words_->hear(Clock::now() + kWaitForLastWords);
+  own.ending = cause;
+  accounts.insert(accounts.begin(), std::move(own));
+  std::string text = explain(accounts);
+  if (settings_.failure_records.empty()) return text;
+  return cat(text, ". See `ringfuse inspect ", witness_.identity().job, '`');
 }
 
 void Inspector::serve() {
@@ -99,7 +114,7 @@ void Inspector::serve() {
     if (!wait_for_sockets(watched, kNever)) continue;
     eventfd_t rings = 0;
     if (watched[0].revents != 0) eventfd_read(alarm_.get(), &rings);
-    save_if_owed();
+    report_if_owed();
     if (watched[1].revents != 0) answer_caller();
   }
 }
@@ -114,11 +129,18 @@ void Inspector::answer_caller() {
   send_all(caller, std::as_bytes(std::span(lines)));
 }
 
-void Inspector::save_if_owed() {
-  if (!record_owed_.exchange(false)) return;
+void Inspector::report_if_owed() {
+  if (!report_owed_.exchange(false)) return;
+  const Account own = witness_.account();
+  if (!settings_.elastic) last_words_->say(own);
+  if (settings_.failure_records.empty()) return;
   try {
-    const std::string path = save_failure_record(settings_.failure_records, witness_.account());
+    const std::string path = save_failure_record(settings_.failure_records, own);
     log_(LogLevel::kInfo, "saved its recent operations in ", path);
+    // They did not know that they made the job fail.
+    for (const Account& other : last_words_->hear(Clock::now())) {
+      if (other.left) save_failure_record(settings_.failure_records, other);
+    }
   } catch (const std::exception& error) {
     log_(LogLevel::kWarning, "cannot save the record of this failure: ", error.what());
   }

@@ -9,12 +9,13 @@
 
 #include "control/survey.h"
 #include "core/settings.h"
+#include "engine/last_words.h"
 #include "engine/witness.h"
 
 namespace ringfuse {
 
 // Collects the accounts of all ranks, for a stall report or for `ringfuse inspect`, which calls at
-// a Unix socket. Its thread also saves this rank's account when the job fails.
+// a Unix socket. When the job fails, its thread tells this rank's account to all, and saves it.
 class Inspector {
  public:
   Inspector(Witness& witness, const Settings& settings);
@@ -32,21 +33,24 @@ class Inspector {
   std::vector<Account> interview(Duration gap);
 
   void note_ending(const std::string& cause);
+  // After `note_ending`: its cause, with what the ranks were doing. It waits a moment for theirs.
+  std::string explain_ending(const std::string& cause);
 
  private:
   void serve();
   void answer_caller();
-  void save_if_owed();
+  void report_if_owed();
 
   Witness& witness_;
   const Settings& settings_;
   const Log log_;
   std::mutex interview_mutex_;
   std::optional<Survey> survey_;
+  std::optional<LastWords> last_words_;  // From `start` on.
   std::mutex mutex_;
   std::condition_variable stop_asked_;
   std::atomic<bool> stopping_{false};
-  std::atomic<bool> record_owed_{false};
+  std::atomic<bool> report_owed_{false};
   std::once_flag stopped_;
   FileDescriptor alarm_;
   FileDescriptor door_;

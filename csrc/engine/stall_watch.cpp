@@ -13,6 +13,7 @@ using namespace std::chrono_literals;
 constexpr Duration kLongestTick = 1s;
 constexpr int kTicksPerWarning = 10;
 constexpr Duration kAnswerLimit = 3s;
+constexpr std::string_view kVerdict = ", and STALL_SHUTDOWN_TIME_SECONDS ends the job";
 
 }  // namespace
 
@@ -37,6 +38,8 @@ StallWatch::StallWatch(const Fabric& fabric, const Settings& settings, const Hea
   }
   thread_ = start_thread("ringfuse-stall", [this] { run(); });
 }
+
+bool StallWatch::caused(std::string_view ending) { return ending.ends_with(kVerdict); }
 
 void StallWatch::stop() {
   std::call_once(stopped_, [&] {
@@ -93,8 +96,7 @@ bool StallWatch::inspect() {
   const bool ending = may_end && waited >= end_after_;
   report(stalls, diagnosis, ending);
   if (ending) {
-    control_.relay_failure(
-        cat(stalls.headline(), " (", diagnosis, "), and STALL_SHUTDOWN_TIME_SECONDS ends the job"));
+    control_.relay_failure(cat(stalls.headline(), " (", diagnosis, ')', kVerdict));
     return false;
   }
   next_inspection_ =

@@ -29,6 +29,9 @@ class StallWatch {
   void wake() { raise(woken_); }
   void stop();
 
+  // Whether that is the cause that a stall watch gave for ending the job.
+  static bool caused(std::string_view ending);
+
  private:
   void raise(bool& flag);
   void run();

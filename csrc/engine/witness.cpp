@@ -50,6 +50,8 @@ Account Witness::testify() {
   if (!testimony.interpreter_busy) {
     testimony.place = place_;
     testimony.stack = stack_;
+    testimony.source_read = upcoming_.has_value();
+    if (upcoming_) testimony.upcoming = *upcoming_;
   }
   changed_.notify_all();
   return testimony;
@@ -62,10 +64,20 @@ bool Witness::await_stack_request() {
   return !dismissed_;
 }
 
-void Witness::offer_stack(std::string place, std::string stack) {
+std::vector<std::string> Witness::awaited_labels() {
+  std::vector<std::string> labels;
+  for (const Account::Set& set : account().sets) {
+    for (const Account::Wait& wait : set.waits) labels.push_back(wait.operation);
+  }
+  return labels;
+}
+
+void Witness::offer_stack(std::string place, std::string stack,
+                          std::optional<std::vector<std::string>> upcoming) {
   const std::lock_guard lock(mutex_);
   place_ = std::move(place);
   stack_ = std::move(stack);
+  upcoming_ = std::move(upcoming);
   stack_wanted_ = false;
 }
 

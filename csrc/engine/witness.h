@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -31,7 +32,10 @@ class Witness {
 
   // For a thread of the interpreter's. The first returns false once `dismiss` has been called.
   RINGFUSE_API bool await_stack_request();
-  RINGFUSE_API void offer_stack(std::string place, std::string stack);
+  RINGFUSE_API void offer_stack(std::string place, std::string stack,
+                                std::optional<std::vector<std::string>> upcoming);
+  // Of the operations that this rank waits for.
+  RINGFUSE_API std::vector<std::string> awaited_labels();
   void dismiss();
 
  private:
@@ -52,6 +56,7 @@ class Witness {
   bool dismissed_ = false;
   std::string place_;
   std::string stack_;
+  std::optional<std::vector<std::string>> upcoming_;
 };
 
 }  // namespace ringfuse

@@ -17,9 +17,10 @@ import threading
 from typing import Any
 
 from ._core import Communicator, RingfuseError, start_pulse
+from ._settings import setting
 
 REMOVED, ADDED = 1, 2  # The bits of Horovod's `HostUpdateResult`.
-_LONGEST_REASON = 1000
+_LONGEST_REASON = 2000
 
 # What the launcher said of this rank's place, without HOROVOD_. Empty if the job is not elastic.
 place: dict[str, int] = {}
@@ -35,8 +36,7 @@ class _Line:
         self.owner = os.getpid()
         self.communicator: Communicator | None = None
         self.hosts_updated = 0
-        timeline = os.environ.get("RINGFUSE_TIMELINE") or os.environ.get("HOROVOD_TIMELINE", "")
-        self._timeline = timeline.strip()
+        _, self._timeline = setting("TIMELINE")
         self._group_broken = ""  # Why, once the launcher has said so.
         self._replies: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
         self._lock = threading.Lock()
@@ -149,6 +149,11 @@ def leave() -> None:
 def tell_launcher(kind: str, detail: object = None) -> None:
     if _line is not None and _line.owner == os.getpid():
         _line.say(kind, detail)
+
+
+def end_the_job(error: Exception) -> None:
+    # TensorFlow puts a long preamble before the cause.
+    tell_launcher("end the job", str(error)[-_LONGEST_REASON:])
 
 
 def hosts_updated() -> int:

@@ -28,6 +28,8 @@ DIED = "the rank died"
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 ON_LOOPBACK = ["--mca", "btl_tcp_if_include", "lo"]
+# Otherwise mpirun ends the survivors itself, and would hide a hang.
+SPARING_SURVIVORS = [*MPIRUN, *ON_LOOPBACK, "--enable-recovery"]
 
 
 def environment(**variables):

@@ -12,10 +12,7 @@ import numpy as np
 import pytest
 
 import ringfuse as rf
-from jobs import DIED, MPIRUN, ON_LOOPBACK, RINGFUSE, Job, run
-
-# Otherwise mpirun ends the survivors itself, and would hide a hang.
-SPARING_SURVIVORS = [*MPIRUN, *ON_LOOPBACK, "--enable-recovery"]
+from jobs import DIED, RINGFUSE, SPARING_SURVIVORS, Job, run
 
 
 def reduce_until_it_fails(_):

@@ -12,7 +12,7 @@ import time
 import pytest
 
 import ringfuse as rf
-from jobs import HERE, RINGFUSE, TIMEOUT, Job, needs_root, run, succeed
+from jobs import HERE, RINGFUSE, SPARING_SURVIVORS, TIMEOUT, Job, needs_root, run, succeed
 from ringfuse._inspection import find_doors
 
 LAUNCHERS = {"aaaa": {}, "aabb": {"launcher": [RINGFUSE, "run", "--gloo"]}}
@@ -43,26 +43,37 @@ def await_report(target, sentence, *options):
     return report
 
 
+def skip_a_call(rank):
+    if rank != 2:
+        rf.allreduce(1, name="loss")
+    rf.allreduce(1, name="accuracy")
+
+
+def give_another_name(rank):
+    rf.allreduce(1, name="val_loss" if rank == 2 else "loss")
+
+
+def change_the_order(rank):
+    metrics = {"accuracy": 1, "loss": 2} if rank == 2 else {"loss": 2, "accuracy": 1}
+    for name, value in metrics.items():
+        rf.allreduce(value, name=name)
+
+
 @pytest.mark.parametrize(
-    ("usual", "odd", "cause"),
+    ("program", "instead", "cause"),
     [
-        (["loss", "accuracy"], ["accuracy"], "Rank 2 skipped a call"),
-        (["loss"], ["val_loss"], "The names differ: rank 0 has not used `val_loss`"),
-        (["loss", "accuracy"], ["accuracy", "loss"], "makes its calls in another order"),
+        (skip_a_call, "accuracy", "Rank 2 skipped `loss`: "),
+        (give_another_name, "val_loss", "The names differ: both calls come from test_inspect.py"),
+        (change_the_order, "accuracy", "The order differs: "),
     ],
     ids=["skipped", "name", "order"],
 )
-def test_calls_that_differ_are_named(usual, odd, cause):
+def test_calls_that_differ_are_named(program, instead, cause):
     with Job("aabb") as job:
-        job.run(calls("loss", "accuracy"))
-        job.start(calls(*usual), [0, 1, 3])
-        job.start(calls(*odd), [2])
-        sentence = (
-            f"ranks 0, 1 and 3 wait for allreduce `loss`; rank 2 submitted `{odd[0]}` instead"
-        )
-        report = await_report(job.process.pid, sentence)
-        assert cause in report
-        assert ", in reduce\n" in report
+        job.run(calls("first"))
+        job.start(program)
+        waits = f"ranks 0, 1 and 3 wait for allreduce `loss`; rank 2 submitted `{instead}` instead"
+        assert f", in {program.__name__}\n" in await_report(job.process.pid, f"{waits}. {cause}")
         job.process.terminate()
 
 
@@ -145,20 +156,52 @@ def test_another_user_is_told_nothing(four):
     assert four.run(listen, [0]) == [0]
 
 
-def test_a_failed_job_leaves_a_record_that_explains_it(tmp_path):
+def error_of(name):
+    def reduce(_):
+        with pytest.raises(rf.ShutdownError) as caught:
+            rf.allreduce(1, name=name)
+        return str(caught.value)
+
+    return reduce
+
+
+def test_the_error_and_the_record_of_a_failed_job_both_explain_it(tmp_path):
     home = {"RINGFUSE_HOME": str(tmp_path), "RINGFUSE_FAILURE_RECORDS": "1"}
     with Job("aab", **home) as job:
         job.run(calls("first"))
-        job.start(calls("loss"), [0, 1])
+        job.start(error_of("loss"), [0, 1])
         await_report(job.pids[0], "ranks 0 and 1 wait")
         job.run(lambda _: rf.shutdown(), [2])
-        job.results([0, 1])
+        errors = job.results([0, 1])
     (record,) = (tmp_path / "failures").iterdir()
+    analysis = (
+        "rank 2 called shutdown or reached the end of its program. At that moment: "
+        "ranks 0 and 1 wait for allreduce `loss`; rank 2 left after allreduce `first`"
+    )
+    error = (
+        f"allreduce.loss: Ringfuse has been shut down: {analysis}. "
+        f"See `ringfuse inspect {record.name}` (Horovod has been shut down)"
+    )
+    assert errors == [error] * 2
     report = succeed(RINGFUSE, "inspect", record.name, **home)
-    assert "the job failed: rank 2 called shutdown" in report
-    assert "ranks 0 and 1 wait for allreduce `loss`" in report
+    assert f"the job failed: {analysis}\n" in report
     assert "allreduce.first, allreduce.loss" in report
     assert record.stat().st_mode & 0o077 == 0
+
+
+def test_a_death_that_ends_a_hang_has_the_hang_in_its_error():
+    with Job("aaaa", launcher=SPARING_SURVIVORS) as job:
+        job.run(calls("loss"))
+        job.start(error_of("loss"), [0, 1, 3])
+        job.start(error_of("val_loss"), [2])
+        await_report(job.pids[0], "ranks 0, 1 and 3 wait for allreduce `loss`; rank 2 submitted")
+        os.kill(job.pids[3], signal.SIGKILL)
+        for error in job.results([0, 1, 2]):
+            assert (
+                "rank 3 died, or rank 0 lost the connection to it. At that moment: ranks 0 and 1 "
+                "wait for allreduce `loss`; rank 2 submitted `val_loss` instead; rank 3 gave no "
+                "account. The names differ"
+            ) in error
 
 
 def test_a_job_that_ends_well_leaves_no_record(tmp_path):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import ringfuse as rf
-from jobs import MPIRUN, ON_LOOPBACK, RINGFUSE, Job, run, succeed
+from jobs import RINGFUSE, SPARING_SURVIVORS, Job, run, succeed
 
 AWKWARD = 'a "name"\\ [/b] </script>\n\x1b[2J\u2028\u00e9\U0001f600'
 
@@ -133,7 +133,7 @@ def test_the_size_is_capped_and_the_trace_says_so(tmp_path):
 
 def test_a_killed_run_is_readable_and_merges(tmp_path):
     path, part = tmp_path / "trace.json", tmp_path / "trace.json.rank1"
-    launcher = [*MPIRUN, *ON_LOOPBACK, "--enable-recovery"]
+    launcher = SPARING_SURVIVORS
     with Job("aa", launcher=launcher, HOROVOD_TIMELINE=str(path)) as job:
         job.run(lambda rank: (rf.allreduce(1, name="done"), rf.allreduce_async(1, name=f"r{rank}")))
         deadline = time.monotonic() + 60

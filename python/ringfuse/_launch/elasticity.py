@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from .._settings import setting
 
 HEARTBEAT_VARIABLE = "HEARTBEAT_TIMEOUT_SECONDS"
 
@@ -25,14 +26,10 @@ class Elasticity:
 
 
 def _seconds_in(name: str, default: int) -> int:
-    for variable in f"RINGFUSE_{name}", f"HOROVOD_{name}":
-        if text := os.environ.get(variable, "").strip():
-            if not re.fullmatch(r"[0-9]{1,9}", text):
-                raise ValueError(
-                    f"{variable} is {text!r}, but it must be a whole number of seconds"
-                )
-            return int(text)
-    return default
+    variable, text = setting(name)
+    if text and not re.fullmatch(r"[0-9]{1,9}", text):
+        raise ValueError(f"{variable} is {text!r}, but it must be a whole number of seconds")
+    return int(text) if text else default
 
 
 def choose_elasticity(

@@ -15,7 +15,6 @@ from .._reduce_ops import Max
 from .._reductions import allreduce
 from ._state import HostsUpdatedInterrupt, State
 
-_LONGEST_REASON = 2000
 _Result = TypeVar("_Result")
 
 
@@ -50,14 +49,14 @@ def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
             except Exception as error:
                 if not (_line.is_elastic() and _is_a_loss_of_ranks(error)):
                     raise
-                if "STALL_SHUTDOWN_TIME_SECONDS ends the job" in str(error):
-                    _line.tell_launcher("end the job", str(error)[-_LONGEST_REASON:])
+                if _job.current is not None and _job.current.ended_by_stall():
+                    _line.end_the_job(error)
                     raise
                 must_restore = must_sync = True
             _job.shutdown()
             _job.init()
             rewind_scopes()
-            for callback in on_reset:
+            for callback in list(on_reset):
                 callback()
             was_reset = True
 
