@@ -33,7 +33,15 @@ void bind_faults(py::module_& module, CommunicatorClass& communicator) {
            [](Witness& self) { return without_gil([&] { return self.await_stack_request(); }); })
       .def("awaited_labels",
            [](Witness& self) { return without_gil([&] { return self.awaited_labels(); }); })
-      .def("offer_stack", &Witness::offer_stack);
+      .def("offer_stack", &Witness::offer_stack)
+      .def("offer_outlook",
+           [](Witness& self, const std::vector<std::pair<std::string, std::string>>& conditions,
+              std::vector<std::string> upcoming, bool knows_passes) {
+             Account::Outlook outlook{true, {}, std::move(upcoming), knows_passes};
+             for (const auto& [place, branch] : conditions)
+               outlook.conditions.push_back({place, branch});
+             self.offer_outlook(std::move(outlook));
+           });
   communicator.def("witness", &CommunicatorFactory::witness_of)
       .def("ended_by_stall", &CommunicatorFactory::ended_by_stall)
       .def("abort", [](Communicator& self, const std::string& reason) {

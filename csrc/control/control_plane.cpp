@@ -14,7 +14,15 @@
 namespace ringfuse {
 namespace {
 
-enum class Topic : std::uint64_t { kLeave, kFailure, kGoodbye, kHeartbeat, kMailToAll, kMailToOne };
+enum class Topic : std::uint64_t {
+  kLeave,
+  kFailure,
+  kLoss,
+  kGoodbye,
+  kHeartbeat,
+  kMailToAll,
+  kMailToOne
+};
 
 constexpr int kBeatsPerTimeout = 8;
 constexpr std::size_t kMostUnsentMail = std::size_t{64} << 20;
@@ -54,6 +62,16 @@ void ControlPlane::announce_failure(const std::string& cause) {
 
 void ControlPlane::relay_failure(const std::string& reason) {
   spread({Topic::kFailure}, reason, rank_);
+}
+
+// On the control thread.
+void ControlPlane::announce_loss(int lost, const std::string& how) {
+  alone_ = links_.size() == 1;
+  spread({Topic::kLoss}, cat("rank ", job_ranks_[lost], ' ', how), rank_);
+}
+
+std::size_t ControlPlane::most_in_reach() const {
+  return alone_ ? 0 : job_ranks_.size() - (heard_of_loss_ ? 2 : 1);
 }
 
 void ControlPlane::mail_all(Mailbox box, std::string_view mail) {
@@ -151,8 +169,8 @@ void ControlPlane::beat(std::map<int, int>& missed_beats) {
       const std::string why = peer_is_stopped(link.descriptor())
                                   ? "its process is stopped"
                                   : cat("it is frozen, or cut off from rank ", job_ranks_[rank_]);
-      relay_failure(cat("rank ", job_ranks_[rank], " sent no heartbeat for ",
-                        whole_seconds(heartbeat_timeout_), " s: ", why));
+      announce_loss(rank,
+                    cat("sent no heartbeat for ", whole_seconds(heartbeat_timeout_), " s: ", why));
     }
     const std::lock_guard lock(mutex_);
     if (link.unsent_bytes() == 0) send(link, {Topic::kHeartbeat}, "");
@@ -163,10 +181,7 @@ void ControlPlane::beat(std::map<int, int>& missed_beats) {
 bool ControlPlane::hear(int source, Link& link) {
   std::vector<std::string> messages;
   if (!link.receive(messages)) {
-    spread({Topic::kFailure},
-           cat("rank ", job_ranks_[source], " died, or rank ", job_ranks_[rank_],
-               " lost the connection to it"),
-           source);
+    announce_loss(source, cat("died, or rank ", job_ranks_[rank_], " lost the connection to it"));
     return false;
   }
   for (std::string_view text : messages) {
@@ -186,6 +201,7 @@ bool ControlPlane::hear(int source, Link& link) {
 
 // `text` is the reason of a failure, or the farewell of a rank that leaves.
 void ControlPlane::spread(Header news, const std::string& text, int source) {
+  if (news.topic == Topic::kLoss) heard_of_loss_ = true;
   const bool is_leave = news.topic == Topic::kLeave;
   const std::string reason = is_leave ? cat("rank ", job_ranks_[news.rank],
                                             " called shutdown or reached the end of its program")

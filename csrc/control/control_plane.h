@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -53,6 +54,9 @@ class ControlPlane {
   // The job's numbers of the linked ranks, and whether each one's process is known to be stopped.
   std::map<int, bool> neighbours();
 
+  // At most so many other ranks can still be heard.
+  [[nodiscard]] std::size_t most_in_reach() const;
+
   // Tells the neighbours that the silence to come is no death.
   void close();
 
@@ -62,6 +66,7 @@ class ControlPlane {
   void listen();
   bool hear(int source, Link& link);
   void beat(std::map<int, int>& missed_beats);
+  void announce_loss(int lost, const std::string& how);
   void forward(Header header, std::string_view mail, int source);
   void spread(Header news, const std::string& text, int source);
   void deliver(Mailbox box, std::string_view mail);
@@ -76,6 +81,8 @@ class ControlPlane {
   std::map<int, Link> links_;
   std::map<int, int> routes_;  // For each rank that has mailed all, the neighbour towards it.
   bool closing_ = false;
+  std::atomic<bool> heard_of_loss_{false};
+  std::atomic<bool> alone_{false};  // Its only link is lost.
   std::mutex reader_mutex_;
   std::array<std::function<void(std::string_view)>, 3> readers_;
   std::mutex closing_mutex_;

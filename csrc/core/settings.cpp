@@ -85,8 +85,6 @@ constexpr std::array kVariables{
              [](auto text, auto& to) { return parse_seconds(text, 0, to.stall_shutdown); }},
     Variable{"HEARTBEAT_TIMEOUT_SECONDS", "a whole number of seconds, or 0 for none",
              [](auto text, auto& to) { return parse_seconds(text, 0, to.heartbeat_timeout); }},
-    Variable{"ELASTIC", kSwitch,
-             [](auto text, auto& to) { return parse_switch(text, to.elastic); }},
     Variable{"FAILURE_RECORDS", kSwitch,
              [](auto text, auto& to) {
                bool keep = true;
@@ -130,6 +128,8 @@ std::string folder_in_home(const Environment& environment, std::string_view name
 Settings read_settings(const Environment& environment) {
   Settings settings;
   settings.failure_records = folder_in_home(environment, "failures");
+  const char* elastic = environment("HOROVOD_ELASTIC");
+  settings.elastic = elastic != nullptr && std::string_view(elastic) == "1";
   for (const Variable& variable : kVariables) {
     for (const char* prefix : {"RINGFUSE_", "HOROVOD_"}) {
       const std::string name = cat(prefix, variable.name);

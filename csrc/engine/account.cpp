@@ -15,9 +15,11 @@ constexpr int kMostRanks = 1 << 20;
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Account::Wait, operation, seconds, transferring)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Account::Set, ranks, joined, waits, submitted, recent)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Account::Outlook::Condition, place, branch)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Account::Outlook, read, conditions, upcoming, knows_passes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Account, job, rank, size, host, pid, ending, left, sets,
                                    neighbours, stopped_neighbours, place, stack, interpreter_busy,
-                                   source_read, upcoming)
+                                   outlook)
 
 std::string Account::to_json() const {
   nlohmann::json json = *this;

@@ -73,7 +73,7 @@ std::shared_ptr<Witness> CommunicatorFactory::witness_of(Communicator& communica
 }
 
 bool CommunicatorFactory::ended_by_stall(Communicator& communicator) {
-  return StallWatch::caused(communicator.state_->engine->health().cause());
+  return StallWatch::is_verdict(communicator.state_->engine->health().cause());
 }
 
 void CommunicatorFactory::abort(Communicator& communicator, const std::string& reason) {

@@ -42,11 +42,11 @@ class Diagnosis {
   }
 
   [[nodiscard]] std::string text() const {
-    if (!ending_.empty()) return "the job failed: " + explained_ending();
+    if (!ending_.empty()) return "the job failed: " + ending_and_stall();
     return stalls_.empty() ? "no rank waits for another" + silence() : stall();
   }
 
-  [[nodiscard]] std::string explained_ending() const {
+  [[nodiscard]] std::string ending_and_stall() const {
     return stalls_.empty() ? ending_ : cat(ending_, ". At that moment: ", stall());
   }
 
@@ -163,13 +163,7 @@ class Diagnosis {
           cat("submitted ", alike ? cat('`', call.name(), '`') : call.phrase(), " instead");
       return {instead, instead};
     }
-    if (account.left) {
-      const Account::Set* set = stall.call.set_in(account);
-      const std::string left = set == nullptr || set->recent.empty()
-                                   ? "left without submitting it"
-                                   : "left after " + Call{{}, set->recent.back()}.phrase();
-      return {left, left};
-    }
+    if (account.left) return {"left without submitting it", "left without submitting it"};
     std::string busy;
     if (!account.place.empty()) busy = " busy at " + account.place;
     if (account.interpreter_busy) busy = " busy in native code that holds the GIL";
@@ -201,8 +195,8 @@ std::string diagnose(std::span<const Account> accounts, Duration at_least) {
   return accounts.empty() ? "no rank answers" : Diagnosis(accounts, at_least).text();
 }
 
-std::string explain(std::span<const Account> accounts) {
-  return Diagnosis(accounts, {}).explained_ending();
+std::string diagnose_ending(std::span<const Account> accounts) {
+  return Diagnosis(accounts, {}).ending_and_stall();
 }
 
 }  // namespace ringfuse

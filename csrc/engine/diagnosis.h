@@ -14,6 +14,6 @@ namespace ringfuse {
 RINGFUSE_API std::string diagnose(std::span<const Account> accounts, Duration at_least);
 
 // The `ending` of the first account that has one, and the same about that moment.
-std::string explain(std::span<const Account> accounts);
+std::string diagnose_ending(std::span<const Account> accounts);
 
 }  // namespace ringfuse

@@ -8,90 +8,128 @@
 namespace ringfuse {
 namespace {
 
-// As in `Account::upcoming`: a program's source does not show the number of an unnamed call.
+using Condition = Account::Outlook::Condition;
+
+// As in `Account::Outlook`: a program's source does not show the number of an unnamed call.
 std::string spelling_of(const Call& call) {
   return call.has_name() ? call.name() : call.kind() + "()";
 }
 
 std::string quoted(const Call& call) { return cat('`', spelling_of(call), '`'); }
 
-bool comes_to(const Account& account, const Call& call) {
-  return std::ranges::count(account.upcoming, spelling_of(call)) > 0;
+auto times_ahead(const Side& side, const Call& call) {
+  return std::ranges::count(side.account.outlook.upcoming, spelling_of(call));
 }
 
-bool is_record_of(std::string_view label, const Call& call) {
-  if (!label.ends_with(FlightRecorder::kCutShort)) {
-    const Call recorded{{}, std::string(label)};
-    return recorded.kind() == call.kind() && spelling_of(recorded) == spelling_of(call);
-  }
-  label.remove_suffix(FlightRecorder::kCutShort.size());
-  return call.label.starts_with(label);
+bool has_made(const Side& side, const Call& call) {
+  const Account::Set* set = call.set_in(side.account);
+  return set != nullptr && std::ranges::any_of(set->recent, [&](std::string_view label) {
+           if (!label.ends_with(FlightRecorder::kCutShort)) return label == call.label;
+           label.remove_suffix(FlightRecorder::kCutShort.size());
+           return call.label.starts_with(label);
+         });
 }
 
-std::span<const std::string> history_of(const Account& account, const Call& call) {
-  const Account::Set* set = call.set_in(account);
-  return set == nullptr ? std::span<const std::string>() : set->recent;
+bool is_loop(const Condition& condition) { return condition.branch == "loop"; }
+
+// The innermost one that holds for `side` alone. A branch is a likelier cause than a loop.
+const Condition* own_condition(const Side& side, const Side& other) {
+  const Condition* found = nullptr;
+  for (const Condition& each : side.account.outlook.conditions) {
+    if (std::ranges::count(other.account.outlook.conditions, each) > 0) continue;
+    if (!is_loop(each)) return &each;
+    if (found == nullptr) found = &each;
+  }
+  return found;
 }
 
-bool has_made(const Account& account, const Call& call) {
-  return std::ranges::any_of(history_of(account, call),
-                             [&](const auto& label) { return is_record_of(label, call); });
-}
+// Each way of explaining gives nothing if its evidence is not there.
+class Divergence {
+ public:
+  Divergence(const Side& usual, const Side& odd)
+      : usual_(usual),
+        odd_(odd),
+        usual_rank_(usual.account.rank),
+        odd_rank_(odd.account.rank),
+        alike_(odd.call.kind() == usual.call.kind() && odd.call.set == usual.call.set &&
+               odd.call.has_name() && usual.call.has_name()) {}
 
-// Whether the loop of `side` is likely to start its next pass with `next`.
-bool comes_round_to(const Side& side, const Call& next) {
-  const auto history = history_of(side.account, side.call);
-  for (std::size_t after = history.size(); after-- > 1;) {
-    if (is_record_of(history[after - 1], side.call)) return is_record_of(history[after], next);
+  [[nodiscard]] std::string by_source() const {
+    if (!usual_.account.outlook.read || !odd_.account.outlook.read) return {};
+    // Each would make both calls, and as often as the other.
+    if (times_ahead(odd_, usual_.call) == times_ahead(usual_, usual_.call) + 1 &&
+        times_ahead(usual_, odd_.call) == times_ahead(odd_, odd_.call) + 1) {
+      return cat("The order differs: rank ", usual_rank_, " comes to ", quoted(odd_.call),
+                 " later, and rank ", odd_rank_, " to ", quoted(usual_.call));
+    }
+    return usual_.account.stack == odd_.account.stack ? by_passes() : by_conditions();
   }
-  return has_made(side.account, next);
-}
 
-std::string by_source(const Side& usual, const Side& odd) {
-  const int rank = odd.account.rank;
-  const bool usual_follows = comes_to(usual.account, odd.call);
-  const bool odd_follows = comes_to(odd.account, usual.call);
-  if (usual_follows && odd_follows) {
-    return cat("The order differs: by their source, rank ", usual.account.rank, " comes to ",
-               quoted(odd.call), " later, and rank ", rank, " to ", quoted(usual.call));
+  [[nodiscard]] std::string by_history() const {
+    if (!alike_ || has_made(usual_, odd_.call)) {
+      return cat("Rank ", odd_rank_, " skipped a call, or makes its calls in another order");
+    }
+    if (has_made(odd_, usual_.call)) {
+      return cat("Rank ", usual_rank_, " has not used ", quoted(odd_.call),
+                 " lately, so the names differ, or a call is skipped");
+    }
+    return cat("Rank ", odd_rank_, " skipped a call, or its calls differ in their names or order");
   }
-  if (usual_follows || (odd_follows && comes_round_to(usual, odd.call))) {
-    return cat("Rank ", rank, " skipped ", quoted(usual.call), ": by its source, rank ",
-               usual.account.rank, " comes to ", quoted(odd.call), " after that");
+
+ private:
+  // Both stand at one line.
+  [[nodiscard]] std::string by_passes() const {
+    const Account::Outlook& usual = usual_.account.outlook;
+    const Account::Outlook& odd = odd_.account.outlook;
+    if (!alike_ || !usual.knows_passes || !odd.knows_passes) return {};
+    const std::string& place = odd_.account.place;
+    if (usual.upcoming == odd.upcoming) return "The names differ: both calls come from " + place;
+    // A rank that is ahead has the rest of the other's names before it, and no others.
+    const auto own = std::ranges::find(usual.upcoming, spelling_of(odd_.call));
+    if (own != usual.upcoming.end() &&
+        std::equal(own + 1, usual.upcoming.end(), odd.upcoming.begin(), odd.upcoming.end())) {
+      return cat("Rank ", odd_rank_, " skipped ", quoted(usual_.call), " in the loop around ",
+                 place);
+    }
+    return {};
   }
-  if (odd_follows) {
-    return cat("Rank ", rank, " makes a call that rank ", usual.account.rank,
-               " skips: by its source, it comes to ", quoted(usual.call), " after ",
-               quoted(odd.call));
+
+  [[nodiscard]] std::string by_conditions() const {
+    const Condition* usual = own_condition(usual_, odd_);
+    const Condition* odd = own_condition(odd_, usual_);
+    if (usual == nullptr && odd == nullptr) return {};
+    if (usual != nullptr && odd != nullptr && is_loop(*usual) == is_loop(*odd)) {
+      if (usual->place == odd->place) {
+        return cat("The ranks take different branches at ", odd->place);
+      }
+      return cat(is_loop(*odd) ? "One of the loops at " : "One of the conditions at ", usual->place,
+                 " and ", odd->place, " differs between the ranks");
+    }
+    if (usual != nullptr && !is_loop(*usual)) {
+      return cat("Rank ", odd_rank_, " skipped ", quoted(usual_.call),
+                 ", which stands under the condition at ", usual->place);
+    }
+    if (odd == nullptr)
+      return cat("Rank ", odd_rank_, " made fewer passes of the loop at ", usual->place);
+    if (is_loop(*odd))
+      return cat("Rank ", odd_rank_, " makes more passes of the loop at ", odd->place);
+    return cat("Rank ", odd_rank_, " makes the extra call ", quoted(odd_.call),
+               ", which stands under the condition at ", odd->place);
   }
-  return {};
-}
+
+  const Side& usual_;
+  const Side& odd_;
+  int usual_rank_;
+  int odd_rank_;
+  bool alike_;
+};
 
 }  // namespace
 
 std::string explain_divergence(const Side& usual, const Side& odd) {
-  const bool sources_read = usual.account.source_read && odd.account.source_read;
-  if (std::string found = sources_read ? by_source(usual, odd) : ""; !found.empty()) return found;
-
-  const int rank = odd.account.rank;
-  const bool alike = odd.call.kind() == usual.call.kind() && odd.call.set == usual.call.set &&
-                     odd.call.has_name() && usual.call.has_name();
-  if (!alike || has_made(usual.account, odd.call)) {
-    return cat("Rank ", rank, " skipped a call, or makes its calls in another order");
-  }
-  if (has_made(odd.account, usual.call)) {
-    return cat("The names differ: rank ", usual.account.rank, " has not used ", quoted(odd.call),
-               " lately");
-  }
-  const std::string& place = odd.account.place;
-  if (place.empty() || place != usual.account.place) {
-    return sources_read
-               ? "The names differ: by their source, neither rank comes to the other's"
-               : cat("Rank ", rank, " skipped a call, or its calls differ in their names or order");
-  }
-  return sources_read
-             ? "The names differ: both calls come from " + place
-             : cat("Both calls come from ", place, ", so the names differ, or their order does");
+  const Divergence divergence(usual, odd);
+  const std::string found = divergence.by_source();
+  return found.empty() ? divergence.by_history() : found;
 }
 
 }  // namespace ringfuse

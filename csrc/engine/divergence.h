@@ -14,7 +14,7 @@ struct Side {
 };
 
 // Says why two ranks wait for each other in different calls. A skipped call and a changed order
-// have the same past, so what tells them apart is what each program would call next.
+// have the same past, so what tells them apart is in the source.
 std::string explain_divergence(const Side& usual, const Side& odd);
 
 }  // namespace ringfuse

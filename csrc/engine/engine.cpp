@@ -295,8 +295,8 @@ void Engine::fail_everything() {
 
 std::string Engine::explain_ending(bool anything_waits) {
   std::string cause = health_.cause();
-  if (!anything_waits || leaving_ || ended_ || StallWatch::caused(cause)) return cause;
-  return services_->inspector.explain_ending(cause);
+  if (!anything_waits || leaving_ || ended_ || StallWatch::is_verdict(cause)) return cause;
+  return services_->inspector.post_mortem(cause);
 }
 
 void Engine::fail(const std::string& cause) { control_.announce_failure(cause); }

@@ -52,7 +52,7 @@ void Inspector::start(ControlPlane& control) {
     const std::lock_guard lock(interview_mutex_);
     survey_.emplace(control, Mailbox::kInspection, self.rank, self.size, answer, nullptr);
   }
-  last_words_.emplace(control, self.size);
+  last_words_.emplace(control);
   thread_ = start_thread("ringfuse-insp", [this] { serve(); });
 }
 
@@ -96,14 +96,14 @@ void Inspector::note_ending(const std::string& cause) {
   eventfd_write(alarm_.get(), 1);
 }
 
-std::string Inspector::explain_ending(const std::string& cause) {
+std::string Inspector::post_mortem(const std::string& cause) {
   if (settings_.elastic) return cause;  // It goes on, and its recovery comes first.
   Account own = witness_.account();
   last_words_->say(own);
   std::vector<Account> accounts = last_words_->hear(Clock::now() + kWaitForLastWords);
   own.ending = cause;
   accounts.insert(accounts.begin(), std::move(own));
-  std::string text = explain(accounts);
+  std::string text = diagnose_ending(accounts);
   if (settings_.failure_records.empty()) return text;
   return cat(text, ". See `ringfuse inspect ", witness_.identity().job, '`');
 }

@@ -34,7 +34,7 @@ class Inspector {
 
   void note_ending(const std::string& cause);
   // After `note_ending`: its cause, with what the ranks were doing. It waits a moment for theirs.
-  std::string explain_ending(const std::string& cause);
+  std::string post_mortem(const std::string& cause);
 
  private:
   void serve();

@@ -18,12 +18,12 @@ std::string mail_of(const Account& account) {
 
 }  // namespace
 
-LastWords::LastWords(ControlPlane& control, int size) : control_(control), others_(size - 1) {
+LastWords::LastWords(ControlPlane& control) : control_(control) {
   control_.receive_mail(Mailbox::kLastWords, [this](std::string_view mail) {
     const auto sender = take_record<int>(mail);
     const std::lock_guard lock(mutex_);
     heard_.try_emplace(sender, mail);
-    if (heard_.size() == others_) all_heard_.notify_all();
+    changed_.notify_all();
   });
 }
 
@@ -46,8 +46,9 @@ void LastWords::say(const Account& own) {
 }
 
 std::vector<Account> LastWords::hear(TimePoint deadline) {
+  const std::size_t in_reach = control_.most_in_reach();
   std::unique_lock lock(mutex_);
-  all_heard_.wait_until(lock, deadline, [&] { return heard_.size() == others_; });
+  changed_.wait_until(lock, deadline, [&] { return heard_.size() >= in_reach; });
   const std::map<int, std::string> heard = heard_;
   lock.unlock();  // The control thread must not wait for the parsing.
   std::vector<Account> accounts;

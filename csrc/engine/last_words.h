@@ -16,22 +16,21 @@ namespace ringfuse {
 class LastWords {
  public:
   // `control` is the whole job's, and must live until `stop`.
-  LastWords(ControlPlane& control, int size);
+  explicit LastWords(ControlPlane& control);
   void stop();
 
   // For `ControlPlane::announce_leave`, from a rank that cannot know whether the others need it.
   static std::string farewell(Account own);
   // Only the first call sends anything.
   void say(const Account& own);
-  // Those of other ranks. It waits only while some are missing.
+  // Those of other ranks. It waits only while some may still come.
   std::vector<Account> hear(TimePoint deadline);
 
  private:
   ControlPlane& control_;
-  std::size_t others_;
   std::once_flag said_;
   std::mutex mutex_;
-  std::condition_variable all_heard_;
+  std::condition_variable changed_;
   std::map<int, std::string> heard_;  // By rank. Most are never read, so they stay JSON.
 };
 

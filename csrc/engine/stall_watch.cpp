@@ -39,7 +39,7 @@ StallWatch::StallWatch(const Fabric& fabric, const Settings& settings, const Hea
   thread_ = start_thread("ringfuse-stall", [this] { run(); });
 }
 
-bool StallWatch::caused(std::string_view ending) { return ending.ends_with(kVerdict); }
+bool StallWatch::is_verdict(std::string_view ending) { return ending.ends_with(kVerdict); }
 
 void StallWatch::stop() {
   std::call_once(stopped_, [&] {

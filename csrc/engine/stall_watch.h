@@ -30,7 +30,7 @@ class StallWatch {
   void stop();
 
   // Whether that is the cause that a stall watch gave for ending the job.
-  static bool caused(std::string_view ending);
+  static bool is_verdict(std::string_view ending);
 
  private:
   void raise(bool& flag);

@@ -50,8 +50,7 @@ Account Witness::testify() {
   if (!testimony.interpreter_busy) {
     testimony.place = place_;
     testimony.stack = stack_;
-    testimony.source_read = upcoming_.has_value();
-    if (upcoming_) testimony.upcoming = *upcoming_;
+    testimony.outlook = outlook_;
   }
   changed_.notify_all();
   return testimony;
@@ -72,13 +71,17 @@ std::vector<std::string> Witness::awaited_labels() {
   return labels;
 }
 
-void Witness::offer_stack(std::string place, std::string stack,
-                          std::optional<std::vector<std::string>> upcoming) {
+void Witness::offer_stack(std::string place, std::string stack) {
   const std::lock_guard lock(mutex_);
+  if (stack != stack_) outlook_ = {};
   place_ = std::move(place);
   stack_ = std::move(stack);
-  upcoming_ = std::move(upcoming);
   stack_wanted_ = false;
+}
+
+void Witness::offer_outlook(Account::Outlook outlook) {
+  const std::lock_guard lock(mutex_);
+  outlook_ = std::move(outlook);
 }
 
 void Witness::dismiss() {

@@ -2,7 +2,6 @@
 
 #include <condition_variable>
 #include <mutex>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -32,8 +31,9 @@ class Witness {
 
   // For a thread of the interpreter's. The first returns false once `dismiss` has been called.
   RINGFUSE_API bool await_stack_request();
-  RINGFUSE_API void offer_stack(std::string place, std::string stack,
-                                std::optional<std::vector<std::string>> upcoming);
+  RINGFUSE_API void offer_stack(std::string place, std::string stack);
+  // It takes longer to find, and belongs to the latest stack.
+  RINGFUSE_API void offer_outlook(Account::Outlook outlook);
   // Of the operations that this rank waits for.
   RINGFUSE_API std::vector<std::string> awaited_labels();
   void dismiss();
@@ -56,7 +56,7 @@ class Witness {
   bool dismissed_ = false;
   std::string place_;
   std::string stack_;
-  std::optional<std::vector<std::string>> upcoming_;
+  Account::Outlook outlook_;
 };
 
 }  // namespace ringfuse

@@ -68,7 +68,7 @@ std::unique_ptr<Transport> open_launchers(const Settings& settings, const Member
         "or pass a Rendezvous");
   }
   if (const char* agent = std::getenv("RINGFUSE_AGENT")) {
-    if (number_in("HOROVOD_ELASTIC") == 1) {
+    if (settings.elastic) {
       throw Error(
           "this job is elastic, and a rank can join it only through ringfuse.init or hvd.init, "
           "not from C++ or torch.distributed");

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import sysconfig
 import threading
@@ -10,7 +11,7 @@ from pathlib import Path
 from types import FrameType
 
 from ._core import Communicator, Witness
-from ._upcoming import upcoming_names
+from ._outlook import outlook_of
 
 _PACKAGE = str(Path(__file__).parent)
 _MOST_FRAMES = 40
@@ -31,34 +32,25 @@ def _answer(witness: Witness) -> None:
     labels = witness.awaited_labels()
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     if frame is None:
-        return witness.offer_stack(b"", b"", None)
-    place, stack = map(_encoded, _place_and_stack(frame))
-    # With more than one, nothing says which call the program stands in.
-    upcoming = _upcoming(frame, labels[0]) if len(labels) == 1 else None
-    witness.offer_stack(place, stack, upcoming)
-
-
-def _encoded(text: str) -> bytes:
-    return text.encode(errors="replace")
+        return witness.offer_stack(b"", b"")
+    witness.offer_stack(*(text.encode(errors="replace") for text in _place_and_stack(frame)))
+    if labels and frame.f_code.co_filename.startswith(_PACKAGE):
+        frames = [each for each, _ in traceback.walk_stack(frame)]
+        own = [each for each in frames if _is_own(each.f_code.co_filename)][:_MOST_FRAMES]
+        # Source may be missing, edited or strange, and the diagnosis does without it.
+        with contextlib.suppress(Exception):
+            conditions, upcoming, knows_passes = outlook_of(own, labels[0].partition(".")[2])
+            witness.offer_outlook(conditions, upcoming, knows_passes and len(labels) == 1)
 
 
 def _place_and_stack(frame: FrameType) -> tuple[str, str]:
     stack = traceback.extract_stack(frame, _MOST_FRAMES)
     shown = [each for each in stack if not each.filename.startswith(_PACKAGE)] or stack
-    own = [each for each in shown if not _is_of_a_library(each.filename)] or shown
+    own = [each for each in shown if _is_own(each.filename)] or shown
     place = f"{Path(own[-1].filename).name}:{own[-1].lineno} in {own[-1].name}"
     return place, "".join(traceback.format_list(shown))
 
 
-def _upcoming(frame: FrameType, label: str) -> list[bytes] | None:
-    own = [
-        each
-        for each, _ in traceback.walk_stack(frame)
-        if not (path := each.f_code.co_filename).startswith(_PACKAGE) and not _is_of_a_library(path)
-    ]
-    names = upcoming_names(own[:_MOST_FRAMES], label.partition(".")[2]) if own else None
-    return None if names is None else list(map(_encoded, names))
-
-
-def _is_of_a_library(path: str) -> bool:
-    return path.startswith((sysconfig.get_path("stdlib"), "<frozen")) or "-packages/" in path
+def _is_own(path: str) -> bool:
+    libraries = _PACKAGE, sysconfig.get_path("stdlib"), "<frozen"
+    return not path.startswith(libraries) and "-packages/" not in path

@@ -57,47 +57,11 @@ TEST(Diagnosis, BlamesOnlyTheSilentRankThatItCouldHaveHeard) {
             "or cut off; rank 2 can be asked only through a rank that does not answer");
 }
 
-// Ranks 0 and 1 wait for `loss`, and rank 2 for `other`. Returns the diagnosis's second sentence.
-std::string cause_of(const std::string& other, const std::vector<std::string>& history,
-                     const std::vector<std::string>& usual_upcoming,
-                     const std::vector<std::string>& odd_upcoming) {
-  std::vector<Account> accounts = waiting_for({"allreduce.loss", "allreduce.loss", other});
-  for (Account& account : accounts) {
-    account.sets[0].recent = history;
-    account.sets[0].recent.push_back(account.sets[0].waits[0].operation);
-    account.source_read = true;
-    account.upcoming = account.rank == 2 ? odd_upcoming : usual_upcoming;
-  }
-  const std::string text = diagnose(accounts, 1s);
-  return text.substr(text.find(". ") + 2);
-}
-
-TEST(Diagnosis, TellsCausesApartByWhatEachRankComesToNext) {
-  using testing::StartsWith;
-  EXPECT_THAT(cause_of("allreduce.x", {}, {"x"}, {"loss"}), StartsWith("The order differs"));
-  EXPECT_THAT(cause_of("allreduce.x", {}, {"x"}, {}), StartsWith("Rank 2 skipped `loss`"));
-  EXPECT_THAT(cause_of("barrier.noname.7", {}, {"barrier()"}, {}),
-              StartsWith("Rank 2 skipped `loss`"));
-  EXPECT_THAT(cause_of("allreduce.x", {}, {}, {}), StartsWith("The names differ"));
-  EXPECT_THAT(cause_of("allreduce.x", {}, {}, {"loss"}),
-              StartsWith("Rank 2 makes a call that rank 0 skips"));
-}
-
-TEST(Diagnosis, TellsTheSkippedEndOfALoopFromAnExtraCallAtItsStart) {
-  using testing::StartsWith;
-  const std::string x = "allreduce.x";
-  EXPECT_THAT(cause_of(x, {x}, {}, {"loss"}), StartsWith("Rank 2 skipped `loss`"));
-  EXPECT_THAT(cause_of(x, {x, "allreduce.loss", x}, {}, {"loss"}),
-              StartsWith("Rank 2 skipped `loss`"));
-  EXPECT_THAT(cause_of(x, {x, "allreduce.loss", "allreduce.y"}, {}, {"loss"}),
-              StartsWith("Rank 2 makes a call"));
-}
-
 TEST(Diagnosis, DrawsNoConclusionFromRanksThatDifferedForAMoment) {
   std::vector<Account> accounts = waiting_for({"allreduce.x", "allreduce.y", ""});
   for (const int rank : {0, 1}) accounts[rank].sets[0].waits[0].seconds = 0;
   accounts[0].ending = "rank 2 died";
-  EXPECT_EQ(explain(std::span(accounts).first(2)),
+  EXPECT_EQ(diagnose_ending(std::span(accounts).first(2)),
             "rank 2 died. At that moment: rank 0 waits for allreduce `x`; rank 1 submitted `y` "
             "instead; rank 2 gave no account");
 }

@@ -79,7 +79,7 @@ TEST_P(Leaving, FailsWhatIsPendingOnEveryOtherRank) {
           cat("Ringfuse has been shut down: rank ", leaver, " called shutdown");
       const std::string message = message_of<ShutdownError>([&] { announced.wait(); });
       EXPECT_THAT(message, HasSubstr("allreduce.noname.0: " + cause));
-      EXPECT_THAT(message, HasSubstr(cat("; rank ", leaver, " left after unnamed barrier 0")));
+      EXPECT_THAT(message, HasSubstr(cat("; rank ", leaver, " left without submitting it")));
       EXPECT_THAT(message_of<ShutdownError>([&] { communicator.barrier(); }), HasSubstr(cause));
       all_heard.arrive_and_wait();
     });

@@ -62,7 +62,7 @@ def change_the_order(rank):
 @pytest.mark.parametrize(
     ("program", "instead", "cause"),
     [
-        (skip_a_call, "accuracy", "Rank 2 skipped `loss`: "),
+        (skip_a_call, "accuracy", "Rank 2 skipped `loss`, which stands under the condition at"),
         (give_another_name, "val_loss", "The names differ: both calls come from test_inspect.py"),
         (change_the_order, "accuracy", "The order differs: "),
     ],
@@ -75,6 +75,21 @@ def test_calls_that_differ_are_named(program, instead, cause):
         waits = f"ranks 0, 1 and 3 wait for allreduce `loss`; rank 2 submitted `{instead}` instead"
         assert f", in {program.__name__}\n" in await_report(job.process.pid, f"{waits}. {cause}")
         job.process.terminate()
+
+
+def test_a_rank_that_is_busy_beside_its_operation_gets_no_verdict_from_its_source(four, tmp_path):
+    def overlap(rank):
+        names = ["b", "a"] if rank == 2 else ["a", "b"]
+        handles = []
+        for name in names:
+            handles.append(rf.allreduce_async(1, name=name))
+            load_a_batch(tmp_path / "go")
+        return [int(rf.synchronize(handle)) for handle in handles]
+
+    four.start(overlap)
+    await_report(four.pids[0], "instead. Rank 2 skipped a call, or")
+    (tmp_path / "go").touch()
+    assert four.results() == [[1, 1]] * 4
 
 
 def load_a_batch(signal_file):
@@ -176,7 +191,7 @@ def test_the_error_and_the_record_of_a_failed_job_both_explain_it(tmp_path):
     (record,) = (tmp_path / "failures").iterdir()
     analysis = (
         "rank 2 called shutdown or reached the end of its program. At that moment: "
-        "ranks 0 and 1 wait for allreduce `loss`; rank 2 left after allreduce `first`"
+        "ranks 0 and 1 wait for allreduce `loss`; rank 2 left without submitting it"
     )
     error = (
         f"allreduce.loss: Ringfuse has been shut down: {analysis}. "
@@ -200,7 +215,7 @@ def test_a_death_that_ends_a_hang_has_the_hang_in_its_error():
             assert (
                 "rank 3 died, or rank 0 lost the connection to it. At that moment: ranks 0 and 1 "
                 "wait for allreduce `loss`; rank 2 submitted `val_loss` instead; rank 3 gave no "
-                "account. The names differ"
+                "account. Rank 0 has not used `val_loss` lately"
             ) in error
 
 

@@ -126,6 +126,26 @@ rf.barrier() if rank == 0 else time.sleep(600)
     assert are_gone(pids)
 
 
+@both
+def test_the_survivors_of_a_killed_rank_get_their_errors_before_they_are_ended(controller):
+    program = """
+import os, time
+import ringfuse as rf
+rf.init()
+rf.barrier()
+if rf.rank() == 2:
+    time.sleep(0.2)
+    os.kill(os.getpid(), 9)
+try:
+    rf.allreduce(1, name="loss")
+except rf.ShutdownError as error:
+    print(error, flush=True)
+"""
+    ended = run(*launch(controller, 3, sys.executable, "-c", program))
+    assert ended.returncode == 137
+    assert ended.stdout.count("for allreduce `loss`; rank 2 gave no account") == 2, ended.stdout
+
+
 def test_a_stopped_rank_is_named_and_woken_to_take_its_sigterm():
     program = """
 import os, signal, time

@@ -19,6 +19,7 @@ from .switchboard import Switchboard
 # How a rank's error names the peer that caused it.
 BLAME = re.compile(r"has been shut down: rank (\d+) (sent no heartbeat)?")
 _SECONDS_FOR_THE_BLAMED = 10.0
+_SECONDS_FOR_THE_OTHERS = 0.5
 
 
 def launch(plan: Plan) -> list[bytes]:
@@ -59,6 +60,10 @@ class Supervisor(Overseer):
         self._until(lambda: self._troubled() or not self._starters, SECONDS_TO_END)
         # A rank that raises says goodbye before it exits, so its peers' errors may come first.
         self._until(lambda: self._culprit()[1] or not self._agents, _SECONDS_FOR_THE_BLAMED)
+        # The others are about to raise errors that say what they were waiting for.
+        self._until(
+            lambda: self._fault is not None or len(self._statuses) == size, _SECONDS_FOR_THE_OTHERS
+        )
 
     def _troubled(self) -> bool:
         return self._fault is not None or any(self._statuses.values())
