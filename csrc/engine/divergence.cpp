@@ -30,6 +30,14 @@ bool has_made(const Side& side, const Call& call) {
          });
 }
 
+// Whether `side` has the rest of the other's names before it, and no others.
+bool is_ahead(const Side& side, const Side& other) {
+  const auto& names = other.account.outlook.upcoming;
+  const auto own = std::ranges::find(names, spelling_of(side.call));
+  return own != names.end() &&
+         std::ranges::equal(std::span(own + 1, names.end()), side.account.outlook.upcoming);
+}
+
 bool is_loop(const Condition& condition) { return condition.branch == "loop"; }
 
 // The innermost one that holds for `side` alone. A branch is a likelier cause than a loop.
@@ -84,13 +92,11 @@ class Divergence {
     if (!alike_ || !usual.knows_passes || !odd.knows_passes) return {};
     const std::string& place = odd_.account.place;
     if (usual.upcoming == odd.upcoming) return "The names differ: both calls come from " + place;
-    // A rank that is ahead has the rest of the other's names before it, and no others.
-    const auto own = std::ranges::find(usual.upcoming, spelling_of(odd_.call));
-    if (own != usual.upcoming.end() &&
-        std::equal(own + 1, usual.upcoming.end(), odd.upcoming.begin(), odd.upcoming.end())) {
-      return cat("Rank ", odd_rank_, " skipped ", quoted(usual_.call), " in the loop around ",
-                 place);
-    }
+    const std::string where = " in the loop around " + place;
+    if (is_ahead(odd_, usual_))
+      return cat("Rank ", odd_rank_, " skipped ", quoted(usual_.call), where);
+    if (is_ahead(usual_, odd_))
+      return cat("Rank ", odd_rank_, " makes the extra call ", quoted(odd_.call), where);
     return {};
   }
 

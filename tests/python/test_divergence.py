@@ -131,6 +131,13 @@ def test_a_key_that_one_rank_lacks(rank):
         average(value, key)
 
 
+@gives("Rank 2 makes the extra call `mean_a` in the loop around")
+def test_a_key_that_only_one_rank_has(rank):
+    metrics = {key: 1 for key in METRICS if key != "a" or rank == ODD}
+    for key, value in metrics.items():
+        average(value, key)
+
+
 @gives("Rank 2 makes the extra call `accuracy`, which stands under the condition at {line}")
 def test_an_extra_call_at_the_end_of_a_loop(rank):
     for _ in range(2):

@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
 import time
 
 import pytest
@@ -236,6 +237,15 @@ def test_a_record_of_format_1_opens_and_a_damaged_or_later_one_is_refused(tmp_pa
         assert ended.returncode != 0
         assert "rank-0.json" in ended.stderr
         assert message in ended.stderr
+
+
+def test_a_reader_that_has_gone_is_no_error_to_report():
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [RINGFUSE, "inspect", HERE / "data/failure-1"]
+    with open(writing, "wb") as pipe:
+        ended = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, check=False)
+    assert (ended.returncode, ended.stderr) == (141, b"")
 
 
 def test_a_target_that_is_no_job_is_an_error():

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from .. import _core
 
-_INTERRUPTED = 130
+_INTERRUPTED, _READER_GONE = 130, 141
 # Each has a module here, which is imported only if it is the one asked for.
 _COMMANDS = {
     "run": "start a command's ranks",
@@ -52,7 +53,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return run.main(arguments[1:], "ringfuse run")
     options = _make_parser("".join(arguments[:1])).parse_args(arguments)
     try:
-        return int(options.run(options))
+        status = int(options.run(options))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # As after `| head`. Python would flush, and complain, once more.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _READER_GONE
     except (ImportError, OSError, ValueError, _core.RingfuseError) as error:
         sys.stderr.write(f"ringfuse {options.command}: {error}\n")
         return 1
