@@ -154,7 +154,8 @@ rf.init()
 signal.signal(signal.SIGTERM, lambda *_: (os.write(1, b"saved\\n"), os._exit(0)))
 if rf.rank() == 1:
     os.kill(os.getpid(), signal.SIGSTOP)
-    time.sleep(600)
+    while True:  # Any thread may take the signal, which then interrupts no sleep of this one.
+        time.sleep(0.05)
 rf.barrier()
 """
     command = launch("--gloo", 2, sys.executable, "-c", program)
