@@ -7,8 +7,14 @@ CLANG_TIDY ?= clang-tidy-22
 VENV := .venv
 UV_INSTALL := $(VENV)/bin/uv pip install --quiet --python $(VENV)
 MPIRUN := mpirun --allow-run-as-root --oversubscribe --bind-to none
+# One more worker than cores, since many tests wait for a deadline. Each takes a few GB.
+WORKERS ?= $(shell echo $$(( $$(nproc) < 4 ? $$(nproc) + 1 : 4 )))
+PYTEST = $(VENV)/bin/pytest --numprocesses $(WORKERS) --dist loadgroup
 CPP_SOURCES = $(shell git ls-files '*.cpp' '*.cu' '*.h')
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+# ccache, where it is installed. The settings let it cache files that use a precompiled header.
+export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
+export CCACHE_SLOPPINESS ?= pch_defines,time_macros,include_file_mtime,include_file_ctime
 
 .NOTPARALLEL:
 .PHONY: run build test test-cpp test-cuda-build test-python test-full soak gpu-check bench lint format wheel clean
@@ -59,11 +65,12 @@ gpu-check:
 	PYTHON="$(PYTHON)" tools/gpu-check
 
 test-python: build test-cuda-build $(VENV)/has-test build/seaweedfs
-	$(VENV)/bin/pytest
+	$(PYTEST) -m 'not full'
 
 test-full: test test-cpp-address
 	tools/system-packages browser
-	$(VENV)/bin/pytest -m full
+	$(PYTEST) -m 'full and not alone'
+	$(VENV)/bin/pytest -m alone
 
 soak: build $(VENV)/has-test
 	$(VENV)/bin/python tests/python/soak.py $(SOAK)

@@ -19,6 +19,24 @@ LAYOUTS = {
 }
 
 
+# The tests that use one of these go to one worker of pytest-xdist, which alone pays to start it.
+# Any other goes with its module, for that one's fixtures.
+SHARED = {
+    **{name: name for name in ("tf_pair", "tf_trio", "tf_keras_pair", "keras_torch_pair")},
+    **{name: name for name in ("torch_pair", "torch_trio", "torchrun_pair", "wheel")},
+    "mpirun_trio": "torch_trio",
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        used = [name for name in (*item.fixturenames, *values) if isinstance(name, str)]
+        group = next((SHARED[name] for name in used if name in SHARED), item.path.stem)
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 def _job(hosts, variables):
     with Job(hosts, **variables) as job:
         yield job

@@ -34,7 +34,9 @@ SPARING_SURVIVORS = [*MPIRUN, *ON_LOOPBACK, "--enable-recovery"]
 
 def environment(**variables):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HOROVOD_", "RINGFUSE_"))}
-    return {**inherited, "OMP_NUM_THREADS": "1", "RINGFUSE_FAILURE_RECORDS": "0", **variables}
+    # Other tests run meanwhile, so a thread that spins would keep its own team from a core.
+    threads = {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
+    return {**inherited, **threads, "RINGFUSE_FAILURE_RECORDS": "0", **variables}
 
 
 def is_gone(pid):

@@ -54,6 +54,7 @@ def test_the_cause_comes_first(request, tmp_path, cause):
 
 
 @pytest.mark.full
+@pytest.mark.alone
 @pytest.mark.parametrize("cause", [*CAUSES, "none"])
 @pytest.mark.parametrize(("framework", "runs"), [("torch", 5), ("keras", 1)])
 def test_in_every_run_of_a_framework_and_a_healthy_one_has_none(
