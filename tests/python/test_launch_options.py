@@ -134,6 +134,21 @@ def test_a_bad_setting_is_named(saved, text, message):
         plan_of("--config-file", saved(text))
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("params: {cache_capacity: 1, cache_capacity: 2}", "key cache_capacity is given twice"),
+        ("params: {cache_capacity: 1}\nparams: {cycle_time_ms: 2}", "key params is given twice"),
+        ("params: {cache_capacity: 1, Cache-Capacity: 2}", "params.cache_capacity is given twice"),
+        ("logging: {with_timestamp: true, hide_timestamp: true}", "hide_timestamp contradicts"),
+        ("timeline: {filenmae: a.json}", "the nearest is timeline.filename"),
+    ],
+)
+def test_no_setting_vanishes(saved, text, message):
+    with pytest.raises(ValueError, match=message):
+        plan_of("--config-file", saved(text))
+
+
 def test_an_unknown_setting_is_a_warning(saved, capsys):
     assert plan_of("--config-file", saved("params: {fusion: 1}\ntimeline:")).variables == {}
     assert "'params.fusion'" in capsys.readouterr().err

@@ -8,6 +8,7 @@ import shutil
 import textwrap
 from collections.abc import Iterable, Sequence
 
+from .._documents import refuse_repeats
 from ..debugger._evaluation import Parameters, Verdict
 
 
@@ -31,6 +32,7 @@ def chosen_rules(given: list[list[str]]) -> dict[str, Parameters]:
             raise ValueError(f"--rule {name} is given twice")
         if wrong := [pair for pair in pairs if "=" not in pair]:
             raise ValueError(f"a parameter of {name} must be KEY=VALUE, not {wrong[0]}")
+        refuse_repeats(pair.partition("=")[0] for pair in pairs)
         chosen[name] = {**dict(pair.split("=", 1) for pair in pairs), "rule_to_invoke": name}
     return chosen
 

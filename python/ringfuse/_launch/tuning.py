@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from .._documents import UniqueKeys, refuse_repeats
+from .._spelling import misspelling_of
+
 _LARGEST_CONFIG = 1 << 16
 _LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL")
 
@@ -128,17 +131,25 @@ def value_of(setting: Setting, text: str, where: str) -> str:
 def read_config(path: str) -> dict[str, str]:
     """The variables that a YAML file sets, without their prefix."""
     by_key = {setting.key: setting for setting in SETTINGS}
-    variables = {}
+    variables: dict[str, str] = {}
     for key, value in _entries(path):
         if value in ("", "~", "null", "Null", "NULL"):
             continue
-        if key not in by_key:
+        if key not in by_key:  # Horovod ignores it, so its files may hold other tools' keys.
+            if meant := misspelling_of(key, by_key):
+                raise ValueError(f"{path} has no setting {key!r}; the nearest is {meant}")
             sys.stderr.write(f"ringfuse: warning: {path}: ignoring the unknown setting {key!r}\n")
         elif isinstance(value, str):
-            variables[by_key[key].variable] = value_of(by_key[key], value, f"{path}: {key}")
+            variable, text = by_key[key].variable, value_of(by_key[key], value, f"{path}: {key}")
+            if variables.setdefault(variable, text) != text:
+                raise ValueError(f"{path}: {key} contradicts an earlier key for {variable}")
         else:
             raise ValueError(f"{path}: {key} must be a single value")
     return variables
+
+
+class _Loader(UniqueKeys, yaml.BaseLoader):
+    """It leaves every value as text: a file named 010 is not the number 8."""
 
 
 def _entries(path: str) -> list[tuple[str, Any]]:
@@ -147,14 +158,19 @@ def _entries(path: str) -> list[tuple[str, Any]]:
     if len(content) > _LARGEST_CONFIG:
         raise ValueError(f"{path} is larger than 64 KiB, so it is no configuration file")
     try:
-        # This loader leaves every value as text: a file named 010 is not the number 8.
-        document = yaml.load(content, yaml.BaseLoader) or {}
+        document = yaml.load(content, _Loader) or {}
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
     if not isinstance(document, dict):
         raise ValueError(f"{path} must hold sections such as 'params:' and 'timeline:'")
     entries = []
     for section, body in document.items():
         named = {f".{key}": v for key, v in body.items()} if isinstance(body, dict) else {"": body}
         entries += [((section + key).lower().replace("-", "_"), v) for key, v in named.items()]
+    try:
+        refuse_repeats(key for key, _ in entries)  # In another letter case, say.
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
     return entries

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .._documents import load_json
 from .._spelling import nearest
 from .._storage.store import checked_uri, join
 from ._selection import BUILT_IN, Selection
@@ -87,7 +88,7 @@ def read_json(path: str | os.PathLike[str]) -> Any:
         if len(data := file.read(_LARGEST_FILE + 1)) > _LARGEST_FILE:
             raise ValueError(f"{path} is larger than 1 MiB, so it is no config")
     try:
-        return json.loads(data)
+        return load_json(data)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
 
@@ -171,10 +172,14 @@ def parse(given: Any) -> Config:
         selection.reduction_config = _reduction_config(values)
         selection.collection("default").include(as_list(values.get("include_regex")))
         selection.include(["all"] * flag("save_all", values.get("save_all", False)))
+        listed = set()
         for each in body.get("CollectionConfigurations") or ():
             fields = _checked("a collection", each, ("CollectionName", "CollectionParameters"))
-            selection.include([name := _collection_name(fields)])
+            if (name := _collection_name(fields)) in listed:
+                raise ValueError(f"the collection {name} is given twice")
+            listed.add(name)
             _configure(selection.collection(name), fields.get("CollectionParameters"))
+            selection.include_named([name])
     except TypeError as error:
         raise ValueError(
             f"a value in the debugger's config is of the wrong type: {error}"

@@ -58,7 +58,7 @@ class BaseHook:
         selection.save_config = as_save_config(save_config)
         selection.reduction_config = reduction_config
         selection.collection("default").include(include_regex or ())
-        selection.include(as_list(include_collections) + ["all"] * bool(save_all))
+        selection.include_named(as_list(include_collections) + ["all"] * bool(save_all))
         self._attach(_checked_session(config))
 
     @classmethod

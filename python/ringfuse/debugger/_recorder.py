@@ -14,10 +14,11 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from .._spelling import nearest
 from ._config import Config, from_runner
 from ._format import Field
 from ._place import find_place
-from ._selection import Form, Label
+from ._selection import BUILT_IN, Form, Label
 from ._settings import modes
 from ._step import Capture, Step
 from ._tensors import copy_of, shape_of, statistics_of
@@ -171,6 +172,9 @@ class Recorder:
             self.on_close.pop()()
         try:
             if self._writer and self._process == os.getpid():
+                for name in self.selection.left_empty() if self.saves else ():
+                    hint = nearest(name, BUILT_IN)
+                    self.tell(f"the collection {name} has no pattern, and saved nothing{hint}")
                 self.end_step()
                 self._writer.close()
         except Exception as error:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from .._spelling import misspelling_of
 from ._settings import (
     SCALAR_COLLECTIONS,
     Collection,
@@ -40,6 +41,7 @@ class Selection:
         self.save_config = SaveConfig()
         self.reduction_config: ReductionConfig | None = None
         self._included: set[str] = set()
+        self._named: set[str] = set()
         self._homes: dict[Label, frozenset[str]] = {}
         self._forms: dict[frozenset[str], Form] = {}
         self._schedules: dict[modes, list[tuple[str, Callable[[int], bool]]]] = {}
@@ -54,6 +56,24 @@ class Selection:
         for name in set(names) - self._included:
             self._included.add(self.collection(name).name)
             self._forget()
+
+    def include_named(self, names: list[str]) -> None:
+        """As the user has named them. One of their own may get its tensors later."""
+        for name in names:
+            is_empty = name not in BUILT_IN and not self.collection(name).include_regex
+            if is_empty and (meant := misspelling_of(name, BUILT_IN)):
+                raise ValueError(
+                    f"there is no collection {name!r}; the nearest is {meant}. A collection of "
+                    "your own with such a name needs a pattern: include_regex in a config, or "
+                    "get_collection(name).include(pattern) in place of include_collections"
+                )
+        self.include(names)
+        self._named.update(names)
+
+    def left_empty(self) -> list[str]:
+        """The collections of the user's own naming that have neither a pattern nor a tensor."""
+        own = map(self.collection, sorted(self._named.difference(BUILT_IN)))
+        return [each.name for each in own if not each.include_regex and not each.tensor_names]
 
     def included(self) -> list[Collection]:
         """A pattern of the user's turns a collection on, as naming it does."""

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Iterable
 from typing import Any
 
 import yaml
 
+from .. import _documents
 from ._fields import TypedFloat
 
 # PyYAML follows YAML 1.1, in which 010 is 8, 12:30 is 750, no is false, and 1e-3 is text.
@@ -21,19 +20,8 @@ _PLAIN_SCALARS = {
 }
 
 
-def _refuse_repeats(keys: Iterable[str]) -> None:
-    seen = set()
-    for key in keys:
-        if key in seen:
-            raise ValueError(f"the key {key} is given twice")
-        seen.add(key)
-
-
-class _Loader(yaml.SafeLoader):
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        _refuse_repeats(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
-        return node
+class _Loader(_documents.UniqueKeys, yaml.SafeLoader):
+    pass
 
 
 _Loader.yaml_implicit_resolvers = {
@@ -45,13 +33,8 @@ _Loader.yaml_implicit_resolvers = {
 _Loader.add_constructor("tag:yaml.org,2002:float", lambda _, node: TypedFloat(str(node.value)))
 
 
-def _object_of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    _refuse_repeats(key for key, _ in pairs)
-    return dict(pairs)
-
-
 def load_json(data: bytes) -> Any:
-    return json.loads(data, parse_float=TypedFloat, object_pairs_hook=_object_of)
+    return _documents.load_json(data, parse_float=TypedFloat)
 
 
 def load_yaml(data: bytes) -> Any:

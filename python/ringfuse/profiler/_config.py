@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from .._documents import load_json, refuse_repeats
 from .._profiling import VARIABLE
 from .._spelling import nearest
 from ..debugger._config import flag, read_json
@@ -68,7 +69,7 @@ def _checked(where: str, given: Any, keys: Iterable[str]) -> dict[str, Any]:
     """Keys match in any letter case. An object may be given as text, as the SDK writes it."""
     if isinstance(given, str):
         try:
-            given = json.loads(_TEXT_OR_TRAILING_COMMA.sub(r"\1", given.strip() or "{}"))
+            given = load_json(_TEXT_OR_TRAILING_COMMA.sub(r"\1", given.strip() or "{}"))
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{where} is not valid JSON: {error}") from None
     if not isinstance(given := {} if given is None else given, Mapping):
@@ -77,6 +78,7 @@ def _checked(where: str, given: Any, keys: Iterable[str]) -> dict[str, Any]:
     for key in given:
         if key.lower() not in known:
             raise ValueError(f"{where} has no key {key!r}{nearest(key, known.values())}")
+    refuse_repeats(known[key.lower()] for key in given)
     return {known[key.lower()]: value for key, value in given.items() if value is not None}
 
 
@@ -99,6 +101,8 @@ def _window(name: str, values: Mapping[str, Any]) -> Window:
         start, *lengths = (
             _seconds(f"{name}.{key}", values[key]) if key in values else None for key in _BY_TIME
         )
+        if len(set(filter(None, lengths))) > 1:
+            raise ValueError(f"{name} has a Duration and a DurationInSeconds that differ")
         length = next(filter(None, lengths), 1.0)
     else:
         start = values.get("StartStep")

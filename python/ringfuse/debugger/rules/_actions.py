@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import os
 from typing import Any
 
+from ..._documents import load_json
 from ..._spelling import nearest
 
 _STOP = "stoptraining"
@@ -16,12 +16,12 @@ def parse_actions(text: str | None) -> list[dict[str, Any]]:
     if not text or not text.strip():
         return []
     try:
-        given = json.loads(text.replace('\\"', '"'))  # SageMaker's SDK escapes every quote.
+        given = load_json(text.replace('\\"', '"'))  # SageMaker's SDK escapes every quote.
         actions = [{key.lower(): v for key, v in each.items()} for each in _listed(given)]
         names = [str(action["name"]).lower() for action in actions]
-    except (ValueError, KeyError, AttributeError):
+    except (ValueError, KeyError, AttributeError) as error:
         raise ValueError(
-            f'the actions must be JSON such as {{"name": "{_STOP}"}}, not {text}'
+            f'the actions must be JSON such as {{"name": "{_STOP}"}}, not {text}: {error}'
         ) from None
     for name in names:
         if name not in (_STOP, *_MESSAGES):
