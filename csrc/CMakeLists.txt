@@ -28,6 +28,7 @@ add_library(ringfuse_objects OBJECT
   core/file_descriptor.cpp
   core/identity.cpp
   core/module.cpp
+  core/overlap.cpp
   core/settings.cpp
   core/strided.cpp
   core/tensor.cpp
@@ -61,6 +62,7 @@ add_library(ringfuse_objects OBJECT
   engine/inspector.cpp
   engine/last_words.cpp
   engine/ledger.cpp
+  engine/memory_claims.cpp
   engine/mismatch.cpp
   engine/operation.cpp
   engine/plan.cpp
@@ -91,6 +93,7 @@ add_library(ringfuse_objects OBJECT
   transport/agent_rendezvous.cpp
   transport/in_process.cpp
   transport/launcher.cpp
+  transport/rank_claim.cpp
   transport/tcp_rendezvous.cpp
   transport/tcp_stream.cpp
   transport/tcp_transport.cpp

@@ -12,7 +12,7 @@ endfunction()
 
 ringfuse_add_extension(_core
   SOURCES arrays.cpp collectives.cpp core_module.cpp dlpack.cpp faults.cpp interpreter.cpp
-          joining.cpp numbered.cpp options.cpp pending.cpp profiling.cpp)
+          joining.cpp numbered.cpp options.cpp pending.cpp pins.cpp profiling.cpp refusals.cpp)
 target_compile_definitions(_core PRIVATE RINGFUSE_VERSION="${PROJECT_VERSION}")
 if(TARGET ringfuse_cnn)
   ringfuse_add_extension(_cnn SOURCES cnn_module.cpp LIBRARIES ringfuse_cnn)

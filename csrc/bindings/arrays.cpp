@@ -3,6 +3,7 @@
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
+#include <set>
 #include <string>
 
 #include "bindings/dlpack.h"
@@ -57,15 +58,36 @@ TensorView import_numpy(const py::array& array, bool writable) {
 
 py::handle item_of(py::handle tuple, int index) { return PyTuple_GetItem(tuple.ptr(), index); }
 
-bool is_pair(py::handle array) {
-  return PyTuple_CheckExact(array.ptr()) && PyTuple_Size(array.ptr()) == 2 &&
-         PyCapsule_CheckExact(item_of(array, 0).ptr());
+bool is_tuple(py::handle array) { return PyTuple_CheckExact(array.ptr()) && py::len(array) >= 2; }
+
+bool is_exported(py::handle array) {
+  return is_tuple(array) && PyCapsule_CheckExact(item_of(array, 0).ptr());
+}
+
+bool is_opaque(py::handle array) {
+  return is_tuple(array) && PyUnicode_CheckExact(item_of(array, 0).ptr());
+}
+
+// There are few such names, so they are kept for good.
+std::string_view lasting(std::string text) {
+  static auto* const texts = new std::set<std::string>;
+  return *texts->insert(std::move(text)).first;
 }
 
 }  // namespace
 
+// NOLINTNEXTLINE(misc-no-recursion): one level for each wrapping
+py::object memory_of(py::handle array) {
+  if (is_opaque(array)) return memory_of(item_of(array, 1));
+  if (py::isinstance<py::array>(array)) return py::reinterpret_borrow<py::object>(array);
+  if (!is_exported(array)) return storage_through_table(array);
+  return py::len(array) > 2 ? py::reinterpret_borrow<py::object>(item_of(array, 2)) : py::none();
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): one level for each wrapping
 py::object streams_of(py::handle array) {
-  return is_pair(array) ? py::reinterpret_borrow<py::object>(item_of(array, 1)) : py::none();
+  if (is_opaque(array)) return streams_of(item_of(array, 1));
+  return is_exported(array) ? py::reinterpret_borrow<py::object>(item_of(array, 1)) : py::none();
 }
 
 Stream current_stream(py::handle streams, int gpu) {
@@ -78,10 +100,15 @@ std::optional<TensorView> import_directly(py::handle array, bool writable) {
   return import_through_table(array);
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): one level for each wrapping
 TensorView import_array(py::handle array, bool writable) {
-  if (is_pair(array)) {
-    TensorView view =
-        import_capsule(py::reinterpret_borrow<py::object>(item_of(array, 0)), writable);
+  if (is_opaque(array)) {
+    TensorView view = import_array(item_of(array, 1), writable);
+    view.opaque_type = lasting(item_of(array, 0).cast<std::string>());
+    return view;
+  }
+  if (is_exported(array)) {
+    TensorView view = import_capsule(item_of(array, 0), writable, array);
     if (view.gpu != kHost) view.stream = current_stream(item_of(array, 1), view.gpu);
     return view;
   }
@@ -89,10 +116,10 @@ TensorView import_array(py::handle array, bool writable) {
     return import_numpy(py::reinterpret_borrow<py::array>(array), writable);
   }
   if (PyCapsule_CheckExact(array.ptr())) {
-    return import_capsule(py::reinterpret_borrow<py::object>(array), writable);
+    return import_capsule(array, writable, array);
   }
   if (py::isinstance<TensorView>(array)) return array.cast<TensorView>();
-  if (py::hasattr(array, "__dlpack__")) return import_capsule(request_capsule(array), writable);
+  if (py::hasattr(array, "__dlpack__")) return import_array(request_capsule(array), writable);
   throw py::type_error(std::string("expected a NumPy array or an array with __dlpack__, not ") +
                        Py_TYPE(array.ptr())->tp_name);
 }

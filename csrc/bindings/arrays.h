@@ -10,16 +10,21 @@ namespace ringfuse::bindings {
 
 namespace py = pybind11;
 
-// Views a NumPy array, a DLPack array or a DLPack capsule without a copy, and keeps it alive. An
-// array whose library tells its GPU streams comes as a pair: its capsule, and a function from a
-// GPU's index to the calling thread's current stream there.
+// Views a NumPy array, a DLPack array or a DLPack capsule without a copy, and keeps it alive. It
+// may also be one of these tuples:
+// - a capsule; a function from a GPU's index to the calling thread's current stream there; and for
+//   torch, optionally, the tensor's storage;
+// - the name of an opaque type, and an array of its bytes.
 TensorView import_array(py::handle array, bool writable);
 
 // The same for an ordinary host array that needs no exporting: NumPy's, or one whose type has
 // DLPack's table of C functions, as recent torch does. Nothing for any other.
 std::optional<TensorView> import_directly(py::handle array, bool writable);
 
-// That function, or None.
+// What `Pins` takes for an array that has been imported, or None.
+py::object memory_of(py::handle array);
+
+// The function that gives its streams, or None.
 py::object streams_of(py::handle array);
 Stream current_stream(py::handle streams, int gpu);
 

@@ -11,9 +11,15 @@
 #include "bindings/numbered.h"
 #include "bindings/options.h"
 #include "bindings/pending.h"
+#include "bindings/refusals.h"
 
 namespace ringfuse::bindings {
 namespace {
+
+void add_memory(std::vector<py::object>& memories, py::handle array) {
+  if (py::object memory = memory_of(array); !memory.is_none())
+    memories.push_back(std::move(memory));
+}
 
 // The tensors of one call.
 class Operands {
@@ -23,6 +29,7 @@ class Operands {
 
   const TensorView& add_input(py::handle source, bool writable = false) {
     placement.add(source, inputs.emplace_back(import_array(source, writable)));
+    add_memory(memories, source);
     return inputs.back();
   }
 
@@ -33,6 +40,7 @@ class Operands {
     const TensorView& input = add_input(source, in_place);
     if (!target.is_none()) {
       outputs.push_back(in_place ? input : import_array(target, true));
+      if (!in_place) add_memory(memories, target);
       return py::none();
     }
     std::vector<std::int64_t> shape = input.shape;
@@ -45,7 +53,8 @@ class Operands {
   template <class Blocking, class Async>
   py::object launch(bool blocking, Blocking run, Async submit) {
     return then_release([&]() -> py::object {
-      if (!blocking) return py::cast(Pending{submit(), placement});
+      if (!blocking) return py::cast(start(submit));
+      note_submission();
       if (placement.blocks_host()) {
         Pending{submit(), placement}.wait();
       } else {
@@ -61,9 +70,16 @@ class Operands {
         blocking, [&] { submit().wait(); }, submit);
   }
 
+  template <class Async>
+  Pending start(Async submit) {
+    note_submission();
+    return {submit(), placement, std::move(memories)};
+  }
+
   std::vector<TensorView> inputs;
   std::vector<TensorView> outputs;
   Placement placement;
+  std::vector<py::object> memories;
 
  private:
   Communicator& communicator_;
@@ -77,7 +93,8 @@ py::object allreduce(Arguments arguments) {
   const bool in_place = target.ptr() == Py_True;
   const bool blocking = arguments[3] == Py_True;
   ReduceOptions options = unpack(arguments[4]);
-  Output output{py::reinterpret_borrow<py::object>(arguments[5]), target.is_none()};
+  Output output{py::reinterpret_borrow<py::object>(arguments[5]),
+                PyMethod_Check(arguments[5]) != 0};
   return then_release([&]() -> py::object {
     auto source = py::reinterpret_borrow<py::object>(arguments[1]);
     std::optional<TensorView> direct = import_directly(source, in_place);
@@ -93,6 +110,7 @@ py::object allreduce(Arguments arguments) {
     }
     Placement placement;
     placement.add(source, from);
+    note_submission();
     if (blocking && !placement.blocks_host()) {
       without_gil([&] { self.allreduce(from, in_place ? from : to, options); });
       return output.get();
@@ -100,7 +118,11 @@ py::object allreduce(Arguments arguments) {
     if (in_place) to = from;
     Pending pending{self.allreduce_async(std::move(from), std::move(to), std::move(options)),
                     std::move(placement)};
-    if (!blocking) return number(std::move(pending), std::move(output));
+    if (!blocking) {
+      add_memory(pending.memories, source);
+      if (!in_place) add_memory(pending.memories, target);
+      return number(std::move(pending), std::move(output));
+    }
     pending.wait();
     return output.get();
   });
@@ -155,22 +177,25 @@ py::tuple broadcast(Communicator& self, py::handle source, py::handle target, bo
 
 Pending allgather(Communicator& self, py::handle source, std::string name) {
   Operands operands(self);
-  return {self.allgather_async(operands.add_input(source), std::move(name)), operands.placement};
+  const TensorView& input = operands.add_input(source);
+  return operands.start([&] { return self.allgather_async(input, std::move(name)); });
 }
 
 Pending grouped_allgather(Communicator& self, const py::list& sources, std::string name,
                           bool allow_join) {
   Operands operands(self);
   for (const py::handle source : sources) operands.add_input(source);
-  return {self.grouped_allgather_async(std::move(operands.inputs), {std::move(name), allow_join}),
-          operands.placement};
+  return operands.start([&] {
+    return self.grouped_allgather_async(std::move(operands.inputs), {std::move(name), allow_join});
+  });
 }
 
 Pending alltoall(Communicator& self, py::handle source,
                  std::optional<std::vector<std::int64_t>> splits, std::string name) {
   Operands operands(self);
-  return {self.alltoall_async(operands.add_input(source), std::move(splits), std::move(name)),
-          operands.placement};
+  const TensorView& input = operands.add_input(source);
+  return operands.start(
+      [&] { return self.alltoall_async(input, std::move(splits), std::move(name)); });
 }
 
 std::uint64_t await_completions(Communicator& self, std::uint64_t seen,

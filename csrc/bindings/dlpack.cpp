@@ -73,7 +73,7 @@ Managed* contents(PyObject* capsule) {
   return static_cast<Managed*>(PyCapsule_GetPointer(capsule, Managed::kCapsule));
 }
 
-const DlTensor& unwrap(const py::object& capsule, bool writable) {
+const DlTensor& unwrap(py::handle capsule, bool writable) {
   if (const auto* legacy = contents<LegacyTensor>(capsule.ptr())) return legacy->tensor;
   const auto* versioned = contents<VersionedTensor>(capsule.ptr());
   if (versioned == nullptr || versioned->major != 1) {
@@ -123,7 +123,8 @@ TensorView view_of(const DlTensor& tensor) {
 struct Doorway {
   py::object type;
   const ExchangeTable* table = nullptr;
-  py::object is_neg;  // DLPack would lose a lazy sign.
+  py::object is_neg;   // DLPack would lose a lazy sign.
+  py::object storage;  // It owns the memory, and the tensor can be given another.
 };
 
 // Remembers the last type. Only torch's are let through: the table does not say what is read-only.
@@ -132,7 +133,8 @@ const Doorway& doorway_for(py::handle array) {
   const py::handle type = py::type::handle_of(array);
   if (last->type.is(type)) return *last;
   Doorway found{py::reinterpret_borrow<py::object>(type), nullptr,
-                py::getattr(type, "is_neg", py::none())};
+                py::getattr(type, "is_neg", py::none()),
+                py::getattr(type, "untyped_storage", py::none())};
   const py::object capsule = py::getattr(type, "__dlpack_c_exchange_api__", py::none());
   const auto* table = contents<ExchangeTable>(capsule.ptr());
   if (table != nullptr && table->major == 1 && table->describe != nullptr &&
@@ -140,6 +142,12 @@ const Doorway& doorway_for(py::handle array) {
     found.table = table;
   std::swap(*last, found);
   return *last;
+}
+
+py::object storage_of(const Doorway& doorway, py::handle tensor) {
+  PyObject* storage = PyObject_CallOneArg(doorway.storage.ptr(), tensor.ptr());
+  if (storage == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(storage);
 }
 
 template <class Managed>
@@ -200,10 +208,10 @@ py::object request_capsule(py::handle array) {
 }
 
 // The capsule is left unclaimed, so that dropping it runs the producer's deleter.
-TensorView import_capsule(py::object capsule, bool writable) {
+TensorView import_capsule(py::handle capsule, bool writable, py::handle keeper) {
   const DlTensor& tensor = unwrap(capsule, writable);
   TensorView view = view_of(tensor);
-  view.owner = hold(std::move(capsule), view.gpu != kHost);
+  view.owner = hold(py::reinterpret_borrow<py::object>(keeper), view.gpu != kHost);
   return view;
 }
 
@@ -219,9 +227,15 @@ std::optional<TensorView> import_through_table(py::handle array) {
     return std::nullopt;
   }
   if (tensor.device_type != kCpu || tensor.code == TypeCode::kComplex) return std::nullopt;
+  if (tensor.data == nullptr) return std::nullopt;  // Empty, or zeros that have no memory.
   TensorView view = view_of(tensor);
-  view.owner = hold(py::reinterpret_borrow<py::object>(array));
+  view.owner = hold(storage_of(doorway, array));
   return view;
+}
+
+py::object storage_through_table(py::handle array) {
+  const Doorway doorway = doorway_for(array);
+  return doorway.table == nullptr ? py::none() : storage_of(doorway, array);
 }
 
 py::capsule export_dlpack(const TensorView& tensor, bool versioned) {

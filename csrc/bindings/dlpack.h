@@ -29,8 +29,8 @@ std::pair<int, int> dlpack_device_of(const TensorView& tensor);
 // Calls `__dlpack__`. A GPU array's library then puts the legacy default stream after its own work.
 py::object request_capsule(py::handle array);
 
-// Views the capsule's tensor, and keeps it alive.
-TensorView import_capsule(py::object capsule, bool writable);
+// Views the capsule's tensor, and holds `keeper`, which must keep the capsule alive.
+TensorView import_capsule(py::handle capsule, bool writable, py::handle keeper);
 
 // A capsule for a dense tensor that owns its memory.
 py::capsule export_dlpack(const TensorView& tensor, bool versioned);
@@ -38,5 +38,7 @@ py::capsule export_dlpack(const TensorView& tensor, bool versioned);
 // Views a torch tensor of real numbers on the host through `__dlpack_c_exchange_api__`, with no
 // capsule. Nothing if this release of torch lacks that, or if `array` is anything else.
 std::optional<TensorView> import_through_table(py::handle array);
+// The storage of such a tensor, or None.
+py::object storage_through_table(py::handle array);
 
 }  // namespace ringfuse::bindings

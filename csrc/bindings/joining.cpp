@@ -1,14 +1,33 @@
 #include "bindings/joining.h"
 
+#include "bindings/arrays.h"
 #include "bindings/gil.h"
 #include "bindings/interpreter.h"
+#include "engine/communicator_factory.h"
+#include "transport/launcher.h"
+#include "transport/rank_claim.h"
 
 namespace ringfuse::bindings {
 namespace {
 
+// A script may use `hvd` and `torch.distributed` on the same tensors.
+const std::shared_ptr<MemoryClaims>& claims_of_process() {
+  static const auto* const claims = new std::shared_ptr(std::make_shared<MemoryClaims>());
+  return *claims;
+}
+
+void check_readable(py::handle array) {
+  then_release([&] {
+    claims_of_process()->check_readable(import_array(array, false));
+    return true;
+  });
+}
+
 Communicator join(const Membership& membership) {
   const std::shared_ptr<Interrupter> interrupter = make_interrupter();
-  return without_gil([&] { return Communicator::from_environment(interrupter, membership); });
+  return without_gil([&] {
+    return CommunicatorFactory::from_environment(interrupter, membership, claims_of_process());
+  });
 }
 
 Communicator join_launched(const py::sequence& ranks, const py::object& mpi_communicator) {
@@ -28,7 +47,10 @@ Communicator meet(int rank, int size, const py::function& allgather) {
 
 }  // namespace
 
-void bind_joining(CommunicatorClass& communicator) {
+void bind_joining(py::module_& module, CommunicatorClass& communicator) {
+  module.def("claim_rank", &claim_rank);
+  module.def("has_torch_launcher", [] { return find_launcher() == Launcher::kTorch; });
+  module.def("check_readable", &check_readable);
   communicator
       .def(py::init(&join_launched), py::arg("ranks") = py::tuple(),
            py::arg("mpi_communicator") = py::none())

@@ -5,6 +5,6 @@
 namespace ringfuse::bindings {
 
 // The ways to make a communicator, and what each led to.
-void bind_joining(CommunicatorClass& communicator);
+void bind_joining(pybind11::module_& module, CommunicatorClass& communicator);
 
 }  // namespace ringfuse::bindings

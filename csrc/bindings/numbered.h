@@ -18,6 +18,9 @@ struct Output {
 // Returns the operation's number.
 py::int_ number(Pending pending, Output output);
 
+// After a shutdown: lets other operations use the memory of those that nobody has waited for.
+void release_finished_operations();
+
 // `number`, whose output is what a function returns; `poll`; and `synchronize`.
 void bind_numbered(py::module_& module);
 

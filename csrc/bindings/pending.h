@@ -2,6 +2,8 @@
 
 #include <pybind11/pybind11.h>
 
+#include <vector>
+
 #include "ringfuse/communicator.h"
 
 namespace ringfuse::bindings {
@@ -27,6 +29,7 @@ struct Pending {
 
   Handle handle;
   Placement placement;
+  std::vector<py::object> memories;  // For `Pins`, if it gets a number.
 };
 
 void bind_pending(py::module_& module);

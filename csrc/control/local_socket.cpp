@@ -27,8 +27,8 @@ struct LocalAddress {
   socklen_t length;
 };
 
-FileDescriptor open_socket() {
-  FileDescriptor result(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+FileDescriptor open_socket(int type = SOCK_STREAM) {
+  FileDescriptor result(socket(AF_UNIX, type | SOCK_CLOEXEC, 0));
   if (!result) throw Error(with_errno("cannot open a Unix socket"));
   return result;
 }
@@ -61,6 +61,21 @@ FileDescriptor connect_locally(const std::string& name) {
   FileDescriptor caller = open_socket();
   if (TEMP_FAILURE_RETRY(connect(caller.get(), local.get(), local.length)) != 0) return {};
   return caller;
+}
+
+FileDescriptor bind_locally(const std::string& name) {
+  const LocalAddress local(name);
+  FileDescriptor holder = open_socket(SOCK_DGRAM);
+  // In use means held as well, as by the orphan of an earlier process with this one's id.
+  if (bind(holder.get(), local.get(), local.length) != 0 && errno != EADDRINUSE) {
+    throw Error(with_errno("cannot name a Unix socket"));
+  }
+  return holder;
+}
+
+bool is_bound_locally(const std::string& name) {
+  const LocalAddress local(name);
+  return connect(open_socket(SOCK_DGRAM).get(), local.get(), local.length) == 0;
 }
 
 bool peer_is_same_user(int socket) { return peer_of(socket).uid == geteuid(); }

@@ -13,6 +13,10 @@ FileDescriptor listen_locally(const std::string& name);
 FileDescriptor connect_locally(const Secret& address);
 FileDescriptor connect_locally(const std::string& name);
 
+// A name that is held for as long as the socket is open, and takes no callers.
+FileDescriptor bind_locally(const std::string& name);
+bool is_bound_locally(const std::string& name);
+
 // Of the process at the other end. Both are false unless the socket is a Unix one.
 bool peer_is_same_user(int socket);
 bool peer_is_stopped(int socket);

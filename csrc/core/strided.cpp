@@ -95,13 +95,6 @@ bool is_dense(const TensorView& tensor) {
   return true;
 }
 
-bool repeats_elements(const TensorView& tensor) {
-  for (std::size_t d = 0; d < tensor.strides.size(); ++d) {
-    if (tensor.strides[d] == 0 && tensor.shape[d] > 1) return tensor.count() > 0;
-  }
-  return false;
-}
-
 void copy_from_strided(const TensorView& tensor, Range range, std::byte* dense) {
   const auto element = std::int64_t(size_of(tensor.dtype));
   for_each_row(tensor, range, [&](const std::byte* row, std::int64_t stride, std::int64_t count) {

@@ -23,9 +23,6 @@ std::vector<Axis> merged_axes(const TensorView& tensor);
 // Whether kernels and transports can use the tensor as one aligned array.
 bool is_dense(const TensorView& tensor);
 
-// Whether a zero stride makes several elements share an address, as in an expanded tensor.
-bool repeats_elements(const TensorView& tensor);
-
 // Copy the elements `range` of a tensor, counted in row-major order, to and from dense memory.
 void copy_from_strided(const TensorView& tensor, Range range, std::byte* dense);
 void copy_to_strided(const TensorView& tensor, Range range, const std::byte* dense);

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/dtype.h"
+#include "core/overlap.h"
 #include "core/strided.h"
 #include "engine/operation.h"
 
@@ -18,7 +19,7 @@ struct AllreduceCall {
   [[nodiscard]] bool is_plain() const {
     const auto is_host_array = [](const TensorView& tensor) {
       return tensor.gpu == kHost && tensor.data != nullptr && tensor.strides.empty() &&
-             is_dense(tensor);
+             tensor.opaque_type.empty() && is_dense(tensor);
     };
     return is_host_array(input) && is_host_array(output) && input.dtype == output.dtype &&
            (is_real_float(input.dtype) || is_integer(input.dtype)) &&
@@ -26,7 +27,8 @@ struct AllreduceCall {
            std::ranges::all_of(input.shape, [](std::int64_t extent) { return extent > 0; }) &&
            options.op != ReduceOp::kAdasum && options.op <= ReduceOp::kProduct &&
            options.prescale == 1 && std::isfinite(options.postscale) &&
-           options.compression == Compression::kNone;
+           options.compression == Compression::kNone &&
+           (input.data == output.data || !extent_of(input).meets(extent_of(output)));
   }
 
   const TensorView& input;

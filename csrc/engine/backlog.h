@@ -37,6 +37,7 @@ class Backlog {
   // With `guard` held. `add` returns true if the watcher has stopped looking, and must start again.
   bool add(Operation& operation) {
     recorder_.record(operation, operation.number, operation.options.name);
+    if (operation.refused) return false;  // Nobody waits for it.
     operation.backlog_slot = entries_.size();
     entries_.push_back({&operation, kNever});
     return !std::exchange(watched_, true);
@@ -46,7 +47,7 @@ class Backlog {
     recorder_.record(terms, number, name);
   }
   void remove(const Operation& operation) {
-    if (operation.stands_in) return;
+    if (operation.stands_in || operation.refused) return;
     entries_.back().operation->backlog_slot = operation.backlog_slot;
     entries_[operation.backlog_slot] = entries_.back();
     entries_.pop_back();

@@ -57,9 +57,10 @@ Communicator::State::State(Fabric fabric, std::shared_ptr<JobServices> job_servi
 
 Communicator CommunicatorFactory::make(Fabric fabric, const Settings& settings,
                                        std::shared_ptr<Interrupter> interrupter,
-                                       cuda::ApiLoader load_cuda) {
-  auto services =
-      std::make_shared<JobServices>(settings, std::move(interrupter), std::move(load_cuda), fabric);
+                                       cuda::ApiLoader load_cuda,
+                                       std::shared_ptr<MemoryClaims> claims) {
+  auto services = std::make_shared<JobServices>(settings, std::move(interrupter),
+                                                std::move(load_cuda), std::move(claims), fabric);
   return Communicator(
       std::make_unique<Communicator::State>(std::move(fabric), std::move(services)));
 }
@@ -80,11 +81,27 @@ void CommunicatorFactory::abort(Communicator& communicator, const std::string& r
   communicator.state_->engine->abort(reason);
 }
 
+void CommunicatorFactory::refuse(Communicator& communicator, std::string_view title,
+                                 std::string name, const std::string& reason) {
+  const Terms terms = Terms::titled(title);
+  try {
+    communicator.state_->engine->submit(make_refusal(terms, std::move(name), reason));
+  } catch (const std::invalid_argument&) {  // NOLINT(bugprone-empty-catch): the caller has its own
+  }
+}
+
+Communicator CommunicatorFactory::from_environment(std::shared_ptr<Interrupter> interrupter,
+                                                   const Membership& membership,
+                                                   std::shared_ptr<MemoryClaims> claims) {
+  const Settings settings = read_settings([](const char* name) { return std::getenv(name); });
+  return make(connect_ranks(open_transport(settings, membership), settings), settings,
+              std::move(interrupter), cuda::load_api, std::move(claims));
+}
+
 Communicator Communicator::from_environment(std::shared_ptr<Interrupter> interrupter,
                                             const Membership& membership) {
-  const Settings settings = read_settings([](const char* name) { return std::getenv(name); });
-  return CommunicatorFactory::make(connect_ranks(open_transport(settings, membership), settings),
-                                   settings, std::move(interrupter));
+  return CommunicatorFactory::from_environment(std::move(interrupter), membership,
+                                               std::make_shared<MemoryClaims>());
 }
 
 Communicator::Communicator(std::unique_ptr<State> state) : state_(std::move(state)) {}

@@ -29,13 +29,16 @@ OperationPtr group(const Engine& engine, Kind kind, std::vector<TensorView> inpu
 
 Handle Communicator::start(std::shared_ptr<Operation> operation) {
   state_->engine->submit(operation);
-  return {state_->engine, std::move(operation)};
+  Operation* const submitted = operation.get();
+  const auto last_handle_gone = [operation = std::move(operation)](Operation* /*submitted*/) {
+    operation->abandon();
+  };
+  return {state_->engine, OperationPtr(submitted, last_handle_gone)};
 }
 
 void Communicator::allreduce(const TensorView& input, const TensorView& output,
                              const ReduceOptions& options) {
-  const OperationPtr operation = state_->engine->allreduce({input, output, options});
-  if (operation) operation->hand_over();
+  state_->engine->allreduce({input, output, options});
 }
 
 Handle Communicator::allreduce_async(TensorView input, TensorView output, ReduceOptions options) {

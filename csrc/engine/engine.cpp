@@ -35,6 +35,7 @@ Engine::Engine(Fabric fabric, std::shared_ptr<JobServices> services,
       control_(
           fabric_.topology.rank(), fabric_.job_ranks, std::move(fabric_.links), health_,
           [this] { hear_news(); }, services_->settings.heartbeat_timeout) {
+  services_->claims->count_engines(1);
   services_->witness->watch(backlog_, fabric_);
   if (fabric_.set == 0) services_->inspector.start(control_);
   services_->failures.subscribe(this, [this](const auto& why) { control_.relay_failure(why); });
@@ -48,6 +49,7 @@ Engine::~Engine() {
   services_->failures.unsubscribe(this);
   disconnect();
   services_->witness->forget(backlog_);
+  services_->claims->count_engines(-1);
   if (fabric_.transport->holds_buffers()) keep_for_ever(driver_);
 }
 
@@ -59,43 +61,59 @@ Engine::Lock Engine::enter() {
 }
 
 void Engine::submit(const OperationPtr& operation) {
-  const Lock lock = enter();
-  enqueue(operation);
+  Lock lock = enter();
+  enqueue(lock, operation);
   wake_progress_thread_if_useful();
 }
 
 void Engine::submit_and_wait(const OperationPtr& operation) {
   Lock lock = enter();
-  enqueue(operation);
-  wait(lock, *operation);
+  enqueue(lock, operation);
+  wait_without_handle(lock, *operation);
 }
 
-OperationPtr Engine::allreduce(const AllreduceCall& call) {
+void Engine::wait_without_handle(Lock& lock, Operation& operation) {
+  operation.release_by_program();
+  try {
+    wait(lock, operation);
+  } catch (...) {  // From a signal's handler. The operation goes on.
+    operation.abandon();
+    throw;
+  }
+}
+
+void Engine::allreduce(const AllreduceCall& call) {
   // The mutex stands in for the wheel, which is fair only because the try is over so soon.
   Lock lock = enter();
   bool published = false;
+  MemoryClaims::Claim claim;
   if (!wheel_taken_ && !leaving_ && !ended_ && submitted_.empty() &&
       driver_->can_try_at_once(call) && health_.allows(driver_->published_round() + 1)) {
     std::uint64_t& count = unnamed_counts_[AllreduceCall::kTerms.series()];
     const std::string& name = call.options.name;
     const std::uint64_t key = key_of(fabric_.set, AllreduceCall::kTerms, count, name);
-    published = names_in_use_.empty() || !names_in_use_.contains(key);
+    MemoryClaims& claims = *services_->claims;
+    const bool needs_claim = !claims.is_idle();
+    if (needs_claim) claim = claims.try_claim(call.input, call.output);
+    published = names_.is_unused(key) && bool(claim) == needs_claim;
     if (published && driver_->try_at_once(call, key)) {
       backlog_.note_finished(AllreduceCall::kTerms, count, name);
       if (name.empty()) ++count;
-      release_names();
-      return nullptr;
+      names_.release_completed();
+      return;
     }
   }
-  OperationPtr operation = make_reduction(AllreduceCall::kTerms, only(call.input),
-                                          only(call.output), call.options, fabric_.hosts);
-  enqueue(operation);
+  const OperationPtr operation = make_reduction(AllreduceCall::kTerms, only(call.input),
+                                                only(call.output), call.options, fabric_.hosts);
+  operation->claim = std::move(claim);  // What is published can no longer be refused.
+  enqueue(lock, operation);
   if (published) {
     has_submitted_ = false;
     driver_->adopt(submitted_);
   }
-  wait(lock, *operation);
-  return operation;
+  wait_without_handle(lock, *operation);
+  lock.unlock();
+  operation->hand_over();
 }
 
 void Engine::require_running() {
@@ -108,25 +126,61 @@ void Engine::throw_if_ended() const {
   if (ended_) throw ShutdownError(ending_);
 }
 
-void Engine::enqueue(const OperationPtr& operation) {
-  throw_if_ended();
-  if (operation->gpu != kHost) gpu_.admit(*operation);
-  if (operation->options.name.empty()) {
-    operation->identify(fabric_.set, unnamed_counts_[operation->series()]++);
-  } else {
-    operation->identify(fabric_.set, 0);
-    if (!names_in_use_.insert(operation->key).second) {
-      throw std::invalid_argument(operation->label() +
-                                  " has the same name as another tensor that is still in flight; "
-                                  "wait for that one first, or use another name");
-    }
+void Engine::enqueue(Lock& lock, const OperationPtr& operation) {
+  std::uint64_t& count = unnamed_counts_[operation->series()];
+  operation->engine = weak_from_this();
+  while (true) {
+    throw_if_ended();
+    operation->identify(fabric_.set, count);
+    const OperationPtr in_the_way = claim_memory(*operation);
+    if (!in_the_way) break;
+    lock.unlock();
+    if (const auto engine = in_the_way->engine.lock()) engine->wait(*in_the_way);
+    lock.lock();
   }
+  const bool named = !operation->options.name.empty();
+  if (named) {
+    check_name(*operation);
+  } else {
+    ++count;
+  }
+  if (operation->gpu != kHost) gpu_.admit(*operation);
+  operation->sign();
   observer_->on_submit(operation);
-  submitted_.push_back(operation);
   if (backlog_.add(*operation)) stall_watch_.wake();
-  has_submitted_ = true;
-  submitted_for_gpu_ |= operation->gpu != kHost;
   ++calls_;
+  if (!named || names_.add(operation)) mark_submitted(operation);
+  if (!operation->refused) return;
+  wake_progress_thread_if_useful();
+  throw std::invalid_argument(operation->error_message());
+}
+
+OperationPtr Engine::claim_memory(Operation& operation) {
+  if (operation.claim || operation.error || operation.inputs.empty()) return nullptr;
+  try {
+    return services_->claims->claim(operation);
+  } catch (const std::invalid_argument& error) {
+    operation.refuse(error.what());
+    return nullptr;
+  }
+}
+
+void Engine::check_name(Operation& operation) {
+  if (!names_.is_taken(operation.key)) return;
+  const std::string reason = operation.label() +
+                             " has the same name as another tensor that is still in flight; "
+                             "wait for that one first, or use another name";
+  // The program gave these no name, so it has no place of its own to keep.
+  if (operation.kind == Kind::kJoin || operation.kind == Kind::kBarrier) {
+    throw std::invalid_argument(reason);
+  }
+  operation.refuse(reason);
+}
+
+void Engine::mark_submitted(OperationPtr operation) {
+  submitted_for_gpu_ |= operation->gpu != kHost;
+  submitted_.push_back(std::move(operation));
+  has_submitted_ = true;
   if (driver_wants_submissions_) host_.mine().bed.bell.ring();
 }
 
@@ -161,7 +215,7 @@ void Engine::wait_until(Lock& lock, Done done, TimePoint limit) {
     interrupter_->handle_signals();
     lock.lock();
   }
-  release_names();
+  names_.release_completed();
   wake_progress_thread_if_useful();
 }
 
@@ -180,7 +234,7 @@ std::uint64_t Engine::await_completions(std::uint64_t seen, TimePoint limit) {
 bool Engine::poll(const Operation& operation) {
   Lock lock = enter();
   const bool done = operation.done;
-  release_names();
+  names_.release_completed();
   if (done) return true;
   polled_ = !submitted_.empty();
   if (has_progress_thread_) {
@@ -193,12 +247,6 @@ bool Engine::poll(const Operation& operation) {
         lock, [&] { return operation.done.load(); }, Clock::now());
   }
   return false;
-}
-
-// Holding a name until a wait or poll returns makes its reuse an error whatever the timing.
-void Engine::release_names() {
-  for (const std::uint64_t key : completed_names_) names_in_use_.erase(key);
-  completed_names_.clear();
 }
 
 void Engine::drive(Lock& lock, const std::function<bool()>& stop, TimePoint deadline) {
@@ -241,18 +289,14 @@ void Engine::drive_rounds(const std::function<bool()>& stop, TimePoint deadline)
 
 void Engine::complete(const OperationPtr& operation) {
   observer_->on_complete(operation);
-  const bool still_in_use = operation->error && fabric_.transport->holds_buffers();
-  const auto release = [&](TensorView& tensor) {
-    if (still_in_use) keep_for_ever(tensor.owner);
-    tensor.owner.reset();
-  };
-  for (TensorView& input : operation->inputs) release(input);
-  if (!operation->allocates_outputs() || operation->error) {
-    for (TensorView& output : operation->outputs) release(output);
+  if (operation->error && fabric_.transport->holds_buffers()) {
+    for (const TensorView& input : operation->inputs) keep_for_ever(input.owner);
+    for (const TensorView& output : operation->outputs) keep_for_ever(output.owner);
   }
+  operation->release_by_engine();
   const Lock lock(mutex_);
   if (!operation->options.name.empty() && !operation->stands_in) {
-    completed_names_.push_back(operation->key);
+    if (OperationPtr next = names_.complete(*operation)) mark_submitted(std::move(next));
   }
   backlog_.remove(*operation);
   // The ranks that joined early have submitted fewer.
@@ -285,8 +329,13 @@ void Engine::fail_everything() {
     unfinished.insert(unfinished.end(), submitted_.begin(), submitted_.end());
     submitted_.clear();
     has_submitted_ = false;
+    names_.abandon(unfinished);
   }
   for (const OperationPtr& operation : unfinished) {
+    // A slower peer may still be writing its part of a sum to this rank's shared tensors.
+    if (services_->heap && operation->agreed && operation->kind == Kind::kAllreduce) {
+      for (const TensorView& output : operation->outputs) services_->heap->unshare(output);
+    }
     operation->error = std::make_exception_ptr(ShutdownError(operation->label() + ": " + ending));
     complete(operation);
   }

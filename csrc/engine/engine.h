@@ -6,7 +6,6 @@
 #include <memory>
 #include <mutex>
 #include <thread>
-#include <unordered_set>
 #include <vector>
 
 #include "control/control_plane.h"
@@ -14,6 +13,7 @@
 #include "engine/driver.h"
 #include "engine/fabric.h"
 #include "engine/job_services.h"
+#include "engine/name_table.h"
 #include "engine/stall_watch.h"
 
 namespace ringfuse {
@@ -24,7 +24,7 @@ inline constexpr Duration kSignalInterval = std::chrono::milliseconds(50);
 // Takes operations from any thread, and decides which thread does the work: one that waits, if
 // there is one, and otherwise the progress thread, when that is of use. The thread that has the
 // wheel uses the driver, without holding the mutex.
-class Engine {
+class Engine : public std::enable_shared_from_this<Engine> {
  public:
   Engine(Fabric fabric, std::shared_ptr<JobServices> services, std::unique_ptr<Observer> observer);
   Engine(const Engine&) = delete;
@@ -39,12 +39,13 @@ class Engine {
   // Throws what a submission would, if the rounds are over.
   void require_running();
 
+  // These throw `std::invalid_argument` if the operation is refused, once it has taken its place.
   void submit(const OperationPtr& operation);
   // These return once the operation is done, with or without an error.
   void submit_and_wait(const OperationPtr& operation);
   void wait(const Operation& operation);
-  // The same. Returns the operation, or null if it succeeded before one was needed.
-  OperationPtr allreduce(const AllreduceCall& call);
+  // Also throws the operation's error.
+  void allreduce(const AllreduceCall& call);
   bool poll(const Operation& operation);
   std::uint64_t await_completions(std::uint64_t seen, TimePoint limit);
 
@@ -62,11 +63,14 @@ class Engine {
 
   Lock enter();
   void throw_if_ended() const;
-  void enqueue(const OperationPtr& operation);
+  void enqueue(Lock& lock, const OperationPtr& operation);
+  OperationPtr claim_memory(Operation& operation);
+  void check_name(Operation& operation);
+  void mark_submitted(OperationPtr operation);
+  void wait_without_handle(Lock& lock, Operation& operation);
   void wait(Lock& lock, const Operation& operation);
   template <class Done>
   void wait_until(Lock& lock, Done done, TimePoint limit);
-  void release_names();
 
   // Takes the wheel and goes through rounds until `stop()` or the deadline.
   void drive(Lock& lock, const std::function<bool()>& stop, TimePoint deadline);
@@ -100,8 +104,7 @@ class Engine {
   std::vector<OperationPtr> submitted_;
   Backlog backlog_{mutex_};
   std::array<std::uint64_t, 2 * kKindCount> unnamed_counts_{};
-  std::unordered_set<std::uint64_t> names_in_use_;
-  std::vector<std::uint64_t> completed_names_;
+  NameTable names_;
   std::string ending_;       // The message of every error, once `ended_`.
   std::uint64_t calls_ = 0;  // Submissions and waits: tells that a burst is still going on.
   bool wheel_taken_ = false;

@@ -24,13 +24,21 @@ Handle::Handle(std::weak_ptr<Engine> engine, std::shared_ptr<Operation> operatio
 bool Handle::poll() const {
   const std::shared_ptr<Engine> engine = engine_.lock();
   const bool done = !engine || engine->poll(*operation_);
+  if (done) operation_->release_by_program();
   return done && (!operation_->ordering || operation_->ordering->has_finished());
 }
 
-bool Handle::ready() const { return operation_->done; }
+bool Handle::ready() const {
+  const bool done = operation_->done;
+  if (done) operation_->release_by_program();
+  return done;
+}
+
+void Handle::detach() const { operation_->abandon(); }
 
 void Handle::await_engine() const {
   if (const std::shared_ptr<Engine> engine = engine_.lock()) engine->wait(*operation_);
+  operation_->release_by_program();
 }
 
 void Handle::wait() const {

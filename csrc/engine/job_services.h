@@ -7,6 +7,7 @@
 #include "cuda/gpus.h"
 #include "engine/fabric.h"
 #include "engine/inspector.h"
+#include "engine/memory_claims.h"
 #include "engine/stopwatch_observer.h"
 #include "engine/timeline_recorder.h"
 #include "ringfuse/communicator.h"
@@ -17,9 +18,11 @@ namespace ringfuse {
 // What the engines of one rank share: the job's, and those of its subsets.
 struct JobServices {
   JobServices(Settings job_settings, std::shared_ptr<Interrupter> job_interrupter,
-              cuda::ApiLoader load_cuda, const Fabric& job)
+              cuda::ApiLoader load_cuda, std::shared_ptr<MemoryClaims> memory_claims,
+              const Fabric& job)
       : settings(std::move(job_settings)),
         interrupter(std::move(job_interrupter)),
+        claims(std::move(memory_claims)),
         heap(job.segment->file() ? std::make_shared<Heap>(job.segment) : nullptr),
         gpus(std::move(load_cuda), failures, job.job_rank()),
         witness(std::make_shared<Witness>(job)),
@@ -27,6 +30,7 @@ struct JobServices {
 
   const Settings settings;
   const std::shared_ptr<Interrupter> interrupter;
+  const std::shared_ptr<MemoryClaims> claims;
   const std::shared_ptr<Heap> heap;  // Null if this rank shares memory with no other.
   FailureRelay failures;
   TimelineRecorder recorder;

@@ -34,17 +34,25 @@ std::string device_of(const Operation& operation) {
                                  : cat("GPU ", operation.gpu_slot + 1, " of those it used");
 }
 
-std::string arguments_of(const Operation& operation) {
+std::string fault_of(const Operation& operation) {
   std::string fault = operation.error_message();
   std::replace(fault.begin(), fault.end(), '\n', ' ');
-  return fault.empty() ? "valid ones" : cat("invalid ones (", fault, ')');
+  return fault;
 }
 
-// The first fact is the number of tensors: where that agrees, so does the number of facts.
+std::string dtype_of(const TensorView& input) {
+  return std::string(input.opaque_type.empty() ? name_of(input.dtype) : input.opaque_type);
+}
+
+// Ranks that differ in one of the first facts may have different numbers of the others.
+constexpr std::size_t kLeadingFacts = 2;
+
 std::vector<Fact> facts_of(const Operation& operation) {
+  const std::string fault = fault_of(operation);
   const ReduceOptions& options = operation.options;
   constexpr std::array kCompressions{"none", "fp16", "bf16"};
   std::vector<Fact> facts{
+      {"calls", operation.refused ? cat("one that was refused (", fault, ')') : "an accepted one"},
       {"numbers of tensors", std::to_string(operation.inputs.size())},
       {"reduction operation", std::string(name_of(options.op))},
       {"prescale and/or postscale factors",
@@ -54,16 +62,18 @@ std::vector<Fact> facts_of(const Operation& operation) {
       {"compression", kCompressions.at(std::size_t(options.compression))},
       {"join options", operation.allows_join ? "allow_join" : "no allow_join"},
       {"CPU/GPU device selection", device_of(operation)},
+      {"sharing of memory",
+       operation.twin.empty() ? "a tensor of its own" : "the tensor of " + operation.twin},
   };
   const std::string kind = capital_name_of(operation.kind);
   for (std::size_t i = 0; i < operation.inputs.size(); ++i) {
     const TensorView& input = operation.inputs[i];
     const std::string which =
         operation.grouped ? cat(" in tensor ", i + 1, " of ", operation.inputs.size()) : "";
-    facts.push_back({cat("data types", which), std::string(name_of(input.dtype))});
+    facts.push_back({cat("data types", which), dtype_of(input)});
     facts.push_back({cat(kind, " tensor shapes", which), shared_shape(operation, input)});
   }
-  facts.push_back({"arguments", arguments_of(operation)});
+  facts.push_back({"arguments", fault.empty() ? "valid ones" : cat("invalid ones (", fault, ')')});
   return facts;
 }
 
@@ -93,7 +103,7 @@ std::string explain_mismatch(Context& context, const Operation& operation) {
     // Any other difference is the likely reason why only some ranks' arguments are invalid.
     if (disagreement.empty() || (&fact == &facts.back() && findings > 0)) continue;
     explanation += cat(" Mismatched ", fact.topic, ": ", disagreement, '.');
-    if (&fact == facts.data() || ++findings == kMostFindings) break;
+    if (&fact < facts.data() + kLeadingFacts || ++findings == kMostFindings) break;
   }
   return explanation;
 }

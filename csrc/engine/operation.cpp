@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cctype>
+#include <stdexcept>
 
 #include "core/hash.h"
 #include "cuda/ordering.h"
@@ -46,6 +47,7 @@ std::uint64_t signature_of(std::uint64_t key, const Terms& terms, const ReduceOp
   }
   for (const TensorView& input : inputs) {
     hash.add(input.shape.size() << 8 | std::uint64_t(input.dtype));
+    if (!input.opaque_type.empty()) hash.add(input.opaque_type);
     for (std::size_t d = terms.allocates_outputs() ? 1 : 0; d < input.shape.size(); ++d) {
       hash.add(std::uint64_t(input.shape[d]));
     }
@@ -53,14 +55,46 @@ std::uint64_t signature_of(std::uint64_t key, const Terms& terms, const ReduceOp
   return hash.add(key).value();  // Last, so that the processor works on both at once.
 }
 
-void Operation::identify(int set, std::uint64_t unnamed_number) {
+void Operation::identify(int in_set, std::uint64_t unnamed_number) {
+  set = in_set;
   number = options.name.empty() ? unnamed_number : 0;
   key = key_of(set, *this, number, options.name);
+}
+
+void Operation::sign() {
   signature = signature_of(key, *this, options, inputs, bool(error));
+  if (!twin.empty()) signature = Hash().add(signature).add(twin).value();
+}
+
+void Operation::refuse(const std::string& reason) {
+  refused = true;
+  error = std::make_exception_ptr(std::invalid_argument(reason));
+  options = {.name = std::move(options.name)};
+  gpu = kHost;
+  claim = {};
+  inputs.clear();
+  outputs.clear();
+}
+
+void Operation::release(int party) {
+  constexpr int kBoth = 3;
+  if ((released_by_.fetch_or(party) ^ party) != kBoth) return;
+  claim = {};
+  for (TensorView& input : inputs) input.owner.reset();
+  if (allocates_outputs() && !error) return;
+  for (TensorView& output : outputs) output.owner.reset();
 }
 
 std::string Terms::title() const {
   return (grouped ? "grouped_" : "") + std::string(name_of(kind));
+}
+
+Terms Terms::titled(std::string_view title) {
+  for (std::size_t series = 0; series < 2 * kKindCount; ++series) {
+    const Terms terms{.kind = Kind(series / 2), .grouped = series % 2 == 1};
+    if (terms.title() == title) return terms;
+  }
+  throw std::logic_error("there is no collective called " + std::string(title));
 }
 
 std::string label_of(const Terms& terms, std::uint64_t number, std::string_view name) {

@@ -11,6 +11,7 @@
 
 #include "core/clock.h"
 #include "core/range.h"
+#include "engine/memory_claims.h"
 #include "ringfuse/communicator.h"
 
 namespace ringfuse {
@@ -49,6 +50,7 @@ struct Terms {
   [[nodiscard]] std::size_t series() const { return 2 * std::size_t(kind) + (grouped ? 1 : 0); }
   // "grouped_allreduce"
   [[nodiscard]] std::string title() const;
+  static Terms titled(std::string_view title);
 };
 
 // Ranks pair operations by key, and require equal signatures. `number` is 0 if there is a name.
@@ -60,7 +62,7 @@ std::uint64_t signature_of(std::uint64_t key, const Terms& terms, const ReduceOp
 std::string label_of(const Terms& terms, std::uint64_t number, std::string_view name);
 
 // One submitted collective.
-struct Operation : Terms {
+struct Operation : Terms, std::enable_shared_from_this<Operation> {
   ReduceOptions options;  // Kinds that do not reduce use only the name.
   std::vector<TensorView> inputs;
   std::vector<TensorView> outputs;   // Filled in when it runs, if `allocates_outputs`.
@@ -70,8 +72,17 @@ struct Operation : Terms {
   TimePoint joined_at{};  // Of a join; zero once a round has ended with it still waiting.
   // Made by the engine for a rank that has joined. Its tensors have no data.
   bool stands_in = false;
+  // Holds the place of a call that raised an error on this rank. It has no tensors, and no waiter.
+  bool refused = false;
+  // The label of a pending broadcast of the same tensor. The root must have that one too.
+  std::string twin;
+  MemoryClaims::Claim claim;
+  std::weak_ptr<Engine> engine;
+  // The program may never wait for it. So a later operation on its memory does, and is not refused.
+  std::atomic<bool> abandoned{false};
 
-  // Set by `identify`.
+  // Set by `identify` and `sign`.
+  int set = 0;
   std::uint64_t number = 0;
   std::uint64_t key = 0;
   std::uint64_t signature = 0;
@@ -91,7 +102,18 @@ struct Operation : Terms {
   [[nodiscard]] bool reduces() const { return kind <= Kind::kReducescatter; }
 
   // `unnamed_number` counts the series' unnamed operations, and matters only without a name.
-  void identify(int set, std::uint64_t unnamed_number);
+  void identify(int in_set, std::uint64_t unnamed_number);
+  void sign();
+  void refuse(const std::string& reason);
+
+  // Its memory stays claimed until the program knows that it is complete, so that whether another
+  // operation may use it does not depend on timing. The later of these two frees it.
+  void release_by_engine() { release(1); }
+  void release_by_program() { release(2); }
+  void abandon() {
+    abandoned = true;
+    release_by_program();
+  }
 
   [[nodiscard]] std::string label() const;
   // "grouped_allreduce.g_1of2"
@@ -104,6 +126,11 @@ struct Operation : Terms {
   // Ends a wait: on a GPU, puts the later work of `stream`, or else of its tensors' streams, after
   // it. Then throws its error.
   void hand_over(std::optional<Stream> stream = {}) const;
+
+ private:
+  void release(int party);
+
+  std::atomic<int> released_by_{0};
 };
 
 using OperationPtr = std::shared_ptr<Operation>;

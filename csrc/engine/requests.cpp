@@ -4,10 +4,9 @@
 #include <bit>
 #include <cmath>
 #include <stdexcept>
-#include <unordered_map>
 
 #include "core/dtype.h"
-#include "core/strided.h"
+#include "core/overlap.h"
 #include "core/text.h"
 
 namespace ringfuse {
@@ -49,27 +48,22 @@ void check_view(const Operation& operation, const TensorView& view) {
   }
 }
 
-OperationPtr make(Terms terms, std::string name, std::vector<TensorView> inputs = {}) {
+// `complete(operation)` adds the rest, and may reject it.
+template <class Complete>
+OperationPtr make(Terms terms, std::string name, std::vector<TensorView> inputs,
+                  Complete complete) {
   auto operation = std::make_shared<Operation>();
   static_cast<Terms&>(*operation) = terms;
   operation->options.name = std::move(name);
   operation->inputs = std::move(inputs);
   if (!operation->inputs.empty()) operation->gpu = operation->inputs[0].gpu;
-  for (const TensorView& input : operation->inputs) check_view(*operation, input);
-  return operation;
-}
-
-// Slices stream through one after another, so the second copy would read the first one's result.
-void check_outputs_differ(const Operation& operation) {
-  if (operation.outputs.size() < 2) return;
-  std::unordered_map<void*, std::size_t> seen;
-  for (std::size_t i = 0; i < operation.outputs.size(); ++i) {
-    if (operation.outputs[i].count() == 0) continue;
-    const auto [first, is_new] = seen.try_emplace(operation.outputs[i].data, i);
-    if (!is_new)
-      reject(operation, "tensors ", first->second + 1, " and ", i + 1,
-             " are the same memory; list it once");
+  try {
+    for (const TensorView& input : operation->inputs) check_view(*operation, input);
+    complete(*operation);
+  } catch (const std::invalid_argument& error) {
+    operation->refuse(error.what());
   }
+  return operation;
 }
 
 // An output has `share(rows)` of its input's rows.
@@ -92,11 +86,11 @@ void take_outputs(Operation& operation, std::vector<TensorView> outputs, Share s
       reject(operation, "the input is ", name_of(input.dtype), format_shape(input.shape),
              " but the output is ", name_of(output.dtype), format_shape(output.shape));
     }
-    if (repeats_elements(output)) {
-      reject(operation, "cannot write to an expanded tensor, whose elements share memory");
+    if (overlaps_itself(output)) {
+      reject(operation, "cannot write to a tensor whose elements share memory, as those of an ",
+             "expanded tensor or a sliding window do; pass a copy");
     }
   }
-  check_outputs_differ(operation);
 }
 
 template <class Exception>
@@ -133,6 +127,7 @@ void check_reduction(Operation& operation, const Topology& hosts) {
   }
   const bool adds = options.op == ReduceOp::kSum || options.op == ReduceOp::kAverage;
   for (const TensorView& input : operation.inputs) {
+    if (!input.opaque_type.empty()) doom(operation, input.opaque_type, " cannot be reduced");
     if (input.dtype == DType::kBool) {
       doom(operation, "bool tensors cannot be reduced; convert them to an integer type");
     }
@@ -165,58 +160,61 @@ OperationPtr make_reduction(Terms terms, std::vector<TensorView> inputs,
                             const Topology& hosts) {
   const bool scatters = terms.kind == Kind::kReducescatter;
   terms.allows_join = !scatters;
-  OperationPtr operation = make(terms, options.name, std::move(inputs));
-  operation->options = std::move(options);
-  take_outputs(*operation, std::move(outputs), [&](std::int64_t rows) {
-    return scatters ? std::int64_t(share_of_rows(rows, hosts.rank(), hosts.size()).count) : rows;
+  return make(terms, options.name, std::move(inputs), [&](Operation& operation) {
+    operation.options = std::move(options);
+    take_outputs(operation, std::move(outputs), [&](std::int64_t rows) {
+      return scatters ? std::int64_t(share_of_rows(rows, hosts.rank(), hosts.size()).count) : rows;
+    });
+    if (scatters) require_rows<std::invalid_argument>(operation);
+    check_reduction(operation, hosts);
   });
-  if (scatters) require_rows<std::invalid_argument>(*operation);
-  check_reduction(*operation, hosts);
-  return operation;
 }
 
 OperationPtr make_broadcast(TensorView input, TensorView output, int root,
                             std::span<const int> job_ranks, std::string name) {
-  OperationPtr operation =
-      make({.kind = Kind::kBroadcast, .root = root}, std::move(name), only(std::move(input)));
-  take_outputs(*operation, only(std::move(output)), std::identity());
-  if (!std::binary_search(job_ranks.begin(), job_ranks.end(), root)) {
-    doom(*operation, "invalid root rank ", root, "; it runs on ", format_ranks(job_ranks));
-  }
-  return operation;
+  const Terms terms{.kind = Kind::kBroadcast, .root = root};
+  return make(terms, std::move(name), only(std::move(input)), [&](Operation& operation) {
+    take_outputs(operation, only(std::move(output)), std::identity());
+    if (!std::binary_search(job_ranks.begin(), job_ranks.end(), root)) {
+      doom(operation, "invalid root rank ", root, "; it runs on ", format_ranks(job_ranks));
+    }
+  });
 }
 
 OperationPtr make_allgather(bool grouped, std::vector<TensorView> inputs, GatherOptions options) {
-  OperationPtr operation = make({Kind::kAllgather, grouped, options.allow_join},
-                                std::move(options.name), std::move(inputs));
-  require_rows<Error>(*operation);
-  return operation;
+  return make({Kind::kAllgather, grouped, options.allow_join}, std::move(options.name),
+              std::move(inputs), require_rows<Error>);
 }
 
 OperationPtr make_alltoall(TensorView input, std::optional<std::vector<std::int64_t>> splits,
                            int size, std::string name) {
-  OperationPtr operation = make({Kind::kAlltoall}, std::move(name), only(std::move(input)));
-  require_rows<Error>(*operation);
-  if (operation->error) return operation;
-  const std::int64_t rows = operation->inputs[0].shape[0];
-  if (!splits && rows % size != 0) {
-    doom(*operation, rows, " rows do not divide among ", size, " ranks; give splits");
-  }
-  operation->splits = std::move(splits).value_or(std::vector(size, rows / size));
-  check_splits(*operation, rows, size);
-  return operation;
+  const Terms terms{Kind::kAlltoall};
+  return make(terms, std::move(name), only(std::move(input)), [&](Operation& operation) {
+    require_rows<Error>(operation);
+    if (operation.error) return;
+    const std::int64_t rows = operation.inputs[0].shape[0];
+    if (!splits && rows % size != 0) {
+      doom(operation, rows, " rows do not divide among ", size, " ranks; give splits");
+    }
+    operation.splits = std::move(splits).value_or(std::vector(size, rows / size));
+    check_splits(operation, rows, size);
+  });
 }
 
 OperationPtr make_barrier(std::string name) {
   const Terms terms{.kind = Kind::kBarrier, .allows_join = name.empty()};
-  return make(terms, std::move(name));
+  return make(terms, std::move(name), {}, [](Operation& /*operation*/) {});
 }
 
 OperationPtr make_join(int gpu) {
-  OperationPtr operation = make({Kind::kJoin}, "noname");
-  operation->gpu = std::max(gpu, kHost);
-  operation->joined_at = Clock::now();
-  return operation;
+  return make({Kind::kJoin}, "noname", {}, [&](Operation& operation) {
+    operation.gpu = std::max(gpu, kHost);
+    operation.joined_at = Clock::now();
+  });
+}
+
+OperationPtr make_refusal(Terms terms, std::string name, const std::string& reason) {
+  return make(terms, std::move(name), {}, [&](Operation& operation) { operation.refuse(reason); });
 }
 
 std::vector<TensorView> only(TensorView tensor) {

@@ -8,8 +8,8 @@
 #include "collectives/topology.h"
 #include "engine/operation.h"
 
-// Turns the arguments of a call into an operation. These throw `std::invalid_argument` for a
-// malformed tensor. An argument that the ranks could disagree on sets `error` instead.
+// Turns the arguments of a call into an operation. A malformed tensor makes it `refused`, which
+// the call reports. An argument that the ranks could disagree on only sets `error`, for the wait.
 namespace ringfuse {
 
 OperationPtr make_reduction(Terms terms, std::vector<TensorView> inputs,
@@ -23,6 +23,7 @@ OperationPtr make_alltoall(TensorView input, std::optional<std::vector<std::int6
 // One with a name is the library's own, and needs every rank.
 OperationPtr make_barrier(std::string name = {});
 OperationPtr make_join(int gpu);
+OperationPtr make_refusal(Terms terms, std::string name, const std::string& reason);
 
 std::vector<TensorView> only(TensorView tensor);
 

@@ -5,9 +5,11 @@
 #include <unistd.h>
 
 #include <bit>
+#include <cstring>
 #include <new>
 
 #include "core/range.h"
+#include "core/strided.h"
 #include "core/text.h"
 #include "ringfuse/errors.h"
 #include "shm/host_group.h"
@@ -119,6 +121,17 @@ std::optional<std::size_t> Heap::offset_of(std::span<const std::byte> run) const
   const auto inside = std::size_t(run.data() - start);
   if (inside + run.size() > place.bytes) return std::nullopt;
   return place.offset + inside;
+}
+
+void Heap::unshare(const TensorView& tensor) const {
+  auto* data = static_cast<std::byte*>(tensor.data);
+  if (tensor.count() == 0 || !is_dense(tensor) || !offset_of({data, tensor.bytes()})) return;
+  const std::size_t before = reinterpret_cast<std::uintptr_t>(data) % getpagesize();
+  const std::size_t bytes = whole_pages(before + tensor.bytes());
+  void* copy = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (copy == MAP_FAILED) return;  // The job has failed already, and must still report why.
+  std::memcpy(copy, data - before, bytes);
+  mremap(copy, bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, data - before);
 }
 
 std::byte* HeapView::map_up_to(std::size_t end) {

@@ -9,6 +9,7 @@
 #include <optional>
 #include <span>
 
+#include "ringfuse/tensor.h"
 #include "shm/segment.h"
 
 namespace ringfuse {
@@ -27,6 +28,8 @@ class Heap : public std::enable_shared_from_this<Heap> {
   [[nodiscard]] bool empty() const { return !in_use_.load(std::memory_order_relaxed); }
   // Where in the file `run` lies, if it is all in one of this rank's allocations.
   [[nodiscard]] std::optional<std::size_t> offset_of(std::span<const std::byte> run) const;
+  // If the tensor lies in one of this rank's allocations, moves its pages out of the peers' reach.
+  void unshare(const TensorView& tensor) const;
   [[nodiscard]] const FileDescriptor& file() const { return segment_->file(); }
 
  private:

@@ -14,6 +14,7 @@
 #include "transport/in_process.h"
 #include "transport/members.h"
 #include "transport/mpi_module.h"
+#include "transport/rank_claim.h"
 #include "transport/tcp_rendezvous.h"
 
 namespace ringfuse {
@@ -29,6 +30,11 @@ struct Launch {
 long number_in(const char* variable) {
   const char* text = std::getenv(variable);
   return text == nullptr ? 0 : std::strtol(text, nullptr, 10);
+}
+
+std::string text_in(const char* variable) {
+  const char* text = std::getenv(variable);
+  return text == nullptr ? "" : text;
 }
 
 std::optional<Launch> find_mpi_launch() {
@@ -60,23 +66,27 @@ std::vector<int> members_of(const Membership& membership, int rank, int size) {
   return all;
 }
 
-// The innermost launcher counts: `srun` often starts `torchrun`, or `ringfuse run`.
-std::unique_ptr<Transport> open_launchers(const Settings& settings, const Membership& membership) {
-  if (std::getenv("TORCHELASTIC_RUN_ID") != nullptr) {
+std::unique_ptr<Transport> open_agents(const Settings& settings, const Membership& membership) {
+  if (settings.elastic) {
     throw Error(
-        "torchrun started this process, and only Python can reach its store: call ringfuse.init, "
-        "or pass a Rendezvous");
+        "this job is elastic, and a rank can join it only through ringfuse.init or hvd.init, "
+        "not from C++ or torch.distributed");
   }
-  if (const char* agent = std::getenv("RINGFUSE_AGENT")) {
-    if (settings.elastic) {
-      throw Error(
-          "this job is elastic, and a rank can join it only through ringfuse.init or hvd.init, "
-          "not from C++ or torch.distributed");
-    }
-    const int rank = int(number_in("HOROVOD_RANK"));
-    const auto members = members_of(membership, rank, int(number_in("HOROVOD_SIZE")));
-    return open_tcp_transport(meet_through_agent(agent, settings.secret, rank, members), settings);
+  const int rank = int(number_in("HOROVOD_RANK"));
+  const auto members = members_of(membership, rank, int(number_in("HOROVOD_SIZE")));
+  return open_tcp_transport(
+      meet_through_agent(text_in("RINGFUSE_AGENT"), settings.secret, rank, members), settings);
+}
+
+std::unique_ptr<Transport> open_launchers(const Settings& settings, const Membership& membership) {
+  const Launcher launcher = find_launcher();
+  if (launcher == Launcher::kTorch) {
+    throw Error(
+        "torchrun started this process, or WORLD_SIZE is set, and only Python can reach torch's "
+        "store: call ringfuse.init, or pass a Rendezvous");
   }
+  claim_rank();
+  if (launcher == Launcher::kAgent) return open_agents(settings, membership);
   const std::optional<Launch> launch = find_mpi_launch();
   if (!launch && number_in("HOROVOD_SIZE") > 1) {
     throw Error(
@@ -100,6 +110,17 @@ std::unique_ptr<Transport> open_launchers(const Settings& settings, const Member
 }
 
 }  // namespace
+
+// The innermost launcher counts: `srun` often starts `torchrun`, or `ringfuse run`.
+Launcher find_launcher() {
+  if (std::getenv("TORCHELASTIC_RUN_ID") != nullptr) return Launcher::kTorch;
+  if (std::getenv("RINGFUSE_AGENT") != nullptr) return Launcher::kAgent;
+  const std::optional<Launch> mpi = find_mpi_launch();
+  // A Slurm step of one task may start a process for each GPU, and give those torch's variables.
+  if (mpi && (mpi->size != 1 || number_in("OMPI_COMM_WORLD_SIZE") == 1)) return Launcher::kMpi;
+  const bool has_peers = !text_in("WORLD_SIZE").empty() && number_in("WORLD_SIZE") != 1;
+  return has_peers ? Launcher::kTorch : Launcher::kNone;
+}
 
 std::unique_ptr<Transport> open_transport(const Settings& settings, const Membership& membership) {
   if (membership.rendezvous) return open_tcp_transport(*membership.rendezvous, settings);

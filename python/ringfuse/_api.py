@@ -12,7 +12,6 @@ from ._collectives import (
     broadcast_async_,
     grouped_allgather,
     grouped_allgather_async,
-    join,
 )
 from ._compression import Compression
 from ._core import MismatchError, RingfuseError, ShutdownError, __version__
@@ -29,21 +28,12 @@ from ._features import (
     rocm_built,
 )
 from ._handles import poll, synchronize
-from ._job import (
-    cross_rank,
-    cross_size,
-    init,
-    is_homogeneous,
-    is_initialized,
-    local_rank,
-    local_size,
-    rank,
-    shutdown,
-    size,
-)
+from ._job import init, is_homogeneous, is_initialized, shutdown
+from ._join import join
 from ._launch.function import run
 from ._memory import empty
 from ._objects import allgather_object, broadcast_object
+from ._place import cross_rank, cross_size, local_rank, local_size, rank, size
 from ._process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
 from ._reduce_ops import Adasum, Average, Max, Min, Product, Sum
 from ._reductions import (

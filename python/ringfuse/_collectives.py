@@ -1,7 +1,7 @@
 """The collectives that do not reduce, on any array with `__dlpack__`, with Horovod's signatures.
 
 A trailing underscore means in place. An `_async` form returns a handle for `poll` and
-`synchronize`; until then its tensor must not be changed, nor read if it is in place.
+`synchronize`; until then the operation may read its tensor at any time, and write it if in place.
 """
 
 from __future__ import annotations
@@ -11,11 +11,13 @@ from typing import Any, TypeVar
 
 from . import _operations
 from ._operations import ASYNC, BLOCKING, IN_PLACE, NEW
-from ._process_sets import ProcessSet, communicator_of, global_process_set, regrouped
+from ._process_sets import ProcessSet, communicator_of, global_process_set
+from ._refusals import keeps_place
 
 Tensor = TypeVar("Tensor")
 
 
+@keeps_place("broadcast")
 def broadcast(
     tensor: Any,
     root_rank: int,
@@ -26,6 +28,7 @@ def broadcast(
     return _operations.broadcast(tensor, NEW, BLOCKING, root_rank, name, process_set)
 
 
+@keeps_place("broadcast")
 def broadcast_(
     tensor: Tensor,
     root_rank: int,
@@ -37,6 +40,7 @@ def broadcast_(
     return tensor
 
 
+@keeps_place("broadcast")
 def broadcast_async(
     tensor: Any,
     root_rank: int,
@@ -48,6 +52,7 @@ def broadcast_async(
     return handle
 
 
+@keeps_place("broadcast")
 def broadcast_async_(
     tensor: Any,
     root_rank: int,
@@ -59,6 +64,7 @@ def broadcast_async_(
     return handle
 
 
+@keeps_place("allgather")
 def allgather(
     tensor: Any, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Any:
@@ -66,6 +72,7 @@ def allgather(
     return _operations.allgather(tensor, BLOCKING, name, process_set)
 
 
+@keeps_place("allgather")
 def allgather_async(
     tensor: Any, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
@@ -74,6 +81,7 @@ def allgather_async(
     return handle
 
 
+@keeps_place("grouped_allgather")
 def grouped_allgather(
     tensors: Iterable[Any], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> tuple[Any, ...]:
@@ -81,6 +89,7 @@ def grouped_allgather(
     return tuple(_operations.grouped_allgather(list(tensors), BLOCKING, name, process_set))
 
 
+@keeps_place("grouped_allgather")
 def grouped_allgather_async(
     tensors: Iterable[Any], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
@@ -89,6 +98,7 @@ def grouped_allgather_async(
     return handle
 
 
+@keeps_place("alltoall")
 def alltoall(
     tensor: Any,
     splits: Any = None,
@@ -103,6 +113,7 @@ def alltoall(
     return pair[0] if splits is None else pair
 
 
+@keeps_place("alltoall")
 def alltoall_async(
     tensor: Any,
     splits: Any = None,
@@ -117,14 +128,3 @@ def alltoall_async(
 def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Returns once every rank has called it."""
     communicator_of(process_set).barrier()
-
-
-def join(device: int = -1) -> int:
-    """Says that this rank has run out of data, and returns the last rank to say so.
-
-    Until then it takes part in the others' allreduces with values that change nothing, though an
-    average still divides by `size()`. `device` is the GPU for those, if this rank has used none.
-    """
-    last = communicator_of(global_process_set).join(device)
-    regrouped()
-    return last

@@ -11,8 +11,15 @@ from typing import Any, Callable
 from ._compression import Compressor, wire_of
 from ._job import is_initialized, size
 from ._line import is_elastic
-from ._process_sets import ProcessSet
-from ._reduce_ops import Average, Sum, resolve_op
+from ._process_sets import ProcessSet, size_of
+from ._reduce_ops import Adasum, Average, Max, Min, Sum, resolve_op
+
+tapes_used = 0  # How often a wrapped tape has given gradients, or been traced to.
+
+
+def note_tape() -> None:
+    global tapes_used
+    tapes_used += 1
 
 
 @dataclass(frozen=True)
@@ -43,14 +50,11 @@ class Options:
     bucket_bytes: int | None = None
     stays_local: bool = False  # Passes are added up, but nothing is reduced.
 
-    def local_divisor(self) -> int:
-        return (self.reduction.process_set.size() or 1) if self.scale_local_gradients else 1
-
 
 def is_shared(process_set: ProcessSet) -> bool:
     """Whether this rank has anyone to reduce with, or may have by the time that a graph runs."""
     is_member = is_initialized() and bool(process_set.included())
-    return is_member and ((process_set.size() or 0) > 1 or is_elastic())
+    return is_member and (size_of(process_set) > 1 or is_elastic())
 
 
 def check_registered(process_set: ProcessSet) -> None:
@@ -107,9 +111,33 @@ def variables_of_layers(layers: Any) -> list[Any]:
     return [variable for layer in given for variable in layer.trainable_weights]
 
 
-def reducescatter_gradient_scale(
-    op: int, prescale: float, postscale: float, process_set: ProcessSet
-) -> float:
-    """What Horovod multiplies the gradient by, before it gathers it."""
-    check_sums(op, "the gradient of reducescatter", NotImplementedError)
-    return prescale * postscale * ((process_set.size() or 1) if op == Sum else 1)
+def check_differentiable(op: int) -> None:
+    if op == Adasum:
+        raise NotImplementedError(
+            "an allreduce with op=Adasum has no gradient; detach its input, or use another op"
+        )
+
+
+def extreme_of_inputs(op: int, prescale: float) -> int:
+    """Min or Max, whichever picks the input that won. A negative prescale swaps them."""
+    return op if prescale > 0 else Min if op == Max else Max
+
+
+def two_routes_message(variable: str, other_route: str) -> str:
+    return (
+        f"with op=Sum, the gradient of {variable} would count twice: both the DistributedOptimizer "
+        f"and {other_route} reduce it. Keep only one of the two"
+    )
+
+
+def second_sum_message(variable: str) -> str:
+    evidence = "the gradients are the same on all ranks, after an allreduce of the script's own"
+    return f"{two_routes_message(variable, 'the script')} ({evidence})"
+
+
+def mixed_sum_message(variable: str) -> str:
+    return (
+        f"with op=Sum, the gradient of {variable} is neither a sum nor a rank's own: "
+        "compute_gradients summed it, but now it differs between the ranks. Put every term in the "
+        "loss, or take all gradients from a plain tape"
+    )

@@ -9,9 +9,10 @@ import threading
 from typing import Any
 
 from . import _joining, _line, _process_sets
-from ._core import Communicator
+from ._core import Communicator, RingfuseError
 
 current: Communicator | None = None
+_joined_in = 0  # The process that made `current`.
 _lock = threading.RLock()
 
 
@@ -22,7 +23,12 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     time. `comm`, a list of the launcher's ranks or an mpi4py communicator, narrows the job.
     `process_sets` is a list of `ProcessSet`, the same on all ranks.
     """
-    global current
+    global current, _joined_in
+    if current is not None and _joined_in != os.getpid():
+        raise RingfuseError(
+            f"process {_joined_in} has joined the job as this rank, so a child that it forks "
+            "cannot call init too; the child can read rank() and size() without it"
+        )
     with _lock:
         if current is not None:
             return
@@ -32,6 +38,7 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
                 "sets; call add_process_set inside the function that `run` wraps"
             )
         join = _line.join if _line.is_elastic() else lambda: _joining.join(comm)
+        _joined_in = os.getpid()
         current = _joining.watched(join)
         atexit.register(shutdown)
         try:

@@ -8,11 +8,13 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ._core import Communicator
+from ._core import Communicator, RingfuseError, claim_rank, has_torch_launcher
 from ._process_sets import _is_mpi_communicator
 from ._profiling import profiled
 from ._stacks import offer_stacks
 from ._store import Store, join_through_store
+
+_STORE_VARIABLES = "RANK", "MASTER_ADDR", "MASTER_PORT"
 
 
 def join(comm: Any = None) -> Communicator:
@@ -22,9 +24,7 @@ def join(comm: Any = None) -> Communicator:
             raise ValueError("comm must be an intracommunicator that includes this rank")
         return Communicator(mpi_communicator=comm.py2f())
     ranks = _ranks_in(comm)
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        return _join_under_torchrun(ranks)
-    return Communicator(ranks)
+    return _join_through_torch(ranks) if has_torch_launcher() else Communicator(ranks)
 
 
 def watched(make: Callable[[], Communicator]) -> Communicator:
@@ -44,8 +44,9 @@ def _ranks_in(comm: Any) -> list[int]:
     return [int(rank) for rank in comm]
 
 
-def _join_under_torchrun(ranks: list[int]) -> Communicator:
-    store, rank, size = _torchrun_store()
+def _join_through_torch(ranks: list[int]) -> Communicator:
+    claim_rank()
+    store, rank, size = _torch_store()
     members = ranks or list(range(size))
     if rank not in members or len(set(members) & set(range(size))) < len(members):
         raise ValueError(
@@ -57,8 +58,23 @@ def _join_under_torchrun(ranks: list[int]) -> Communicator:
 
 # Cached, since rank 0 may be the store's server, which must outlive the other ranks' use of it.
 @functools.cache
-def _torchrun_store() -> tuple[Store, int, int]:
-    from torch.distributed.rendezvous import rendezvous
-
-    store, rank, size = next(rendezvous("env://"))
-    return store, rank, size
+def _torch_store() -> tuple[Store, int, int]:
+    """The store that torchrun's variables name. Kubeflow's PyTorchJob sets those too."""
+    size, rank = os.environ.get("WORLD_SIZE", ""), os.environ.get("RANK", "")
+    why = f"WORLD_SIZE is {size!r}, so this process is one rank of a job"
+    way_out = "To run it alone, unset WORLD_SIZE"
+    if missing := [name for name in _STORE_VARIABLES if not os.environ.get(name)]:
+        raise ValueError(f"{why}, but joining that needs {' and '.join(missing)} too. {way_out}")
+    if not (rank.strip().isdecimal() and size.strip().isdecimal() and int(rank) < int(size)):
+        raise ValueError(
+            f"RANK must be a number below WORLD_SIZE, but they are {rank!r} and {size!r}"
+        )
+    try:
+        from torch.distributed.rendezvous import rendezvous
+    except ImportError as error:
+        raise RingfuseError(
+            f"{why} whose ranks meet in PyTorch's store, but {error}. Install torch, or start the "
+            f"job with `ringfuse run` or mpirun. {way_out}"
+        ) from None
+    store, _, _ = next(rendezvous("env://"))
+    return store, int(rank), int(size)

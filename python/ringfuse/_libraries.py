@@ -3,14 +3,30 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 from typing import Any, Callable
 
 import numpy as np
 
-from ._core import Result
+from ._core import Result, check_readable
 
 _DLPACK_CPU = 1
+_INTEGERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}  # By their size.
+_DTYPES_OF_CORE = frozenset(
+    ["bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"]
+    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+)
+
+
+class HasLazySign(Exception):
+    """The array's memory holds the negatives or the conjugates of its values."""
+
+
+@functools.cache
+def _opaque_name(dtype: object) -> str | None:
+    name = str(dtype).removeprefix("torch.")
+    return None if name in _DTYPES_OF_CORE else name
 
 
 class Library:
@@ -20,8 +36,42 @@ class Library:
         self.module = module
 
     def export(self, array: Any) -> Any:
-        """What the core imports without a copy."""
+        """What the core imports to read the array."""
         return array
+
+    def export_in_place(self, array: Any) -> Any:
+        """The same, to write to it too. It may raise `HasLazySign`."""
+        self.check_writable(array)
+        return self.export(array)
+
+    def export_output(self, array: Any) -> Any:
+        """The same, for an array from `empty_like`."""
+        return self.export(array)
+
+    def check_writable(self, array: Any) -> None:
+        """Tries an assignment that changes nothing. Not every capsule says what is immutable."""
+        if not hasattr(array, "__dlpack__") or not hasattr(array, "__getitem__"):
+            return
+        nothing = slice(0) if getattr(array, "ndim", 1) else ...
+        try:
+            array[nothing] = array[nothing]
+        except TypeError:
+            raise _immutable(array) from None
+
+    def opaque_name(self, array: Any) -> str | None:
+        """The name of its dtype, if the core lacks that but its bytes can be moved."""
+        dtype = getattr(array, "dtype", None)
+        can_move = isinstance(dtype, np.dtype) and not dtype.hasobject and hasattr(array, "view")
+        return _opaque_name(dtype) if can_move else None
+
+    def as_integers(self, array: Any) -> Any:
+        """A view of the same bytes, with one more dimension if no integer has their size."""
+        integer = _INTEGERS.get(array.dtype.itemsize)
+        return array.view(integer) if integer else array[..., None].view("uint8")
+
+    def from_integers(self, integers: Any, dtype: Any) -> Any:
+        array = integers.view(dtype)
+        return array if dtype.itemsize in _INTEGERS else array[..., 0]
 
     def empty_like(self, array: Any, rows: int | None = None) -> Any:
         """An output for `array`, or None to have the core allocate a `Result`."""
@@ -43,7 +93,17 @@ class Library:
         return self.module.asarray(values, dtype=self.module.int32)
 
 
+def _immutable(array: Any) -> ValueError:
+    return ValueError(
+        f"an in-place operation cannot write to {type(array).__name__}, which its library holds "
+        "immutable; use the form that returns a new array"
+    )
+
+
 class _NumPy(Library):
+    def check_writable(self, array: Any) -> None:
+        pass  # The core reads its flag.
+
     def adopt(self, result: Result, like: Any) -> Any:
         return result.numpy(like.dtype)
 
@@ -57,16 +117,54 @@ class _Torch(Library):
 
     def export(self, array: Any) -> Any:
         if array.is_neg() or array.is_conj():  # DLPack would lose the sign.
-            raise ValueError(
-                "the tensor is a negated or conjugated view; "
-                "call resolve_neg() or resolve_conj() on it first"
-            )
+            check_readable(self.export(self.without_sign(array)))
+            array = array.detach().resolve_conj().resolve_neg()
+        elif array._is_zerotensor():  # Autograd's zeros, which have no memory.
+            array = self.module.zeros_like(array)
+        # The tensor can be given other memory at any time, so the core holds the storage too.
+        return *self.export_output(array), array.untyped_storage()
+
+    def export_in_place(self, array: Any) -> Any:
+        if array.is_neg() or array.is_conj():
+            raise HasLazySign
+        self.check_writable(array)
+        return self.export(array)
+
+    def export_output(self, array: Any) -> Any:
         try:
             return self._to_dlpack(array), self._current_stream
         except (RuntimeError, BufferError):
             if array.layout is self.module.strided:
                 raise
         raise ValueError(f"the tensor's layout is {array.layout}; call to_dense() on it first")
+
+    def check_writable(self, array: Any) -> None:
+        if array._is_zerotensor():
+            raise _immutable(array)
+
+    def without_sign(self, array: Any) -> Any:
+        """A view of what lies in its memory."""
+        plain = array.data.conj() if array.is_conj() else array.data
+        return plain._neg_view() if plain.is_neg() else plain
+
+    def restore_sign(self, array: Any) -> None:
+        """After values were written to `without_sign(array)`: makes them the array's own."""
+        plain = self.without_sign(array)
+        with self.module.inference_mode(array.is_inference()):
+            if array.is_conj():
+                plain.conj_physical_()
+            if array.is_neg():
+                plain.neg_()
+
+    def opaque_name(self, array: Any) -> str | None:
+        name = _opaque_name(array.dtype)
+        return None if name is None or array.is_quantized else name  # Those have a scale too.
+
+    def as_integers(self, array: Any) -> Any:
+        return array.detach().view(getattr(self.module, _INTEGERS[array.element_size()]))
+
+    def from_integers(self, integers: Any, dtype: Any) -> Any:
+        return integers.view(dtype)
 
     def adopt(self, result: Result, like: Any) -> Any:
         # In torch's own memory it can be used on any stream, as `record_stream` allows.
@@ -103,10 +201,10 @@ class _TorchWithoutBool(_Torch):
         ctypes.c_uint8.from_address(address).value = code
         return capsule
 
-    def export(self, array: Any) -> Any:
+    def export_output(self, array: Any) -> Any:
         if array.dtype is not self.module.bool or array.layout is not self.module.strided:
-            return super().export(array)
-        exported = super().export(array.view(self.module.uint8))
+            return super().export_output(array)
+        exported = super().export_output(array.view(self.module.uint8))
         self._relabel(exported[0], self._BOOL)
         return exported
 
@@ -124,6 +222,9 @@ class _CuPy(Library):
 
     def export(self, array: Any) -> Any:
         return array.__dlpack__(stream=-1), self._current_stream  # The core orders the streams.
+
+    def check_writable(self, array: Any) -> None:
+        pass
 
     def empty_like(self, array: Any, rows: int | None = None) -> Any:
         with array.device:
@@ -143,9 +244,25 @@ class _TensorFlow(Library):
         self._dlpack = module.experimental.dlpack
 
     def export(self, array: Any) -> Any:
-        if not (array.dtype.is_numeric or array.dtype.is_bool):  # It would end the process.
+        if array.dtype.name not in _DTYPES_OF_CORE:  # It could end the process.
             raise ValueError(f"unsupported dtype {array.dtype.name}")
         return self._dlpack.to_dlpack(array)
+
+    def check_writable(self, array: Any) -> None:
+        raise _immutable(array)
+
+    def opaque_name(self, array: Any) -> str | None:
+        dtype = array.dtype
+        return _opaque_name(dtype.name) if dtype.size else None  # A string has no size.
+
+    # `tf.bitcast` lacks some of these types, so they go through NumPy.
+    def as_integers(self, array: Any) -> Any:
+        return self.module.constant(array.numpy().view(_INTEGERS[array.dtype.size]))
+
+    def from_integers(self, integers: Any, dtype: Any) -> Any:
+        if dtype.is_quantized:
+            return self.module.bitcast(integers, dtype)
+        return self.module.constant(integers.numpy().view(dtype.as_numpy_dtype))
 
     def empty_like(self, array: Any, rows: int | None = None) -> Any:
         device = array.backing_device

@@ -16,7 +16,7 @@ import sys
 import threading
 from typing import Any
 
-from ._core import Communicator, RingfuseError, start_pulse
+from ._core import Communicator, RingfuseError, claim_rank, start_pulse
 from ._settings import setting
 
 REMOVED, ADDED = 1, 2  # The bits of Horovod's `HostUpdateResult`.
@@ -135,9 +135,8 @@ def is_elastic() -> bool:
 
 def join() -> Communicator:
     global _line
+    claim_rank()
     _line = _line or _Line()
-    if _line.owner != os.getpid():
-        raise RingfuseError("a forked child cannot join its parent's job")
     return _line.join()
 
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 
 from ._process_sets import ProcessSet, global_process_set
 
+BATCH_NORM, GRADIENTS = "sync_batch_norm", "gradients"  # What those operations' names start with.
+
 _wrapped: collections.Counter[str] = collections.Counter()
 
 
@@ -43,4 +45,4 @@ def remember_scopes() -> Callable[[], None]:
 
 def gradients_scope(labels: Iterable[object]) -> str:
     """A prefix for one list of gradients. Ranks that hold different ones must not add them up."""
-    return f"gradients.{_digest(list(labels))}"
+    return f"{GRADIENTS}.{_digest(list(labels))}"

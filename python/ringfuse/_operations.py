@@ -12,7 +12,8 @@ from typing import Any
 from . import _core
 from ._core import Communicator, Result, encode_name
 from ._handles import conclude
-from ._libraries import Library, as_array, library_of
+from ._libraries import HasLazySign, Library, as_array, library_of
+from ._opaque import mover_of
 from ._process_sets import ProcessSet, communicator_of
 from ._reduce_ops import Adasum, Max, Min
 
@@ -37,15 +38,20 @@ def _show(
             watcher(tensors, name, process_set, contents)
 
 
+def _check_adasum(process_set: ProcessSet) -> None:
+    if process_set.process_set_id != 0:
+        raise NotImplementedError("Adasum runs on the global process set only")
+
+
 def _reducing(op: int, process_set: ProcessSet) -> Communicator:
     communicator = communicator_of(process_set)
-    if op == Adasum and process_set.process_set_id != 0:
-        raise NotImplementedError("Adasum runs on the global process set only")
+    if op == Adasum:
+        _check_adasum(process_set)
     return communicator
 
 
-def _export(tensor: Any) -> Any:
-    return library_of(tensor).export(tensor)
+def _export_in_place(tensor: Any) -> Any:
+    return library_of(tensor).export_in_place(tensor)
 
 
 class _Operand:
@@ -53,22 +59,38 @@ class _Operand:
 
     __slots__ = ("library", "output", "source", "target", "tensor")
 
-    def __init__(self, tensor: Any, in_place: bool, sharer: Communicator | None = None) -> None:
+    def __init__(
+        self,
+        tensor: Any,
+        in_place: bool,
+        sharer: Communicator | None = None,
+        find_library: Callable[[Any], Library] = library_of,
+    ) -> None:
         self.tensor = tensor = tensor if in_place else as_array(tensor)
-        self.library = library = library_of(tensor)
-        self.source = library.export(tensor)
-        self.target: Any = True
+        library: Any = find_library(tensor)
+        self.library = library
         if in_place:
             self.output = tensor
+            self.target: Any
+            try:
+                self.source, self.target = library.export_in_place(tensor), True
+            except HasLazySign:  # A copy of its values goes in, and `finish` mends the sign.
+                self.source = library.export(tensor)
+                self.target = library.export(library.without_sign(tensor))
             return
+        self.source = library.export(tensor)
         rows = None
         if sharer is not None and getattr(tensor, "ndim", 0) > 0:
             rows = sharer.share_of(tensor.shape[0])
         self.output = library.empty_like(tensor, rows)
-        self.target = None if self.output is None else library.export(self.output)
+        self.target = None if self.output is None else library.export_output(self.output)
 
-    def finish(self, result: Result | None) -> Any:
-        return self.output if result is None else self.library.adopt(result, self.tensor)
+    def finish(self, result: Result | None = None) -> Any:
+        if result is not None:
+            return self.library.adopt(result, self.tensor)
+        if self.output is self.tensor and self.target is not True:
+            self.library.restore_sign(self.tensor)
+        return self.output
 
 
 class _Recycling(_Operand):
@@ -83,10 +105,10 @@ class _Recycling(_Operand):
         if self.target is None and spare is not None and not spare.is_shared():
             self.target = spare
 
-    def finish(self, result: Result | None) -> Any:
+    def finish(self, result: Result | None = None) -> Any:
         if self.output is not None:
             return self.output
-        filled = result or self.target
+        filled: Any = result or self.target
         output = self.library.adopt(filled, self.tensor)
         self.spares[self.index] = filled
         return output
@@ -123,16 +145,23 @@ def allreduce(
     wire: int = 0,
     bucket: bool = False,
 ) -> Any:
-    communicator = _reducing(op, process_set)
+    communicator = communicator_of(process_set)
+    if op == Adasum:  # `_reducing`, with one call less.
+        _check_adasum(process_set)
     options = name, op, prescale, postscale, wire, bucket
     if watchers:
         _show([tensor], name, op, process_set)
     if in_place:
-        return _core.allreduce(communicator, tensor, True, blocking, options, tensor, _export)
-    operand = _Operand(tensor, NEW)
-    output = operand.finish if operand.output is None else operand.output
+        try:
+            return _core.allreduce(
+                communicator, tensor, True, blocking, options, tensor, _export_in_place
+            )
+        except HasLazySign:
+            pass
+    operand = _Operand(tensor, in_place)
+    output = operand.finish if in_place or operand.output is None else operand.output
     return _core.allreduce(
-        communicator, operand.source, operand.target, blocking, options, output, _export
+        communicator, operand.source, operand.target, blocking, options, output, None
     )
 
 
@@ -213,12 +242,14 @@ def broadcast(
     root = operator.index(root_rank)
     if abs(root) >= 1 << 31:
         raise ValueError(f"invalid root rank {root}")
-    return _run(method, _Operand(tensor, in_place), blocking, encode_name(name), root)
+    operand = _Operand(tensor, in_place, find_library=mover_of)
+    return _run(method, operand, blocking, encode_name(name), root)
 
 
 def _with_library(tensor: Any) -> tuple[Any, Library]:
     tensor = as_array(tensor)
-    return tensor, library_of(tensor)
+    # A scalar is refused, but its bytes could pass for rows.
+    return tensor, (mover_of if getattr(tensor, "ndim", 1) else library_of)(tensor)
 
 
 def allgather(tensor: Any, blocking: bool, name: str | None, process_set: ProcessSet) -> Any:

@@ -43,10 +43,14 @@ class ProcessSet:
 
     def size(self) -> int | None:
         """The number of members, or None if the set is not registered."""
+        if self is global_process_set:
+            note_read("size")
         return None if self.process_set_id is None or self.ranks is None else len(self.ranks)
 
     def rank(self) -> int | None:
         """This rank's place among the members, or None if the set is not registered."""
+        if self is global_process_set:
+            note_read("rank")
         return None if self.process_set_id is None else communicator_of(self).rank()
 
     def included(self) -> bool | None:
@@ -81,6 +85,18 @@ _communicators: dict[int | None, Communicator] = {}
 on_regroup: list[Callable[[], None]] = []
 # After an elastic job has changed its ranks: to drop the part of a step that a new rank lacks.
 on_reset: list[Callable[[], None]] = []
+# When the script reads "rank", "size" or the like, which a traced function would keep for ever.
+on_read: list[Callable[[str], None]] = []
+
+
+def note_read(fact: str) -> None:
+    for callback in on_read:
+        callback(fact)
+
+
+def size_of(process_set: ProcessSet) -> int:
+    """For Ringfuse's own use, which `on_read` does not hear of."""
+    return len(process_set.ranks or ()) or 1
 
 
 def call_on_reset(method: Callable[[], None]) -> None:

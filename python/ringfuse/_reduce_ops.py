@@ -13,6 +13,7 @@ Adasum: Final = 2
 Min: Final = 3
 Max: Final = 4
 Product: Final = 5
+NONLINEAR = (Min, Max, Product)
 _OPS = (Average, Sum, Adasum, Min, Max, Product)
 
 

@@ -10,10 +10,12 @@ from ._compression import Compression, Compressor, all_compressed, compressed
 from ._operations import ASYNC, BLOCKING, IN_PLACE, NEW
 from ._process_sets import ProcessSet, global_process_set
 from ._reduce_ops import Average, resolve_op
+from ._refusals import keeps_place
 
 Tensor = TypeVar("Tensor")
 
 
+@keeps_place("allreduce")
 def allreduce(
     tensor: Any,
     average: bool | None = None,
@@ -36,6 +38,7 @@ def allreduce(
     )
 
 
+@keeps_place("allreduce")
 def allreduce_(
     tensor: Tensor,
     average: bool | None = None,
@@ -53,6 +56,7 @@ def allreduce_(
     return tensor
 
 
+@keeps_place("allreduce")
 def allreduce_async(
     tensor: Any,
     average: bool | None = None,
@@ -70,6 +74,7 @@ def allreduce_async(
     return handle
 
 
+@keeps_place("allreduce")
 def allreduce_async_(
     tensor: Any,
     average: bool | None = None,
@@ -87,6 +92,7 @@ def allreduce_async_(
     return handle
 
 
+@keeps_place("grouped_allreduce")
 def grouped_allreduce(
     tensors: Iterable[Any],
     average: bool | None = None,
@@ -106,6 +112,7 @@ def grouped_allreduce(
     )
 
 
+@keeps_place("grouped_allreduce")
 def grouped_allreduce_(
     tensors: Iterable[Tensor],
     average: bool | None = None,
@@ -124,6 +131,7 @@ def grouped_allreduce_(
     return tuple(arrays)
 
 
+@keeps_place("grouped_allreduce")
 def grouped_allreduce_async(
     tensors: Iterable[Any],
     average: bool | None = None,
@@ -142,6 +150,7 @@ def grouped_allreduce_async(
     return handle
 
 
+@keeps_place("grouped_allreduce")
 def grouped_allreduce_async_(
     tensors: Iterable[Any],
     average: bool | None = None,
@@ -159,6 +168,7 @@ def grouped_allreduce_async_(
     return handle
 
 
+@keeps_place("reducescatter")
 def reducescatter(
     tensor: Any,
     name: str | None = None,
@@ -175,6 +185,7 @@ def reducescatter(
     )
 
 
+@keeps_place("reducescatter")
 def reducescatter_async(
     tensor: Any,
     name: str | None = None,
@@ -190,6 +201,7 @@ def reducescatter_async(
     return handle
 
 
+@keeps_place("grouped_reducescatter")
 def grouped_reducescatter(
     tensors: Iterable[Any],
     name: str | None = None,
@@ -208,6 +220,7 @@ def grouped_reducescatter(
     )
 
 
+@keeps_place("grouped_reducescatter")
 def grouped_reducescatter_async(
     tensors: Iterable[Any],
     name: str | None = None,

@@ -19,6 +19,7 @@ add_executable(ringfuse_tests
   kernels_test.cpp
   mismatch_test.cpp
   numerics_test.cpp
+  overlap_test.cpp
   peer_memory_test.cpp
   progress_test.cpp
   settings_test.cpp

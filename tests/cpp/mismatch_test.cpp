@@ -101,6 +101,29 @@ TEST_P(Mismatch, OfOneGroupMember) {
          });
 }
 
+TEST_P(Mismatch, OfOpaqueTypes) {
+  expect("float32; rank 1 has posit32", [](Communicator& communicator, TensorView x, bool odd) {
+    if (odd) x.opaque_type = "posit32";
+    communicator.broadcast(x, x, 0);
+  });
+}
+
+TEST_P(Mismatch, WithARefusedCallLeavesTheRanksInStep) {
+  GetParam().run([](Communicator& communicator) {
+    for (const std::string name : {"", "x"}) {
+      std::vector<int> value{1};
+      const bool odd = communicator.rank() == 1;
+      const TensorView output = odd ? allocate(DType::kInt8, {1}) : view(value);
+      for (int repeat = 0; repeat < 2; ++repeat) {
+        const auto call = [&] { communicator.allreduce(view(value), output, {.name = name}); };
+        EXPECT_THAT(odd ? message_of<std::invalid_argument>(call) : message_of<MismatchError>(call),
+                    HasSubstr("the input is int32[1] but the output is int8[1]"));
+      }
+      EXPECT_EQ(sum_of(communicator, 10, name), 10 * communicator.size());
+    }
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(, Mismatch, testing::ValuesIn(every_route()),
                          testing::PrintToStringParamName());
 
@@ -114,17 +137,14 @@ TEST(BadArguments, MalformedTensorsAreRefusedAtOnce) {
     const TensorView floats = allocate(DType::kFloat32, {4});
     TensorView expanded = floats;
     expanded.strides = {0};
-    if (communicator.rank() == 0) {
-      EXPECT_THAT(refusal(communicator, floats, allocate(DType::kInt8, {4})),
-                  HasSubstr("the output is int8[4]"));
-      EXPECT_THAT(refusal(communicator, floats, expanded), HasSubstr("expanded"));
-      EXPECT_THAT(refusal(communicator, floats, floats, {.op = ReduceOp(6)}),
-                  HasSubstr("unknown reduce op"));
-      const std::vector twice(2, floats);
-      EXPECT_THAT(
-          message_of<std::invalid_argument>([&] { communicator.grouped_allreduce(twice, twice); }),
-          HasSubstr("tensors 1 and 2 are the same memory"));
-    }
+    TensorView opaque = floats;
+    opaque.opaque_type = "posit32";
+    EXPECT_THAT(refusal(communicator, floats, allocate(DType::kInt8, {4})),
+                HasSubstr("the output is int8[4]"));
+    EXPECT_THAT(refusal(communicator, floats, expanded), HasSubstr("expanded"));
+    EXPECT_THAT(refusal(communicator, floats, floats, {.op = ReduceOp(6)}),
+                HasSubstr("unknown reduce op"));
+    EXPECT_THAT(refusal(communicator, opaque, opaque), HasSubstr("posit32 cannot be reduced"));
     EXPECT_EQ(sum_of(communicator, 2), 4);
   });
 }

@@ -144,6 +144,24 @@ TEST(Heap, ReturnsPagesAndPlacesAndOutlivesTheJob) {
   expect_sum(survivor, 1);
 }
 
+TEST(Heap, AnUnsharedTensorKeepsItsValuesAndNoPeerReachesIt) {
+  std::shared_ptr<Heap> heap;
+  Job job = one_host(2);
+  job.before_start = [&](const Fabric& fabric) {
+    if (fabric.job_rank() == 0) heap = std::make_shared<Heap>(fabric.segment);
+  };
+  job.run([](Communicator& /*communicator*/) {});
+  const std::shared_ptr<void> memory = heap->allocate(3 * sizeof(int));
+  const TensorView tensor = TensorView::of(static_cast<int*>(memory.get()) + 1, 2);
+  const std::size_t offset = heap->offset_of(std::as_bytes(ints_of(tensor))).value_or(0);
+  HeapView of_peer(heap);
+  int* theirs = reinterpret_cast<int*>(of_peer.map_up_to(offset + tensor.bytes()) + offset);
+  theirs[0] = 7;
+  heap->unshare(tensor);
+  theirs[1] = 8;
+  EXPECT_THAT(ints_of(tensor), ElementsAre(7, 0));
+}
+
 // For this thread and those that it starts, as a container's filter does.
 void deny_reading_other_processes() {
   std::array<sock_filter, 4> rules{{

@@ -187,6 +187,8 @@ TEST(Names, StayInUseUntilAWaitOrPollReturns) {
       EXPECT_THAT(message_of<std::invalid_argument>([&] { Ones(communicator, "x").check(); }),
                   testing::HasSubstr("allreduce.x has the same name as another tensor"));
       first.check();
+    } else {
+      EXPECT_THROW(Ones(communicator, "x").check(), MismatchError);
     }
     Ones(communicator, "x").check();
   });

@@ -111,6 +111,8 @@ TEST_P(SmallCalls, CannotTakeANameThatIsNotYetFree) {
       EXPECT_THAT(message_of<std::invalid_argument>([&] { sum_of(communicator, 1, "x"); }),
                   HasSubstr("still in flight"));
       handle.wait();
+    } else {
+      EXPECT_THROW(sum_of(communicator, 1, "x"), MismatchError);
     }
     EXPECT_EQ(sum_of(communicator, 1, "x"), ranks());
   });

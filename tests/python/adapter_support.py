@@ -52,6 +52,24 @@ def counting_reductions():
         yield counts
 
 
+def assert_keeps_place(call, as_tensor, rank=None):
+    """`call(x, bad)` gives a tensor of the value that fills `x` on all ranks, or raises if `bad`.
+
+    Rank 1's calls are bad twice in a row. Each later one must still meet the peers' of its step.
+    """
+    rank = rf.rank() if rank is None else rank
+    for step in range(5):
+        bad_step, outcome = step in (1, 2), None
+        try:
+            outcome = call(as_tensor(np.full(6, 10.0**step)), bad_step and rank == 1)
+        except Exception as error:
+            if not bad_step or (rank != 1 and "rank 1 has one that was refused" not in str(error)):
+                raise
+        else:
+            assert not bad_step, f"step {step} gave {outcome}"
+            assert all(float(value) == 10.0**step for value in outcome), f"step {step}: {outcome}"
+
+
 def run_example(path, *arguments):
     """Runs it in this process, and returns what it printed."""
     command = ["example", *map(str, arguments)]

@@ -39,8 +39,6 @@ def test_torch_tensors_cross_without_a_copy_and_come_back_as_torch(pair):
         assert rf.allreduce(torch.tensor(2.0 * rank)).shape == ()
         assert rf.allreduce(torch.ones(2), compression=rf.Compression.fp16).dtype == torch.float32
         assert not rf.allreduce(torch.ones(2, requires_grad=True)).requires_grad
-        with pytest.raises(ValueError, match="resolve_neg"):
-            rf.allreduce(torch.tensor([2j]).conj().imag)
         with pytest.raises(ValueError, match="unsupported dtype"):
             rf.allreduce(torch.ones(1).to(torch.float8_e5m2))
 

@@ -72,6 +72,9 @@ class RINGFUSE_API Handle {
   [[nodiscard]] TensorView result(std::size_t index = 0) const;
   /// Waits, and returns how many rows of that output came from each rank.
   [[nodiscard]] std::vector<std::int64_t> rows_by_rank(std::size_t index = 0) const;
+  /// Says that the program may never wait, as dropping the last handle does. A later operation on
+  /// the same memory then waits for this one when it is submitted, and is not refused.
+  void detach() const;
 
  private:
   friend class Communicator;
@@ -83,8 +86,12 @@ class RINGFUSE_API Handle {
 };
 
 /// One rank's end of a job, or of a subset of its ranks. Any thread may call any method, and ranks
-/// may submit named operations in any order. An output is either the input itself or does not
-/// overlap it.
+/// may submit named operations in any order.
+///
+/// An output is either its input itself, or overlaps no other tensor of a pending operation. An
+/// operation is pending until its handle has said that it is complete. A call that breaks this, or
+/// has another bad argument, throws `std::invalid_argument`. It keeps its place, so the peers'
+/// matching call fails too.
 class RINGFUSE_API Communicator {
  public:
   /// Joins the job that `ringfuse run`, `mpirun` or `srun` started, or makes a job of one rank.

@@ -74,14 +74,18 @@ struct RINGFUSE_API TensorView {
   std::vector<std::int64_t> shape;
   /// In bytes, one per dimension, and may be negative. Empty means dense and row-major.
   std::vector<std::int64_t> strides;
-  /// Optional. An operation holds it for as long as it may touch `data`, and may drop it on any
-  /// thread. Without it, the caller keeps `data` alive until the operation is complete.
+  /// Optional. An operation holds it while it is pending, and may drop it on any thread. Without
+  /// it, the caller keeps `data` alive until the operation is complete.
   std::shared_ptr<void> owner;
   /// The CUDA device that `data` is on. An operation there comes after the work that `stream` has
   /// at submission, and a wait puts the stream's later work after the operation. `owner` is then
   /// held until the GPU has finished.
   int gpu = kHost;
   Stream stream = nullptr;
+  /// Optional. The name of a type that `DType` lacks, such as "float8_e5m2", whose bytes `dtype`
+  /// stands for. Ranks must agree on it, and it cannot be reduced. The text must outlive the call's
+  /// handle.
+  std::string_view opaque_type{};
 
   /// A one-dimensional view of `count` elements.
   template <class T>
