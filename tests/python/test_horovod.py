@@ -20,7 +20,11 @@ from jobs import HERE, INSTALL_SECONDS, RINGFUSE, python_with, succeed
 
 def test_a_script_gives_the_numbers_that_real_horovod_gave(torch_job):
     got, *_ = torch_job.run(lambda rank: horovod_script.numbers())
-    assert_same_cases(got, recorded(f"horovod-{torch_job.size}-ranks"))
+    expected = recorded(f"horovod-{torch_job.size}-ranks")
+    for cases in got, expected:
+        del cases["gradient of allreduce Max"]  # Horovod's is not the derivative.
+        del cases["reduced twice"]  # Horovod sums the sum, and Ringfuse does not.
+    assert_same_cases(got, expected)
 
 
 def test_the_aliases_are_ringfuses_own_objects():

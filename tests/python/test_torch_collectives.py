@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from adapter_support import process_set_of
+from oracles import TIES_AND_ZEROS
 from test_torch_optimizer import Doubling
 from torch_support import DEVICE, batch
 
@@ -166,8 +167,6 @@ def test_gradients_pass_through_compression(torch_pair):
                 output.sum().backward()
                 assert_close(output, tensor([1.5, 2.5], torch.float64)[rows], rtol=0, atol=0)
                 assert_close(x.grad, torch.ones_like(x))
-        with pytest.raises(NotImplementedError, match="only op=Average and op=Sum"):
-            hvd.reducescatter(x, op=hvd.Max).sum().backward()
 
     torch_pair.run(case)
 
@@ -236,5 +235,47 @@ def test_errors_have_horovods_types_and_words(torch_pair):
             with pytest.raises(internal, match="not supported with Join"):
                 hvd.allgather(x)
         hvd.join()
+
+    torch_pair.run(case)
+
+
+@pytest.mark.parametrize(
+    ("op", "scales"), [("Min", (1, 1)), ("Max", (1, 1)), ("Max", (-2, 3)), ("Product", (2, 0.5))]
+)
+def test_min_max_and_product_have_their_first_and_second_derivatives(torch_trio, op, scales):
+    options = dict(zip(("prescale_factor", "postscale_factor"), scales), op=getattr(hvd, op))
+    in_one_process = {"Min": torch.amin, "Max": torch.amax, "Product": torch.prod}[op]
+
+    def derivatives(loss, x):
+        [first] = torch.autograd.grad(loss, x, create_graph=True)
+        return first, *torch.autograd.grad(first.square().sum(), x)
+
+    def case(rank):
+        whole = torch.tensor(TIES_AND_ZEROS, device=DEVICE, requires_grad=True)
+        x = whole[rank].detach().requires_grad_()
+        weights = torch.arange(1, 19, device=DEVICE).view(3, 6)
+        shares = weights * torch.eye(3, device=DEVICE).repeat_interleave(2, 1)
+        for call, own, everyones in (
+            (hvd.allreduce, weights[rank], weights),
+            (
+                lambda x, **k: hvd.grouped_allreduce([x], name="named", **k)[0],
+                weights[rank],
+                weights,
+            ),
+            (hvd.reducescatter, weights[rank, 2 * rank :][:2], shares),
+        ):
+            alone = scales[1] * in_one_process(scales[0] * whole, 0)
+            expected = derivatives((alone.square() * everyones).sum(), whole)
+            got = derivatives((call(x, **options).square() * own).sum(), x)
+            assert_close(got, tuple(each[rank] for each in expected))
+
+    torch_trio.run(case)
+
+
+def test_adasum_has_no_gradient(torch_pair):
+    def case(rank):
+        output = hvd.allreduce(torch.ones(2, device=DEVICE, requires_grad=True), op=hvd.Adasum)
+        with pytest.raises(NotImplementedError, match="no gradient"):
+            output.sum().backward()
 
     torch_pair.run(case)

@@ -211,7 +211,7 @@ def sparse_embeddings(world, **options):
 
 def ranks_that_run_out_of_data_and_join(world):
     model = seeded(nn.Sequential(nn.Embedding(9, 4, sparse=True), *mlp()))
-    optimizer = world.wrap(optim.SGD(model.parameters(), lr=0.05), model)
+    optimizer = world.wrap(optim.SGD(model.parameters(), lr=0.05, momentum=0.5), model)
     for lengths in [2, 3, 5], [4, 0, 1]:
         for step in range(max(lengths[rank] for rank in world.ranks)):
             optimizer.zero_grad()
@@ -222,8 +222,6 @@ def ranks_that_run_out_of_data_and_join(world):
             nn.utils.clip_grad_value_(model[1:].parameters(), 0.5)
             optimizer.step()
         world.join()
-        if len(world.ranks) == 1:
-            hvd.broadcast_parameters(model.state_dict(), lengths.index(max(lengths[: hvd.size()])))
     return model
 
 

@@ -166,6 +166,89 @@ def test_gradients_that_ranks_edit_differently_are_averaged(torch_job):
     torch_job.run(lambda rank: assert_trains_like_one_process(loop))
 
 
+def test_an_edit_through_data_is_averaged_too(torch_job):
+    def loop(world):
+        model, optimizer = fresh(world)
+        for step in STEPS:
+            optimizer.zero_grad()
+            world.loss(model, step).backward()
+            model[2].weight.grad.data.add_(world.total(lambda rank, s=step: batch(rank, s, 5, 5)))
+            optimizer.step()
+        return model
+
+    if DEVICE == "cuda":
+        pytest.skip("only gradients on the CPU are sampled")
+    torch_job.run(lambda rank: assert_trains_like_one_process(loop))
+
+
+@pytest.mark.filterwarnings("ignore:optimizer.step")
+def test_a_sum_counts_once_however_often_it_is_synchronized(torch_job):
+    def loop(world):
+        model, optimizer = fresh(world)
+        for step in STEPS:
+            optimizer.zero_grad()
+            world.loss(model, step).backward()
+            for _ in range(2 if isinstance(world, OneRank) else 0):
+                optimizer.synchronize()
+            if step % 2:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.2)
+            optimizer.step()
+        return model
+
+    def case(rank):
+        assert_trains_like_one_process(loop, hvd.Sum)
+        model, optimizer = fresh(OneRank(hvd.Sum))
+        OneRank().loss(model, 0).backward()
+        optimizer.synchronize()
+        if rank == 1:
+            model[0].bias.grad = torch.ones_like(model[0].bias)
+        with pytest.raises(ValueError, match="replaced after synchronize"):
+            optimizer.synchronize()
+
+    torch_job.run(case)
+
+
+def test_a_parameters_own_hook_may_edit_its_gradient_and_no_other_one_in_flight(torch_pair):
+    def double(parameter):
+        parameter.grad.mul_(2)
+
+    def loop(world):
+        model, optimizer = fresh(world)
+        for parameter in model.parameters():
+            parameter.register_post_accumulate_grad_hook(double)
+        return train(world, model, optimizer)
+
+    def case(rank):
+        assert_trains_like_one_process(loop)
+        with small_buckets():
+            model, optimizer = fresh(OneRank())
+            train(OneRank(), model, optimizer)
+        model[0].weight.register_hook(lambda _: double(model[4].weight))
+        with pytest.raises(ValueError, match=r"4\.weight was changed while it was being reduced"):
+            train(OneRank(), model, optimizer)
+
+    torch_pair.run(case)
+
+
+def test_a_schedule_that_fell_behind_in_a_join_is_an_error(torch_pair):
+    def case(rank):
+        model, optimizer = fresh(OneRank())
+        schedule = optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+
+        def epoch(steps):
+            for step in range(steps):
+                train(OneRank(), model, optimizer, [step])
+                schedule.step()
+
+        epoch(1 + 2 * rank)
+        hvd.join()
+        assert_same_on_all_ranks(model.parameters())
+        with pytest.raises(ValueError, match="give every rank the scheduler's state_dict"):
+            epoch(2)
+
+    torch_pair.run(case)
+
+
 def test_step_warns_once_after_synchronize_and_the_passes_can_change(torch_pair):
     def case(rank):
         model, optimizer = fresh(OneRank())

@@ -66,7 +66,8 @@ def test_fifty_rounds_of_init_and_shutdown(torch_pair):
             if turn == rounds // 5:
                 counts, memory = resources()
         counts_now, memory_now = resources()
-        assert counts_now == counts
+        assert counts_now[0] <= counts[0] + 2  # A thread that has ended may still be listed.
+        assert counts_now[1] == counts[1]
         if DEVICE == "cpu":
             assert memory_now - memory < 4 << 20  # One round's windows and tensors are 3 MiB.
 

@@ -1,4 +1,4 @@
-"""Finds the end of the backward pass that the program started."""
+"""Finds moments in backward: the end of a parameter's hooks, and of the program's whole pass."""
 
 from __future__ import annotations
 
@@ -10,6 +10,18 @@ import torch
 current_task = torch._C._current_graph_task_id
 _current_node = torch._C._current_autograd_node
 _engine = torch.autograd.Variable._execution_engine
+
+
+def call_after_hooks(parameter: torch.Tensor, callback: Callable[[], None]) -> None:
+    """From one of the hooks that follow a gradient's accumulation. The others may still edit it."""
+    if len(parameter._post_accumulate_grad_hooks or ()) == 1:
+        return callback()
+
+    def after(*_: object) -> None:
+        hook.remove()
+        callback()
+
+    hook = _current_node().register_hook(after)
 
 
 def call_at_end(callback: Callable[[], None]) -> None:

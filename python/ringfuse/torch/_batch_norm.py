@@ -12,7 +12,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 import ringfuse as rf
 
+from .._names import BATCH_NORM
 from .._operations import grouped_allgather
+from .._refusals import Place, keeps_place
 
 
 def _other_dimensions(values: Tensor) -> list[int]:
@@ -37,9 +39,7 @@ def _statistics(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             _widened(values), _other_dimensions(values), correction=0
         )
     # Summing squares instead would lose the variance of a channel that lies far from zero.
-    [everyone] = grouped_allgather(
-        [mine], True, "sync_batch_norm", rf.global_process_set, allow_join=True
-    )
+    [everyone] = grouped_allgather([mine], True, BATCH_NORM, rf.global_process_set, allow_join=True)
     counts, means, variances = everyone.unbind(1)
     total = counts.sum(0)
     shares = counts / total.clamp(min=1)
@@ -82,7 +82,7 @@ class _Normalize(torch.autograd.Function):
         of_values = None
         if ctx.needs_input_grad[0]:
             sums = torch.stack([of_weight, of_bias])
-            rf.allreduce_(sums, name="sync_batch_norm.grad", op=rf.Sum)
+            rf.allreduce_(sums, name=f"{BATCH_NORM}.grad", op=rf.Sum)
             slope, offset = (_per_channel(row, values) for row in sums / total)
             of_values = normal.mul_(-slope).add_(gradient).sub_(offset)
             of_values = of_values.mul_(_per_channel(scale, values))
@@ -104,6 +104,10 @@ class SyncBatchNorm(_BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         if not self.training or rf.size() == 1:
             return super().forward(input)
+        return self._normalize_together(input)
+
+    @keeps_place(lambda _: Place("grouped_allgather", BATCH_NORM))
+    def _normalize_together(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
         if input.shape[1] != self.num_features and (self.affine or self.track_running_stats):
             raise ValueError(f"expected {self.num_features} channels (got {input.shape[1]})")

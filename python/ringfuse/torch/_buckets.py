@@ -13,12 +13,18 @@ from .._buckets import divide
 from .._compression import wire_of
 from .._gradients import Reduction
 from .._operations import grouped_allreduce
+from .._refusals import Arguments, Place, keeps_place
 
 # What the ranks hold as a parameter's gradient; between these, the number of sparse dimensions.
 # The largest value over the ranks is what they all end up with.
 MISSING, DENSE = 0, 127
 
 
+def _place_of_bucket(given: Arguments) -> Place:
+    return Place("grouped_allreduce", given["name"], given["reduction"].process_set)
+
+
+@keeps_place(_place_of_bucket)
 def start_in_place(reduction: Reduction, tensors: list[Tensor], name: str) -> Callable[[], object]:
     """Starts to reduce `tensors`, and returns the function that waits."""
     compression, options = reduction.compression, (name, *reduction.terms)
@@ -68,6 +74,7 @@ class Bucket:
         self.awaited = len(slots)
         self._wait: Callable[[], object] | None = None
         self._stand_ins: list[tuple[Slot, Tensor]] = []
+        self._versions: list[tuple[Slot, Tensor, int]] = []
         self._streams: set[torch.cuda.Stream] = set()
 
     def note_stream(self, parameter: Tensor) -> None:
@@ -85,26 +92,44 @@ class Bucket:
             current = torch.cuda.current_stream(written_on.device)
             if current != written_on:
                 current.wait_stream(written_on)
-        tensors, self._stand_ins = [], []
+        tensors, self._stand_ins, self._versions = [], [], []
         for slot in self.slots:
             gradient = slot.parameter.grad
-            if gradient is None or gradient.is_sparse or gradient.is_conj():
+            if gradient is None or gradient.is_sparse:
                 gradient = _stand_in(slot.parameter)
                 self._stand_ins.append((slot, gradient))
+            else:
+                self._versions.append((slot, gradient, gradient._version))
             tensors.append(gradient.permute(slot.permutation) if slot.permutation else gradient)
         self._wait = start_in_place(reduction, tensors, self.name)
 
     def finish(self) -> None:
         """Waits. The slots' kinds must be up to date."""
         wait, stand_ins = self._wait, self._stand_ins
-        self._wait, self._stand_ins = None, []
+        edited = [each[0].name for each in self._versions if _was_edited(*each)]
+        self._wait, self._stand_ins, self._versions = None, [], []
         if wait is not None:
             wait()
+        if edited:
+            raise ValueError(
+                f"the gradient of {edited[0]} was changed while it was being reduced. Change it in "
+                "a hook of that parameter, or after optimizer.synchronize()"
+            )
         for slot, gradient in stand_ins:
             if slot.kind != MISSING:
                 slot.parameter.grad = (
                     gradient if slot.kind == DENSE else gradient.to_sparse(slot.kind)
                 )
+
+
+def _was_edited(slot: Slot, gradient: Tensor, version: int) -> bool:
+    now = slot.parameter.grad
+    if now is not gradient:
+        return now is not None
+    # Views of one buffer share a version, which then says nothing about this one.
+    return gradient._version != version and gradient.untyped_storage().nbytes() == bytes_of(
+        gradient
+    )
 
 
 def _stand_in(parameter: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The blocking collectives, which autograd can differentiate, with Horovod's gradients.
+"""The blocking collectives, which autograd can differentiate.
 
 `Function.apply` costs more than a small allreduce, so it is skipped when no gradient is wanted.
 Each backward calls these same functions, and so can be differentiated again.
@@ -16,53 +16,86 @@ import ringfuse as rf
 from ringfuse import Average, Compression, ProcessSet, global_process_set
 
 from .._compression import Compressor, all_compressed, wire_of
-from .._gradients import reducescatter_gradient_scale
+from .._gradients import check_differentiable
 from .._names import backward_name
-from .._reduce_ops import resolve_op
+from .._reduce_ops import NONLINEAR, resolve_op
+from .._refusals import keeps_place
+from ._derivatives import through_reduction
 
 _Many = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+# From the gradients of the outputs, and the inputs if they were saved, to those of the inputs.
+_Rule = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
 
 
 class _Collective(torch.autograd.Function):
-    """Maps tensors to as many tensors by `forward`, and their gradients by `backward`."""
+    """Maps tensors to as many tensors by `forward`, and their gradients by `rule`."""
 
     @staticmethod
-    def forward(ctx: Any, forward: _Many, backward: _Many, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.rule = backward
+    def forward(
+        ctx: Any, forward: _Many, rule: _Rule, saves_inputs: bool, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.rule = rule
+        ctx.save_for_backward(*(tensors if saves_inputs else ()))
         return tuple(forward(tensors))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.rule(gradients)
+        return None, None, None, *ctx.rule(gradients, ctx.saved_tensors)
 
 
 def _record(forward: _Many, backward: _Many, tensors: Sequence[Tensor]) -> list[Tensor]:
-    return list(_Collective.apply(forward, backward, *tensors))
+    return list(_Collective.apply(forward, lambda of, _: backward(of), False, *tensors))
 
 
 def _wants_gradient(tensor: object) -> bool:
     return getattr(tensor, "requires_grad", False) and torch.is_grad_enabled()
 
 
-def _record_compressed(
+def _record_reduction(
     run: Callable[[Sequence[Tensor], Compressor], Sequence[Tensor]],
-    backward: _Many,
+    rule: _Rule,
     tensors: Sequence[Tensor],
     compression: Compressor,
+    op: int,
 ) -> list[Tensor]:
     """The user's own compressor stays outside the node, so that autograd sees what it does."""
     built_in = _builtin_or_none(compression)
-    return all_compressed(
-        compression,
-        tensors,
-        lambda packed, _: _record(lambda x: run(x, built_in), backward, packed),
-    )
+
+    def record(packed: list[Tensor], _: int) -> Sequence[Tensor]:
+        outputs: Sequence[Tensor] = _Collective.apply(
+            lambda inputs: run(inputs, built_in), rule, op in NONLINEAR, *packed
+        )
+        return outputs
+
+    return all_compressed(compression, tensors, record)
+
+
+def _allreduce_rule(
+    reduce: Callable[..., Sequence[Tensor]],
+    name: str | None,
+    compression: Compressor,
+    op: int,
+    prescale: float,
+    postscale: float,
+    process_set: ProcessSet,
+) -> _Rule:
+    name, compression = backward_name(name), _builtin_or_none(compression)
+
+    def rule(gradients: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        check_differentiable(op)
+        if op not in NONLINEAR:
+            return reduce(gradients, None, name, compression, op, prescale, postscale, process_set)
+        totals = reduce(gradients, None, name, compression, rf.Sum, 1, postscale, process_set)
+        return through_reduction(grouped_allreduce, totals, inputs, name, op, prescale, process_set)
+
+    return rule
 
 
 def _builtin_or_none(compression: Compressor) -> Compressor:
     return Compression.none if wire_of(compression) is None else compression
 
 
+@keeps_place("allreduce")
 def allreduce(
     tensor: Tensor,
     average: bool | None = None,
@@ -75,21 +108,22 @@ def allreduce(
 ) -> Tensor:
     """Returns `postscale_factor * op(prescale_factor * tensor)` over all ranks.
 
-    Its gradient is the same allreduce of the ranks' gradients.
+    Its gradient is the derivative of the sum of the ranks' losses.
     """
     options = resolve_op(op, average), prescale_factor, postscale_factor, process_set
     if not _wants_gradient(tensor):
         output: Tensor = rf.allreduce(tensor, None, name, compression, *options)
         return output
-    back = backward_name(name), _builtin_or_none(compression), *options
-    return _record_compressed(
+    return _record_reduction(
         lambda inputs, wire: [rf.allreduce(inputs[0], None, name, wire, *options)],
-        lambda gradients: [allreduce(gradients[0], None, *back)],
+        _allreduce_rule(lambda of, *rest: [allreduce(of[0], *rest)], name, compression, *options),
         [tensor],
         compression,
+        options[0],
     )[0]
 
 
+@keeps_place("grouped_allreduce")
 def grouped_allreduce(
     tensors: Iterable[Tensor],
     average: bool | None = None,
@@ -105,12 +139,12 @@ def grouped_allreduce(
     options = resolve_op(op, average), prescale_factor, postscale_factor, process_set
     if not any(map(_wants_gradient, tensors)):
         return rf.grouped_allreduce(tensors, None, name, compression, *options)
-    back = backward_name(name), _builtin_or_none(compression), *options
-    return _record_compressed(
+    return _record_reduction(
         lambda inputs, wire: rf.grouped_allreduce(inputs, None, name, wire, *options),
-        lambda gradients: grouped_allreduce(gradients, None, *back),
+        _allreduce_rule(grouped_allreduce, name, compression, *options),
         tensors,
         compression,
+        options[0],
     )
 
 
@@ -126,6 +160,7 @@ def _allgather_rule(tensors: Sequence[Tensor], name: str | None, process_set: Pr
     return backward
 
 
+@keeps_place("allgather")
 def allgather(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
@@ -143,6 +178,7 @@ def allgather(
     )[0]
 
 
+@keeps_place("grouped_allgather")
 def grouped_allgather(
     tensors: Iterable[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> tuple[Tensor, ...]:
@@ -154,6 +190,7 @@ def grouped_allgather(
     return tuple(_record(lambda x: rf.grouped_allgather(x, name, process_set), rule, tensors))
 
 
+@keeps_place("broadcast")
 def broadcast(
     tensor: Tensor,
     root_rank: int,
@@ -180,6 +217,7 @@ def broadcast(
     )[0]
 
 
+@keeps_place("alltoall")
 def alltoall(
     tensor: Tensor,
     splits: Tensor | Sequence[int] | None = None,
@@ -210,15 +248,31 @@ def alltoall(
 
 def _reducescatter_rule(
     name: str | None, op: int, process_set: ProcessSet, prescale: float, postscale: float
-) -> _Many:
-    def backward(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
-        scale = reducescatter_gradient_scale(op, prescale, postscale, process_set)
+) -> _Rule:
+    name = backward_name(name)
+
+    def rule(gradients: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        scale = postscale if op in NONLINEAR else prescale * postscale
+        scale *= (process_set.size() or 1) if op == rf.Sum else 1  # As in Horovod.
         scaled = gradients if scale == 1 else [gradient * scale for gradient in gradients]
-        return grouped_allgather(scaled, backward_name(name), process_set)
+        if op not in NONLINEAR:
+            return grouped_allgather(scaled, name, process_set)
+        # The gradient of an allgather is an average, and a second derivative needs the sum.
+        ranks = process_set.size() or 1
+        wholes = grouped_allgather([_gradient_times(ranks, g) for g in scaled], name, process_set)
+        return through_reduction(grouped_allreduce, wholes, inputs, name, op, prescale, process_set)
 
-    return backward
+    return rule
 
 
+def _gradient_times(factor: int, tensor: Tensor) -> Tensor:
+    """The same values, whose gradient is multiplied."""
+    if not _wants_gradient(tensor):
+        return tensor
+    return _record(lambda of: [of[0].clone()], lambda of: [of[0] * factor], [tensor])[0]
+
+
+@keeps_place("reducescatter")
 def reducescatter(
     tensor: Tensor,
     name: str | None = None,
@@ -230,20 +284,22 @@ def reducescatter(
 ) -> Tensor:
     """Returns this rank's rows of the allreduce.
 
-    Its gradient is the allgather of the ranks' gradients, scaled, and for Sum times their number.
+    For Sum and Average its gradient is Horovod's, which is the derivative times the ranks' number.
     """
     options = op, process_set, prescale_factor, postscale_factor
     if not _wants_gradient(tensor):
         output: Tensor = rf.reducescatter(tensor, name, compression, *options)
         return output
-    return _record_compressed(
+    return _record_reduction(
         lambda inputs, wire: [rf.reducescatter(inputs[0], name, wire, *options)],
         _reducescatter_rule(name, *options),
         [tensor],
         compression,
+        op,
     )[0]
 
 
+@keeps_place("grouped_reducescatter")
 def grouped_reducescatter(
     tensors: Iterable[Tensor],
     name: str | None = None,
@@ -258,9 +314,10 @@ def grouped_reducescatter(
     options = op, process_set, prescale_factor, postscale_factor
     if not any(map(_wants_gradient, tensors)):
         return rf.grouped_reducescatter(tensors, name, compression, *options)
-    return _record_compressed(
+    return _record_reduction(
         lambda inputs, wire: rf.grouped_reducescatter(inputs, name, wire, *options),
         _reducescatter_rule(name, *options),
         tensors,
         compression,
+        op,
     )

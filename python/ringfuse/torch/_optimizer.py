@@ -21,9 +21,11 @@ from ringfuse import Average, Compression, ProcessSet, global_process_set
 from .. import _gradients as options
 from .._compression import Compressor
 from .._gradients import Reduction, is_shared
+from .._join import replicas
 from .._names import new_scope
 from .._process_sets import registered_set
 from . import _adasum
+from ._broadcast import broadcast_parameters, send_optimizer_state
 from ._parameters import given_names, list_parameters, name_parameters
 from ._reducer import Reducer
 
@@ -52,6 +54,29 @@ class _Distribution:
             scope, reduction, sparse_as_dense, passes, listing, self.name_parameters
         )
         self.track_parameters()
+        self._owner, self.steps, self._has_caught_up = owner, 0, False
+        if reduction.process_set is global_process_set:
+            replicas[scope] = self
+
+    def catch_up(self, root_rank: int) -> None:
+        """After a join: takes the weights and the state of the rank that trained longest."""
+        broadcast_parameters([(name, p) for p, name in self.name_parameters().items()], root_rank)
+        send_optimizer_state(self._owner, root_rank)
+        self._has_caught_up = True
+
+    def check_rates(self) -> None:
+        """A scheduler that counts steps is still behind on the ranks that joined early."""
+        if not self._has_caught_up:
+            return
+        rates = [float(group.get("lr") or 0) for group in self._owner.param_groups]
+        name = f"{self.scope}.rates"
+        highest, minus_lowest = rf.allreduce([rates, [-r for r in rates]], name=name, op=rf.Max)
+        if (highest != -minus_lowest).any():
+            raise ValueError(
+                f"since a join, the ranks' learning rates run from {-minus_lowest} to {highest}, "
+                "so their weights would drift apart. After join, give every rank the scheduler's "
+                "state_dict from the rank that join returns"
+            )
 
     @property
     def combines_steps(self) -> bool:
@@ -130,8 +155,10 @@ class _Distributed(Optimizer):
                 if distribution.reducer.synchronized:
                     warnings.warn(_SYNCHRONIZED_TWICE, stacklevel=2)
                 self.synchronize()
+            distribution.check_rates()
             loss = super().step(*args, **kwargs)
         distribution.reducer.stepped()
+        distribution.steps += 1
         _tell_schedulers(distribution.original)
         return loss
 
@@ -172,7 +199,8 @@ class _Distributed(Optimizer):
 _NOT_COPIED = ("step", "_distribution")
 _SYNCHRONIZED_TWICE = (
     "optimizer.step() called without optimizer.skip_synchronize() after optimizer.synchronize(), "
-    "so the gradients are reduced twice. Call step() within `with optimizer.skip_synchronize():`."
+    "so edited gradients are averaged again. "
+    "Call step() within `with optimizer.skip_synchronize():`."
 )
 
 
@@ -184,7 +212,7 @@ def _reducing(optimizer: _Distributed, closure: Callable[[], Any]) -> Callable[[
         loss = closure()
         if not distribution.skipping and not distribution.reducer.synchronized:
             optimizer.synchronize()
-        distribution.reducer.synchronized = False
+        distribution.reducer.expect_new_gradients()
         # It searches by the loss, so ranks would part ways if they saw different ones.
         if isinstance(optimizer, torch.optim.LBFGS) and is_shared(reduction.process_set):
             name, op = f"{distribution.scope}.loss", reduction.op

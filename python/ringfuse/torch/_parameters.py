@@ -7,11 +7,16 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 
 def list_parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def shape_of(parameter: Tensor) -> list[int] | None:
+    return None if is_lazy(parameter) else list(parameter.shape)
 
 
 def name_parameters(optimizer: Optimizer, given: dict[Tensor, str]) -> dict[Tensor, str]:
@@ -33,7 +38,7 @@ def given_names(named_parameters: Iterable[Any], parameters: list[Tensor]) -> di
     if repeated := [str(name) for name, count in counts.items() if count > 1]:
         raise ValueError(f"names in named_parameters must be unique: {', '.join(repeated)}")
     names = {parameter: str(name) for name, parameter in pairs}
-    if unnamed := [list(parameter.shape) for parameter in parameters if parameter not in names]:
+    if unnamed := [shape_of(parameter) for parameter in parameters if parameter not in names]:
         raise ValueError(
             f"named_parameters lacks {len(unnamed)} of the optimizer's parameters; the first that "
             f"is not named has the shape {unnamed[0]}"

@@ -11,15 +11,18 @@ import itertools
 import weakref
 from typing import Callable
 
+import torch
 from torch import Tensor
 
 import ringfuse as rf
 
+from .._core import sample_digest
 from .._gradients import Reduction, is_shared
+from .._libraries import library_of
 from .._process_sets import call_on_reset, on_regroup
 from . import _totals
-from ._backward import call_at_end, current_task
-from ._buckets import MISSING, Slot
+from ._backward import call_after_hooks, call_at_end, current_task
+from ._buckets import MISSING, Bucket, Slot
 from ._exchange import Exchange
 from ._roll_call import roll_call
 
@@ -57,7 +60,7 @@ class Reducer:
         self._arrivals = 0  # In this pass.
         self._passes = 0  # Those that have ended since the last reduction.
         self._due = False  # Whether a pass that ends in a reduction has begun.
-        # Each gradient and its version after a reduction, until `synchronize` or the next pass.
+        # Each gradient and its version after a reduction, until the next step or pass.
         self._results: list[tuple[Tensor, Tensor | None, int]] | None = None
         self.synchronized = False
         _reducers.add(self)
@@ -94,11 +97,13 @@ class Reducer:
             if reducer is not None:
                 reducer._on_gradient(parameter)
 
-        if parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex()):
-            trainable = parameter.requires_grad  # A frozen parameter keeps a hook, but takes none.
-            parameter.requires_grad = True
-            slot.hook = parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
-            parameter.requires_grad = trainable
+        # A lazy parameter refuses most calls, but keeps a hook when it gets its shape.
+        with torch._C.DisableTorchFunctionSubclass():
+            if parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex()):
+                trainable = parameter.requires_grad  # A frozen one keeps a hook, but takes none.
+                parameter.requires_grad = True
+                slot.hook = parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+                parameter.requires_grad = trainable
         return slot
 
     def _on_gradient(self, parameter: Tensor) -> None:
@@ -124,8 +129,11 @@ class Reducer:
             bucket.note_stream(parameter)
             bucket.awaited -= 1
             if bucket.awaited == 0 and not any(member.repeats for member in bucket.slots):
-                self._keep_shares(bucket.slots)
-                bucket.start(self._exchange.reduction)
+                call_after_hooks(parameter, lambda: self._start(bucket))
+
+    def _start(self, bucket: Bucket) -> None:
+        self._keep_shares(bucket.slots)
+        bucket.start(self._exchange.reduction)
 
     def _enter_task(self) -> bool:
         if not is_shared(self._process_set):
@@ -159,6 +167,19 @@ class Reducer:
             for parameter, gradient, version in self._results or ()
         )
 
+    def _replaced_a_sum(self) -> bool:
+        """After `synchronize`, another tensor may be an edit of the sum or a new gradient."""
+        return (self._sums and self.synchronized) and any(
+            parameter.grad is not gradient and parameter.grad is not None
+            for parameter, gradient, _ in self._results or ()
+        )
+
+    def _sample(self) -> int:
+        """An edit through `.data` changes no version."""
+        gradients = [slot.parameter.grad for slot in self._exchange.slots if self._results]
+        dense = [each for each in gradients if each is not None and not each.is_sparse]
+        return sample_digest(dense, lambda tensor: library_of(tensor).export(tensor))
+
     def _meet(self, until_reduced: bool) -> None:
         """Answers roll calls, and does what they show to be needed."""
         while True:
@@ -168,13 +189,22 @@ class Reducer:
                 in_backward=False,
                 unreduced=self._results is None,
                 edited=self._edited(),
+                replaced=self._replaced_a_sum(),
+                sample=self._sample(),
             )
             if not answers.same_optimizers:
                 continue
+            if answers.replaced:
+                raise ValueError(
+                    "a gradient was replaced after synchronize(), and with op=Sum that is "
+                    "ambiguous. If it is an edit of the sum, step within skip_synchronize(); if it "
+                    "is a new gradient, call the optimizer's zero_grad() before you set it"
+                )
             if answers.unreduced:
                 _reduce([self])
             elif answers.edited:
                 self._exchange.make_equal()
+                self._note_results()
             if until_reduced or not answers.in_backward:
                 return
 
@@ -182,7 +212,14 @@ class Reducer:
         """Leaves every rank with the same, reduced gradients."""
         if is_shared(self._process_set):
             self._meet(until_reduced=False)
-        self._results, self.synchronized = None, True
+        self.synchronized = True
+
+    def expect_new_gradients(self) -> None:
+        self._results, self.synchronized = None, False
+
+    def _note_results(self) -> None:
+        parameters = [slot.parameter for slot in self._exchange.slots]
+        self._results = [(p, p.grad, 0 if p.grad is None else p.grad._version) for p in parameters]
 
     def finish_passes(self) -> None:
         """Reduces what backward has accumulated since the last reduction, if anything."""
@@ -267,7 +304,4 @@ def _reduce(reducers: list[Reducer]) -> None:
             reducer._passes, reducer._due = 0, False
     for reducer in reducers:
         reducer._mark_totals(reducer._process_set.size() or 0)
-        parameters = [slot.parameter for slot in reducer._exchange.slots]
-        reducer._results = [
-            (p, p.grad, 0 if p.grad is None else p.grad._version) for p in parameters
-        ]
+        reducer._note_results()

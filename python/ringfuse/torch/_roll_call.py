@@ -21,6 +21,7 @@ class Answers(NamedTuple):
     in_backward: bool
     unreduced: bool
     edited: bool
+    replaced: bool
 
 
 def roll_call(
@@ -30,12 +31,19 @@ def roll_call(
     in_backward: bool,
     unreduced: bool,
     edited: bool = False,
+    replaced: bool = False,
+    sample: int = 0,
 ) -> Answers:
+    """Ranks whose `sample` of the gradients differs have edited them, whether they know or not."""
     digest = zlib.crc32(" ".join(scopes).encode())
-    answer = np.array([digest, -digest, in_backward, unreduced, edited], np.int64)
+    answer = np.array(
+        [digest, -digest, sample, -sample, in_backward, unreduced, edited, replaced], np.int64
+    )
     rf.allreduce_(answer, name="optimizer.roll_call", op=rf.Max, process_set=process_set)
-    highest, minus_lowest, *others = answer.tolist()
-    answers = Answers(highest == -minus_lowest, *map(bool, others))
+    digests, samples, flags = answer[:2], answer[2:4], map(bool, answer[4:].tolist())
+    answers = Answers(digests[0] == -digests[1], *flags)
+    if samples[0] != -samples[1]:
+        answers = answers._replace(edited=True)
     if not answers.same_optimizers and not answers.in_backward:
         raise rf.MismatchError(
             "the ranks are stepping different optimizers: every rank must wrap its optimizers in "

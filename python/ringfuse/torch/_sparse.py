@@ -11,8 +11,10 @@ from torch import Tensor
 from ringfuse import Average, ProcessSet, Sum, global_process_set, synchronize
 
 from .._operations import grouped_allgather
+from .._refusals import keeps_place
 
 
+@keeps_place("grouped_allgather")
 def sparse_allreduce_async(
     tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from typing import Any, NoReturn
+from typing import Any, Callable, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,12 +13,14 @@ from torch import Tensor
 from ..._core import Communicator
 from ..._handles import conclude
 from ..._process_sets import PrivateSet
+from ..._refusals import Arguments, Place, keeps_place
 from . import steps
 from .steps import Step, flatten
 from .work import Tracker, Work
 
 NAME = "ringfuse"
 _SUM = dist.ReduceOp(dist.ReduceOp.SUM)
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 def _op_in(opts: Any) -> Any:
@@ -27,6 +29,14 @@ def _op_in(opts: Any) -> Any:
 
 def _counts(tensors: list[Tensor]) -> list[int]:
     return [tensor.numel() for tensor in tensors]
+
+
+def _keeps_place(title: str) -> Callable[[_Method], _Method]:
+    def locate(given: Arguments) -> Place:
+        op = getattr(given.get("opts"), "reduceOp", None)
+        return Place(steps.title_of(title, op), None, given["self"]._ranks)
+
+    return keeps_place(locate)
 
 
 def _end(communicator: Communicator, tracker: Tracker) -> None:
@@ -89,25 +99,30 @@ class Group(dist.ProcessGroup):
     def _only(self, rank: int, count: int) -> list[int]:
         return [count if peer == rank else 0 for peer in range(self.size())]
 
+    @_keeps_place("allreduce")
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Work:
         [tensor] = tensors
         return self._track([steps.allreduce(self._ranks, tensor, _op_in(opts))], tensors)
 
+    @_keeps_place("allreduce")
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
         op = _op_in(opts)
         submitted = [steps.allreduce(self._ranks, tensor, op, alone=False) for tensor in tensors]
         return self._track(submitted, tensors)
 
+    @_keeps_place("allreduce")
     def reduce(self, tensors: list[Tensor], opts: Any = None) -> Work:
         [tensor] = tensors
         operand = tensor if self.rank() == self._root_in(opts) else tensor.detach().clone()
         return self._track([steps.allreduce(self._ranks, operand, _op_in(opts))], tensors)
 
+    @_keeps_place("broadcast")
     def broadcast(self, tensors: list[Tensor], opts: Any = None) -> Work:
         [tensor] = tensors
         root = self._job_ranks[self._root_in(opts)]
         return self._track([steps.broadcast(self._ranks, tensor, root)], tensors)
 
+    @_keeps_place("allgather")
     def allgather(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> Work:
@@ -115,6 +130,7 @@ class Group(dist.ProcessGroup):
         expected = _counts(self._one_a_rank(parts))
         return self._track([steps.allgather(self._ranks, parts, expected, tensor)], parts)
 
+    @_keeps_place("allgather")
     def allgather_coalesced(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> Work:
@@ -126,6 +142,7 @@ class Group(dist.ProcessGroup):
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
+    @_keeps_place("allgather")
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
@@ -135,6 +152,7 @@ class Group(dist.ProcessGroup):
         ]
         return self._track(submitted, outputs)
 
+    @_keeps_place("reducescatter")
     def reduce_scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
     ) -> Work:
@@ -148,6 +166,7 @@ class Group(dist.ProcessGroup):
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
+    @_keeps_place("reducescatter")
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
@@ -157,11 +176,13 @@ class Group(dist.ProcessGroup):
         ]
         return self._track(submitted, outputs)
 
+    @_keeps_place("alltoall")
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
         expected, sent = _counts(self._one_a_rank(outputs)), _counts(self._one_a_rank(inputs))
         step = steps.alltoall(self._ranks, outputs, expected, flatten(inputs), sent)
         return self._track([step], outputs)
 
+    @_keeps_place("alltoall")
     def all_to_all_single(
         self,
         output: Tensor,
@@ -181,6 +202,7 @@ class Group(dist.ProcessGroup):
             raise ValueError(f"{len(tensor)} rows do not split as {rows} among {self.size()} ranks")
         return [int(count) * math.prod(tensor.shape[1:]) for count in rows]
 
+    @_keeps_place("alltoall")
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Work:
         [tensor], root = inputs, self._root_in(opts)
         parts = self._one_a_rank(outputs[0]) if self.rank() == root else []
@@ -188,6 +210,7 @@ class Group(dist.ProcessGroup):
         step = steps.alltoall(self._ranks, parts, expected, flatten(inputs), sent)
         return self._track([step], parts or inputs)
 
+    @_keeps_place("alltoall")
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         root = self._root_in(opts)
         outputs = [output] if self.rank() == root else []
@@ -196,6 +219,7 @@ class Group(dist.ProcessGroup):
         step = steps.alltoall(self._ranks, outputs, expected, flatten([tensor]), sent)
         return self._track([step], outputs or [tensor])
 
+    @_keeps_place("alltoall")
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> Work:
         [output], root = outputs, self._root_in(opts)
         parts = self._one_a_rank(inputs[0]) if self.rank() == root else []

@@ -68,6 +68,13 @@ def _as_native(tensor: Tensor, op: Any) -> tuple[Tensor, int]:
     return tensor, _NATIVE[name]
 
 
+def title_of(collective: str, op: Any) -> str:
+    """The operation that carries a collective. With a bitwise op it is one that does not reduce."""
+    if op is None or op.op.name not in _BITWISE:
+        return collective
+    return "allgather" if collective == "allreduce" else "alltoall"
+
+
 def _fold_bits(op: Any, tensor: Tensor) -> Callable[[Tensor], Tensor] | None:
     """For a bitwise op, which Ringfuse lacks: what reduces a tensor with one row a rank."""
     combine = _BITWISE.get(op.op.name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import queue
 import threading
 import time
@@ -20,6 +21,7 @@ from .steps import Step
 
 _MOST_UNCLAIMED = 1024
 _POLL_SECONDS = 0.001
+_numbers = itertools.count()
 
 
 class Work(dist.Work):
@@ -28,6 +30,7 @@ class Work(dist.Work):
     def __init__(self, tracker: Tracker, steps: list[Step], outputs: list[Tensor]) -> None:
         super().__init__()
         self._tracker, self._steps, self.outputs = tracker, steps, outputs
+        self.number = next(_numbers)
         self._finishing = threading.Lock()
         self._error: Exception | None = None
         self._future: Future[Any] | None = None
@@ -41,14 +44,19 @@ class Work(dist.Work):
                 if time.monotonic() > deadline:
                     raise RingfuseError(f"the operation is still running after {timeout}")
                 time.sleep(_POLL_SECONDS)
-        with self._finishing:
-            self._finish()
+        self._tracker.finish_before(self)
+        self.finish()
         self._tracker.release(self)
         if self._error is not None:
             raise self._error
         if self._written is not None:
             torch.cuda.current_stream(self.gpu).wait_event(self._written)
         return True
+
+    def finish(self) -> None:
+        """Waits, and keeps an error for `wait`."""
+        with self._finishing:
+            self._finish()
 
     def _finish(self) -> None:
         if not self._steps:
@@ -129,6 +137,13 @@ class Tracker:
         work = Work(self, steps, outputs)
         self._held[id(work)] = work
         return work
+
+    def finish_before(self, work: Work) -> None:
+        """A script may wait only for its last call, and then use all the tensors again."""
+        for earlier in list(self._held.values()):
+            if earlier.number >= work.number:
+                return
+            earlier.finish()
 
     def release(self, work: Work) -> None:
         self._held.pop(id(work), None)
