@@ -49,6 +49,7 @@ def fit_on_ranks(model, optimizer, *arguments, **options):
 
 def fit_alone(model, optimizer, *arguments, passes=1, **options):
     """The oracle: a plain optimizer, on the batches of all ranks."""
+    hvd.allow_local_gradients(model)
     return fit(model, optimizer, joined_data(), passes * BATCH * hvd.size(), *arguments, **options)
 
 

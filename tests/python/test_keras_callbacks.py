@@ -57,6 +57,7 @@ def test_a_model_that_is_built_late_is_broadcast_but_not_its_local_variables_or_
 @on_ranks("keras_job")
 def test_models_that_differ_are_an_error(rank):
     model = keras.Sequential([keras.Input([3]), keras.layers.Dense(2, use_bias=rank == 0)])
+    hvd.allow_local_gradients(model)
     with pytest.raises(ValueError, match="models and optimizers differ"):
         fit_on_ranks(model, sgd(), [callbacks.BroadcastGlobalVariablesCallback(0)])
 
@@ -64,7 +65,9 @@ def test_models_that_differ_are_an_error(rank):
 @on_ranks("keras_job")
 def test_metrics_are_averaged_for_later_callbacks(rank):
     model = fit_on_ranks(
-        small_model(), keras.optimizers.SGD(0.0), [callbacks.MetricAverageCallback()]
+        small_model(),
+        hvd.DistributedOptimizer(keras.optimizers.SGD(0.0)),
+        [callbacks.MetricAverageCallback()],
     )
     expected = fit_alone(small_model(), keras.optimizers.SGD(0.0)).history.history["loss"]
     assert model.history.history["loss"] == pytest.approx(expected)
@@ -120,7 +123,7 @@ def test_the_learning_rate_follows_the_schedules(rank):
 def test_momentum_is_corrected_for_a_new_rate(rank, corrected):
     for family in [keras.optimizers] + ([] if IS_KERAS_3 else [keras.optimizers.legacy]):
         layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
-        model = keras.Sequential([keras.Input([1]), layer])
+        model = hvd.allow_local_gradients(keras.Sequential([keras.Input([1]), layer]))
         model.compile(family.SGD(1.0, momentum=0.5), loss="mae")  # The gradient is always -1.
         schedule = callbacks.LearningRateScheduleCallback(1.0, 3.0, momentum_correction=corrected)
         fit(model, None, (np.ones((1, 1)), np.full((1, 1), 99.0)), 1, [schedule], epochs=3)
@@ -142,7 +145,9 @@ def test_only_the_best_model_is_kept(rank):
                 fit_on_ranks(small_model(), sgd(), [best])
             best.filepath = str(directory / f"{rank}{name}")
             worsening = callbacks.LearningRateScheduleCallback(0.001, 2000.0)
-            fit_on_ranks(small_model(), sgd(), [best, worsening], epochs=2)
+            fit_on_ranks(
+                hvd.allow_local_gradients(small_model()), sgd(), [best, worsening], epochs=2
+            )
             kept = small_model(3)
             kept.load_weights(best.filepath)
             first = fit_on_ranks(small_model(), keras.optimizers.SGD(0.001, momentum=0.9))

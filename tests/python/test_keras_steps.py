@@ -58,12 +58,13 @@ def with_step(wrap_tape=lambda tape: tape, change=list):
 def test_a_custom_train_step_reduces_once(rank, wrapped, eagerly):
     change = clipped if "clipping" in wrapped else list
     model = with_step(change=change) if wrapped == "optimizer" else with_step(summing, change)
-    optimizer = sgd() if wrapped == "tape" else hvd.DistributedOptimizer(sgd(), op=hvd.Sum)
+    op = hvd.Sum if wrapped == "optimizer" else hvd.Average
+    optimizer = sgd() if wrapped == "tape" else hvd.DistributedOptimizer(sgd(), op=op)
     with counting_reductions() as counts:
         fit_on_ranks(model, optimizer, run_eagerly=eagerly)
     assert_replicas_equal(model, fit_alone(with_step(change=change), sgd()))
     # Eager tensors keep no history, so changed gradients are averaged to be sure.
-    assert counts == [WEIGHTS] * STEPS * (2 if eagerly and change is clipped else 1)
+    assert counts == [WEIGHTS] * STEPS * (2 if eagerly and "both, with" in wrapped else 1)
 
 
 def loop(model, data, batch_size, compute, apply):
@@ -72,11 +73,13 @@ def loop(model, data, batch_size, compute, apply):
     return model
 
 
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
 @pytest.mark.parametrize("modes", ["function eager", "eager function", "function function"])
 @on_ranks("tf_pair")
-def test_gradients_may_cross_from_one_function_to_another(rank, modes):
-    model, optimizer = small_model(), hvd.DistributedOptimizer(sgd(), op=hvd.Sum)
-    compute = compiled(modes.split()[0], lambda x, y: gradients_of(model, x, y, summing))
+def test_gradients_may_cross_from_one_function_to_another(rank, modes, op):
+    model, optimizer = small_model(), hvd.DistributedOptimizer(sgd(), op=op)
+    wrap = summing if op == hvd.Average else lambda tape: tape
+    compute = compiled(modes.split()[0], lambda x, y: gradients_of(model, x, y, wrap))
     apply = compiled(modes.split()[1], lambda g: optimizer.apply(g, model.trainable_variables))
     loop(model, own_data(), BATCH, compute, apply)
     assert_replicas_equal(model, fit_alone(with_step(), sgd()))
@@ -87,8 +90,9 @@ def test_a_tape_that_was_used_before_does_not_excuse_fit(rank):
     model = with_step()
     gradients_of(model, *own_data(), summing)
     tf.function(lambda: gradients_of(model, *own_data(), summing))()
-    fit_on_ranks(model, hvd.DistributedOptimizer(sgd(), op=hvd.Sum))
-    assert_replicas_equal(model, fit_alone(with_step(), sgd()))
+    fit_on_ranks(model, hvd.DistributedOptimizer(sgd()))
+    halved = keras.optimizers.SGD(0.05, momentum=0.9)
+    assert_replicas_equal(model, fit_alone(with_step(), halved))
 
 
 @eager_and_traced
@@ -106,7 +110,7 @@ def test_a_tapes_local_variables_stay_local_and_passes_add_up(rank, mode):
         return loop(model, own_data(), BATCH, compiled(mode, step), lambda _: None).get_weights()
 
     assert_same_arrays(train(hvd.DistributedOptimizer(sgd())), train(sgd()))
-    passes = hvd.DistributedOptimizer(sgd(), op=hvd.Sum, backward_passes_per_step=2)
+    passes = hvd.DistributedOptimizer(sgd(), backward_passes_per_step=2)
     model = fit_on_ranks(with_step(summing), passes, run_eagerly=mode == "eager")
     assert_replicas_equal(model, fit_alone(with_step(), sgd(), passes=2))
 
@@ -131,11 +135,76 @@ def test_what_a_graph_shows_of_a_gradients_past(rank):
     def averaged(x):
         return slope(x, rank, hvd.DistributedGradientTape)
 
-    assert moved(hvd.Sum, lambda x, other: slope(other, rank, summing)) == 3
-    assert moved(hvd.Sum, lambda x, _: tf.clip_by_norm(by_hand(x), 9.0)) == 3
+    assert moved(hvd.Average, lambda x, other: slope(other, rank, summing)) == 3
+    assert moved(hvd.Average, lambda x, _: tf.clip_by_norm(by_hand(x), 9.0)) == 3
+    assert moved(hvd.Average, lambda x, _: averaged(x) + tf.fill([1], rank + 1.0)) == 3
+    assert moved(hvd.Average, lambda x, _: averaged(x) + tf.function(slope)(x, rank)) == 3
     assert moved(hvd.Sum, lambda x, _: tf.fill([1], rank + 1.0) * hvd.allreduce(1.0)) == 3
     assert moved(hvd.Average, lambda x, _: averaged(x) + slope(x, rank)) == 3
     assert moved(hvd.Average, lambda x, _: slope(x, rank) + averaged(x)) == 3
+
+
+@eager_and_traced
+@on_ranks("tf_keras_job")
+def test_with_sum_two_routes_are_refused_and_nothing_is_applied(rank, mode):
+    def fresh():
+        x = tf.Variable([0.0, 0.0], name="x")
+        optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), op=hvd.Sum)
+        return x, compiled(mode, lambda gradient: optimizer.apply_gradients([(gradient, x)]))
+
+    def by_hand(x):
+        return hvd.allreduce(slope(x, rank), op=hvd.Sum)
+
+    def flattened(x):
+        return hvd.allreduce(tf.concat([slope(x, rank), [7.0]], 0), op=hvd.Sum)[:2]
+
+    twice = pytest.raises((ValueError, tf.errors.InvalidArgumentError), match="would count twice")
+    for gradient_of in (
+        lambda x: slope(x, rank, summing),
+        lambda x: slope(x, rank, summing) + slope(x, rank),
+        by_hand,
+        lambda x: by_hand(x) / 2,
+        lambda x: by_hand(x) + rank,
+        flattened,
+    ):
+        for outer in "eager", mode:
+            x, apply = fresh()
+            with twice:
+                compiled(outer, lambda g=gradient_of, x=x, apply=apply: apply(g(x)))()
+            assert x.numpy().tolist() == [0, 0]
+    x, apply = fresh()
+    hvd.allreduce(tf.ones([9]))  # A metric is no gradient.
+    apply(slope(x, rank))
+    apply(tf.ones([2]))  # Nor is a gradient a sum because all ranks have it.
+    assert x.numpy().tolist() == [-5, -5]
+    with twice:
+        slope(x, rank, summing)  # The function that applies has been traced already.
+
+
+@on_ranks("tf_pair")
+def test_with_sum_one_gradient_may_be_the_same_on_all_ranks_beside_a_metric(rank):
+    x, bias = tf.Variable([0.0]), tf.Variable([0.0])
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), op=hvd.Sum)
+    hvd.allreduce(tf.ones([1]))
+    optimizer.apply([slope(x, rank), slope(bias, 0)], [x, bias])
+    assert [x.numpy(), bias.numpy()] == [-3, -2]
+
+
+@on_ranks("tf_keras_pair")
+def test_with_sum_a_local_term_cannot_be_added_to_what_compute_gradients_gave(rank):
+    x, optimizer = tf.Variable(1.0), hvd.DistributedOptimizer(sgd(), op=hvd.Sum)
+    [(total, _)] = optimizer.compute_gradients(lambda: x * (rank + 1), [x])
+    with pytest.raises(ValueError, match="neither a sum nor a rank's own"):
+        optimizer.apply_gradients([(total + slope(x, rank), x)])
+
+
+@on_ranks("tf_pair")
+def test_a_second_average_changes_nothing_while_a_rank_has_joined(rank):
+    x, optimizer = tf.Variable([0.0]), hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
+    if rank == 1:
+        optimizer.apply([slope(x, rank, hvd.DistributedGradientTape) * 1], [x])
+        assert x.numpy() == -1
+    hvd.join()
 
 
 @on_ranks("tf_pair")

@@ -196,6 +196,9 @@ def test_a_name_in_flight_is_an_invalid_argument(rank):
                 evaluate(mode, lambda: total(1, "taken"))
     rf.barrier()
     assert (total(1, "taken") if rank else rf.synchronize(handle)) == 2
+    for _ in range(2 * rank):  # The refused calls kept their places.
+        with pytest.raises(tf.errors.FailedPreconditionError, match="rank 0 has one that was ref"):
+            total(1, "taken")
 
 
 @on_ranks("tf_pair")

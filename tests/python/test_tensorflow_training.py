@@ -147,7 +147,8 @@ def test_a_v1_optimizer_reduces_once(rank, route):
 
         return make
 
-    wrapped = hvd.DistributedOptimizer(momentum(), op=hvd.Sum)
+    op = hvd.Average if route == "by hand" else hvd.Sum
+    wrapped = hvd.DistributedOptimizer(momentum(), op=op)
     with counting_reductions() as counts:
         got = train_in_session(make_step(wrapped, [rank]), 3)
     assert_close(got, train_in_session(make_step(momentum(), [0, 1]), 3))

@@ -8,9 +8,9 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from .._patching import wrap
 from . import _sessions
 from ._keras_names import distinct, variable_name, weights_of
-from ._patching import wrap
 from ._recorder import Recorder, guarded
 from ._selection import Label
 from ._sessions import Session

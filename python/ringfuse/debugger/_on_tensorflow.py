@@ -17,9 +17,9 @@ import numpy as np
 import tensorflow as tf
 
 from .._graphs import is_first_replica, why_no_callback
+from .._patching import wrap
 from . import _sessions
 from ._keras_names import distinct, gradient_name, variable_name, weight_label
-from ._patching import wrap
 from ._recorder import guarded
 from ._selection import Label
 from ._sessions import Session

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from ._patching import wrap
+from .._patching import wrap
 from ._recorder import guarded
 from ._selection import Label
 from ._sessions import Session

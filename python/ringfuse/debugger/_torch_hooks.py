@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module
 
-from ._patching import wrap
+from .._patching import wrap
 
 
 def _export(original: Any, /, *args: Any, **kwargs: Any) -> Any:

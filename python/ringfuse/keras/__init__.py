@@ -7,6 +7,7 @@ from . import callbacks, elastic
 from ._collectives import allgather, allreduce, broadcast, broadcast_global_variables, reducescatter
 from ._framework import prepare as _prepare
 from ._optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
+from ._replica_check import allow_local_gradients
 
 _prepare()
 
@@ -15,6 +16,7 @@ __all__ = [
     "PartialDistributedOptimizer",
     "allgather",
     "allgather_object",
+    "allow_local_gradients",
     "allreduce",
     "broadcast",
     "broadcast_global_variables",

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable, TypeVar
 
 from .._compression import Compression, Compressor
 from .._reduce_ops import Average, resolve_op
+from .._refusals import keeps_place, place_of
 from ._framework import backend
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
+
+def _keeps_place(title: str) -> Callable[[_Function], _Function]:
+    """A trace that fails has called nothing."""
+    return keeps_place(lambda given: place_of(title, given) if backend().is_eager() else None)
+
+
+@_keeps_place("allreduce")
 def allreduce(
     value: Any,
     name: str | None = None,
@@ -30,16 +39,19 @@ def allreduce(
     )
 
 
+@_keeps_place("allgather")
 def allgather(value: Any, name: str | None = None) -> Any:
     """Joins all ranks' values along their first dimension."""
     return backend().collective("allgather", value, name=name)
 
 
+@_keeps_place("broadcast")
 def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
     """Returns the root's value."""
     return backend().collective("broadcast", value, root_rank=root_rank, name=name)
 
 
+@_keeps_place("reducescatter")
 def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any:
     """Returns this rank's rows of the allreduce."""
     return backend().collective("reducescatter", value, name=name, op=op)

@@ -8,6 +8,7 @@ import os
 from typing import Any
 
 from .._frameworks import require
+from .._keras_models import remember_compiled_models
 
 _WANTS_LEGACY = os.environ.get("TF_USE_LEGACY_KERAS") in ("true", "True", "1")
 
@@ -17,6 +18,11 @@ keras: Any = require("tf_keras" if _WANTS_LEGACY else "keras", "ringfuse.keras")
 def is_keras_3(thing: Any) -> bool:
     """Whether an optimizer or a model is from Keras 3, and not from Keras 2 or tf-keras."""
     return any(kind.__name__ == "KerasSaveable" for kind in type(thing).__mro__)
+
+
+def number_in(variable: Any) -> float:
+    read = keras.ops.convert_to_numpy if hasattr(keras, "ops") else keras.backend.get_value
+    return float(read(variable))
 
 
 @functools.cache
@@ -36,5 +42,6 @@ def backend() -> Any:
 
 def prepare() -> None:
     """`model.compile(DistributedOptimizer(...))` finds `compile` before it wraps the optimizer."""
+    remember_compiled_models(keras.Model)
     if keras.backend.backend() == "tensorflow":
         backend()

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, Callable
 
 from .._job import rank, size
 from ._callback import Callback
-from ._framework import backend, keras
+from ._framework import backend, number_in
 from ._wrapping import variables_of
+
+# By model: the epochs that an elastic job did before the one that its `fit` calls 0.
+earlier_epochs: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 def _rate_of(optimizer: Any) -> float:
-    read = keras.ops.convert_to_numpy if hasattr(keras, "ops") else keras.backend.get_value
-    return float(read(optimizer.learning_rate))
+    return number_in(optimizer.learning_rate)
 
 
 def _velocities(optimizer: Any) -> list[Any]:
@@ -52,7 +55,8 @@ class LearningRateScheduleCallback(Callback):
         )
         self.staircase, self.momentum_correction = staircase, momentum_correction
         self.steps_per_epoch = steps_per_epoch
-        self._steps = self._epoch = 0
+        self._steps = self._epoch_of_fit = 0
+        self._is_first_batch = True
         self._scale_velocities: Callable[[float], object] | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -67,11 +71,16 @@ class LearningRateScheduleCallback(Callback):
             )
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epoch = epoch
+        self._epoch_of_fit, self._is_first_batch = epoch, True
+
+    @property
+    def _epoch(self) -> int:
+        return self._epoch_of_fit + earlier_epochs.get(self.model, 0)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         ended = self.end_epoch is not None and self._epoch >= self.end_epoch
-        if self._epoch < self.start_epoch or ended or (self.staircase and batch > 0):
+        is_first, self._is_first_batch = self._is_first_batch, False  # Not 0 in a resumed epoch.
+        if self._epoch < self.start_epoch or ended or (self.staircase and not is_first):
             return
         epoch = self._epoch if self.staircase else self._epoch + batch / self._steps
         optimizer = self.model.optimizer
@@ -113,6 +122,6 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         super().on_epoch_end(epoch, logs)
-        if self.verbose and epoch + 1 == self.end_epoch and rank() == 0:
+        if self.verbose and self._epoch + 1 == self.end_epoch and rank() == 0:
             rate = _rate_of(self.model.optimizer)
-            print(f"\nEpoch {epoch + 1}: finished gradual learning rate warmup to {rate:g}.")
+            print(f"\nEpoch {self.end_epoch}: finished gradual learning rate warmup to {rate:g}.")

@@ -20,6 +20,10 @@ def _has_sessions() -> bool:
     return not tf.compat.v1.executing_eagerly_outside_functions()
 
 
+def is_eager() -> bool:
+    return bool(tf.executing_eagerly())
+
+
 def collective(kind: str, value: Any, **options: Any) -> Any:
     """Beside a v1 graph, Horovod gives an array at once."""
     if _has_sessions() and not tf.is_tensor(value):

@@ -12,9 +12,10 @@ from torch._compile import _disable_dynamo as uncompiled
 import ringfuse.torch as adapter
 
 from .._buckets import divide
-from .._gradients import Options, check_registered, is_shared
+from .._gradients import Options, check_registered, is_shared, second_sum_message
 from .._names import gradients_scope
-from .._process_sets import call_on_reset
+from .._process_sets import call_on_reset, size_of
+from .._reduction_log import ReductionLog, bulk_of
 from ..torch._buckets import bytes_of, start_in_place
 from ._framework import keras
 
@@ -29,6 +30,9 @@ class Stepper:
         self._local: dict[int, Any] = {}
         self._passes = 0
         self._totals: dict[int, Tensor] = {}  # By the variable's id.
+        self.is_used = False
+        sums = options.reduction.op == adapter.Sum
+        self._own_calls = ReductionLog(options.reduction.process_set) if sums else None
         call_on_reset(self._drop_passes)
 
     def _drop_passes(self) -> None:
@@ -45,6 +49,7 @@ class Stepper:
     def combine(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         options = self._options
         check_registered(options.reduction.process_set)
+        self.is_used = True
         for gradient, variable in zip(gradients, variables):
             if gradient is None:
                 continue
@@ -64,12 +69,31 @@ class Stepper:
             if options.average_passes:
                 total /= options.passes_per_step
             if id(variable) in self._local:
-                total /= options.local_divisor()
+                total /= (
+                    size_of(options.reduction.process_set) if options.scale_local_gradients else 1
+                )
             else:
                 shared[index] = total
         if is_shared(options.reduction.process_set):
+            self._refuse_second_sums(shared, variables)
             self._reduce(shared)
         return totals
+
+    def _refuse_second_sums(self, tensors: dict[int, Tensor], variables: Sequence[Any]) -> None:
+        """As `ringfuse.tensorflow`'s `SumCheck`."""
+        largest = self._own_calls.take_largest() if self._own_calls else 0
+        suspects = [index for index, each in tensors.items() if bulk_of(each.shape) <= largest]
+        if not suspects:
+            return
+        digests = [int((each.float() + 0.0).view(torch.int32).sum()) for each in tensors.values()]
+        tops, minus_bottoms = adapter.allreduce_(
+            torch.tensor([digests, [-each for each in digests]]),
+            name=f"{gradients_scope(tensors)}.check",
+            op=adapter.Max,
+            process_set=self._options.reduction.process_set,
+        ).tolist()
+        if tops == [-each for each in minus_bottoms] and any(tops):
+            raise ValueError(second_sum_message(variables[suspects[0]].path))
 
     def _reduce(self, tensors: dict[int, Tensor]) -> None:
         scope, options = gradients_scope(tensors), self._options
@@ -79,6 +103,10 @@ class Stepper:
 
     def if_due(self, _: object, step: Callable[[], Any], skip: Callable[[], Any]) -> Any:
         return skip() if self._passes else step()
+
+
+def is_eager() -> bool:
+    return True
 
 
 def collective(kind: str, value: Any, **options: Any) -> Any:

@@ -98,6 +98,4 @@ def load_model(
     if getattr(model, "optimizer", None) is not None:
         options = Options(checked_reduction(Average, 1, compression, global_process_set))
         distribute(model.optimizer, options)
-        if keras.backend.backend() == "tensorflow" and model.jit_compile:
-            model.jit_compile = False
     return model

@@ -6,6 +6,7 @@ import functools
 from typing import Any, Callable
 
 from .._gradients import Options, check_sums
+from .._keras_models import compiled_models
 from ._framework import backend, is_keras_3, keras
 
 
@@ -51,6 +52,24 @@ class _Distributed:
         self._stepper.keep_local(var)
 
 
+def _inner(optimizer: Any) -> Any:
+    """Inside a loss scaler."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def has_reduced(optimizer: Any) -> bool:
+    inner: Any = _inner(optimizer)
+    return issubclass(type(inner), _Distributed) and bool(inner._stepper.is_used)
+
+
+def _models_with(optimizer: Any) -> list[Any]:
+    return [
+        model
+        for model in compiled_models
+        if any(_inner(each) is _inner(optimizer) for each in optimizers_of(model))
+    ]
+
+
 def _hooks_for(optimizer: Any) -> type:
     if is_keras_3(optimizer):
         from ._hooks_3 import Hooks
@@ -85,7 +104,7 @@ def _rebuilt(optimizer: Any) -> Any:
 
 def distribute(optimizer: Any, options: Options, *devices: str) -> None:
     """In place. A loss scaler stays as it is, around its inner optimizer."""
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    inner = _inner(optimizer)
     if options.passes_per_step > 1 and getattr(inner, "gradient_accumulation_steps", None):
         raise ValueError("give backward_passes_per_step or gradient_accumulation_steps, not both")
     if options.passes_per_step > 1 and is_keras_3(inner) and inner.use_ema:
@@ -99,6 +118,10 @@ def distribute(optimizer: Any, options: Options, *devices: str) -> None:
     vars(inner)["_stepper"] = new_stepper()
     if inner is not optimizer:
         optimizer.register_local_var = inner.register_local_var
+    for model in _models_with(optimizer):
+        if keras.backend.backend() == "tensorflow" and getattr(model, "jit_compile", False):
+            model.jit_compile = False
+        model.train_function = None  # It was traced with the plain optimizer.
 
 
 def wrap(optimizer: Any, options: Options, *devices: str) -> Any:
@@ -111,7 +134,7 @@ def wrap(optimizer: Any, options: Options, *devices: str) -> Any:
     has_state = getattr(optimizer, "built", None) or (
         not is_keras_3(optimizer) and len(variables_of(optimizer)) > 1
     )
-    if not has_state and not hasattr(optimizer, "inner_optimizer"):
+    if not (has_state or hasattr(optimizer, "inner_optimizer") or _models_with(optimizer)):
         optimizer = _rebuilt(optimizer)
     distribute(optimizer, options, *devices)
     return optimizer

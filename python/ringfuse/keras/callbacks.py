@@ -91,6 +91,10 @@ class MetricAverageCallback(Callback):
     def __init__(self, device: str = "") -> None:
         super().__init__()
 
+    def must_precede(self, other: Any) -> bool:
+        """Such as `EarlyStopping`, which would decide differently on each rank."""
+        return hasattr(other, "monitor")
+
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         arrays = {key: _as_array(value) for key, value in (logs or {}).items()}
         numbers = {key: array for key, array in arrays.items() if array.dtype.kind in "fiu"}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from .._patching import wrap
 from .._profiling import OPTIMIZER, OTHER
-from ..debugger._patching import wrap
 from ._recorder import Recorder
 
 

@@ -19,8 +19,8 @@ import tensorflow as tf
 from tensorflow.python.profiler import profiler_v2
 
 from .._graphs import is_first_replica, unorder, why_no_callback
+from .._patching import wrap
 from .._profiling import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER
-from ..debugger._patching import wrap
 from ._config import OPERATORS
 from ._events import Event, event
 from ._recorder import Recorder

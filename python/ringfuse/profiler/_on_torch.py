@@ -20,8 +20,8 @@ from torch.optim.optimizer import (
 )
 from torch.utils.data import dataloader
 
+from .._patching import wrap
 from .._profiling import BACKWARD, FORWARD, OPTIMIZER, OTHER
-from ..debugger._patching import wrap
 from ..debugger._torch_activations import is_compiling
 from ..debugger._torch_hooks import allow_global_hooks
 from ._config import OPERATORS

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .._frameworks import require
-from ..debugger._patching import wrap
+from .._patching import wrap
 from ._config import Window
 
 Function = tuple[str, int, float]  # Its name, its calls and its own seconds.

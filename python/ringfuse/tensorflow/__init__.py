@@ -31,9 +31,11 @@ from ._job_ops import join, local_rank_op, local_size_op, process_set_included_o
 from ._optimizer import DistributedOptimizer
 from ._strategy import strategy
 from ._tape import DistributedGradientTape, PartialDistributedGradientTape
+from ._traced_facts import guard_traced_facts as _guard_traced_facts
 from ._xla import guard_compile as _guard_compile
 
 _guard_compile()
+_guard_traced_facts()
 
 __all__ = [
     "BroadcastGlobalVariablesHook",

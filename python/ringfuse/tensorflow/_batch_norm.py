@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import tensorflow as tf
@@ -10,18 +11,19 @@ from .._compression import Compression
 from .._gradients import Reduction
 from .._job import size
 from .._line import is_elastic
+from .._names import BATCH_NORM
 from .._process_sets import global_process_set
-from .._reduce_ops import Average
+from .._reduce_ops import Sum
 from . import _primitives
 from ._execution import Node
 from ._tracing import operation_name, unconverted
 
-_AVERAGE = Reduction(Average, 1.0, 1.0, Compression.none, global_process_set)
+_SUM = Reduction(Sum, 1.0, 1.0, Compression.none, global_process_set)
 
 
 @tf.keras.utils.register_keras_serializable("ringfuse")
 class SyncBatchNormalization(tf.keras.layers.BatchNormalization):
-    """In training it averages the ranks' E[x] and E[x²], each rank counting equally."""
+    """In training its statistics are those of the joined batch. The ranks' parts may differ."""
 
     def __init__(self, fused: bool | None = False, **kwargs: Any) -> None:
         if fused is not False:
@@ -33,15 +35,31 @@ class SyncBatchNormalization(tf.keras.layers.BatchNormalization):
 
     # Keras has no public hook here. Both Keras 2 and Keras 3 have this one.
     @unconverted
-    def _moments(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        mean, variance = super()._moments(*args, **kwargs)
+    def _moments(self, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        own_moments = super()._moments
+        mean, variance = own_moments(inputs, *args, **kwargs)
         if size() == 1 and not is_elastic():
             return mean, variance
-        # In float64, since E[x²] - E[x]² cancels.
-        wide_mean, wide_variance = tf.cast(mean, tf.float64), tf.cast(variance, tf.float64)
-        moments = tf.stack([wide_mean, wide_variance + tf.square(wide_mean)])
-        name = operation_name(self.name, "Allreduce", moments, ignore_name_scope=True)
+        mask = inspect.signature(own_moments).bind(inputs, *args, **kwargs).arguments.get("mask")
+        count = _count(inputs, mask) / tf.cast(tf.size(mean), tf.float64)
+        # In float64, since E[x²] - E[x]² cancels. An empty batch has NaN for both.
+        wide_mean, wide_variance = (
+            tf.where(count > 0, tf.cast(each, tf.float64), 0) for each in (mean, variance)
+        )
+        second = wide_variance + tf.square(wide_mean)
+        sums = count * tf.stack([tf.ones_like(wide_mean), wide_mean, second])
+        name = operation_name(f"{BATCH_NORM}.{self.name}", "Allreduce", sums, True)
         node = Node(name, global_process_set, may_capture=False)
-        first, second = tf.unstack(_primitives.allreduce(node, [moments], _AVERAGE)[0], 2)
+        total, first, second = tf.unstack(_primitives.allreduce(node, [sums], _SUM)[0], 3)
+        first, second = tf.math.divide_no_nan(first, total), tf.math.divide_no_nan(second, total)
         spread = tf.maximum(second - tf.square(first), 0)
         return tf.cast(first, mean.dtype), tf.cast(spread, variance.dtype)
+
+
+def _count(inputs: Any, mask: Any) -> Any:
+    """The elements that the statistics cover, over all channels."""
+    elements = tf.cast(tf.size(inputs, tf.int64), tf.float64)
+    if mask is None:
+        return elements
+    kept = tf.reduce_sum(tf.cast(mask, tf.float64))
+    return tf.math.divide_no_nan(elements * kept, tf.cast(tf.size(mask), tf.float64))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
@@ -11,12 +11,29 @@ from .._compression import Compression, Compressor
 from .._gradients import Reduction, check_sums
 from .._process_sets import ProcessSet, global_process_set
 from .._reduce_ops import Average, resolve_op
+from .._refusals import Arguments, Place, keeps_place, place_of
 from . import _primitives, _sparse
 from ._execution import Node
 from ._provenance import note_allreduce
 from ._sparse import is_sparse
 from ._tensors import placed
 from ._tracing import operation_name, unconverted
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _keeps_place(kind: str) -> Callable[[_Function], _Function]:
+    def locate(given: Arguments) -> Place | None:
+        if not tf.executing_eagerly():  # A trace that fails has called nothing.
+            return None
+        tensors = given.get("tensors", [given.get("tensor")])
+        listed = tensors if isinstance(tensors, Sequence) else ()
+        if kind == "allreduce" and any(map(is_sparse, listed)):
+            name = given.get("name") and f"{given['name']}.sparse"
+            return place_of("grouped_allgather", given)._replace(name=name)
+        return place_of(kind if len(listed) == 1 else f"grouped_{kind}", given)
+
+    return keeps_place(locate)
 
 
 def _dense(tensors: Iterable[Any]) -> list[Any]:
@@ -54,12 +71,13 @@ def _allreduce(
             dense = _primitives.allreduce(node, placed(dense, devices[0]), reduction)
     sources = iter(dense), iter(slices)
     outputs = [next(sources[is_sparse(tensor)]) for tensor in tensors]
-    for output in outputs:
-        note_allreduce(output)
+    for tensor, output in zip(tensors, outputs):
+        note_allreduce(tensor, output)
     return outputs
 
 
 @unconverted
+@_keeps_place("allreduce")
 def allreduce(
     tensor: Any,
     average: bool | None = None,
@@ -75,7 +93,7 @@ def allreduce(
 ) -> Any:
     """Returns `postscale_factor * op(prescale_factor * tensor)` over all ranks.
 
-    `IndexedSlices` stay sparse. The gradient is the same allreduce of the ranks' gradients.
+    `IndexedSlices` stay sparse. The gradient is the derivative of the sum of the ranks' losses.
     """
     op = resolve_op(op, average)
     reduction = Reduction(op, prescale_factor, postscale_factor, compression, process_set)
@@ -84,6 +102,7 @@ def allreduce(
 
 
 @unconverted
+@_keeps_place("allreduce")
 def grouped_allreduce(
     tensors: Iterable[Any],
     average: bool | None = None,
@@ -105,6 +124,7 @@ def grouped_allreduce(
 
 
 @unconverted
+@_keeps_place("allgather")
 def allgather(
     tensor: Any,
     name: str | None = None,
@@ -119,6 +139,7 @@ def allgather(
 
 
 @unconverted
+@_keeps_place("allgather")
 def grouped_allgather(
     tensors: Iterable[Any],
     name: str | None = None,
@@ -134,6 +155,7 @@ def grouped_allgather(
 
 
 @unconverted
+@_keeps_place("broadcast")
 def broadcast(
     tensor: Any,
     root_rank: int,
@@ -151,6 +173,7 @@ def broadcast(
 
 
 @unconverted
+@_keeps_place("alltoall")
 def alltoall(
     tensor: Any,
     splits: Any = None,
@@ -180,6 +203,7 @@ def _reducescatter(
 
 
 @unconverted
+@_keeps_place("reducescatter")
 def reducescatter(
     tensor: Any,
     device_dense: str = "",
@@ -193,7 +217,7 @@ def reducescatter(
 ) -> Any:
     """Returns this rank's rows of the allreduce. Low ranks get the spare rows.
 
-    Its gradient is the allgather of the ranks' gradients, scaled, and for Sum times their number.
+    For Sum and Average its gradient is Horovod's, which is the derivative times the ranks' number.
     """
     op = resolve_op(op, None)
     reduction = Reduction(op, prescale_factor, postscale_factor, compression, process_set)
@@ -201,6 +225,7 @@ def reducescatter(
 
 
 @unconverted
+@_keeps_place("reducescatter")
 def grouped_reducescatter(
     tensors: Iterable[Any],
     device_dense: str = "",

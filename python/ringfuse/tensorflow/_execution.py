@@ -19,6 +19,7 @@ import tensorflow as tf
 from .._completions import end_within, is_watching, when_ended
 from .._graphs import unorder
 from .._handles import synchronize
+from .._libraries import library_of
 from .._operations import Contents
 from .._process_sets import ProcessSet, communicator_of, on_reset
 from . import _errors, _ordering
@@ -70,7 +71,7 @@ def _collect(handles: list[int]) -> list[Any]:
 
 def _add_to_graph(node: Node, start: Start, tensors: list[Any], specs: list[Any]) -> list[Any]:
     refuse_xla()
-    dtypes = [spec.dtype for spec in specs]
+    dtypes = [tf.uint8 if _lacks_kernels(spec.dtype) else spec.dtype for spec in specs]
     in_order = not node.overlaps and _ordering.may_keep_order(tensors)
     function = functools.partial(_submit, node, start, in_order, dtypes)
     key = f"ringfuse.{getattr(node.process_set, 'process_set_id', None)}.{node.name}"
@@ -89,9 +90,29 @@ def _add_to_graph(node: Node, start: Start, tensors: list[Any], specs: list[Any]
         if node.may_capture:
             with tf.control_dependencies(outputs[:1]):
                 _ordering.take_turn(key)
-    for output, spec in zip(outputs, specs):
-        output.set_shape(spec.shape)
-    return list(outputs)
+    return list(map(_as_specified, outputs, specs))
+
+
+@functools.cache
+def _lacks_kernels(dtype: Any) -> bool:
+    """TensorFlow's `cond` takes no float8, int4 or the like, so those pass it as bytes."""
+    return hasattr(tf.dtypes.experimental, dtype.name)
+
+
+def _collect_for_graph(handles: list[int]) -> list[Any]:
+    return [
+        library_of(each).as_integers(each) if _lacks_kernels(each.dtype) else each
+        for each in _collect(handles)
+    ]
+
+
+def _as_specified(output: Any, spec: Any) -> Any:
+    if _lacks_kernels(spec.dtype):
+        [output] = _ordering.call_unordered(
+            lambda raw: [library_of(raw).from_integers(raw, spec.dtype)], [output], [spec.dtype]
+        )
+    output.set_shape(spec.shape)
+    return output
 
 
 @functools.cache
@@ -112,8 +133,8 @@ def _submit(
         # With others in flight, the peers may well have started on those, and not on this.
         lingers = in_order or not (node.overlaps or is_watching(communicator))
         if end_within(communicator, handles, LINGER_MICROSECONDS if lingers else 0):
-            return [_no_ticket(), *_collect(handles)]
-        future = when_ended(communicator, handles, lambda: _collect(handles))
+            return [_no_ticket(), *_collect_for_graph(handles)]
+        future = when_ended(communicator, handles, lambda: _collect_for_graph(handles))
     except Exception as error:
         future = Future()
         future.set_exception(error)

@@ -6,8 +6,9 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from .. import _collectives, _job
-from .._process_sets import ids_and_ranks
+from .. import _job, _join
+from .._line import is_elastic
+from .._process_sets import ProcessSet, communicator_of, ids_and_ranks, size_of
 from . import _errors, _ordering
 from ._tracing import unconverted
 from ._xla import refuse_xla
@@ -30,6 +31,19 @@ def _scalar(read: Callable[[], int], name: str | None) -> Any:
         path, value = _ordering.call_unordered(attempt, [], [tf.string, tf.int32])
         with tf.control_dependencies([_errors.raise_from_path(path)]):
             return tf.reshape(value, [], name=name)
+
+
+def _lasting(read: Callable[[], int]) -> Any:
+    """A number, or a tensor where a graph may outlive it."""
+    return _scalar(read, None) if is_elastic() and not tf.executing_eagerly() else read()
+
+
+def size_in(process_set: ProcessSet) -> Any:
+    return _lasting(lambda: size_of(process_set))
+
+
+def rank_in(process_set: ProcessSet) -> Any:
+    return _lasting(lambda: communicator_of(process_set).rank())
 
 
 @unconverted
@@ -79,4 +93,4 @@ def process_set_included_op(process_set_id: int = 0, name: str | None = None) ->
 @unconverted
 def join() -> Any:
     """Says that this rank has run out of data, and returns the last rank to say so."""
-    return _ordering.join(lambda: _scalar(_collectives.join, None))
+    return _ordering.join(lambda: _scalar(_join.join, None))

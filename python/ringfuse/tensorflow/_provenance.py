@@ -6,87 +6,127 @@ A script may wrap both its tape and its optimizer, and clip or unscale the gradi
 from __future__ import annotations
 
 import enum
+import functools
 import weakref
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from .._gradients import two_routes_message
+from .._patching import wrap
 from .._process_sets import ProcessSet
 from ._sparse import is_sparse
-from ._tensors import underlying
+from ._tensors import is_variable, underlying
 from ._tracing import outermost_graph
 
+# The routes by which a variable's gradient may be reduced.
+TAPE, OWN_CALL = "a DistributedGradientTape", "an allreduce of the script's own"
+SUMMING_OPTIMIZER = "an optimizer with op=Sum"
+
 _BACKWARD_SCOPES = ("gradient_tape", "gradients")  # Of `GradientTape`, and of `tf.gradients`.
-_BY_SCRIPT = -1  # In place of a variable's id.
 
 
-class State(enum.Enum):
-    FRESH = enum.auto()
-    REDUCED = enum.auto()
-    # Its variable's was, but this tensor cannot be traced to that alone.
-    PROBABLY_REDUCED = enum.auto()
-    PERHAPS_REDUCED = enum.auto()  # The same, and in another graph, which may no longer be in use.
+class Origin(enum.Enum):
+    """What a tensor came from."""
+
+    BACKWARD = enum.auto()
+    WRAPPER = enum.auto()  # A wrapped tape, or `compute_gradients` of a wrapped optimizer.
+    OWN_CALL = enum.auto()
+    UNKNOWN = enum.auto()
 
 
-class _Note(NamedTuple):
+class Note(NamedTuple):
+    """Of a variable: a wrapper has handed its gradient to the script."""
+
     process_set: ProcessSet | None  # None if the gradient stayed on its rank.
     graph: weakref.ref[Any] | None
+
+    @property
+    def is_of_this_graph(self) -> bool:
+        return (self.graph and self.graph()) is outermost_graph()
 
 
 def _values(gradient: Any) -> Any:
     return gradient.values if is_sparse(gradient) else gradient
 
 
-def note_allreduce(output: Any) -> None:
-    """For a script that reduces its gradients by hand."""
-    _values(output)._ringfuse_gradient_of = _BY_SCRIPT
+def note_allreduce(source: Any, output: Any) -> None:
+    _values(output)._ringfuse_origin = Origin.OWN_CALL
+    if (variable := getattr(_values(source), "_ringfuse_gradient_of", None)) is not None:
+        note_route(variable, OWN_CALL)
+
+
+@functools.cache
+def label_gradients() -> None:
+    """From now on the gradients of plain tapes know their variables, for `note_allreduce`."""
+
+    def gradient(
+        original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        gradients = original(tape, target, sources, *args, **kwargs)
+        for each, source in zip(tf.nest.flatten(gradients), tf.nest.flatten(sources)):
+            if each is not None and is_variable(source):
+                _values(each)._ringfuse_gradient_of = source
+        return gradients
+
+    wrap(tf.GradientTape, "gradient", gradient)
 
 
 def note_gradient(gradient: Any, variable: Any, process_set: ProcessSet | None) -> None:
-    variable, graph = underlying(variable), outermost_graph()
-    _values(gradient)._ringfuse_gradient_of = id(variable)
-    variable._ringfuse_note = _Note(process_set, graph and weakref.ref(graph))
+    graph = outermost_graph()
+    _values(gradient)._ringfuse_origin = Origin.WRAPPER
+    underlying(variable)._ringfuse_note = Note(process_set, graph and weakref.ref(graph))
 
 
-def examine(gradient: Any, variable: Any, applying: bool) -> tuple[State, ProcessSet | None]:
-    """The gradient's state, and the set that its variable's gradient was last reduced over.
-
-    Unless it is about to be applied it comes straight from a tape, and nothing can have changed it.
-    """
-    variable, gradient = underlying(variable), _values(gradient)
-    note, doubt = _take_note(variable) if applying else (None, State.FRESH)
-    if hasattr(gradient, "_ringfuse_gradient_of"):
-        return State.REDUCED, None
-    if applying and tf.is_symbolic_tensor(gradient):
-        reduced, fresh = _sources_of(gradient, variable)
-        if reduced != fresh:
-            return State.REDUCED if reduced else State.FRESH, None
-    return doubt, note and note.process_set
-
-
-def _take_note(variable: Any) -> tuple[_Note | None, State]:
-    note: _Note | None = getattr(variable, "_ringfuse_note", None)
+def take_note(variable: Any) -> Note | None:
+    """One from another graph stays, since that graph may run again, untraced."""
+    variable = underlying(variable)
+    note: Note | None = getattr(variable, "_ringfuse_note", None)
     if note is None or (note.graph is not None and note.graph() is None):
-        return None, State.FRESH
-    if (note.graph and note.graph()) is not outermost_graph():
-        return note, State.PERHAPS_REDUCED  # It stays: that graph may run again, untraced.
-    variable._ringfuse_note = None
-    return note, State.PROBABLY_REDUCED
+        return None
+    if note.is_of_this_graph:
+        variable._ringfuse_note = None
+    return note
 
 
-def _sources_of(gradient: Any, variable: Any) -> tuple[bool, bool]:
-    """Whether it comes from the variable's reduced gradient, and whether from a fresh one."""
-    reduced = fresh = False
-    unseen, seen = [gradient], {gradient.op}
+def note_route(variable: Any, route: str) -> None:
+    """Records it for good, since a traced function may run again at any time."""
+    routes: set[str] = vars(underlying(variable)).setdefault("_ringfuse_routes", set())
+    routes.add(route)
+    if SUMMING_OPTIMIZER in routes and len(routes) > 1:
+        raise ValueError(two_routes_message(variable.name, min(routes - {SUMMING_OPTIMIZER})))
+
+
+def origin_of(gradient: Any) -> Origin | None:
+    """If this very tensor is the result of a reduction."""
+    return getattr(_values(gradient), "_ringfuse_origin", None)
+
+
+def origins_of(gradient: Any) -> set[Origin]:
+    """All that the gradient is computed from, apart from mere factors. Only a graph shows that."""
+    gradient = _values(gradient)
+    if not tf.is_symbolic_tensor(gradient):
+        return {origin_of(gradient) or Origin.UNKNOWN}
+    origins, unseen, seen = set(), [gradient], {gradient.ref()}
     while unseen:
         tensor = unseen.pop()
-        source = getattr(tensor, "_ringfuse_gradient_of", None)
-        if source is not None:
-            by_hand = source == _BY_SCRIPT and tensor.shape.is_compatible_with(gradient.shape)
-            reduced |= by_hand or source == id(variable)
+        terms = [each for each in tensor.op.inputs if _is_term(each, gradient)]
+        if origin := origin_of(tensor):
+            origins.add(origin)
         elif any(scope.startswith(_BACKWARD_SCOPES) for scope in tensor.op.name.split("/")):
-            fresh = True
-        elif tensor.shape.rank != 0 or gradient.shape.rank == 0:  # A mere factor does not count.
-            unseen += [each for each in tensor.op.inputs if each.op not in seen]
-            seen.update(each.op for each in tensor.op.inputs)
-    return reduced, fresh
+            origins.add(Origin.BACKWARD)
+        elif tensor.op.op_def.is_stateful or not terms:
+            origins.add(Origin.UNKNOWN)
+        else:
+            unseen += [each for each in terms if each.ref() not in seen]
+            seen.update(each.ref() for each in terms)
+    return origins
+
+
+def _is_term(tensor: Any, gradient: Any) -> bool:
+    """Not an index, nor a factor such as a norm or a loss scale. Beside a scalar, all count."""
+    if not (tensor.dtype.is_floating or tensor.dtype.is_complex):
+        return False
+    if gradient.shape.num_elements() != 1:
+        return bool(tensor.shape.num_elements() != 1)
+    return bool(tensor.shape.rank != 0 or gradient.shape.rank == 0)

@@ -4,23 +4,43 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from .._buckets import divide
-from .._compression import wire_of
-from .._gradients import Options, Reduction, check_registered, check_sums, is_shared
+from .._compression import Compression, wire_of
+from .._gradients import (
+    Options,
+    Reduction,
+    check_registered,
+    check_sums,
+    is_shared,
+)
 from .._names import gradients_scope
 from .._operations import watchers
 from .._process_sets import ProcessSet
-from .._reduce_ops import Adasum, Average
+from .._reduce_ops import Adasum, Average, Sum
 from . import _primitives, _sparse
 from ._execution import Node
+from ._job_ops import size_in
 from ._packing import apart, packed
-from ._provenance import State, examine, note_gradient
+from ._provenance import (
+    OWN_CALL,
+    SUMMING_OPTIMIZER,
+    TAPE,
+    Origin,
+    label_gradients,
+    note_gradient,
+    note_route,
+    origin_of,
+    origins_of,
+    take_note,
+)
 from ._sparse import divided, is_sparse
+from ._summed_once import SumCheck
 from ._tensors import bytes_of, device_of, label_of, placed, underlying
 from ._tracing import operation_name
 
@@ -30,14 +50,27 @@ class Route(NamedTuple):
 
     process_set: ProcessSet | None = None
     again: bool = False  # It is probably equal on all ranks, so an average will not change it.
-    divisor: int = 1
+    is_local: bool = False
+    summed: bool | None = None  # What `SumCheck` has to confirm, if anything.
 
 
 class Reducer:
-    def __init__(self, options: Options, device_dense: str = "", device_sparse: str = "") -> None:
+    def __init__(
+        self,
+        options: Options,
+        device_dense: str = "",
+        device_sparse: str = "",
+        *,
+        tape: bool = False,
+    ) -> None:
         self.options = options
         self._devices = device_dense, device_sparse
         self._local: dict[int, Any] = {}
+        sums = options.reduction.op == Sum and not options.stays_local
+        self._kind = TAPE if tape else SUMMING_OPTIMIZER if sums else None
+        self._sum_check = SumCheck(options.reduction.process_set) if sums and not tape else None
+        if self._sum_check is not None:
+            label_gradients()
 
     def keep_local(self, variable: Any) -> None:
         self._local[id(underlying(variable))] = variable
@@ -63,24 +96,20 @@ class Reducer:
         process_set = self.options.reduction.process_set
         check_registered(process_set)
         shared = Route(process_set if is_shared(process_set) else None)
-        local = Route(divisor=self.options.local_divisor())
 
         def route(gradient: Any, variable: Any) -> Route | None:
             if self.options.stays_local:
                 return None
-            state, where = State.FRESH, None
-            if gradient is not None:
-                state, where = examine(gradient, variable, applying)
-            own = local if self.is_local(variable) else shared
-            if state in (State.FRESH, State.REDUCED):
-                return own if state is State.FRESH else None
-            if state is State.PERHAPS_REDUCED and where is not own.process_set:
-                raise ValueError(
-                    f"cannot tell whether the gradient of {variable.name} has been reduced: in "
-                    "another function, a wrapped tape kept it local or used another process set. "
-                    "Give the optimizer the same, or do not wrap it"
-                )
-            return Route(where, again=True) if where is not None and is_shared(where) else None
+            own = Route(is_local=True) if self.is_local(variable) else shared
+            if gradient is None:
+                return own
+            if self._kind:
+                note_route(variable, self._kind)
+            if not applying:  # It comes straight from a tape.
+                return None if origin_of(gradient) else own
+            if self._sum_check is not None:
+                return _route_of_sum(gradient, variable, own)
+            return _route_of_average(gradient, variable, own)
 
         return list(map(route, gradients, variables))
 
@@ -95,20 +124,33 @@ class Reducer:
         labels = [] if generic or tf.executing_eagerly() else list(map(label_of, variables))
         results = list(gradients)
         travelling = collections.defaultdict(list)
+        doubtful: dict[int, bool] = {}
+        ranks = functools.cache(lambda: size_in(self.options.reduction.process_set))
         for index, (route, gradient) in enumerate(zip(routes, gradients)):
             if gradient is None:
                 continue
             if self.options.sparse_as_dense or not is_sparse(gradient):
                 results[index] = gradient = tf.convert_to_tensor(gradient)
-            if route is not None and route.process_set is not None:
-                travelling[route, is_sparse(gradient)].append(index)
-            elif route is not None:
-                results[index] = divided(gradient, route.divisor)
+            if route is None:
+                continue
+            if route.summed is not None:
+                doubtful[index] = route.summed
+            if route.process_set is not None:
+                travelling[route._replace(summed=None), is_sparse(gradient)].append(index)
+            elif route.is_local and self.options.scale_local_gradients:
+                results[index] = divided(gradient, ranks())
+        checks = []
+        if self._sum_check is not None:
+            suspects = [results[i] for i in doubtful], [variables[i] for i in doubtful]
+            checks = self._sum_check.require(*suspects, list(doubtful.values()))
         for (route, sparse), indices in travelling.items():
             scope = gradients_scope([sparse, *((i, *labels[i : i + 1]) for i in indices)])
             with tf.device(self._devices[sparse]):
                 self._send(route, scope, sparse, indices, results, variables)
-        return results
+        if not checks:
+            return results
+        with tf.control_dependencies(checks):  # So that nothing is applied if one fails.
+            return [None if each is None else tf.identity(each) for each in results]
 
     def _reduction_for(self, route: Route) -> Reduction:
         reduction = self.options.reduction
@@ -133,6 +175,7 @@ class Reducer:
             lambda index: device_of(results[index]),
             self.options.bucket_bytes,
         )
+        present = _share_present(scope, reduction.process_set) if route.again else None
         for number, bucket in enumerate(buckets):
             name = operation_name(f"{scope}.{number}", "Allreduce", None, ignore_name_scope=True)
             node = Node(name, reduction.process_set, overlaps=number + 1 < len(buckets))
@@ -143,8 +186,53 @@ class Reducer:
             else:
                 sources = [variables[index] for index in bucket]
                 reduced = _reduce_dense(node, placed(tensors, self._devices[0]), sources, reduction)
+            if present is not None:
+                reduced = [divided(tensor, present) for tensor in reduced]
             for index, tensor in zip(bucket, reduced):
                 results[index] = tensor
+
+
+def _route_of_average(gradient: Any, variable: Any, own: Route) -> Route | None:
+    """A second average changes nothing, so where there is any doubt, it is made."""
+    note, origins = take_note(variable), origins_of(gradient)
+    if origins <= {Origin.WRAPPER, Origin.OWN_CALL}:
+        return None
+    if note is None or origins == {Origin.BACKWARD}:
+        return own
+    if not note.is_of_this_graph and note.process_set is not own.process_set:
+        raise ValueError(
+            f"cannot tell whether the gradient of {variable.name} has been reduced: in "
+            "another function, a wrapped tape kept it local or used another process set. "
+            "Give the optimizer the same, or do not wrap it"
+        )
+    where = note.process_set
+    return Route(where, again=True) if where is not None and is_shared(where) else None
+
+
+def _route_of_sum(gradient: Any, variable: Any, own: Route) -> Route | None:
+    """No tape has reduced it, so a note is from this optimizer's `compute_gradients`."""
+    note, origins = take_note(variable), origins_of(gradient)
+    # A scalar may have been multiplied by a sum, such as a count of samples.
+    if (
+        not own.is_local
+        and Origin.OWN_CALL in origins
+        and (len(origins) == 1 or gradient.shape.rank)
+    ):
+        note_route(variable, OWN_CALL)
+    if origins == {Origin.WRAPPER}:
+        return None
+    if origins == {Origin.BACKWARD}:
+        return own
+    if own.process_set is None:
+        return own if note is None else None
+    return own._replace(summed=False) if note is None else Route(summed=True)
+
+
+def _share_present(scope: str, process_set: ProcessSet) -> Any:
+    """Of the ranks, since an average also divides by those that have joined."""
+    name = operation_name(f"{scope}.present", "Allreduce", None, ignore_name_scope=True)
+    average = Reduction(Average, 1.0, 1.0, Compression.none, process_set)
+    return _primitives.allreduce(Node(name, process_set), [tf.ones([], tf.float64)], average)[0]
 
 
 def _reduce_dense(

@@ -27,6 +27,7 @@ class Stepper:
     def __init__(self, options: Options, device_dense: str = "", device_sparse: str = "") -> None:
         self._options = options
         self._reducer = Reducer(options, device_dense, device_sparse)
+        self.is_used = False
         self._passes: Any = None
         self._totals: dict[int, tuple[Any, Any]] = {}  # By the variable's id: it, and its total.
         self.keep_local = self._reducer.keep_local
@@ -43,10 +44,12 @@ class Stepper:
 
     def reduce_early(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         """For `compute_gradients`, whose caller may want to clip the average."""
+        self.is_used = True
         return list(gradients) if self.accumulates else self._reducer.reduce(gradients, variables)
 
     def combine(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         """The gradients to apply. Between steps they are zeros, which no loss scaler minds."""
+        self.is_used = True
         routes = self._reducer.routes(gradients, variables, applying=True)
         if not self.accumulates:
             return self._reducer.follow(routes, gradients, variables)

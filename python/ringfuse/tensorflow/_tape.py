@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from .._compression import Compression, Compressor
-from .._gradients import Options, check_groups, checked_reduction, variables_of_layers
+from .._gradients import Options, check_groups, checked_reduction, note_tape, variables_of_layers
 from .._process_sets import ProcessSet, global_process_set
 from .._reduce_ops import Average
 from ._reducer import Reducer
@@ -41,6 +41,7 @@ class _DistributedTape(tf.GradientTape):
         """The reduced gradients: a list for a sequence of sources, or else in their structure."""
         flat = tf.nest.flatten(sources)
         gradients = self._wrapped.gradient(target, flat, output_gradients, **options)
+        note_tape()
         reduced = self._reducer.reduce(gradients, flat, use_generic_names)
         if isinstance(sources, (list, tuple)) and len(sources) == len(flat):
             return reduced
@@ -88,7 +89,7 @@ def DistributedGradientTape(
     check_groups(groups, num_groups, is_variable)
     reduction = checked_reduction(op, gradient_predivide_factor, compression, process_set)
     options = Options(reduction, sparse_as_dense, scale_local_gradients)
-    return _DistributedTape(gradtape, Reducer(options, device_dense, device_sparse))
+    return _DistributedTape(gradtape, Reducer(options, device_dense, device_sparse, tape=True))
 
 
 @unconverted

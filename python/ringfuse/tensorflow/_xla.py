@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from .._gradients import is_shared
+from .._keras_models import owner_of_compile, remember_compiled_models
 from .._process_sets import global_process_set
 
 _WHY = "XLA cannot compile Ringfuse's collectives, which call back into Python"
@@ -28,10 +29,10 @@ def _is_distributed(optimizer: Any) -> bool:
 def guard_compile() -> None:
     """Wraps `Model.compile`, since an optimizer is never told of its model."""
     model_type = tf.keras.Model
+    remember_compiled_models(model_type)
     if not hasattr(tf.keras, "ops") or tf.keras.backend.backend() != "tensorflow":
         return
-    # Where it is defined: Keras does not compile a loaded model whose class overrides it.
-    owner = next(kind for kind in model_type.__mro__ if "compile" in vars(kind))
+    owner = owner_of_compile(model_type)
     original = owner.compile
     signature = inspect.signature(original)
 
