@@ -27,6 +27,15 @@ def test_training_across_a_death_and_a_growth_matches_one_process(tmp_path, case
     assert first.weights == pytest.approx(first.expected, abs=1e-5)
 
 
+def test_a_function_that_was_traced_before_a_reset_is_right_or_fails(tmp_path):
+    script = HERE / "elastic_traced_script.py"
+    with ElasticJob(tmp_path, "-np 3 --min-np 2", script, **QUIET) as job:
+        first, second = job.finish()
+    # Of a local variable, a broadcast from rank 0, a reducescatter and an allgather.
+    assert [first.gradients, second.gradients] == [[3, 1, 2, 0], [3, 0, 2, 1]]
+    assert "traced when size() was 3, and an elastic reset has changed that" in first.traced
+
+
 @on_ranks("keras_job")
 def test_a_keras_state_syncs_and_restores_the_weights_the_moments_and_the_rate(rank):
     from keras_support import fit_on_ranks, hvd, keras, small_model, state_of, to_numpy
@@ -46,6 +55,13 @@ def test_a_keras_state_syncs_and_restores_the_weights_the_moments_and_the_rate(r
         fit_on_ranks(model, None)
         state.restore()
         assert values() == of_root
+    average = small_model(rank)
+    state = hvd.elastic.KerasState(model, averages=[average])
+    state.sync()
+    average.set_weights([0 * each for each in average.get_weights()])
+    state.restore()
+    assert state.averages[0] is average
+    assert average.get_weights()[0].tolist() == small_model(0).get_weights()[0].tolist()
     with pytest.raises(ValueError, match="must be built"):
         hvd.elastic.KerasState(keras.Sequential([keras.layers.Dense(1)]))
 
@@ -66,6 +82,11 @@ def test_a_state_of_variables_works_eagerly_and_in_a_v1_graph(rank):
 
     variable = tf.Variable(5.0 + rank)
     check(hvd.elastic.TensorFlowState([variable], batch=rank), variable, float)
+    check(
+        hvd.elastic.TensorFlowState([], batch=rank, step=(step := tf.Variable(5.0 + rank))),
+        step,
+        float,
+    )
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         session.run((variable := tf.compat.v1.Variable(5.0 + rank)).initializer)
         check(hvd.elastic.TensorFlowState(batch=rank), variable, session.run)
@@ -79,6 +100,7 @@ def test_no_commit_leaves_an_epoch_with_no_batch_to_resume(rank):
     state = SimpleNamespace(
         batch=2, epoch=0, commit=lambda: commits.append((state.epoch, state.batch))
     )
-    kinds = "UpdateBatchStateCallback", "UpdateEpochStateCallback", "CommitStateCallback"
-    fit_on_ranks(small_model(), sgd(), [getattr(hvd.elastic, kind)(state) for kind in kinds], 2)
+    kinds = "CommitStateCallback", "UpdateBatchStateCallback", "UpdateEpochStateCallback"
+    callbacks = [getattr(hvd.elastic, kind)(state) for kind in kinds]  # Their order is mended.
+    fit_on_ranks(small_model(), hvd.DistributedOptimizer(sgd()), callbacks, 2)
     assert commits == [(0, 3), (0, 4), (0, 5), *((1, batch) for batch in range(6)), (2, 0)]

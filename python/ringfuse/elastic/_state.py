@@ -12,6 +12,7 @@ from .._job import rank
 from .._objects import broadcast_object
 from .._reduce_ops import Max
 from .._reductions import allreduce_
+from ._snapshot import Snapshot, load
 
 
 class HostsUpdatedInterrupt(RuntimeError):
@@ -79,7 +80,7 @@ class State:
 
 
 class ObjectState(State):
-    """Its keywords become attributes. A save keeps the objects themselves, and copies none."""
+    """Its keywords become attributes, which a save copies."""
 
     def __init__(
         self,
@@ -90,20 +91,31 @@ class ObjectState(State):
         super().__init__(bcast_object, get_rank)
         if taken := [name for name in kwargs if hasattr(State, name)]:
             raise ValueError(f"a state cannot keep `{taken[0]}`, which is one of its methods")
-        self._saved_state = kwargs
+        self._names = list(kwargs)
         self._assign(kwargs)
+        ObjectState.save(self)
 
     def _assign(self, values: dict[str, Any]) -> None:
         for name, value in values.items():
             setattr(self, name, value)
 
+    def _live_objects(self) -> list[Any]:
+        """What a subclass restores in place, and the values may refer to. The same on all ranks."""
+        return []
+
+    def _snapshot(self, travels: bool = False) -> Snapshot:
+        values = {name: getattr(self, name) for name in self._names}
+        return Snapshot(values, self._live_objects(), travels)
+
     def save(self) -> None:
-        self._saved_state = {name: getattr(self, name) for name in self._saved_state}
+        self._saved_values = self._snapshot()
 
     def restore(self) -> None:
-        self._assign(self._saved_state)
+        self._assign(self._saved_values.values())
 
     def sync(self) -> None:
         """Subclasses call this last, since it saves."""
-        self._assign(self._bcast_object(self._saved_state))
+        own = self._snapshot(travels=True).data
+        if (roots := self._bcast_object(own)) is not own:
+            self._assign(load(roots, self._live_objects()))
         self.save()

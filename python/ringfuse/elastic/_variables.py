@@ -6,6 +6,7 @@ from typing import Any
 
 from .._core import MismatchError
 from .._objects import allgather_object
+from ._snapshot import parts_of
 from ._state import ObjectState
 
 
@@ -13,10 +14,17 @@ class VariableState(ObjectState):
     """A subclass says which variables there are at the moment, and how to copy and send them."""
 
     def __init__(self, **kwargs: Any) -> None:
+        # A traced function has captured a variable itself, so that is assigned to, not replaced.
+        self._holders = [
+            part
+            for part in parts_of(kwargs)
+            if hasattr(part, "assign_add") or hasattr(type(part), "variables")
+        ]
         super().__init__(**kwargs)
         self.save()
 
     def _list(self) -> list[Any]:
+        """It includes `_given_variables`."""
         raise NotImplementedError
 
     def _read(self, variables: list[Any]) -> list[Any]:
@@ -28,6 +36,14 @@ class VariableState(ObjectState):
 
     def _broadcast(self, variables: list[Any]) -> None:
         raise NotImplementedError
+
+    def _given_variables(self) -> list[Any]:
+        """The keywords' variables, and those of their layers, optimizers and metrics."""
+        found = (getattr(holder, "variables", [holder]) for holder in self._holders)
+        return [each for listed in found for each in (listed() if callable(listed) else listed)]
+
+    def _live_objects(self) -> list[Any]:
+        return [*self._holders, *self._list()]
 
     def save(self) -> None:
         variables = self._list()

@@ -7,8 +7,10 @@ from typing import Any
 
 from ..elastic import run
 from ..elastic._variables import VariableState
+from . import _resuming
 from ._callback import Callback
 from ._framework import backend
+from ._learning_rate import earlier_epochs
 from ._wrapping import optimizers_of, variables_of
 
 __all__ = [
@@ -35,7 +37,12 @@ class KerasState(VariableState):
     def _list(self) -> list[Any]:
         optimizers = filter(None, [self.optimizer, *optimizers_of(self.model)])
         found = [*self.model.weights, *(v for each in optimizers for v in _state_of(each))]
+        found += self._given_variables()
         return list({id(each): each for each in found if hasattr(each, "assign")}.values())
+
+    def _live_objects(self) -> list[Any]:
+        optimizers = filter(None, [self.optimizer, *optimizers_of(self.model)])
+        return [self.model, *optimizers, *super()._live_objects()]
 
     def _read(self, variables: list[Any]) -> list[Any]:
         return list(backend().copy_values(variables))
@@ -59,7 +66,7 @@ def _state_of(optimizer: Any) -> list[Any]:
 
 
 class CommitStateCallback(Callback):
-    """Commits after that many batches, and after each epoch. It goes after the other two."""
+    """Commits after that many batches, and after each epoch."""
 
     def __init__(self, state: Any, batches_per_commit: int = 1) -> None:
         super().__init__()
@@ -81,38 +88,50 @@ class CommitStateCallback(Callback):
         self.state.commit()
 
 
-class _EndOfEpoch:
-    """As `stop_training` it is true, and unlike another callback's True it may be taken back."""
-
-
-class UpdateBatchStateCallback(Callback):
-    """Counts an epoch's batches in `state.batch`, and shortens a resumed epoch by them."""
-
+class _StateCallback(Callback):
     def __init__(self, state: Any) -> None:
         super().__init__()
         self.state = state
 
+    def must_precede(self, other: Any) -> bool:
+        return isinstance(other, CommitStateCallback)
+
+
+class UpdateBatchStateCallback(_StateCallback):
+    """Counts an epoch's batches in `state.batch`, and resumes an epoch after them."""
+
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        self._batches = _resuming.latest_batches()
+
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._done_before = self.state.batch
+        # With more ranks an epoch may have fewer batches than are done, and Keras needs one.
+        steps = self.params.get("steps")
+        done = min(self.state.batch, steps - 1) if steps else self.state.batch
+        if done <= 0:
+            return
+        if self._batches is None:
+            raise NotImplementedError("an epoch can be resumed only in `fit`, with eager execution")
+        _resuming.skip(self._batches, done)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self.state.batch = self._done_before + batch + 1
-        steps = self.params.get("steps")
-        if self._done_before and steps and self.state.batch >= steps:
-            self.model.stop_training = self.model.stop_training or _EndOfEpoch()
+        self.state.batch = batch + 1
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.state.batch = 0
-        if isinstance(self.model.stop_training, _EndOfEpoch):
-            self.model.stop_training = False
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._batches = None  # It holds the data.
 
 
-class UpdateEpochStateCallback(Callback):
-    """Counts the finished epochs in `state.epoch`."""
+class UpdateEpochStateCallback(_StateCallback):
+    """Counts the finished epochs in `state.epoch`, which Ringfuse's schedules then follow."""
 
-    def __init__(self, state: Any) -> None:
-        super().__init__()
-        self.state = state
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        earlier_epochs[self.model] = max(self.state.epoch - epoch, 0)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.state.epoch += 1
+
+    def on_train_end(self, logs: Any = None) -> None:
+        earlier_epochs.pop(self.model, None)

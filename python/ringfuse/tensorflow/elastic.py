@@ -28,26 +28,28 @@ class TensorFlowState(VariableState):
         if not is_eager and self.session is None:
             raise ValueError("the state of a v1 graph needs its session")
         self.variables = list(tf.compat.v1.global_variables() if variables is None else variables)
-        # Made once, since the graph may be finalized.
-        self._broadcast_op = None if is_eager else broadcast_variables(self.variables, 0)
+        self._is_eager = is_eager
         super().__init__(**kwargs)
+        # Made once, since the graph may be finalized.
+        self._broadcast_op = None if is_eager else broadcast_variables(self._list(), 0)
 
     def _list(self) -> list[Any]:
-        return list(map(underlying, self.variables))
+        found = map(underlying, [*self.variables, *self._given_variables()])
+        return list({id(each): each for each in found}.values())
 
     def _read(self, variables: list[Any]) -> list[Any]:
-        if self._broadcast_op is None:
+        if self._is_eager:
             return [variable.read_value() for variable in variables]
         return list(self.session.run(variables))
 
     def _write(self, variables: list[Any], values: list[Any]) -> None:
-        if self._broadcast_op is None:
+        if self._is_eager:
             return super()._write(variables, values)
         initializers = [variable.initializer for variable in variables]
         self.session.run(initializers, {op.inputs[1]: v for op, v in zip(initializers, values)})
 
     def _broadcast(self, variables: list[Any]) -> None:
-        if self._broadcast_op is None:
+        if self._is_eager:
             broadcast_variables(variables, 0)
         else:
             self.session.run(self._broadcast_op)

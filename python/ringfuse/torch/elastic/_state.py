@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 import ringfuse as rf
 
 from ...elastic import ObjectState
+from ...elastic._snapshot import parts_of
 from .._broadcast import broadcast_optimizer_state, broadcast_parameters
+from .._parameters import list_parameters
 from ._sampler import ElasticSampler
 
 
@@ -49,6 +53,14 @@ class _StateDictHandler(StateHandler):
 
 
 class _ModelHandler(_StateDictHandler):
+    def restore(self) -> None:
+        # A lazy parameter that has had its first values since the save keeps what it has.
+        shaped = {name: each for name, each in self._saved.items() if not is_lazy(each)}
+        if len(shaped) == len(self._saved):
+            super().restore()
+        else:
+            self.value.load_state_dict(copy.deepcopy(shaped), strict=False)
+
     def sync(self) -> None:
         entries = self.value.state_dict()
         tensors = {name: each for name, each in entries.items() if isinstance(each, Tensor)}
@@ -61,6 +73,27 @@ class _OptimizerHandler(_StateDictHandler):
     def sync(self) -> None:
         broadcast_optimizer_state(self.value, 0)
         self.value.zero_grad()
+
+
+class _ParameterHandler(StateHandler):
+    """In place, since an optimizer refers to the parameter itself."""
+
+    def save(self) -> None:
+        self._saved = self.value.detach().clone()
+
+    def restore(self) -> None:
+        self.value.detach().copy_(self._saved)
+
+    def sync(self) -> None:
+        broadcast_parameters([self.value], 0)
+
+
+def _handler_for(value: Any) -> type[StateHandler] | None:
+    if handler := next((each for kind, each in _registry if isinstance(value, kind)), None):
+        return handler
+    # Such as a GradScaler, which the script goes on using under a name of its own.
+    has_state = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    return _StateDictHandler if has_state and not isinstance(value, type) else None
 
 
 _registry: list[tuple[type, type[StateHandler]]] = [
@@ -84,17 +117,36 @@ def set_handler_registry(registry: list[tuple[type, type[StateHandler]]]) -> Non
     _registry = list(registry)
 
 
+def _modules_in(handlers: Iterable[StateHandler]) -> list[nn.Module]:
+    return [each.value for each in handlers if isinstance(each.value, nn.Module)]
+
+
+def _unnamed_handlers(plain: dict[str, Any], named: Iterable[StateHandler]) -> list[StateHandler]:
+    """For what must not be replaced by a copy: modules in a list, say, or loose parameters."""
+    named, parts = list(named), {id(part): part for part in parts_of(plain)}
+    for handler in named:
+        parts.pop(id(handler.value), None)
+    handlers = [kind(part) for part in parts.values() if (kind := _handler_for(part))]
+    optimizers = [each.value for each in named + handlers if isinstance(each.value, Optimizer)]
+    loose = [part for part in parts.values() if isinstance(part, nn.Parameter)]
+    loose += [parameter for each in optimizers for parameter in list_parameters(each)]
+    covered = {p for module in _modules_in(named + handlers) for p in module.parameters()}
+    rest = [p for p in dict.fromkeys(loose) if p not in covered and not is_lazy(p)]
+    return [*handlers, *map(_ParameterHandler, rest)]
+
+
 class TorchState(ObjectState):
-    """Its arguments become attributes. Those with a handler are copied by a save."""
+    """Its arguments become attributes. Those with a handler are restored in place."""
 
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
         values = {"model": model, "optimizer": optimizer, **kwargs}
         handlers = {}
         for name, value in values.items():
-            if handler := next((h for kind, h in _registry if isinstance(value, kind)), None):
+            if handler := _handler_for(value):
                 handlers[name] = handler(value)
-        self._handlers = handlers
-        super().__init__(**{name: value for name, value in values.items() if name not in handlers})
+        plain = {name: value for name, value in values.items() if name not in handlers}
+        self._handlers, self._unnamed = handlers, _unnamed_handlers(plain, handlers.values())
+        super().__init__(**plain)
         self._assign({name: values[name] for name in handlers})
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -102,22 +154,31 @@ class TorchState(ObjectState):
             self._handlers[name].set_value(value)
         super().__setattr__(name, value)
 
+    def _all_handlers(self) -> list[StateHandler]:
+        return [*self._handlers.values(), *self._unnamed]
+
+    def _live_objects(self) -> list[Any]:
+        live = [handler.value for handler in self._all_handlers()]
+        for module in _modules_in(self._all_handlers()):
+            live += [*module.modules(), *module.parameters(), *module.buffers()]
+        return live
+
     def save(self) -> None:
-        for handler in self._handlers.values():
+        for handler in self._all_handlers():
             handler.save()
         super().save()
 
     def restore(self) -> None:
-        for handler in self._handlers.values():
+        for handler in self._all_handlers():
             handler.restore()
         super().restore()
 
     def sync(self) -> None:
-        for handler in self._handlers.values():
+        for handler in self._all_handlers():
             handler.sync()
         super().sync()
 
     def reset(self) -> None:
-        for handler in self._handlers.values():
+        for handler in self._all_handlers():
             if isinstance(handler.value, ElasticSampler):
                 handler.value.reset()
