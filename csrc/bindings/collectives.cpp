@@ -86,10 +86,26 @@ class Operands {
   bool scatters_;
 };
 
+// As `cast`, which would look the type up by its name on every call.
+Communicator& communicator_in(py::handle object) {
+  static const auto* const type = py::detail::get_type_info(typeid(Communicator));
+  py::detail::type_caster_generic caster(type);
+  if (!caster.load(object, false)) throw py::type_error("expected a Communicator");
+  return *static_cast<Communicator*>(caster.value);
+}
+
+// Replaces `array` by `exporter(array)`, unless there is none or it can be read as it is.
+TensorView import_or_export(py::object& array, bool writable, py::handle exporter) {
+  if (std::optional<TensorView> direct = import_directly(array, writable))
+    return *std::move(direct);
+  if (!exporter.is_none()) array = exporter(array);
+  return import_array(array, writable);
+}
+
 // _core.pyi describes the arguments.
 py::object allreduce(Arguments arguments) {
-  auto& self = py::handle(arguments[0]).cast<Communicator&>();
-  const py::handle target = arguments[2];
+  auto& self = communicator_in(arguments[0]);
+  auto target = py::reinterpret_borrow<py::object>(arguments[2]);
   const bool in_place = target.ptr() == Py_True;
   const bool blocking = arguments[3] == Py_True;
   ReduceOptions options = unpack(arguments[4]);
@@ -97,16 +113,14 @@ py::object allreduce(Arguments arguments) {
                 PyMethod_Check(arguments[5]) != 0};
   return then_release([&]() -> py::object {
     auto source = py::reinterpret_borrow<py::object>(arguments[1]);
-    std::optional<TensorView> direct = import_directly(source, in_place);
-    if (!direct && in_place) source = py::handle(arguments[6])(source);
-    TensorView from = direct ? *std::move(direct) : import_array(source, in_place);
+    TensorView from = import_or_export(source, in_place, arguments[6]);
     TensorView to;
     if (target.is_none()) {
       to = self.allocate_like(from, from.shape);
       const py::object result = py::cast(to, py::return_value_policy::copy);
       output.object = py::reinterpret_steal<py::object>(PyMethod_New(arguments[5], result.ptr()));
     } else if (!in_place) {
-      to = import_array(target, true);
+      to = import_or_export(target, true, arguments[6]);
     }
     Placement placement;
     placement.add(source, from);

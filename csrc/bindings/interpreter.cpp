@@ -13,6 +13,8 @@ struct Held {
 // A list with no lock, which a fork therefore cannot leave locked.
 std::atomic<Held*> dropped{nullptr};
 
+Held* spare = nullptr;  // Under the GIL. It saves each small call an allocation.
+
 std::atomic<bool> release_is_scheduled{false};
 
 void schedule_release() {
@@ -53,9 +55,11 @@ class PythonInterrupter final : public Interrupter {
 }  // namespace
 
 std::shared_ptr<void> hold(py::object object, bool promptly) {
-  return std::shared_ptr<Held>(new Held{std::move(object)}, [promptly](Held* held) {
-    held->next = dropped.load();
-    while (!dropped.compare_exchange_weak(held->next, held)) {
+  Held* held = spare != nullptr ? std::exchange(spare, nullptr) : new Held;
+  held->object = std::move(object);
+  return std::shared_ptr<Held>(held, [promptly](Held* last) {
+    last->next = dropped.load();
+    while (!dropped.compare_exchange_weak(last->next, last)) {
     }
     if (promptly) schedule_release();
   });
@@ -64,7 +68,8 @@ std::shared_ptr<void> hold(py::object object, bool promptly) {
 void release_dropped_objects() {
   if (dropped.load() == nullptr) return;
   for (Held* held = dropped.exchange(nullptr); held != nullptr;) {
-    delete std::exchange(held, held->next);
+    const py::object object = std::move(held->object);
+    delete std::exchange(spare, std::exchange(held, held->next));
   }
 }
 

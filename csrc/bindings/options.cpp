@@ -1,6 +1,16 @@
 #include "bindings/options.h"
 
 namespace ringfuse::bindings {
+namespace {
+
+std::string escaped(py::handle name) {
+  const auto bytes = py::reinterpret_steal<py::bytes>(
+      PyUnicode_AsEncodedString(name.ptr(), nullptr, "backslashreplace"));
+  if (!bytes) throw py::error_already_set();
+  return bytes;
+}
+
+}  // namespace
 
 std::string encode_name(py::handle name) {
   if (name.is_none()) return {};
@@ -8,10 +18,8 @@ std::string encode_name(py::handle name) {
     throw py::type_error(
         py::str("name must be a string, not {}").format(py::type::of(name).attr("__name__")));
   }
-  const auto bytes = py::reinterpret_steal<py::bytes>(
-      PyUnicode_AsEncodedString(name.ptr(), nullptr, "backslashreplace"));
-  if (!bytes) throw py::error_already_set();
-  std::string text = bytes;
+  // Nearly every name is ASCII, which needs no encoder.
+  std::string text = PyUnicode_IS_ASCII(name.ptr()) ? name.cast<std::string>() : escaped(name);
   for (std::size_t at = 0; (at = text.find('\0', at)) != std::string::npos;)
     text.replace(at, 1, "\\0");
   return text;

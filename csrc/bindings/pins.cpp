@@ -2,7 +2,9 @@
 
 #include <pybind11/numpy.h>
 
+#include <array>
 #include <unordered_map>
+#include <utility>
 
 #include "ringfuse/errors.h"
 
@@ -27,79 +29,117 @@ struct Torch {
   py::str device_name{"device"};
 };
 
-// Gives a storage's memory to a second storage, and lends it back as memory that cannot be resized.
-// Not for a GPU's: its allocator would no longer know the storage in `record_stream`.
-class StoragePin {
- public:
-  // Operations on views of one storage share its pin. Null if it needs none, or can have none.
-  static std::shared_ptr<StoragePin> of(const py::object& storage, const py::object& address) {
-    const Torch& torch = Torch::get();
-    if (const auto found = all().find(storage.ptr()); found != all().end())
-      return found->second.lock();
-    if (torch.swap.is_none() || torch.resizable(storage).ptr() != Py_True ||
-        !torch.cpu.equal(storage.attr(torch.device_name))) {
-      return nullptr;
-    }
-    auto pin = std::make_shared<StoragePin>(storage, address);
-    all().emplace(storage.ptr(), pin);
-    return pin;
-  }
-
-  StoragePin(py::object storage, py::object address)
-      : storage_(std::move(storage)), address_(std::move(address)) {
-    const Torch& torch = Torch::get();
-    keeper_ = torch.borrow(address_, torch.cpu, torch.nbytes(storage_));
-    torch.swap(storage_, keeper_);
-  }
-  StoragePin(const StoragePin&) = delete;
-  StoragePin& operator=(const StoragePin&) = delete;
-
-  ~StoragePin() {  // NOLINT(bugprone-exception-escape): both calls have worked on it before
-    all().erase(storage_.ptr());
-    const Torch& torch = Torch::get();
-    // `share_memory_` gives a storage new memory without resizing it.
-    if (torch.data_ptr(storage_).equal(address_)) torch.swap(storage_, keeper_);
-  }
-
- private:
-  static std::unordered_map<PyObject*, std::weak_ptr<StoragePin>>& all() {
-    static auto* const pins = new std::unordered_map<PyObject*, std::weak_ptr<StoragePin>>;
-    return *pins;
-  }
-
-  py::object storage_;
-  py::object address_;
-  py::object keeper_;
-};
-
-// NumPy never resizes an array that has a weak reference, even with `refcheck=False`.
-std::shared_ptr<void> pin_numpy(const py::object& array) {
-  const py::object base = py::reinterpret_borrow<py::array>(array).base();
-  return std::make_shared<py::weakref>(
-      py::handle(base && py::isinstance<py::array>(base) ? base : array));
+// Quicker than pybind11's call, which builds a tuple.
+template <class... Arguments>
+py::object call(const py::object& function, const Arguments&... arguments) {
+  const std::array<PyObject*, sizeof...(arguments)> pointers{arguments.ptr()...};
+  PyObject* result = PyObject_Vectorcall(function.ptr(), pointers.data(), pointers.size(), nullptr);
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
 }
 
 }  // namespace
 
-Pins::Pins(const std::vector<py::object>& memories) {
-  for (const py::object& memory : memories) {
+// Gives a storage's memory to a second storage, and lends it back as memory that cannot be resized.
+// One that has ended owns no memory. It stays for the next step, since a keeper is slow to make.
+struct Loan {
+  py::object keeper;
+  py::object address;
+  py::object size;
+  int users = 0;
+};
+
+namespace {
+
+class Loans {
+ public:
+  static Loans& get() {
+    static auto* const instance = new Loans;
+    return *instance;
+  }
+
+  // Operations on views of one storage share a loan. Null if it cannot be resized anyway, or is on
+  // a GPU, whose allocator would no longer know the storage in `record_stream`.
+  // NOLINTNEXTLINE(misc-no-recursion): once
+  Loan* begin(const py::object& storage, const py::object& address) {
+    const auto found = loans_.find(storage.ptr());
+    Loan* const loan = found == loans_.end() ? nullptr : &found->second;
+    if (loan != nullptr && loan->users > 0) {
+      ++loan->users;
+      return loan;
+    }
+    const Torch& torch = Torch::get();
+    if (torch.swap.is_none() || call(torch.resizable, storage).ptr() != Py_True) return nullptr;
+    const py::object size = call(torch.nbytes, storage);
+    if (!torch.cpu.equal(storage.attr(torch.device_name))) return nullptr;
+    if (loan == nullptr || !loan->address.equal(address) || !loan->size.equal(size)) {
+      // Making one can start a collection, and so let another thread in: hence the second look.
+      Loan spare{call(torch.borrow, address, torch.cpu, size), address, size};
+      if (Loan& now = loans_[storage.ptr()]; now.users == 0) std::swap(now, spare);
+      return begin(storage, address);
+    }
+    call(torch.swap, storage, loan->keeper);
+    loan->users = 1;
+    ++running_;
+    return loan;
+  }
+
+  // `share_memory_` moves a storage without resizing it. Then the keeper frees the old memory.
+  void end(Loan& loan, const py::object& storage, const py::object& address) {
+    if (--loan.users > 0) return;
+    --running_;
+    if (address.equal(loan.address)) {
+      call(Torch::get().swap, storage, loan.keeper);
+    } else {
+      loans_.erase(storage.ptr());
+    }
+    if (loans_.size() > running_ + kMostSpare) {
+      std::erase_if(loans_, [](const auto& entry) { return entry.second.users == 0; });
+    }
+  }
+
+ private:
+  static constexpr std::size_t kMostSpare = 8192;
+
+  std::unordered_map<PyObject*, Loan> loans_;  // By storage.
+  std::size_t running_ = 0;
+};
+
+// NumPy never resizes an array that has a weak reference, even with `refcheck=False`.
+py::weakref pin_numpy(const py::object& array) {
+  const py::object base = py::reinterpret_borrow<py::array>(array).base();
+  return py::weakref(py::handle(base && py::isinstance<py::array>(base) ? base : array));
+}
+
+}  // namespace
+
+Pins::Pins(std::vector<py::object> memories) {
+  pins_.reserve(memories.size());
+  for (py::object& memory : memories) {
     if (py::isinstance<py::array>(memory)) {
-      pins_.push_back(pin_numpy(memory));
+      pins_.push_back({pin_numpy(memory)});
       continue;
     }
-    py::object address = Torch::get().data_ptr(memory);
-    if (auto pin = StoragePin::of(memory, address)) pins_.push_back(std::move(pin));
-    storages_.push_back({memory, std::move(address)});
+    py::object address = call(Torch::get().data_ptr, memory);
+    Loan* const loan = Loans::get().begin(memory, address);
+    pins_.push_back({std::move(memory), std::move(address), loan});
+  }
+}
+
+void Pins::release() {
+  for (const auto& [holder, address, loan] : std::exchange(pins_, {})) {
+    if (!address) continue;
+    const py::object now = call(Torch::get().data_ptr, holder);
+    moved_ |= !now.equal(address);
+    if (loan != nullptr) Loans::get().end(*loan, holder, now);
   }
 }
 
 void Pins::check() const {
-  for (const auto& [storage, address] : storages_) {
-    if (Torch::get().data_ptr(storage).equal(address)) continue;
-    throw UnsupportedError(
-        "a tensor's storage was resized or moved while an operation on it was pending, so the "
-        "result is lost; synchronize before you resize a tensor or call share_memory_");
-  }
+  if (!moved_) return;
+  throw UnsupportedError(
+      "a tensor's storage was resized or moved while an operation on it was pending, so the "
+      "result is lost; synchronize before you resize a tensor or call share_memory_");
 }
 
 }  // namespace ringfuse::bindings

@@ -2,7 +2,6 @@
 
 #include <pybind11/pybind11.h>
 
-#include <memory>
 #include <vector>
 
 // Holding an array does not hold its memory: torch and NumPy can both resize it, which frees it.
@@ -11,25 +10,31 @@ namespace ringfuse::bindings {
 
 namespace py = pybind11;
 
+struct Loan;
+
 // Keeps the memory of an asynchronous operation from being resized, where its library allows.
 class Pins {
  public:
   // Each of `memories` is a NumPy array, or a storage of torch's.
-  explicit Pins(const std::vector<py::object>& memories);
+  explicit Pins(std::vector<py::object> memories);
+  Pins(const Pins&) = delete;
+  Pins& operator=(const Pins&) = delete;
+  ~Pins() { release(); }  // NOLINT(bugprone-exception-escape): its calls worked when it pinned
 
   // Lets the memory be resized again.
-  void release() { pins_.clear(); }
-  // Throws if a storage has moved all the same, as one on a GPU can.
+  void release();
+  // Throws if a storage had moved by then all the same, as one on a GPU can.
   void check() const;
 
  private:
-  struct Storage {
-    py::object storage;
-    py::object address;
+  struct Pin {
+    py::object holder;   // A storage, or a weak reference to an array.
+    py::object address;  // The storage's.
+    Loan* loan = nullptr;
   };
 
-  std::vector<Storage> storages_;
-  std::vector<std::shared_ptr<void>> pins_;
+  std::vector<Pin> pins_;
+  bool moved_ = false;
 };
 
 }  // namespace ringfuse::bindings

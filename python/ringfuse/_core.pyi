@@ -113,7 +113,7 @@ class Communicator:
 
 # Gives `output` if `blocking`, or else a number. If `output` is a method, it gives what that
 # returns, and with no target passes it the `Result`.
-# In place, `source` is the array itself, and `export` is called on it if the core needs that.
+# `export` is called on `source` and `target` if the core cannot read them as they are.
 def allreduce(
     communicator: Communicator,
     source: Any,

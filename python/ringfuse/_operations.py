@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 from . import _core
@@ -50,7 +51,15 @@ def _reducing(op: int, process_set: ProcessSet) -> Communicator:
     return communicator
 
 
-def _export_in_place(tensor: Any) -> Any:
+def _adopt(like: Any, result: Result) -> Any:
+    return library_of(like).adopt(result, like)
+
+
+def _export(tensor: Any) -> Any:
+    return library_of(tensor).export(tensor)
+
+
+def export_in_place(tensor: Any) -> Any:
     return library_of(tensor).export_in_place(tensor)
 
 
@@ -151,17 +160,19 @@ def allreduce(
     options = name, op, prescale, postscale, wire, bucket
     if watchers:
         _show([tensor], name, op, process_set)
-    if in_place:
-        try:
-            return _core.allreduce(
-                communicator, tensor, True, blocking, options, tensor, _export_in_place
-            )
-        except HasLazySign:
-            pass
-    operand = _Operand(tensor, in_place)
-    output = operand.finish if in_place or operand.output is None else operand.output
+    if not in_place:
+        tensor = as_array(tensor)
+        target = library_of(tensor).empty_like(tensor)
+        output = MethodType(_adopt, tensor) if target is None else target
+        return _core.allreduce(communicator, tensor, target, blocking, options, output, _export)
+    try:
+        return _core.allreduce(
+            communicator, tensor, True, blocking, options, tensor, export_in_place
+        )
+    except HasLazySign:
+        operand = _Operand(tensor, IN_PLACE)
     return _core.allreduce(
-        communicator, operand.source, operand.target, blocking, options, output, None
+        communicator, operand.source, operand.target, blocking, options, operand.finish, None
     )
 
 

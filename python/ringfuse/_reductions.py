@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from . import _operations
+from . import _core, _operations
 from ._compression import Compression, Compressor, all_compressed, compressed
-from ._operations import ASYNC, BLOCKING, IN_PLACE, NEW
-from ._process_sets import ProcessSet, global_process_set
-from ._reduce_ops import Average, resolve_op
+from ._libraries import HasLazySign
+from ._operations import ASYNC, BLOCKING, IN_PLACE, NEW, export_in_place, watchers
+from ._process_sets import ProcessSet, communicator_of, global_process_set
+from ._reduce_ops import Average, Sum, resolve_op
 from ._refusals import keeps_place
 
 Tensor = TypeVar("Tensor")
+_USUAL_OPS = (None, Sum, Average)
 
 
 @keeps_place("allreduce")
@@ -49,6 +51,16 @@ def allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """`allreduce` in place. Returns `tensor`."""
+    # The usual case, with two calls less. They are a tenth of a small allreduce.
+    if average is None and op in _USUAL_OPS and not watchers:
+        options = name, op or Average, prescale_factor, postscale_factor, 0, False
+        try:
+            _core.allreduce(
+                communicator_of(process_set), tensor, True, True, options, tensor, export_in_place
+            )
+            return tensor
+        except HasLazySign:
+            pass
     op = resolve_op(op, average)
     _operations.allreduce(
         tensor, IN_PLACE, BLOCKING, name, op, prescale_factor, postscale_factor, process_set

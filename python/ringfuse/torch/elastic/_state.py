@@ -128,7 +128,7 @@ def _unnamed_handlers(plain: dict[str, Any], named: Iterable[StateHandler]) -> l
         parts.pop(id(handler.value), None)
     handlers = [kind(part) for part in parts.values() if (kind := _handler_for(part))]
     optimizers = [each.value for each in named + handlers if isinstance(each.value, Optimizer)]
-    loose = [part for part in parts.values() if isinstance(part, nn.Parameter)]
+    loose: list[Tensor] = [part for part in parts.values() if isinstance(part, nn.Parameter)]
     loose += [parameter for each in optimizers for parameter in list_parameters(each)]
     covered = {p for module in _modules_in(named + handlers) for p in module.parameters()}
     rest = [p for p in dict.fromkeys(loose) if p not in covered and not is_lazy(p)]
