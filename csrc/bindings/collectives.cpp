@@ -16,9 +16,9 @@
 namespace ringfuse::bindings {
 namespace {
 
-void add_memory(std::vector<py::object>& memories, py::handle array) {
+void add_memory(std::vector<Pin>& memories, py::handle array) {
   if (py::object memory = memory_of(array); !memory.is_none())
-    memories.push_back(std::move(memory));
+    memories.push_back({std::move(memory)});
 }
 
 // The tensors of one call.
@@ -79,7 +79,7 @@ class Operands {
   std::vector<TensorView> inputs;
   std::vector<TensorView> outputs;
   Placement placement;
-  std::vector<py::object> memories;
+  std::vector<Pin> memories;
 
  private:
   Communicator& communicator_;

@@ -14,7 +14,7 @@ namespace {
 struct Entry {
   Pending pending;
   Output output;
-  Pins pins{std::move(pending.memories)};
+  Pins pins{std::move(pending.memories), pending.placement.gpu == kHost};
   unsigned long thread = PyThread_get_thread_ident();
 };
 

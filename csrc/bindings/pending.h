@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "bindings/pins.h"
 #include "ringfuse/communicator.h"
 
 namespace ringfuse::bindings {
@@ -29,7 +30,7 @@ struct Pending {
 
   Handle handle;
   Placement placement;
-  std::vector<py::object> memories;  // For `Pins`, if it gets a number.
+  std::vector<Pin> memories;  // For `Pins`, if it gets a number.
 };
 
 void bind_pending(py::module_& module);

@@ -26,7 +26,6 @@ struct Torch {
   py::object swap = py::getattr(type, "_swap_data_ptr_", py::none());  // Only in recent releases.
   py::object borrow = module.attr("_C").attr("_construct_storage_from_data_pointer");
   py::object cpu = module.attr("device")("cpu");
-  py::str device_name{"device"};
 };
 
 // Quicker than pybind11's call, which builds a tuple.
@@ -58,8 +57,7 @@ class Loans {
     return *instance;
   }
 
-  // Operations on views of one storage share a loan. Null if it cannot be resized anyway, or is on
-  // a GPU, whose allocator would no longer know the storage in `record_stream`.
+  // Operations on views of one storage share a loan. Null if it cannot be resized anyway.
   // NOLINTNEXTLINE(misc-no-recursion): once
   Loan* begin(const py::object& storage, const py::object& address) {
     const auto found = loans_.find(storage.ptr());
@@ -71,7 +69,6 @@ class Loans {
     const Torch& torch = Torch::get();
     if (torch.swap.is_none() || call(torch.resizable, storage).ptr() != Py_True) return nullptr;
     const py::object size = call(torch.nbytes, storage);
-    if (!torch.cpu.equal(storage.attr(torch.device_name))) return nullptr;
     if (loan == nullptr || !loan->address.equal(address) || !loan->size.equal(size)) {
       // Making one can start a collection, and so let another thread in: hence the second look.
       Loan spare{call(torch.borrow, address, torch.cpu, size), address, size};
@@ -113,16 +110,15 @@ py::weakref pin_numpy(const py::object& array) {
 
 }  // namespace
 
-Pins::Pins(std::vector<py::object> memories) {
-  pins_.reserve(memories.size());
-  for (py::object& memory : memories) {
-    if (py::isinstance<py::array>(memory)) {
-      pins_.push_back({pin_numpy(memory)});
+Pins::Pins(std::vector<Pin> pins, bool on_host) : pins_(std::move(pins)) {
+  for (auto& [holder, address, loan] : pins_) {
+    if (py::isinstance<py::array>(holder)) {
+      holder = pin_numpy(holder);
       continue;
     }
-    py::object address = call(Torch::get().data_ptr, memory);
-    Loan* const loan = Loans::get().begin(memory, address);
-    pins_.push_back({std::move(memory), std::move(address), loan});
+    address = call(Torch::get().data_ptr, holder);
+    // A GPU's allocator would no longer know a lent storage in `record_stream`.
+    if (on_host) loan = Loans::get().begin(holder, address);
   }
 }
 

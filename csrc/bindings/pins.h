@@ -12,11 +12,17 @@ namespace py = pybind11;
 
 struct Loan;
 
+struct Pin {
+  py::object holder;  // A storage of torch's; or a NumPy array, and then a weak reference to it.
+  py::object address;
+  Loan* loan = nullptr;
+};
+
 // Keeps the memory of an asynchronous operation from being resized, where its library allows.
 class Pins {
  public:
-  // Each of `memories` is a NumPy array, or a storage of torch's.
-  explicit Pins(std::vector<py::object> memories);
+  // Each pin comes with only its holder.
+  Pins(std::vector<Pin> pins, bool on_host);
   Pins(const Pins&) = delete;
   Pins& operator=(const Pins&) = delete;
   ~Pins() { release(); }  // NOLINT(bugprone-exception-escape): its calls worked when it pinned
@@ -27,12 +33,6 @@ class Pins {
   void check() const;
 
  private:
-  struct Pin {
-    py::object holder;   // A storage, or a weak reference to an array.
-    py::object address;  // The storage's.
-    Loan* loan = nullptr;
-  };
-
   std::vector<Pin> pins_;
   bool moved_ = false;
 };
