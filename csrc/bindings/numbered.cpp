@@ -100,8 +100,7 @@ py::object synchronize(Arguments arguments) {
     }
     table().erase(number);
     unpin_abandoned();
-    entry->pins.release();
-    entry->pins.check();
+    entry->pins.finish();
     return entry->output.get();
   });
 }

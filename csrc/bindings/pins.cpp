@@ -123,15 +123,22 @@ Pins::Pins(std::vector<Pin> pins, bool on_host) : pins_(std::move(pins)) {
 }
 
 void Pins::release() {
-  for (const auto& [holder, address, loan] : std::exchange(pins_, {})) {
-    if (!address) continue;
+  std::vector<Pin> pins = std::exchange(pins_, {});  // Dropping an object can let a thread in.
+  for (auto& [holder, address, loan] : pins) {
+    if (!address) {
+      holder = {};
+      continue;
+    }
     const py::object now = call(Torch::get().data_ptr, holder);
     moved_ |= !now.equal(address);
-    if (loan != nullptr) Loans::get().end(*loan, holder, now);
+    if (loan != nullptr) Loans::get().end(*std::exchange(loan, nullptr), holder, now);
   }
+  pins_ = std::move(pins);
 }
 
-void Pins::check() const {
+void Pins::finish() {
+  release();
+  pins_.clear();
   if (!moved_) return;
   throw UnsupportedError(
       "a tensor's storage was resized or moved while an operation on it was pending, so the "

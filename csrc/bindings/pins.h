@@ -29,8 +29,8 @@ class Pins {
 
   // Lets the memory be resized again.
   void release();
-  // Throws if a storage had moved by then all the same, as one on a GPU can.
-  void check() const;
+  // The same, at the wait. Throws if a storage has moved all the same, as one on a GPU can.
+  void finish();
 
  private:
   std::vector<Pin> pins_;

@@ -62,6 +62,12 @@ def test_a_storage_cannot_be_resized_until_its_last_operation_is_waited_for(rank
         hvd.synchronize(handle)
     assert (whole.data_ptr(), whole.eq(2).all()) == (address, True)
     assert whole.resize_(2 * COUNT)[:COUNT].eq(2).all()
+    for count in 2 * COUNT, 2 * COUNT, 8, 7, 3 * COUNT:  # No pin has an earlier one's memory.
+        storage.resize_(4 * count)
+        part = torch.empty(0).set_(storage).fill_(1)
+        handle = hvd.allreduce_async_(part, op=hvd.Sum)
+        assert (storage.nbytes(), storage.data_ptr()) == (4 * count, part.data_ptr())
+        assert hvd.synchronize(handle).eq(2).all()
 
 
 @on_ranks("torch_pair")
