@@ -51,8 +51,9 @@ def _reducing(op: int, process_set: ProcessSet) -> Communicator:
     return communicator
 
 
-def _adopt(like: Any, result: Result) -> Any:
-    return library_of(like).adopt(result, like)
+def _adopt(origin: tuple[Library, Any], result: Result) -> Any:
+    library, like = origin
+    return library.adopt(result, like)
 
 
 def _export(tensor: Any) -> Any:
@@ -162,8 +163,9 @@ def allreduce(
         _show([tensor], name, op, process_set)
     if not in_place:
         tensor = as_array(tensor)
-        target = library_of(tensor).empty_like(tensor)
-        output = MethodType(_adopt, tensor) if target is None else target
+        library = library_of(tensor)
+        target = library.empty_like(tensor)
+        output = MethodType(_adopt, (library, tensor)) if target is None else target
         return _core.allreduce(communicator, tensor, target, blocking, options, output, _export)
     try:
         return _core.allreduce(
