@@ -62,7 +62,7 @@ std::uint64_t signature_of(std::uint64_t key, const Terms& terms, const ReduceOp
 std::string label_of(const Terms& terms, std::uint64_t number, std::string_view name);
 
 // One submitted collective.
-struct Operation : Terms, std::enable_shared_from_this<Operation> {
+struct Operation : Terms, std::enable_shared_from_this<Operation> {  // NOLINT(*-inheritance)
   ReduceOptions options;  // Kinds that do not reduce use only the name.
   std::vector<TensorView> inputs;
   std::vector<TensorView> outputs;   // Filled in when it runs, if `allocates_outputs`.

@@ -141,6 +141,19 @@ def test_names_pair_across_scopes_traces_and_modes(rank):
         assert rf.allreduce(np.float32(4), name="mixed", op=rf.Sum) == 8
 
 
+@pytest.mark.parametrize("count", [1, 1000])  # A constant, and a placeholder.
+@on_ranks("tf_pair")
+def test_captured_tensors_pair_however_many_tensors_a_rank_has_made(rank, count):
+    for _ in range(1 + rank):
+        ones, twos = tf.ones(count), tf.fill([count], 2.0)
+
+    def step():
+        inner = tf.function(lambda: hvd.allreduce(ones, op=hvd.Sum))
+        return hvd.allreduce(ones, op=hvd.Sum), hvd.allreduce(twos, op=hvd.Sum), inner()
+
+    assert [set(each) for each in evaluate("function", step)] == [{2}, {4}, {2}]
+
+
 @on_ranks("tf_pair")
 def test_an_unused_result_is_still_sent_and_facts_are_read_late(rank):
     @tf.function

@@ -29,6 +29,14 @@ def outermost_graph() -> Any:
     return graph
 
 
+def _is_captured_value(tensor: Any) -> bool:
+    """Such a tensor is named by a count of the process's eager tensors, which timing changes."""
+    for outer, inner in getattr(getattr(tensor, "graph", None), "captures", ()):
+        if inner is tensor:
+            return not tf.is_symbolic_tensor(outer) or _is_captured_value(outer)
+    return False
+
+
 def operation_name(
     name: str | None, kind: str, tensor: Any, ignore_name_scope: bool = False
 ) -> str | None:
@@ -36,7 +44,8 @@ def operation_name(
     if tf.executing_eagerly():
         return name  # Those without a name pair by their order.
     if name is None:
-        name = f"Horovod{kind}_" + re.sub(r"\W", "_", tensor.name, flags=re.ASCII)
+        label = "captured" if _is_captured_value(tensor) else tensor.name
+        name = f"Horovod{kind}_" + re.sub(r"\W", "_", label, flags=re.ASCII)
     if ignore_name_scope:
         name = name.rpartition("/")[2]
     elif scope := tf.compat.v1.get_default_graph().get_name_scope():
