@@ -164,6 +164,6 @@ def test_the_module_that_ignite_tries_first_is_missing():
     "packages", [["torch==2.1.*", "numpy<2", "setuptools<80"], ["torch"]], ids=["2.1", "newest"]
 )
 def test_one_wheel_passes_the_torch_tests(wheel, tmp_path, packages):
-    python = python_with(tmp_path, wheel, *packages)
+    python = python_with(tmp_path, wheel, "ml_dtypes", *packages)
     files = [*sorted(HERE.glob("test_torch*.py")), HERE / "test_elastic_torch.py"]
     succeed(python, "-m", "pytest", *files, __file__, timeout=INSTALL_SECONDS)
