@@ -22,9 +22,11 @@ struct Torch {
   py::object type = module.attr("UntypedStorage");
   py::object data_ptr = type.attr("data_ptr");
   py::object nbytes = type.attr("nbytes");
-  py::object resizable = type.attr("resizable");
-  py::object swap = py::getattr(type, "_swap_data_ptr_", py::none());  // Only in recent releases.
-  py::object borrow = module.attr("_C").attr("_construct_storage_from_data_pointer");
+  // Old releases lack these. One that has the first has them all.
+  py::object swap = py::getattr(type, "_swap_data_ptr_", py::none());
+  py::object resizable = py::getattr(type, "resizable", py::none());
+  py::object borrow =
+      py::getattr(module.attr("_C"), "_construct_storage_from_data_pointer", py::none());
   py::object cpu = module.attr("device")("cpu");
 };
 
