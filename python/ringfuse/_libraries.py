@@ -134,6 +134,8 @@ class _Torch(Library):
         try:
             return self._to_dlpack(array), self._current_stream
         except (RuntimeError, BufferError):
+            if name := _opaque_name(array.dtype):
+                raise ValueError(f"unsupported dtype {name}") from None
             if array.layout is self.module.strided:
                 raise
         raise ValueError(f"the tensor's layout is {array.layout}; call to_dense() on it first")
