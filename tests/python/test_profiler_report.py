@@ -106,6 +106,7 @@ def test_names_stay_text(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.alone  # On a busy machine the first finding is about that.
 @pytest.mark.parametrize("width", [1280, 380])
 def test_chromium_draws_it_with_no_error_and_no_request(tmp_path, width):
     from live_board import browser
