@@ -39,15 +39,10 @@ def _show(
             watcher(tensors, name, process_set, contents)
 
 
-def _check_adasum(process_set: ProcessSet) -> None:
-    if process_set.process_set_id != 0:
-        raise NotImplementedError("Adasum runs on the global process set only")
-
-
 def _reducing(op: int, process_set: ProcessSet) -> Communicator:
     communicator = communicator_of(process_set)
-    if op == Adasum:
-        _check_adasum(process_set)
+    if op == Adasum and process_set.process_set_id != 0:
+        raise NotImplementedError("Adasum runs on the global process set only")
     return communicator
 
 
@@ -155,9 +150,7 @@ def allreduce(
     wire: int = 0,
     bucket: bool = False,
 ) -> Any:
-    communicator = communicator_of(process_set)
-    if op == Adasum:  # `_reducing`, with one call less.
-        _check_adasum(process_set)
+    communicator = _reducing(op, process_set)
     options = name, op, prescale, postscale, wire, bucket
     if watchers:
         _show([tensor], name, op, process_set)
