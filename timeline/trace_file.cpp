@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <system_error>
+#include <tuple>
 
 namespace timeline {
 namespace {
@@ -28,18 +29,14 @@ std::string microseconds(std::chrono::nanoseconds time) {
   return std::to_string(count / 1000) + fraction;
 }
 
-[[noreturn]] void throw_errno(const std::string& path) {
-  throw std::system_error(errno, std::generic_category(),
-                          "cannot write the timeline to '" + path + "'");
-}
-
 }  // namespace
 
-TraceFile::TraceFile(std::string path, std::uint64_t max_bytes)
+TraceFile::TraceFile(std::string path, std::uint64_t max_bytes, OnFullDisk on_full_disk)
     : path_(std::move(path)),
+      on_full_disk_(std::move(on_full_disk)),
       descriptor_(open(path_.c_str(), O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)),
       max_bytes_(max_bytes) {
-  if (descriptor_ < 0) throw_errno(path_);
+  if (descriptor_ < 0) on_write_error();
 }
 
 TraceFile::~TraceFile() { close(descriptor_); }
@@ -148,19 +145,35 @@ void TraceFile::add(std::string_view line) {
 }
 
 void TraceFile::flush() {
+  if (disk_full_) pending_.clear();
   if (pending_.empty()) return;
   pending_ += ']';  // The next flush writes over it.
   for (std::size_t done = 0; done < pending_.size();) {
     const auto written = TEMP_FAILURE_RETRY(pwrite(descriptor_, pending_.data() + done,
                                                    pending_.size() - done, off_t(flushed_ + done)));
-    if (written < 0) throw_errno(path_);
+    if (written < 0) return on_write_error();
     done += std::size_t(written);
   }
   flushed_ += pending_.size() - 1;
   pending_.clear();
 }
 
-std::uint64_t TraceFile::events_size() const { return flushed_ - kOpening.size(); }
+void TraceFile::on_write_error() {
+  const int code = errno;
+  const std::system_error error(code, std::generic_category(),
+                                "cannot write the timeline to '" + path_ + "'");
+  if (code != ENOSPC && code != EDQUOT) throw std::system_error(error);
+  cut_ = disk_full_ = true;
+  // The bracket goes where it was, which takes no new room.
+  if (ftruncate(descriptor_, off_t(flushed_ == 0 ? 0 : flushed_ + 1)) == 0 && flushed_ > 0) {
+    std::ignore = pwrite(descriptor_, "]", 1, off_t(flushed_));
+  }
+  if (on_full_disk_) on_full_disk_(error);
+}
+
+std::uint64_t TraceFile::events_size() const {
+  return flushed_ == 0 ? 0 : flushed_ - kOpening.size();
+}
 
 std::string TraceFile::read_events(std::uint64_t offset, std::size_t length) const {
   std::string block(length, '\0');

@@ -2,10 +2,12 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
+#include <system_error>
 #include <vector>
 
 namespace timeline {
@@ -38,8 +40,11 @@ struct Event {
 // thread-safe.
 class TraceFile {
  public:
-  // Truncates `path`. Throws `std::system_error` if it cannot be written.
-  TraceFile(std::string path, std::uint64_t max_bytes);
+  using OnFullDisk = std::function<void(const std::system_error&)>;
+
+  // Truncates `path`. Throws `std::system_error` if it cannot be written. A full disk is no error:
+  // `on_full_disk` hears of it once, on the thread that wrote, and the trace ends there.
+  TraceFile(std::string path, std::uint64_t max_bytes, OnFullDisk on_full_disk = {});
   TraceFile(const TraceFile&) = delete;
   TraceFile& operator=(const TraceFile&) = delete;
   ~TraceFile();
@@ -61,6 +66,7 @@ class TraceFile {
   // its size does this by itself.
   void cut(TimePoint time, std::string_view why);
   [[nodiscard]] bool is_cut() const { return cut_; }
+  [[nodiscard]] bool is_disk_full() const { return disk_full_; }
 
   // Throws `std::system_error`.
   void flush();
@@ -83,8 +89,10 @@ class TraceFile {
   bool add_if_room(const std::string& line, TimePoint time, std::size_t reserve = 0);
   void add(std::string_view line);
   void add_metadata(int track, std::string_view name, const Args& args);
+  void on_write_error();
 
   std::string path_;
+  OnFullDisk on_full_disk_;
   int descriptor_;
   std::uint64_t max_bytes_;
   Process process_;
@@ -94,6 +102,7 @@ class TraceFile {
   std::uint64_t reserved_ = 0;  // For the ends of the open spans.
   TimePoint latest_{};
   bool cut_ = false;
+  bool disk_full_ = false;
 };
 
 }  // namespace timeline

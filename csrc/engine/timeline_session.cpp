@@ -116,8 +116,8 @@ void TimelineSession::start(const std::string& own_path, bool mark_cycles) {
       std::string error;
       keep_first_error(error, [&] {
         if ((channel.rank() == 0) != rank_zero) return;
-        file = rank_zero ? std::make_unique<timeline::TraceFile>(path, order.max_bytes)
-                         : open_part(path, order.run, order.max_bytes);
+        file =
+            rank_zero ? open(path, order.max_bytes) : open_part(path, order.run, order.max_bytes);
         file->write_header(process);
       });
       if (error = first_text(channel, error); !error.empty()) throw FileError(error);
@@ -128,17 +128,24 @@ void TimelineSession::start(const std::string& own_path, bool mark_cycles) {
   });
 }
 
+std::unique_ptr<timeline::TraceFile> TimelineSession::open(const std::string& path,
+                                                           std::uint64_t max_bytes) const {
+  return std::make_unique<timeline::TraceFile>(path, max_bytes, [log = log_](const auto& error) {
+    log(LogLevel::kWarning, error.what(), "; the timeline ends here, and training goes on");
+  });
+}
+
 // Scripts written for Horovod need the path to be writable on rank 0's host only.
 std::unique_ptr<timeline::TraceFile> TimelineSession::open_part(const std::string& path,
                                                                 std::uint64_t run,
                                                                 std::uint64_t max_bytes) const {
   const std::string suffix = cat(".rank", log_.rank);
   try {
-    return std::make_unique<timeline::TraceFile>(fs::absolute(path + suffix), max_bytes);
+    return open(fs::absolute(path + suffix), max_bytes);
   } catch (const std::system_error& error) {
     const fs::path elsewhere = fs::temp_directory_path() / cat("ringfuse-timeline-", run, suffix);
     log_(LogLevel::kWarning, error.what(), "; keeping this rank's part in ", elsewhere);
-    return std::make_unique<timeline::TraceFile>(elsewhere, max_bytes);
+    return open(elsewhere, max_bytes);
   }
 }
 
@@ -179,8 +186,9 @@ void TimelineSession::stop(SideChannel& channel) {
     }
   }
   if (error = first_text(channel, error); !error.empty()) throw FileError(error);
-  if (channel.rank() != 0) unlink(file->path().c_str());
-  if (file->is_cut()) {
+  const bool is_joined = channel.allgather(int{file->is_disk_full()})[0] == 0;
+  if (channel.rank() != 0 && is_joined) unlink(file->path().c_str());
+  if (file->is_cut() && !file->is_disk_full()) {
     log_(LogLevel::kWarning,
          "the timeline was cut short; RINGFUSE_TIMELINE_MAX_BYTES sets its size");
   }

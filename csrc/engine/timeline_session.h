@@ -26,6 +26,8 @@ class TimelineSession {
 
  private:
   void stop(SideChannel& channel);
+  [[nodiscard]] std::unique_ptr<timeline::TraceFile> open(const std::string& path,
+                                                          std::uint64_t max_bytes) const;
   std::unique_ptr<timeline::TraceFile> open_part(const std::string& path, std::uint64_t run,
                                                  std::uint64_t max_bytes) const;
   template <class Work>
