@@ -17,6 +17,7 @@ add_library(ringfuse_objects OBJECT
   collectives/single_copy.cpp
   collectives/topology.cpp
   collectives/zero_copy.cpp
+  control/agent_client.cpp
   control/control_plane.cpp
   control/link.cpp
   control/local_socket.cpp
@@ -90,7 +91,6 @@ add_library(ringfuse_objects OBJECT
   shm/peer_memory.cpp
   shm/segment.cpp
   shm/waiter.cpp
-  transport/agent_rendezvous.cpp
   transport/in_process.cpp
   transport/launcher.cpp
   transport/rank_claim.cpp
@@ -124,6 +124,13 @@ if(MPI_CXX_FOUND)
   target_include_directories(ringfuse_mpi PRIVATE . include)
   target_link_libraries(ringfuse_mpi PRIVATE MPI::MPI_CXX)
 endif()
+
+add_library(ringfuse_port_guard MODULE port_guard/port_guard.cpp)
+target_include_directories(ringfuse_port_guard PRIVATE include)
+# A preloaded libstdc++ would take the place of the one that a program brings.
+target_compile_options(ringfuse_port_guard PRIVATE -fno-exceptions)
+target_link_options(ringfuse_port_guard PRIVATE LINKER:--as-needed)
+target_link_libraries(ringfuse_port_guard PRIVATE ${CMAKE_DL_LIBS})
 
 if(CMAKE_CUDA_COMPILER_LOADED)
   add_subdirectory(cuda/module)

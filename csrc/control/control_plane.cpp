@@ -17,7 +17,8 @@ namespace {
 enum class Topic : std::uint64_t {
   kLeave,
   kFailure,
-  kLoss,
+  kDeath,
+  kSilence,
   kGoodbye,
   kHeartbeat,
   kMailToAll,
@@ -65,9 +66,15 @@ void ControlPlane::relay_failure(const std::string& reason) {
 }
 
 // On the control thread.
-void ControlPlane::announce_loss(int lost, const std::string& how) {
+void ControlPlane::announce_loss(int lost, Origin origin, const std::string& how) {
   alone_ = links_.size() == 1;
-  spread({Topic::kLoss}, cat("rank ", job_ranks_[lost], ' ', how), rank_);
+  spread({origin == Origin::kSilentPeer ? Topic::kSilence : Topic::kDeath},
+         cat("rank ", job_ranks_[lost], ' ', how), rank_);
+}
+
+Origin ControlPlane::origin() const {
+  const std::lock_guard lock(mutex_);
+  return origin_;
 }
 
 std::size_t ControlPlane::most_in_reach() const {
@@ -169,7 +176,7 @@ void ControlPlane::beat(std::map<int, int>& missed_beats) {
       const std::string why = peer_is_stopped(link.descriptor())
                                   ? "its process is stopped"
                                   : cat("it is frozen, or cut off from rank ", job_ranks_[rank_]);
-      announce_loss(rank,
+      announce_loss(rank, Origin::kSilentPeer,
                     cat("sent no heartbeat for ", whole_seconds(heartbeat_timeout_), " s: ", why));
     }
     const std::lock_guard lock(mutex_);
@@ -181,7 +188,8 @@ void ControlPlane::beat(std::map<int, int>& missed_beats) {
 bool ControlPlane::hear(int source, Link& link) {
   std::vector<std::string> messages;
   if (!link.receive(messages)) {
-    announce_loss(source, cat("died, or rank ", job_ranks_[rank_], " lost the connection to it"));
+    announce_loss(source, Origin::kPeer,
+                  cat("died, or rank ", job_ranks_[rank_], " lost the connection to it"));
     return false;
   }
   for (std::string_view text : messages) {
@@ -201,7 +209,8 @@ bool ControlPlane::hear(int source, Link& link) {
 
 // `text` is the reason of a failure, or the farewell of a rank that leaves.
 void ControlPlane::spread(Header news, const std::string& text, int source) {
-  if (news.topic == Topic::kLoss) heard_of_loss_ = true;
+  const bool is_loss = news.topic == Topic::kDeath || news.topic == Topic::kSilence;
+  if (is_loss) heard_of_loss_ = true;
   const bool is_leave = news.topic == Topic::kLeave;
   const std::string reason = is_leave ? cat("rank ", job_ranks_[news.rank],
                                             " called shutdown or reached the end of its program")
@@ -211,6 +220,9 @@ void ControlPlane::spread(Header news, const std::string& text, int source) {
     const std::lock_guard lock(mutex_);
     if (!(is_leave ? health_.note_leave(news.last_round, reason) : health_.note_failure(reason)))
       return;
+    origin_ = news.topic == Topic::kSilence ? Origin::kSilentPeer
+              : is_loss || source != rank_  ? Origin::kPeer
+                                            : Origin::kThisRank;
     for (auto& [rank, link] : links_) {
       if (rank != source) send(link, news, text);
     }

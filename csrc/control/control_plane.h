@@ -24,6 +24,9 @@ using Links = std::map<int, FileDescriptor>;
 // Mail of one kind has its own reader.
 enum class Mailbox : std::uint32_t { kStalls, kInspection, kLastWords };
 
+// Whose doing it is that a job cannot go on. A silent peer may never exit by itself.
+enum class Origin : std::uint8_t { kThisRank, kPeer, kSilentPeer };
+
 // Spreads the news that a rank has left or failed. A stuck transfer shows only a silent neighbour,
 // so this runs on a thread of its own, asleep on sockets, outside MPI and the engine's locks. The
 // kernel closes a dead process's sockets, which is how its neighbours learn of it. A frozen one, or
@@ -54,6 +57,9 @@ class ControlPlane {
   // The job's numbers of the linked ranks, and whether each one's process is known to be stopped.
   std::map<int, bool> neighbours();
 
+  // Of the latest change to `health`.
+  [[nodiscard]] Origin origin() const;
+
   // At most so many other ranks can still be heard.
   [[nodiscard]] std::size_t most_in_reach() const;
 
@@ -66,7 +72,7 @@ class ControlPlane {
   void listen();
   bool hear(int source, Link& link);
   void beat(std::map<int, int>& missed_beats);
-  void announce_loss(int lost, const std::string& how);
+  void announce_loss(int lost, Origin origin, const std::string& how);
   void forward(Header header, std::string_view mail, int source);
   void spread(Header news, const std::string& text, int source);
   void deliver(Mailbox box, std::string_view mail);
@@ -77,10 +83,11 @@ class ControlPlane {
   Health& health_;
   std::function<void()> on_news_;
   Duration heartbeat_timeout_;
-  std::mutex mutex_;  // Serialises sends, and guards the closing of `links_`.
+  mutable std::mutex mutex_;  // Serialises sends, and guards `origin_` and the closing of `links_`.
   std::map<int, Link> links_;
   std::map<int, int> routes_;  // For each rank that has mailed all, the neighbour towards it.
   bool closing_ = false;
+  Origin origin_ = Origin::kThisRank;
   std::atomic<bool> heard_of_loss_{false};
   std::atomic<bool> alone_{false};  // Its only link is lost.
   std::mutex reader_mutex_;

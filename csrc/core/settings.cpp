@@ -130,6 +130,7 @@ Settings read_settings(const Environment& environment) {
   settings.failure_records = folder_in_home(environment, "failures");
   const char* elastic = environment("HOROVOD_ELASTIC");
   settings.elastic = elastic != nullptr && std::string_view(elastic) == "1";
+  if (const char* agent = environment("RINGFUSE_AGENT")) settings.agent = agent;
   for (const Variable& variable : kVariables) {
     for (const char* prefix : {"RINGFUSE_", "HOROVOD_"}) {
       const std::string name = cat(prefix, variable.name);

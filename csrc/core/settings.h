@@ -29,6 +29,7 @@ struct Settings {
   Duration heartbeat_timeout = std::chrono::seconds(60);  // Zero for none.
   std::string failure_records;                            // A folder, or empty for none.
   bool elastic = false;                                   // Set by the launcher.
+  std::string agent;  // The socket of the launcher's agent, if one started this process.
 
   // For each step of a handshake, which starts when all ranks are running and has no heartbeats.
   [[nodiscard]] Duration handshake_limit() const {

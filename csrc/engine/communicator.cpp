@@ -3,7 +3,11 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <filesystem>
+#include <map>
+#include <mutex>
 
+#include "control/agent_client.h"
 #include "core/keep_for_ever.h"
 #include "engine/communicator_factory.h"
 #include "engine/communicator_state.h"
@@ -27,6 +31,16 @@ void gather_for_timeline(Engine& engine, const char* call) {
     throw;
   }
   barrier->throw_if_failed();
+}
+
+// A process's later jobs get trace.2.json and so on, and leave the first one's trace.json alone.
+std::string unused_timeline_path(const std::filesystem::path& path) {
+  static std::mutex mutex;
+  static std::map<std::filesystem::path, int> uses;
+  const std::lock_guard lock(mutex);
+  const int use = path.empty() ? 1 : ++uses[path];
+  if (use == 1) return path;
+  return path.parent_path() / cat(path.stem().string(), '.', use, path.extension().string());
 }
 
 void require_whole_job(const Engine& engine, const char* call) {
@@ -93,9 +107,14 @@ void CommunicatorFactory::refuse(Communicator& communicator, std::string_view ti
 Communicator CommunicatorFactory::from_environment(std::shared_ptr<Interrupter> interrupter,
                                                    const Membership& membership,
                                                    std::shared_ptr<MemoryClaims> claims) {
-  const Settings settings = read_settings([](const char* name) { return std::getenv(name); });
-  return make(connect_ranks(open_transport(settings, membership), settings), settings,
-              std::move(interrupter), cuda::load_api, std::move(claims));
+  Settings settings = read_settings([](const char* name) { return std::getenv(name); });
+  if (settings.secret.empty() && !settings.agent.empty()) {
+    settings.secret = fetch_job_secret(settings.agent);
+  }
+  Fabric fabric = connect_ranks(open_transport(settings, membership), settings);
+  settings.timeline = unused_timeline_path(settings.timeline);
+  return make(std::move(fabric), settings, std::move(interrupter), cuda::load_api,
+              std::move(claims));
 }
 
 Communicator Communicator::from_environment(std::shared_ptr<Interrupter> interrupter,

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "control/agent_client.h"
 #include "core/keep_for_ever.h"
 #include "core/thread.h"
 #include "engine/requests.h"
@@ -123,7 +124,21 @@ void Engine::require_running() {
 
 void Engine::throw_if_ended() const {
   if (leaving_) throw ShutdownError(shut_down_because("this rank called shutdown"));
-  if (ended_) throw ShutdownError(ending_);
+  if (!ended_) return;
+  blame_peer();
+  throw ShutdownError(ending_);
+}
+
+// Before the program hears of the ending, so that the launcher does not take its exit for the
+// cause.
+void Engine::blame_peer() const {
+  const Origin own = control_.origin();
+  const Origin origin = own == Origin::kThisRank ? services_->failure_origin.load() : own;
+  const std::string& agent = services_->settings.agent;
+  if (origin == Origin::kThisRank || agent.empty() || services_->has_blamed_peer.exchange(true)) {
+    return;
+  }
+  report_peer_failure(agent, origin == Origin::kSilentPeer);
 }
 
 void Engine::enqueue(Lock& lock, const OperationPtr& operation) {
@@ -310,14 +325,19 @@ void Engine::hear_news() {
   if (health_.failed()) {
     fabric_.transport->note_failure();
     services_->inspector.note_ending(health_.cause());
-    services_->failures.report(health_.cause());
+    relay_failure();
   }
   host_.mine().bed.bell.ring();
 }
 
+void Engine::relay_failure() {
+  if (!services_->failures.reported()) services_->failure_origin = control_.origin();
+  services_->failures.report(health_.cause());
+}
+
 void Engine::fail_everything() {
   // The control thread may not have got to it, and the program must not hear first.
-  if (health_.failed()) services_->failures.report(health_.cause());
+  if (health_.failed()) relay_failure();
   const bool anything_waits = backlog_.seal();
   if (anything_waits || health_.failed()) services_->inspector.note_ending(health_.cause());
   std::vector<OperationPtr> unfinished = driver_->abandon();
@@ -331,6 +351,7 @@ void Engine::fail_everything() {
     has_submitted_ = false;
     names_.abandon(unfinished);
   }
+  if (!unfinished.empty() && !leaving_) blame_peer();
   for (const OperationPtr& operation : unfinished) {
     // A slower peer may still be writing its part of a sum to this rank's shared tensors.
     if (services_->heap && operation->agreed && operation->kind == Kind::kAllreduce) {

@@ -77,6 +77,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void drive_rounds(const std::function<bool()>& stop, TimePoint deadline);
   void complete(const OperationPtr& operation);
   void hear_news();
+  void relay_failure();
+  void blame_peer() const;
   void fail_everything();
   std::string explain_ending(bool anything_waits);
 

@@ -45,7 +45,8 @@ struct Card {
   std::uint64_t host_id;
   std::uint64_t network_stack;
   Secret local_address;
-  Secret secret;  // Known to whoever may call this rank.
+  Secret salt;
+  Secret secret_id;  // Equal among ranks that have the same job secret.
   cpu_set_t cores;
 };
 
@@ -71,6 +72,7 @@ class Handshake {
               network_stack_id(),
               make_secret(),
               make_secret(),
+              derive(settings_.secret, {}),
               {}};
     sched_getaffinity(0, sizeof mine.cores, &mine.cores);
     const FileDescriptor listener = listen_locally(mine.local_address);
@@ -81,7 +83,7 @@ class Handshake {
     for (; leader < rank_; ++leader) {
       if (cards_[leader].host_id != mine.host_id) continue;
       FileDescriptor link = connect_locally(cards_[leader].local_address);
-      if (link && greet(link, cards_[leader].secret, rank_)) {
+      if (link && greet(link, secret_of(leader), rank_)) {
         links_[leader] = std::move(link);
         break;
       }
@@ -90,7 +92,7 @@ class Handshake {
     bool complete = true;
     if (leader == rank_) {
       const auto members = std::span(hosts.local().ranks).subspan(1);
-      links_ = admit(listener, mine.secret, members, deadline());
+      links_ = admit(listener, secret_of(rank_), members, deadline());
       complete = links_.size() == members.size();
     }
     require_of_all(complete, "could not accept the other ranks of its host");
@@ -147,7 +149,7 @@ class Handshake {
     bool linked = true;
     if (leaders.index > 0) {
       const int parent = leaders.ranks[(leaders.index - 1) / 2];
-      links_[parent] = call_over_tcp(endpoints[parent], on_my_stack(parent), cards_[parent].secret,
+      links_[parent] = call_over_tcp(endpoints[parent], on_my_stack(parent), secret_of(parent),
                                      rank_, deadline());
       linked = bool(links_[parent]);
       if (linked) {
@@ -157,7 +159,7 @@ class Handshake {
              describe(endpoints[parent]));
       }
     }
-    Links admitted = admit_over_tcp(listener, cards_[rank_].secret, children, deadline());
+    Links admitted = admit_over_tcp(listener, secret_of(rank_), children, deadline());
     for (const auto& [child, link] : admitted) watch_for_silence(link);
     links_.merge(admitted);
     require_of_all(linked, "could not open a TCP connection to another host; check the firewall");
@@ -174,6 +176,15 @@ class Handshake {
 
  private:
   [[nodiscard]] TimePoint deadline() const { return Clock::now() + settings_.handshake_limit(); }
+
+  // What a caller of `callee` must know. The cards cross the network in the clear, and the job's
+  // secret never does. Only some ranks have one where a script has started an mpirun of its own.
+  [[nodiscard]] Secret secret_of(int callee) const {
+    const bool is_shared = std::all_of(cards_.begin(), cards_.end(), [&](const Card& card) {
+      return card.secret_id == cards_[0].secret_id;
+    });
+    return derive(is_shared ? settings_.secret : "", cards_[callee].salt);
+  }
 
   std::vector<int> ranks_where(bool condition) {
     std::vector<int> ranks;

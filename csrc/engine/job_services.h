@@ -1,7 +1,9 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 
+#include "control/control_plane.h"
 #include "control/failure_relay.h"
 #include "core/settings.h"
 #include "cuda/gpus.h"
@@ -33,6 +35,9 @@ struct JobServices {
   const std::shared_ptr<MemoryClaims> claims;
   const std::shared_ptr<Heap> heap;  // Null if this rank shares memory with no other.
   FailureRelay failures;
+  // Of a failure, as the first engine to hear of it saw it: the relay passes on only its text.
+  std::atomic<Origin> failure_origin{Origin::kThisRank};
+  std::atomic<bool> has_blamed_peer{false};
   TimelineRecorder recorder;
   StopwatchSlot stopwatch;
   cuda::Gpus gpus;

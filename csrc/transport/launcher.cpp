@@ -7,10 +7,10 @@
 #include <numeric>
 #include <optional>
 
+#include "control/agent_client.h"
 #include "core/module.h"
 #include "core/text.h"
 #include "ringfuse/errors.h"
-#include "transport/agent_rendezvous.h"
 #include "transport/in_process.h"
 #include "transport/members.h"
 #include "transport/mpi_module.h"
@@ -74,8 +74,7 @@ std::unique_ptr<Transport> open_agents(const Settings& settings, const Membershi
   }
   const int rank = int(number_in("HOROVOD_RANK"));
   const auto members = members_of(membership, rank, int(number_in("HOROVOD_SIZE")));
-  return open_tcp_transport(
-      meet_through_agent(text_in("RINGFUSE_AGENT"), settings.secret, rank, members), settings);
+  return open_tcp_transport(agent_rendezvous(settings.agent, rank, members), settings);
 }
 
 std::unique_ptr<Transport> open_launchers(const Settings& settings, const Membership& membership) {
@@ -114,7 +113,7 @@ std::unique_ptr<Transport> open_launchers(const Settings& settings, const Member
 // The innermost launcher counts: `srun` often starts `torchrun`, or `ringfuse run`.
 Launcher find_launcher() {
   if (std::getenv("TORCHELASTIC_RUN_ID") != nullptr) return Launcher::kTorch;
-  if (std::getenv("RINGFUSE_AGENT") != nullptr) return Launcher::kAgent;
+  if (std::getenv("RINGFUSE_AGENT_RENDEZVOUS") != nullptr) return Launcher::kAgent;
   const std::optional<Launch> mpi = find_mpi_launch();
   // A Slurm step of one task may start a process for each GPU, and give those torch's variables.
   if (mpi && (mpi->size != 1 || number_in("OMPI_COMM_WORLD_SIZE") == 1)) return Launcher::kMpi;

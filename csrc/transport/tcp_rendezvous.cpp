@@ -33,11 +33,6 @@ std::vector<Record> allgather(const Rendezvous& rendezvous, const Record& mine) 
   return all;
 }
 
-// New in each job, and out of reach of one who reads the rendezvous but lacks `shared`.
-Secret secret_of(const Introduction& callee, const std::string& shared) {
-  return sign(sign({}, std::as_bytes(std::span(shared))), bytes_of(callee.salt));
-}
-
 }  // namespace
 
 std::unique_ptr<Transport> open_tcp_transport(const Rendezvous& rendezvous,
@@ -64,7 +59,7 @@ std::unique_ptr<Transport> open_tcp_transport(const Rendezvous& rendezvous,
   std::map<int, FileDescriptor> sockets;
   for (int peer = 0; peer < rank; ++peer) {
     sockets[peer] = call_over_tcp(endpoints[peer], on_my_stack(peer),
-                                  secret_of(everyone[peer], settings.secret), rank, deadline);
+                                  derive(settings.secret, everyone[peer].salt), rank, deadline);
     if (sockets[peer]) continue;
     throw Error(cat("rank ", rank, " could not connect to rank ", peer, " at ",
                     on_my_stack(peer) ? "this host" : describe(endpoints[peer]),
@@ -72,7 +67,7 @@ std::unique_ptr<Transport> open_tcp_transport(const Rendezvous& rendezvous,
                     "on all ranks"));
   }
   sockets.merge(
-      admit_over_tcp(listener, secret_of(everyone[rank], settings.secret), callers, deadline));
+      admit_over_tcp(listener, derive(settings.secret, everyone[rank].salt), callers, deadline));
   std::erase_if(callers, [&](int peer) { return sockets.contains(peer); });
   if (!callers.empty()) {
     throw Error(cat(format_ranks(callers), " did not connect to rank ", rank, " within ",

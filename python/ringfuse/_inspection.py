@@ -7,7 +7,6 @@ import json
 import os
 import re
 import socket
-import struct
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 
 from . import _core
 from ._home import home
-from ._launch.agent import status_of
+from ._procfs import descends_from, is_same_user, process
 
 # The other end is in csrc/engine/inspector.cpp.
 _DOOR = re.compile(r"@(ringfuse-inspect/([\w-]+)/(\d+)/(\d+))$", re.MULTILINE)
@@ -39,13 +38,8 @@ class Door(NamedTuple):
         return False
 
     def is_stopped(self) -> bool:
-        return status_of(self.pid)[:1] == ["T"]
-
-    def descends_from(self, ancestor: int) -> bool:
-        pid = self.pid
-        while pid != ancestor and (status := status_of(pid)):
-            pid = int(status[1])
-        return pid == ancestor
+        found = process(self.pid)
+        return found is not None and found.state == "T"
 
     def is_of_training_job(self, name: str) -> bool:
         with contextlib.suppress(OSError):
@@ -65,7 +59,7 @@ def find_doors(target: str | None) -> list[Door]:
         for door in every
         if door.job == target
         or door.is_of_training_job(target)
-        or (target.isascii() and target.isdigit() and door.descends_from(int(target)))
+        or (target.isascii() and target.isdigit() and descends_from(door.pid, int(target)))
     }
     doors = sorted(door for door in every if door.job in jobs and door.is_own())
     if jobs and not doors:
@@ -98,10 +92,7 @@ def _call(door: Door) -> Iterator[Account]:
         link.settimeout(_SECONDS_FOR_AN_ANSWER)
         link.connect(f"\0{door.address}")
         # Anyone may take any name for a socket.
-        _, user, _ = struct.unpack(
-            "iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        )
-        if user == os.geteuid():
+        if is_same_user(link):
             with link.makefile("rb") as lines:
                 yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
 

@@ -1,7 +1,7 @@
 """A worker's line to the launcher of an elastic job, who alone decides which workers form a group.
 
-Each message is a line of JSON, and an empty line is a heartbeat. The other end is in
-`_launch/elastic.py`, behind the worker's agent.
+It is a connection of `_launch/rank_client.py`'s that stays open, on which an empty line is a
+heartbeat. The other end is in `_launch/elastic.py`.
 """
 
 from __future__ import annotations
@@ -10,13 +10,12 @@ import contextlib
 import json
 import os
 import queue
-import socket
-import struct
 import sys
 import threading
 from typing import Any
 
 from ._core import Communicator, RingfuseError, claim_rank, start_pulse
+from ._launch.rank_client import connect, encode
 from ._settings import setting
 
 REMOVED, ADDED = 1, 2  # The bits of Horovod's `HostUpdateResult`.
@@ -40,10 +39,8 @@ class _Line:
         self._group_broken = ""  # Why, once the launcher has said so.
         self._replies: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
         self._lock = threading.Lock()
-        self._socket = socket.socket(socket.AF_UNIX)
         try:
-            self._socket.connect(f"\0{os.environ['RINGFUSE_AGENT']}")
-            self._socket.sendall(os.environb[b"RINGFUSE_SECRET"] + struct.pack("=iII", 0, 0, 0))
+            self._socket = connect()
         except OSError as error:
             raise LauncherLost(f"cannot reach the launcher of this elastic job: {error}") from None
         # A descriptor of its own, which Python does not close as it exits.
@@ -56,7 +53,7 @@ class _Line:
     def _on_uncaught(self, *exception: Any) -> None:
         """A thread that is no daemon may keep this process, and its heartbeats, going for ever."""
         self._earlier_hook(*exception)
-        self.say("raised", None)
+        self.say("failure", {"cause": "exception"})
 
     def _let_go(self) -> None:
         """A data loader's worker must not hide its parent's death."""
@@ -65,12 +62,12 @@ class _Line:
         while self._descriptors:
             os.close(self._descriptors.pop())
 
-    def say(self, *message: object) -> None:
+    def say(self, kind: str, detail: object) -> None:
         with contextlib.suppress(OSError):  # `_listen` hears of it too.
-            self._socket.sendall(json.dumps(message).encode() + b"\n")
+            self._socket.sendall(encode(kind, detail))
 
-    def _ask(self, *message: object) -> Any:
-        self.say(*message)
+    def _ask(self, question: str, detail: object) -> Any:
+        self.say(question, detail)
         kind, answer = reply = self._replies.get()
         if kind == "lost":
             self._replies.put(reply)
@@ -78,7 +75,7 @@ class _Line:
         if kind == "dismissed":
             raise SystemExit(0)
         if kind == "called off":
-            raise RingfuseError(answer)
+            raise RingfuseError("a worker left the group")
         return answer
 
     def _listen(self) -> None:
@@ -125,12 +122,12 @@ class _Line:
             return communicator
 
     def _allgather(self, mine: bytes) -> bytes:
-        return bytes.fromhex(self._ask("meet", mine.hex()))
+        return bytes.fromhex(self._ask("allgather", {"payload": mine.hex()}))
 
 
 def is_elastic() -> bool:
     """Whether the launcher of an elastic job started this process."""
-    return "RINGFUSE_AGENT" in os.environ and os.environ.get("HOROVOD_ELASTIC") == "1"
+    return "RINGFUSE_AGENT_RENDEZVOUS" in os.environ and os.environ.get("HOROVOD_ELASTIC") == "1"
 
 
 def join() -> Communicator:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import os
 import secrets
 import time
 from typing import Any, Protocol
 
 from ._core import Communicator, RingfuseError
+from ._local_rendezvous import LocalRendezvous
 
 _LIMIT_SECONDS = 1800
 _LONGEST_PAUSE_SECONDS = 0.2
@@ -39,6 +42,11 @@ def join_through_store(
         store.set(f"{step}/{rank}", mine)
         return b"".join(store.get(f"{step}/{peer}") for peer in range(size))
 
+    # Whoever reaches the store can read it, and the ranks of one host have a private way.
+    world = os.environ.get("WORLD_SIZE")
+    if world and world == os.environ.get("LOCAL_WORLD_SIZE"):
+        with contextlib.closing(LocalRendezvous(rank, size, allgather)) as local:
+            return Communicator.meet(rank, size, local.allgather)
     return Communicator.meet(rank, size, allgather)
 
 

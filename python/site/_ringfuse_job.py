@@ -1,6 +1,6 @@
 """Reports the exception that ends a training job's script, whose exit may then hang on its peers.
 
-`ringfuse-jobs.pth` imports this, only in the very processes that a job has started.
+`ringfuse-jobs.pth` imports this, only in a job's processes.
 """
 
 import sys
@@ -14,7 +14,7 @@ def _report(
     kind: "type[BaseException]", error: BaseException, trace: "TracebackType | None"
 ) -> None:
     _print(kind, error, trace)
-    from ringfuse.jobs._link import report_exception
+    from ringfuse._launch.rank_client import report_exception
 
     report_exception(error)
 

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 
+import psutil
 import pytest
 
 import elastic_sums
@@ -136,6 +137,24 @@ def test_an_exit_with_0_in_the_middle_of_training_is_a_loss_like_any_other(tmp_p
         assert not job.events("end")
     with job_of(tmp_path, "-np 3 --min-np 3", "rf.barrier(); sys.exit(0)") as job:
         assert job.wait() == 0
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"), [("os.kill(os.getpid(), 9)", 0), ("os._exit(3)", 0), ("1 / 0", 1)]
+)
+def test_a_worker_that_is_lost_after_the_last_commit_fails_no_job(tmp_path, ending, status):
+    line = f"state.commit(); return rf.rank() and (time.sleep(0.5), {ending})"
+    with job_of(tmp_path, "-np 2 --min-np 2", line) as job:
+        assert job.wait() == status, job.output()
+
+
+def test_a_hosts_workers_share_one_agent_which_outlives_each(tmp_path):
+    with ElasticJob(tmp_path, "-np 2 --min-np 2 --blacklist-cooldown-range 1 1", SUMS) as job:
+        first = pids(job.next_step(2))
+        [agent] = {psutil.Process(pid).parent() for pid in first}
+        os.kill(first[0], signal.SIGKILL)
+        later = pids(job.next_step(2, without=first[:1]))
+        assert {psutil.Process(pid).parent() for pid in later} == {agent}
 
 
 def test_the_stall_shutdown_time_ends_the_whole_job(tmp_path):

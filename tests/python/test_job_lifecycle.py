@@ -217,16 +217,14 @@ RESUMES = """
 """
 
 
-@pytest.mark.parametrize("victim", ["agent", "steward"])
 @pytest.mark.parametrize("retries", [0, 1])
-def test_a_lost_host_is_retried_from_the_checkpoint(training_jobs, tmp_path, victim, retries):
+def test_a_lost_host_is_retried_from_the_checkpoint(training_jobs, tmp_path, retries):
     strategy = {"MaximumRetryAttempts": retries} if retries else None
     training_jobs.start(RESUMES, CheckpointConfig={"S3Uri": "kept"}, RetryStrategy=strategy)
     eventually((tmp_path / "kept/state").exists)
     agent = psutil.Process(*pids_in(training_jobs.log())).parent()
     family = agent.parent().children(recursive=True)
-    [steward] = [each for each in family if "ringfuse.jobs._steward" in each.cmdline()]
-    {"agent": agent, "steward": steward}[victim].kill()
+    agent.kill()
     ended = training_jobs.wait()
     if retries:
         assert phases_of(ended).count("Starting") == 2

@@ -10,7 +10,7 @@ import pytest
 from job_support import channel, eventually, reporting, untar, write_files
 from jobs import unused_port
 from ringfuse._storage import store as _storage
-from ringfuse._storage.mirror import Mirror
+from ringfuse._storage.s3 import S3Store
 from s3_server import settings_for
 
 
@@ -91,33 +91,6 @@ def test_quick_checkpoints_end_with_the_last_one_whole(training_jobs, place):
         assert "Warning" not in log
         last = int(re.search(r":to (\d+)", log)[1])
         assert stored() == {f"{last}/weights": bytes([last % 256]) * 800_000}
-
-
-def test_an_old_checkpoint_stays_until_its_successor_is_stored_whole(place, tmp_path, monkeypatch):
-    uri, stored = place
-    _storage._s3_store.cache_clear()
-    folder = write_files(tmp_path / "local", {"1": "old"})
-    mirror = Mirror(_storage.Store(), folder, uri, holds_checkpoints=True)
-    mirror.sync(final=True)
-    (folder / "1").unlink()
-    with (folder / "2").open("wb", buffering=0) as file:
-        for _ in range(3):
-            file.write(b"a")
-            mirror.sync()
-            assert stored() == {"1": b"old"}
-
-        def grows_meanwhile(*arguments, **keywords):
-            for chunk in _storage.chunks_of(*arguments, **keywords):
-                yield chunk
-                file.write(b"b")
-
-        with monkeypatch.context() as patch:
-            patch.setattr("ringfuse._storage.mirror.chunks_of", grows_meanwhile)
-            mirror.sync()
-        assert stored() == {"1": b"old"}
-    mirror.sync()
-    mirror.sync()
-    assert stored() == {"2": b"aaab"}
 
 
 def test_a_file_of_many_parts_is_stored_whole(training_jobs, s3, tmp_path):
@@ -209,7 +182,8 @@ def test_tidying_spares_a_clash_and_a_mounted_folder(training_jobs, tmp_path):
 
 
 def test_a_long_failure_leaves_room_for_where_the_outputs_are(training_jobs, tmp_path):
-    script = f"open('{tmp_path}/out', 'w').close(); raise ValueError('x' * 2000)"
+    in_the_way = tmp_path / "out/job-1/output/model.tar.gz"
+    script = f"import os; os.makedirs('{in_the_way}'); raise ValueError('x' * 2000)"
     training_jobs.run(script, ending="Failed")
     reason = training_jobs.describe()["FailureReason"]
     assert "ValueError: xxx" in reason
@@ -219,7 +193,7 @@ def test_a_long_failure_leaves_room_for_where_the_outputs_are(training_jobs, tmp
 def test_an_old_s3fs_is_named(monkeypatch):
     monkeypatch.setattr("s3fs.__version__", "0.4.2")
     with pytest.raises(ImportError, match=r"s3fs 0\.4\.2 is too old.*ringfuse\[jobs\]"):
-        _storage._S3Store()
+        S3Store()
 
 
 def test_a_file_that_is_being_replaced_is_read_as_one_version(tmp_path):

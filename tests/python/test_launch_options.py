@@ -6,7 +6,7 @@ import pytest
 
 from ringfuse._cli import run as cli
 from ringfuse._launch.hosts import parse_hosts, place_ranks, read_hostfile
-from ringfuse._launch.starters import starters_for
+from ringfuse._launch.starters import mpirun_starter
 
 CONFIG = """\
 controller: gloo
@@ -190,4 +190,4 @@ def test_elastic_flags_that_cannot_work_are_refused(flags, message):
 def test_open_mpi_gets_nothing_that_a_remote_shell_would_read(flags):
     plan = dataclasses.replace(plan_of("--gloo", *flags), use_mpi=True)
     with pytest.raises(ValueError, match="Open MPI cannot pass on"):
-        starters_for(plan, ["127.0.0.1"], 1, "secret")
+        mpirun_starter(plan, "slots", "contact")

@@ -17,9 +17,6 @@ import pytest
 
 import ringfuse as rf
 from jobs import DIED, ON_LOOPBACK, RINGFUSE, TIMEOUT, Job, environment, is_gone, run, succeed
-from ringfuse._launch.agent import authenticate
-from ringfuse._launch.hosts import place_ranks
-from ringfuse._launch.switchboard import Switchboard
 
 HOROVODRUN = str(Path(RINGFUSE).with_name("horovodrun"))
 both = pytest.mark.parametrize("controller", ["--mpi", "--gloo"])
@@ -235,7 +232,7 @@ def test_a_function_that_cannot_return_or_be_launched_is_an_error():
             rf.run(print, **options)
 
 
-def test_over_tcp_init_repeats_needs_the_secret_and_hears_of_a_rank_that_has_ended():
+def test_over_tcp_init_repeats_and_hears_of_a_rank_that_has_ended():
     def repeat(rank):
         held = []
         for turn in range(50):
@@ -246,20 +243,12 @@ def test_over_tcp_init_repeats_needs_the_secret_and_hears_of_a_rank_that_has_end
             held.append(len(os.listdir("/proc/self/fd")))
         return len(set(held))
 
-    def without_secret(_):
-        secret = os.environ["RINGFUSE_SECRET"]
-        os.environ["RINGFUSE_SECRET"] = secret[::-1]
-        with pytest.raises(rf.RingfuseError, match="refused RINGFUSE_SECRET"):
-            rf.init()
-        os.environ["RINGFUSE_SECRET"] = secret
-
     def too_late(_):
         with pytest.raises(rf.ShutdownError, match="rank 2 has ended"):
             rf.init()
 
     with Job("aab", init=False, launcher=[RINGFUSE, "run", "--gloo"]) as job:
         assert job.run(repeat) == [1] * 3
-        job.run(without_secret, [1])
         job.start(too_late, [0, 1])
         job.run(lambda _: sys.exit(), [2])
         assert job.results([0, 1]) == [None, None]
@@ -285,17 +274,3 @@ def test_over_tcp_overlapping_sets_progress_and_a_death_is_an_error():
         job.run(lambda _: signal.signal(signal.SIGTERM, signal.SIG_IGN))  # To outlive rank 1.
         assert job.run(death) == [None, DIED, None]
         assert job.close() == 9
-
-
-def test_the_launchers_port_serves_only_callers_with_the_secret():
-    board = Switchboard(place_ranks([("localhost", 1)], 1), lambda agent: agent.send("orders"))
-
-    def call(secret):
-        with socket.create_connection(("127.0.0.1", board.port)) as link:
-            return authenticate(link, secret, as_launcher=False)
-
-    with contextlib.closing(board), socket.create_connection(("127.0.0.1", board.port)):
-        with pytest.raises(ConnectionError):
-            call("a guess")
-        with call(board.secret) as launcher:
-            assert launcher.recv() == "orders"

@@ -23,7 +23,7 @@ weights = np.zeros(x.shape[1])
 for _ in range(20):
     weights -= float(os.environ["RATE"]) * rf.allreduce(x.T @ (x @ weights - y) / len(y))
 np.save(f"weights{rf.rank()}", weights)
-print(socket.gethostname(), rf.local_size(), rf.mpi_enabled(), os.environ["RINGFUSE_SECRET"])
+print(socket.gethostname(), rf.local_size(), rf.mpi_enabled())
 """
 
 
@@ -58,8 +58,7 @@ def test_two_hosts_train_as_one_process_does(horovodrun, tmp_path, controller, h
     ssh_commands = (tmp_path / "ssh.log").read_text()
     assert "-p 2222" in ssh_commands
     for rank in range(4):
-        assert reports[rank][:3] == [hosts[rank // 2], "2", str(controller == "--mpi")]
-        assert reports[rank][3] not in ssh_commands
+        assert reports[rank] == [hosts[rank // 2], "2", str(controller == "--mpi")]
         np.testing.assert_allclose(np.load(tmp_path / f"weights{rank}.npy"), expected, atol=1e-12)
 
 

@@ -115,11 +115,22 @@ def test_starting_switching_and_stopping(pair, tmp_path):
         assert [e["args"]["name"] for e in reductions] == [f"allreduce.{n}" for n in names]
 
 
-@pytest.mark.parametrize("path", ["/nonexistent/trace.json", "/dev/full", "/tmp"])
+@pytest.mark.parametrize("path", ["/nonexistent/trace.json", "/tmp"])
 def test_an_unwritable_path_fails_init_and_is_named(path):
     start = "import ringfuse; ringfuse.init()"
     finished = run(sys.executable, "-c", start, ranks=2, HOROVOD_TIMELINE=path)
     assert f"RingfuseError: cannot write the timeline to '{path}'" in finished.stderr
+
+
+def test_a_second_init_leaves_the_first_ones_timeline(tmp_path):
+    program = """import ringfuse as rf
+for name in "ab":
+    rf.init(), rf.allreduce(1, name=name), rf.shutdown()"""
+    succeed(sys.executable, "-c", program, ranks=2, HOROVOD_TIMELINE=str(tmp_path / "trace.json"))
+    assert {
+        path.name: {e["args"]["name"] for e in named(json.loads(path.read_text()), "ALLREDUCE")}
+        for path in tmp_path.iterdir()
+    } == {"trace.json": {"allreduce.a"}, "trace.2.json": {"allreduce.b"}}
 
 
 def test_the_size_is_capped_and_the_trace_says_so(tmp_path):

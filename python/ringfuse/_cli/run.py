@@ -7,15 +7,16 @@ import contextlib
 import shlex
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from .._core import __version__
+from .._launch.choice import launcher_for
 from .._launch.elasticity import choose_elasticity
-from .._launch.overseer import JobFailed, Terminated
+from .._launch.grace import ENDING_SIGNALS, SECONDS_TO_END, WARNING_SIGNALS, grace_seconds
+from .._launch.launcher import JobFailed, Terminated
 from .._launch.plan import Plan, choose_hosts, split_interfaces
 from .._launch.starters import choose_mpi
-from .._launch.supervisor import launch
 from .._launch.tuning import SETTINGS, read_config, value_of
 from .doctor import HOROVOD_VERSION, format_build
 
@@ -47,6 +48,7 @@ def _make_parser(program: str) -> argparse.ArgumentParser:
         help="the interfaces that carry the ranks' traffic",
     )
     add("--start-timeout", type=int, metavar="SECONDS", help="for all ranks to start (30)")
+    add("--stop-grace-seconds", metavar="SECONDS", help="between a signal and SIGKILL (5)")
     add("--output-filename", metavar="DIR", help="also write DIR/rank.N/stdout and stderr")
     add("-prefix-timestamp", "--prefix-output-with-timestamp", action="store_true")
     add("--config-file", metavar="FILE", help="settings in YAML; flags win")
@@ -162,6 +164,7 @@ def _make_plan(options: argparse.Namespace, more: dict[str, str]) -> Plan:
         ssh_port=options.ssh_port,
         ssh_identity_file=options.ssh_identity_file,
         start_timeout=options.start_timeout,
+        grace_seconds=grace_seconds(SECONDS_TO_END, options.stop_grace_seconds),
         output_directory=options.output_filename,
         timestamps=options.prefix_output_with_timestamp,
         verbose=options.verbose,
@@ -169,8 +172,15 @@ def _make_plan(options: argparse.Namespace, more: dict[str, str]) -> Plan:
     )
 
 
-def _terminate(number: int, _: object) -> NoReturn:
+def _terminate(number: int) -> NoReturn:
     raise Terminated(number)
+
+
+def _on_signals(end: Callable[[int], object], warn: Callable[[int], object]) -> None:
+    for numbers, handler in (ENDING_SIGNALS, end), (WARNING_SIGNALS, warn):
+        for number in numbers:
+            if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+                signal.signal(number, lambda number, _, handler=handler: handler(number))  # type: ignore[misc]
 
 
 def main(arguments: Sequence[str] | None = None, program: str = "horovodrun") -> int:
@@ -184,15 +194,18 @@ def main(arguments: Sequence[str] | None = None, program: str = "horovodrun") ->
     is_elastic = options.min_np is not None or options.host_discovery_script is not None
     if is_elastic and (options.debug or options.profile):
         parser.error("--debug and --profile keep files by rank, which an elastic job changes")
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, _terminate)
+    _on_signals(_terminate, lambda _: None)
     try:
         with (
             _debugging(options) as variables,
             _profiling(options, _make_plan(options, variables)) as plan,
         ):
-            launch(plan)
+            launcher = launcher_for(plan)
+            _on_signals(launcher.terminate, launcher.forward)
+            try:
+                launcher.run()
+            finally:
+                _on_signals(_terminate, lambda _: None)
     except Terminated as termination:
         return 128 + termination.number
     except (ImportError, JobFailed, OSError, ValueError) as error:

@@ -6,42 +6,36 @@ two groups never train at once, and a worker that was dropped has nothing to com
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import dataclasses
 import json
-import secrets
 import signal
 import time
 from collections.abc import Callable
 from functools import partial
-from multiprocessing.connection import Connection
 from typing import Any
 
 from .._line import ADDED, REMOVED
-from .agent import in_thread
+from .._threads import in_thread
+from .command import CommandLauncher
 from .discovery import discover
 from .elasticity import HEARTBEAT_VARIABLE, Elasticity
-from .hosts import Host
-from .meetings import Meetings
-from .overseer import JobFailed, Overseer, how_it_ended
+from .launcher import JobFailed, how_it_ended
 from .plan import Plan
+from .ranks import Agent, Rank
+from .rendezvous import Rendezvous, Reply
 from .roster import Roster, Worker
-from .starters import starters_for
-from .switchboard import Switchboard
+from .starters import starter_name
 
 _TICK_SECONDS = 0.1
 _SECONDS_BETWEEN_DISCOVERIES = 1
 _BEATS_PER_TIMEOUT = 8
 # So that workers that start together cost one reset.
 _SECONDS_FOR_STRAGGLERS = 5
-# By default sshd refuses some callers once 10 have yet to log in.
-_MOST_LOGINS_AT_ONCE = 8
 _MOST_TRIES_TO_CONNECT = 2
 _SECONDS_TO_FIRST_REMINDER, _SECONDS_BETWEEN_REMINDERS = 5, 60
 
 
-class ElasticSupervisor(Overseer):
+class ElasticLauncher(CommandLauncher):
     def __init__(self, plan: Plan, limits: Elasticity) -> None:
         variables = {
             "HOROVOD_ELASTIC": "1",
@@ -50,14 +44,13 @@ class ElasticSupervisor(Overseer):
         super().__init__(dataclasses.replace(plan, variables={**plan.variables, **variables}))
         self._limits = limits
         self._roster = Roster(limits)
-        self._secret = secrets.token_hex(32)
-        self._boards: dict[str, Switchboard] = {}  # By host.
-        self._started: dict[str, Worker] = {}  # By the name of its starter.
-        self._results: dict[int, bytes] = {}  # Of the workers that ended well.
+        self._starter_of: dict[str, str] = {}  # By host, while it has workers.
+        self._connections: dict[int, int] = {}  # The one that each worker keeps open.
+        self._returned: dict[int, bytes] = {}  # The results of the workers that ended well.
+        self._lost: set[int] = set()  # Workers that failed by no fault of their script.
         self._failures: dict[int, Callable[[], BaseException]] = {}  # In the order of ending.
         self._groups = 0
-        self._meetings = Meetings(self._answer_meeting)
-        self._expected: tuple[int, ...] = ()  # At the latest group's meetings.
+        self._expected: tuple[int, ...] = ()  # At the latest group's rendezvous.
         self._announced = 0
         self._troubles: list[tuple[Worker, str]] = []  # In connecting the latest group.
         self._failed_tries = 0
@@ -65,7 +58,7 @@ class ElasticSupervisor(Overseer):
         self._seconds_short = 0.0
         self._seconds_to_reminder: float = _SECONDS_TO_FIRST_REMINDER
 
-    def _watch(self) -> None:
+    def _watch(self) -> Callable[[], BaseException] | None:
         hosts, script = self._plan.hosts, self._limits.discovery_script
         if script is not None:
             hosts = discover(script, self._limits.slots_per_host)
@@ -79,7 +72,7 @@ class ElasticSupervisor(Overseer):
             last = now
             self._check_deadlines(elapsed)
             if self._fault is not None or self._is_over():
-                return
+                return self._failure()
             self._fill_slots()
             self._review_group(elapsed)
             self._run_event(_TICK_SECONDS)
@@ -90,17 +83,19 @@ class ElasticSupervisor(Overseer):
         roster = self._roster
         if roster.group:
             return not any(worker.number in roster.workers for worker in roster.group)
-        return bool(self._results or self._failures) and not roster.workers
+        return bool(self._returned or self._failures) and not roster.workers
 
     def _failure(self) -> Callable[[], BaseException] | None:
         if (fault := self._fault) is not None:
             return lambda: fault
-        last_group = {worker.number for worker in self._roster.group} or self._failures
-        return next((why for number, why in self._failures.items() if number in last_group), None)
+        last_group = {worker.number for worker in self._roster.group} or self._failures.keys()
+        # Whoever has returned from the function has had every step that was committed.
+        failed = last_group - self._lost if self._is_finishing() else last_group
+        return next((why for number, why in self._failures.items() if number in failed), None)
 
-    def _outcome(self) -> list[bytes]:
-        numbers = [worker.number for worker in self._roster.group] or sorted(self._results)
-        return [self._results[number] for number in numbers if number in self._results]
+    def _results(self) -> list[bytes]:
+        numbers = [worker.number for worker in self._roster.group] or sorted(self._returned)
+        return [self._returned[number] for number in numbers if number in self._returned]
 
     def _starters_end_unaided(self) -> bool:
         return False  # One may lead to a host that is cut off.
@@ -118,7 +113,8 @@ class ElasticSupervisor(Overseer):
 
     def _keep_discovering(self, script: str) -> None:
         complaint = ""
-        while not self._all_stopped.wait(_SECONDS_BETWEEN_DISCOVERIES):
+        while not self._is_ending:
+            time.sleep(_SECONDS_BETWEEN_DISCOVERIES)
             try:
                 hosts = discover(script, self._limits.slots_per_host)
                 self._events.put(partial(self._roster.set_hosts, hosts))
@@ -128,7 +124,7 @@ class ElasticSupervisor(Overseer):
                     self._events.put(partial(self._note, f"keeping the hosts: {complaint}"))
 
     def _is_finishing(self) -> bool:
-        return any(w.number in self._results and not w.training for w in self._roster.group)
+        return any(w.number in self._returned and not w.training for w in self._roster.group)
 
     def _fill_slots(self) -> None:
         roster = self._roster
@@ -136,31 +132,39 @@ class ElasticSupervisor(Overseer):
             if not worker.admitted and not roster.is_wanted(worker):
                 self._let_go(worker)
         vacancies = [] if self._is_finishing() else roster.vacancies(time.monotonic())
-        if not self._started and len(vacancies) < self._limits.first_size:
+        if not roster.has_hired and len(vacancies) < self._limits.first_size:
             return
-        logins = collections.Counter(w.host for w in roster.workers.values() if not w.connected)
         for host, slot in vacancies:
-            if logins[host] < _MOST_LOGINS_AT_ONCE:
-                logins[host] += 1
-                self._start_worker(roster.hire(host, slot))
+            self._start_worker(roster.hire(host, slot))
+
+    def _agent_on(self, host: str) -> Agent | None:
+        return next((a for a in self._agents if a.starter == self._starter_of.get(host)), None)
 
     def _start_worker(self, worker: Worker) -> None:
-        ranks = range(worker.number, worker.number + 1)
-        host = Host(worker.host, ranks, self._roster.hosts[worker.host].is_local)
-        if worker.host not in self._boards:
-            self._boards[worker.host] = Switchboard([host], self._serve, self._secret)
-            self._switchboards.append(self._boards[worker.host])
-        board, plan = self._boards[worker.host], dataclasses.replace(self._plan, hosts=[host])
-        (starter,) = starters_for(plan, board.addresses, board.port, board.secret)
-        name = f"{starter.name}, for worker {worker.number},"
         self._output.open_files(worker.number)
-        self._started[name] = worker
-        self._start(starter._replace(name=name))
+        if agent := self._agent_on(worker.host):
+            self._spawn_worker(agent, worker)
+        elif worker.host not in self._starter_of:
+            host = self._roster.hosts[worker.host]
+            name = self._starter_of[host.name] = (
+                f"{starter_name(host)}, for worker {worker.number},"
+            )
+            self._start_agent(name, host, [host], self._plan.gives_stdin and worker.number == 0)
+
+    def _spawn_worker(self, agent: Agent, worker: Worker) -> None:
+        variables = {"HOROVOD_HOSTNAME": worker.host, "HOROVOD_LOCAL_RANK": str(worker.slot)}
+        local_size = max(1, min(self._roster.slots_of(worker.host), self._limits.max_size))
+        self._spawn(agent, worker.number, self._plan.spec(worker.number, variables, local_size))
+
+    def _workers_of(self, starter: str) -> list[Worker]:
+        workers = self._roster.workers.values()
+        return [worker for worker in workers if self._starter_of.get(worker.host) == starter]
 
     def _check_deadlines(self, elapsed: float) -> None:
         deadline, timeout = self._limits.heartbeat_timeout, self._limits.timeout
         for worker in list(self._roster.workers.values()):
             worker.age += elapsed
+            rank = self.ranks.get(worker.number)
             if worker.silence is not None:
                 worker.silence += elapsed
                 if worker.silence > deadline and worker.raised:
@@ -169,21 +173,37 @@ class ElasticSupervisor(Overseer):
                     self._drop(
                         worker, f"sent no heartbeat for {deadline} s: it is frozen or cut off"
                     )
-            elif not worker.connected and worker.age > self._seconds_to_start:
+            elif not (rank and rank.has_started) and worker.age > self._seconds_to_start:
                 self._drop(worker, f"did not start within {self._seconds_to_start:g} s")
             elif worker.is_starting and worker.age > timeout:
                 self._drop(worker, f"did not call init within {timeout} s")
 
     def _let_go(self, worker: Worker) -> None:
         """Ends all its processes, if its host can be reached. Nothing that it says counts again."""
-        self._tell(worker.number, "stop", signal.SIGKILL, 0)
-        self._agents.pop(worker.number, None)
+        if rank := self.ranks.pop(worker.number, None):
+            self.stop_ranks([rank], signal.SIGKILL, 0)
+        agent = self._lose(worker)
+        if agent is not None:  # It may be cut off, so the end of the job does not wait for it.
+            self._agents.remove(agent)
+
+    def _lose(self, worker: Worker) -> Agent | None:
+        """Returns its agent, if that has no worker left. A later one then gets a new agent."""
         self._roster.lose(worker, time.monotonic())
-        self._meetings.note_exit(worker.number)
+        self._rendezvous.note_exit(worker.number)
+        if any(other.host == worker.host for other in self._roster.workers.values()):
+            return None
+        if agent := self._agent_on(worker.host):
+            agent.channel.send("quit")
+        del self._starter_of[worker.host]
+        return agent
 
     def _drop(
         self, worker: Worker, what: str, failure: Callable[[], JobFailed] | None = None
     ) -> None:
+        rank = self.ranks.get(worker.number)
+        has_own_status = rank is not None and (rank.status or 0) > 0 and not worker.training
+        if not worker.raised and not has_own_status:
+            self._lost.add(worker.number)
         self._let_go(worker)
         self._failures[worker.number] = failure or partial(JobFailed, f"{worker} {what}")
         self._note(f"{worker} {what}")
@@ -247,7 +267,7 @@ class ElasticSupervisor(Overseer):
 
     def _wait_for_workers(self, ready: int, elapsed: float) -> None:
         limits, roster = self._limits, self._roster
-        needed = limits.min_size if self._started else limits.first_size
+        needed = limits.min_size if roster.has_hired else limits.first_size
         may_grow = limits.discovery_script is not None or limits.cooldown_range is not None
         if not may_grow and len(roster.workers) < needed and (ready or self._failures):
             return self._give_up(f"fewer workers are left than the {needed} of --min-np")
@@ -271,7 +291,7 @@ class ElasticSupervisor(Overseer):
                 f"the job has used the {self._limits.reset_limit} resets of --reset-limit"
             )
         self._groups += 1
-        self._meetings, self._troubles = Meetings(self._answer_meeting), []
+        self._rendezvous, self._troubles = Rendezvous(), []
         self._announced, self._seconds_held_back, self._seconds_short = 0, 0, 0
         for worker, place in self._roster.form_group(workers):
             self._say(worker, "place", [place, self._groups - 1])
@@ -280,89 +300,75 @@ class ElasticSupervisor(Overseer):
             numbers = ", ".join(map(str, self._expected))
             self._note(f"reset {self._groups - 1}: size {len(workers)}; by rank, workers {numbers}")
 
-    def _answer_meeting(self, number: int, succeeded: bool, answer: bytes) -> None:
-        if (worker := self._roster.workers.get(number)) is not None:
-            reply = (
-                ("met", answer.hex()) if succeeded else ("called off", "a worker left the group")
-            )
-            self._say(worker, *reply)
-
     # What the agents and their workers say. The workers' end is in _line.py.
 
     def _say(self, worker: Worker, kind: str, detail: Any) -> None:
-        self._tell(worker.number, "tell", json.dumps([kind, detail]).encode() + b"\n")
+        if (connection := self._connections.get(worker.number)) is not None:
+            self._reply_to(self.ranks[worker.number], connection)(kind, detail)
 
-    def _serve(self, agent: Connection) -> None:
-        number, _ = agent.recv()
-        self._events.put(partial(self._on_message, number, "hello", agent))
-        try:
-            for kind, *details in self._messages_from(agent):
-                self._events.put(partial(self._on_message, number, kind, *details))
-        finally:
-            self._events.put(partial(self._on_message, number, "goodbye"))
+    def _on_agent(self, agent: Agent) -> None:
+        if not (workers := self._workers_of(agent.starter)):  # Too late.
+            return agent.channel.send("quit")
+        super()._on_agent(agent)
+        for worker in workers:
+            self._spawn_worker(agent, worker)
 
-    def _on_message(self, number: int, kind: str, *details: Any) -> None:
-        if kind == "goodbye":
-            self._agents.pop(number, None)
-        worker = self._roster.workers.get(number)
-        if worker is None:
-            if kind == "hello":  # Too late.
-                with contextlib.suppress(OSError):
-                    details[0].send(("stop",))
-        elif kind == "hello":
-            self._on_hello(worker, *details)
-        elif self._stop is not None:
-            return
-        elif kind == "said":
-            self._on_line(worker, *details)
-        elif kind == "exit":
-            self._on_exit(worker, *details[1:])
-        else:
+    def _on_agent_end(self, agent: Agent) -> None:
+        super()._on_agent_end(agent)
+        for worker in () if self._is_ending else self._workers_of(agent.starter):
             self._drop(worker, "has lost its agent")
 
-    def _on_hello(self, worker: Worker, agent: Connection) -> None:
-        worker.connected = True
-        variables = {"HOROVOD_HOSTNAME": worker.host, "HOROVOD_LOCAL_RANK": str(worker.slot)}
-        local_size = min(self._roster.slots_of(worker.host), self._limits.max_size)
-        self._give_orders(agent, {worker.number: variables}, max(1, local_size))
+    def _on_starter_exit(self, name: str, status: int) -> None:
+        failure = partial(self._failure_of, name, name, status)
+        for worker in () if self._is_ending else self._workers_of(name):
+            if worker.number not in self.ranks:
+                self._drop(worker, f"did not start: its starter {how_it_ended(status)}", failure)
 
-    def _on_line(self, worker: Worker, line: bytes) -> None:
-        if not line.endswith(b"\n"):
+    def _on_line(self, rank: Rank, connection: int, is_own: bool, line: bytes) -> None:
+        worker = self._roster.workers.get(rank.number)
+        kind, detail = json.loads(line) if line.endswith(b"]\n") else ("heartbeat", None)
+        if kind == "join":  # A program that the worker starts must not take its place.
+            self._connections.setdefault(rank.number, connection)
+        if worker is None or self._is_ending or connection != self._connections.get(rank.number):
+            super()._on_line(rank, connection, is_own, line)
+        elif not line.endswith(b"\n"):
             worker.hung_up, worker.silence = True, None
-            return self._meetings.note_exit(worker.number)
+            self._rendezvous.note_exit(worker.number)
+        else:
+            self._on_heartbeat(worker)
+            self._on_news(worker, kind, detail, self._reply_to(rank, connection))
+
+    def _on_heartbeat(self, worker: Worker) -> None:
         if (timeout := self._limits.heartbeat_timeout) and not worker.raised:
             if worker.silence is None:
                 self._say(worker, "pulse", timeout / _BEATS_PER_TIMEOUT)
             worker.silence = 0
-        kind, detail = json.loads(line) if line.strip() else ("heartbeat", "")
+
+    def _on_news(self, worker: Worker, kind: str, detail: Any, reply: Reply) -> None:
         if kind == "join":
             worker.waiting = True
-            self._meetings.note_exit(worker.number)
+            self._rendezvous.note_exit(worker.number)
             if detail:
                 self._troubles.append((worker, detail))
-        elif kind == "meet":
-            self._meetings.arrive(worker.number, self._expected, bytes.fromhex(detail))
+        elif kind == "allgather":
+            self._rendezvous.arrive(worker.number, self._expected, detail["payload"], reply)
         elif kind == "has state":
             worker.has_state = True
         elif kind == "training":
             worker.training = bool(detail)
-        elif kind == "raised":
+        elif kind == "failure":
             worker.raised = True
         elif kind == "end the job":
             self._on_fault(JobFailed(f"{worker} gave up: {detail}"))
 
-    def _on_exit(self, worker: Worker, status: int, result: bytes) -> None:
-        if status:
-            failure = partial(self._failure_of, worker.number, str(worker), status)
-            return self._drop(worker, how_it_ended(status), failure)
+    def _on_exit(self, rank: Rank) -> None:
+        if (worker := self._roster.workers.get(rank.number)) is None or self._is_ending:
+            return
+        if rank.status:
+            failure = partial(self._failure_of, worker.number, str(worker), rank.status)
+            return self._drop(worker, how_it_ended(rank.status), failure)
         if worker.training and not worker.dismissed:
             self._note(f"{worker} exited with status 0 before its function had returned")
-        self._results[worker.number] = result
-        self._roster.lose(worker, time.monotonic())
-        self._meetings.note_exit(worker.number)
-
-    def _on_starter_exit(self, name: str, status: int) -> None:
-        worker = self._started[name]
-        if worker.number in self._roster.workers and not worker.connected and self._stop is None:
-            failure = partial(self._failure_of, name, name, status)
-            self._drop(worker, f"did not start: its starter {how_it_ended(status)}", failure)
+        self._returned[worker.number] = rank.result
+        self.stop_ranks([rank], signal.SIGTERM, self._plan.grace_seconds)
+        self._lose(worker)

@@ -50,11 +50,12 @@ def run(
     If a rank fails, the job is ended and a `RuntimeError` gives that rank's error.
     """
     # Here, so that a rank's `import ringfuse` does not pay for the launcher.
+    from .choice import launcher_for
     from .elasticity import choose_elasticity
-    from .overseer import JobFailed
+    from .grace import SECONDS_TO_END, grace_seconds
+    from .launcher import JobFailed
     from .plan import Plan, choose_hosts, split_interfaces
     from .starters import choose_mpi
-    from .supervisor import launch
 
     if use_gloo and use_mpi:
         raise ValueError("give either use_gloo or use_mpi, not both")
@@ -81,12 +82,13 @@ def run(
         ssh_port=ssh_port,
         ssh_identity_file=ssh_identity_file and os.fspath(ssh_identity_file),
         start_timeout=start_timeout,
+        grace_seconds=grace_seconds(SECONDS_TO_END),
         output_directory=output_filename,
         verbose=bool(verbose),
         call=pickle.dumps(sys.path) + cloudpickle.dumps((func, args, kwargs or {})),
         elastic=elastic,
     )
-    results = launch(plan)
+    results = launcher_for(plan).run()
     if b"" in results:
         raise JobFailed(f"rank {results.index(b'')} exited before the function had returned")
     return [pickle.loads(result) for result in results]

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
+import os
 import re
 import sys
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol, TextIO
 
@@ -18,10 +22,9 @@ _LINE = re.compile(rb"[^\r\n]*(?:\r?\n|\r)|[^\r\n]+")
 
 
 class Listener(Protocol):
-    """Takes the ranks' output in place of the terminal, and hears how each ends."""
+    """Takes all output in place of the terminal. The source is a rank, or a starter's name."""
 
-    def on_output(self, rank: int, stream: str, text: bytes) -> None: ...
-    def on_exit(self, rank: int, status: int, last_words: str) -> None: ...
+    def on_output(self, source: int | str, stream: str, text: bytes) -> None: ...
 
 
 class Lines:
@@ -55,16 +58,18 @@ class Output:
         self._lines: dict[object, Lines] = defaultdict(Lines)
         self._tails: dict[object, bytes] = defaultdict(bytes)
         self._files: dict[tuple[int, str], Path] = {}
+        self._has_warned: set[object] = set()
         for rank in range(plan.size):
             self.open_files(rank)
 
     def open_files(self, rank: int) -> None:
         if (directory := self._plan.output_directory) is not None:
             folder = Path(directory, f"rank.{rank:0{len(str(self._plan.size - 1))}}")
-            folder.mkdir(parents=True, exist_ok=True)
-            for stream in ("stdout", "stderr"):
-                self._files[rank, stream] = folder / stream
-                (folder / stream).write_bytes(b"")
+            self._files |= {(rank, stream): folder / stream for stream in ("stdout", "stderr")}
+            with self._despite_a_full_disk(directory):
+                folder.mkdir(parents=True, exist_ok=True)
+                for stream in ("stdout", "stderr"):
+                    (folder / stream).write_bytes(b"")
 
     def is_writing(self) -> bool:
         """A slow reader of the output holds up all that the agents say."""
@@ -79,19 +84,20 @@ class Output:
             if self._listener is not None:
                 return self._listener.on_output(rank, stream, text)
             if path := self._files.get((rank, stream)):
-                with path.open("ab") as file:
-                    file.write(self._lines[path].format(rank, tag, text))
-            _write(getattr(sys, stream), self._lines[stream].format(rank, tag, text))
+                self._append(path, self._lines[path].format(rank, tag, text))
+            self._print(stream, self._lines[stream].format(rank, tag, text))
 
     def from_starter(self, name: str, text: bytes) -> None:
         with self._lock:
             self._remember(name, text)
-            _write(sys.stderr, self._lines["stderr"].format(name, b"", text))
+            if self._listener is not None:
+                return self._listener.on_output(name, "stderr", text)
+            self._print("stderr", self._lines["stderr"].format(name, b"", text))
 
     def finish(self) -> None:
         with self._lock:
             for stream in ("stdout", "stderr"):
-                _write(getattr(sys, stream), self._lines[stream].finish())
+                self._print(stream, self._lines[stream].finish())
 
     def last_words(self, source: int | str) -> str:
         """The end of a rank's or a starter's standard error."""
@@ -101,11 +107,43 @@ class Output:
     def _remember(self, source: int | str, text: bytes) -> None:
         self._tails[source] = (self._tails[source] + text)[-_TAIL_BYTES:]
 
+    def _append(self, path: Path, text: bytes) -> None:
+        try:
+            with path.open("ab") as file:
+                file.write(text)
+        except OSError as error:
+            self._warn(self._plan.output_directory, error)
+
+    def _print(self, stream: str, text: bytes) -> None:
+        with self._despite_a_full_disk(stream):
+            _write(getattr(sys, stream), text)
+
+    @contextlib.contextmanager
+    def _despite_a_full_disk(self, where: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            descriptor = {"stdout": 1, "stderr": 2}.get(where)
+            self._warn(os.readlink(f"/proc/self/fd/{descriptor}") if descriptor else where, error)
+
+    def _warn(self, path: object, error: OSError) -> None:
+        if path not in self._has_warned:
+            self._has_warned.add(path)
+            line = (
+                f"ringfuse: cannot write the output to {path}: {error.strerror}; the job goes on\n"
+            )
+            with contextlib.suppress(OSError):
+                _write(sys.stderr, self._lines["stderr"].format(self, b"", os.fsencode(line)))
+
 
 def _write(stream: TextIO, text: bytes) -> None:
     stream.flush()
-    if hasattr(stream, "buffer"):
-        stream.buffer.write(text)
-    else:  # A notebook's.
+    if not hasattr(stream, "buffer"):  # A notebook's.
         stream.write(text.decode(errors="replace"))
-    stream.flush()
+        return stream.flush()
+    # Past the buffer, which would keep what a full disk refuses, and fail this process's exit.
+    raw = getattr(stream.buffer, "raw", stream.buffer)
+    while text:
+        text = text[raw.write(text) or 0 :]

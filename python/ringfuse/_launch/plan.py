@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import fnmatch
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from .elasticity import Elasticity
+from .grace import SECONDS_TO_END
 from .hosts import Host, parse_hosts, place_ranks, read_hostfile, whole_hosts
 
 # These describe the launcher's own host, shell or job, and would mislead a rank.
-_NOT_FORWARDED = re.compile(
-    r"BASH_FUNC_.*|OLDPWD|HOSTNAME|.*CUDA_VISIBLE_DEVICES|(HOROVOD|RINGFUSE)_SECRET(_KEY)?"
+NOT_FORWARDED = re.compile(
+    r"BASH_FUNC_.*|OLDPWD|HOSTNAME|.*CUDA_VISIBLE_DEVICES|HOROVOD_SECRET_KEY"
     r"|(SSH|OMPI|PMIX?|PRTE|SLURM)_.*"
 )
 # What an enclosing job left in the environment.
 _OF_ANOTHER_JOB = re.compile(
-    r"RINGFUSE_AGENT|TORCHELASTIC_.*|HOROVOD_(LOCAL_|CROSS_)?(RANK|SIZE)|HOROVOD_ELASTIC"
+    r"RINGFUSE_AGENT.*|TORCHELASTIC_.*|HOROVOD_(LOCAL_|CROSS_)?(RANK|SIZE)|HOROVOD_ELASTIC"
     r"|OMPI_COMM_WORLD_.*"
 )
+
+# Tells a rank that its peers are to be found through the agent.
+RENDEZVOUS = {"RINGFUSE_AGENT_RENDEZVOUS": "1"}
 
 
 @dataclass(frozen=True)
@@ -33,16 +40,23 @@ class Plan:
     ssh_port: int | None = None
     ssh_identity_file: str | None = None
     start_timeout: float | None = None
+    grace_seconds: float = SECONDS_TO_END
     output_directory: str | None = None
     timestamps: bool = False
     verbose: bool = False
     companion: Sequence[str] = ()  # A command that runs once on each host, beside the ranks.
+    service: str = ""  # The module that serves a training job in each agent.
     call: bytes | None = None  # For `call.py`, if that is the command.
     elastic: Elasticity | None = None  # Then `hosts` has every slot that was given, if any.
 
     @property
     def size(self) -> int:
         return self.hosts[-1].ranks.stop if self.elastic is None else self.elastic.first_size
+
+    @property
+    def gives_stdin(self) -> bool:
+        """A function's caller keeps its standard input, and a training job has none."""
+        return self.call is None and not self.service
 
     def seconds_to_start(self) -> float:
         given = self.start_timeout or os.environ.get("HOROVOD_START_TIMEOUT", "").strip() or 30
@@ -65,17 +79,49 @@ class Plan:
         }
         return {"PYTHONUNBUFFERED": "1", "RINGFUSE_ALIASES_FIRST": "1", **inherited, **variables}
 
-    def forwarded_environment(self) -> dict[bytes, bytes]:
-        words = self.mpi_arguments if self.use_mpi else ()
-        set_by_mpirun = {
-            word.partition("=")[0]
-            for flag, word in zip(words, words[1:])
-            if flag in ("-x", "--x") and "=" in word
+    def split_mpi_arguments(self) -> tuple[list[str], dict[str, str]]:
+        """Those that are not `-x`, and the variables that `-x` names, which the channel carries."""
+        own, exported, environment = [], {}, self.local_environment()
+        words = iter(self.mpi_arguments if self.use_mpi else ())
+        for word in words:
+            if word not in ("-x", "--x"):
+                own.append(word)
+                continue
+            pattern, is_given, value = next(words, "").partition("=")
+            if is_given:
+                exported[pattern] = value
+            else:
+                exported |= {
+                    name: environment[name] for name in fnmatch.filter(environment, pattern)
+                }
+        return own, exported
+
+    def setup(self) -> dict[str, Any]:
+        """What every agent is told first."""
+        forwarded = {
+            k: v for k, v in self.local_environment().items() if not NOT_FORWARDED.fullmatch(k)
         }
+        forwarded |= self.split_mpi_arguments()[1]
         return {
-            os.fsencode(name): os.fsencode(value)
-            for name, value in self.local_environment().items()
-            if name not in set_by_mpirun and not _NOT_FORWARDED.fullmatch(name)
+            "environment": {os.fsencode(k): os.fsencode(v) for k, v in forwarded.items()},
+            "directory": os.getcwdb(),
+            "grace_seconds": self.grace_seconds,
+            "companion": list(self.companion),
+            "service": self.service,
+            "path": sys.path if self.service else [],
+        }
+
+    def spec(
+        self, rank: int, variables: Mapping[str, str], local_size: int | None
+    ) -> dict[str, Any]:
+        """How an agent is to start the command. Under MPI it learns `local_size` from the slot."""
+        return {
+            "command": [os.fsencode(argument) for argument in self.command],
+            "variables": dict(variables) if self.use_mpi else {**variables, **RENDEZVOUS},
+            "local_size": local_size,
+            "takes_slot": self.use_mpi,
+            "has_stdin": rank == 0,
+            "call": self.call,
         }
 
     def variables_of(self, rank: int) -> dict[str, str]:

@@ -23,7 +23,6 @@ class Worker:
     slot: int
     age: float = 0  # These two count only the seconds in which the launcher was listening.
     silence: float | None = None  # None unless heartbeats are due.
-    connected: bool = False  # Whether its agent has called.
     waiting: bool = False  # For a group.
     admitted: bool = False  # To any group so far.
     has_state: bool = False
@@ -46,6 +45,7 @@ class Roster:
         self.hosts: dict[str, Host] = {}
         self.workers: dict[int, Worker] = {}  # Those that are alive, the eldest first.
         self.group: list[Worker] = []  # By rank, with the dead.
+        self.has_hired = False
         self._numbers = itertools.count()
         self._resting: dict[str, list[float]] = collections.defaultdict(list)  # Until when.
         self._losses: collections.Counter[str] = collections.Counter()
@@ -76,7 +76,7 @@ class Roster:
 
     def hire(self, host: str, slot: int) -> Worker:
         worker = Worker(next(self._numbers), host, slot)
-        self.workers[worker.number] = worker
+        self.workers[worker.number], self.has_hired = worker, True
         return worker
 
     def lose(self, worker: Worker, now: float) -> None:

@@ -6,22 +6,39 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._modules import MPI_MODULE
+from .._port_guard import guard_variables
 from . import agent
-from .plan import Plan
+from .hosts import Host
+from .plan import NOT_FORWARDED, Plan
+
+# By its path and isolated, the agent starts quickly, whatever is in the user's directory.
+_AGENT = (sys.executable, "-Iu", os.path.join(os.path.dirname(agent.__file__), "__main__.py"))
+# Without these Python, or Open MPI's daemon, may not start on another host.
+_TO_START = ("PATH", "LD_LIBRARY_PATH")
+_FOR_SRUN = re.compile(r"HOME|USER|LOGNAME|SHELL|TMPDIR|LANG|LC_.*|(HWLOC|OPAL|SRUN)_.*")
+_PRIVATE = re.compile(r"BASH_FUNC_.*|SLURM_JWT|.*SECRET.*")
 
 
 class Starter(NamedTuple):
-    name: str
     command: Sequence[str]
     environment: dict[str, str]
+    ending_signal: int
     reads_stdin: bool = False  # The launcher's, for rank 0.
-    secret_line: bytes = b""
+    is_mpirun: bool = False
+
+    def as_line(self) -> bytes:
+        return os.fsencode(shlex.join(self.command) + "\n")
+
+
+def in_slurm() -> bool:
+    return "SLURM_JOB_NODELIST" in os.environ
 
 
 def find_open_mpi() -> tuple[str, str] | None:
@@ -54,24 +71,19 @@ def choose_mpi(controller: str | None, is_elastic: bool = False) -> bool:
     return possible
 
 
-def starters_for(plan: Plan, addresses: Sequence[str], port: int, secret: str) -> list[Starter]:
-    # By its path and isolated, the agent starts quickly, whatever is in the user's directory.
-    command = [sys.executable, "-I", agent.__file__, ",".join(addresses), str(port)]
-    environment = {**plan.local_environment(), "RINGFUSE_SECRET": secret}
-    if plan.use_mpi:
-        return [_mpirun(plan, [*command, agent.UNDER_MPI], environment)]
-    starters = []
-    for host in plan.hosts:
-        own = [*command, str(host.ranks.start)]
-        if host.is_local:
-            starters.append(Starter(f"the agent on {host.name}", own, environment, 0 in host.ranks))
-        else:
-            # On a command line, every user of the host could read the secret.
-            remote = shlex.join([*own, agent.SECRET_ON_STDIN])
-            ssh = ["ssh", *_ssh_options(plan), host.name, remote]
-            line = f"{secret}\n".encode()
-            starters.append(Starter(f"ssh to {host.name}", ssh, environment, secret_line=line))
-    return starters
+def starter_name(host: Host) -> str:
+    return f"the agent on {host.name}" if host.is_local else f"ssh to {host.name}"
+
+
+def agent_starter(plan: Plan, host: Host, contact: str) -> Starter:
+    if host.is_local:
+        return Starter([*_AGENT, contact], plan.local_environment(), signal.SIGTERM)
+    ssh = ["ssh", *_ssh_options(plan), host.name, shlex.join([*_AGENT, contact])]
+    return Starter(ssh, plan.local_environment(), signal.SIGKILL)
+
+
+def new_slot_socket() -> str:
+    return f"ringfuse-slots-{os.urandom(8).hex()}"
 
 
 def _ssh_options(plan: Plan) -> list[str]:
@@ -83,7 +95,8 @@ def _ssh_options(plan: Plan) -> list[str]:
     return options
 
 
-def _mpirun(plan: Plan, command: Sequence[str], environment: dict[str, str]) -> Starter:
+def mpirun_starter(plan: Plan, slot_socket: str, contact: str) -> Starter:
+    """mpirun and srun encrypt nothing, so they are given nothing that is the user's."""
     # Open MPI splits these at spaces, and gives them to a remote shell within double quotes.
     for text in (plan.ssh_identity_file or "", *plan.interfaces):
         if unsafe := re.search(r'[\s"$`\\]', text):
@@ -106,9 +119,29 @@ def _mpirun(plan: Plan, command: Sequence[str], environment: dict[str, str]) -> 
     if "map-by" not in given and any(host.is_local for host in plan.hosts[1:]):
         mapping, slots = "seq", [host.name for host in plan.hosts for _ in host.ranks]
     hosts = ",".join(slots)
-    options = ["--allow-run-as-root", "-np", str(plan.size), "-H", hosts, "-x", "RINGFUSE_SECRET"]
+    options = ["--allow-run-as-root", "-np", str(plan.size), "-H", hosts]
     for option, value in (("bind-to", "none"), ("map-by", mapping)):
         if option not in given:
             options += [f"--{option}", value]
-    mpirun = [shutil.which("mpirun") or "mpirun", *options, *plan.mpi_arguments, *command]
-    return Starter("mpirun", mpirun, {**defaults, **environment}, reads_stdin=True)
+    arguments, exported = plan.split_mpi_arguments()
+    for name in _TO_START:
+        options += ["-x", f"{name}={exported[name]}"] if name in exported else []
+    mpirun = [shutil.which("mpirun") or "mpirun", *options, *arguments]
+    environment = {**defaults, **_mpirun_environment(plan)}
+    command = [*mpirun, *_AGENT, contact, slot_socket]
+    return Starter(command, environment, signal.SIGINT, plan.gives_stdin, is_mpirun=True)
+
+
+def _mpirun_environment(plan: Plan) -> dict[str, str]:
+    environment = plan.local_environment()
+    if all(host.is_local for host in plan.hosts):  # Its own port has no authentication.
+        return environment | guard_variables(environment)
+    if not in_slurm():
+        return environment
+    # srun sends the whole of its environment to the nodes.
+    return {
+        name: value
+        for name, value in environment.items()
+        if (name in _TO_START or _FOR_SRUN.fullmatch(name) or NOT_FORWARDED.fullmatch(name))
+        and not _PRIVATE.fullmatch(name)
+    }

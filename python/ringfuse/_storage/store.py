@@ -3,40 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import functools
 import os
 import re
-import secrets
-import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
-from .._frameworks import require
+from .disk import PARALLEL_FILES, PART_SUFFIX, Disk, FileChanged, Stamp
+from .s3 import S3Store
 
-CHUNK_BYTES = 8 << 20
-_PARALLEL_FILES = 16
-_UNFINISHED = ".ringfuse-part"
+# A folder for work in progress, which listings of the folders above it leave out.
+PENDING = ".ringfuse-pending"
 
 _Item = TypeVar("_Item")
 
 
-class Stamp(NamedTuple):
-    """Changes whenever its file does."""
-
-    size: int
-    version: object
-
-
 class StoreError(OSError):
     """A store could not be reached, or refused. A later attempt may fare better."""
-
-
-class FileChanged(Exception):
-    """While it was being read."""
 
 
 def is_local(uri: str) -> bool:
@@ -65,72 +51,8 @@ def inside(folder: Path, name: str) -> Path:
 
 
 def in_parallel(work: Callable[[_Item], object], items: Iterable[_Item]) -> None:
-    with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
+    with ThreadPoolExecutor(PARALLEL_FILES) as pool:
         list(pool.map(work, items))
-
-
-def _stamp(status: os.stat_result) -> Stamp:
-    return Stamp(status.st_size, (status.st_ino, status.st_mtime_ns))
-
-
-def chunks_of(path: Path, may_grow: bool = False) -> Iterator[bytes]:
-    """One version of a file, whole, or else `FileChanged` in place of the end."""
-    with path.open("rb") as file:
-        before = _stamp(os.fstat(file.fileno()))
-        left = before.size
-        while chunk := file.read(min(left, CHUNK_BYTES)):
-            left -= len(chunk)
-            yield chunk
-        if left or not (may_grow or before == _stamp(os.fstat(file.fileno()))):
-            raise FileChanged(f"{path} changed while it was read")
-
-
-class Disk:
-    """This machine's files, in steps small enough for another host to ask for."""
-
-    def stamp(self, path: str) -> Stamp | None:
-        try:
-            status = os.stat(path)
-        except OSError as error:
-            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
-                return None
-            raise
-        return _stamp(status) if stat.S_ISREG(status.st_mode) else None
-
-    def find(self, folder: str) -> dict[str, Stamp]:
-        def unless_gone(error: OSError) -> None:
-            if not isinstance(error, (FileNotFoundError, NotADirectoryError)):
-                raise error
-
-        found = {}
-        for parent, folders, names in os.walk(folder, onerror=unless_gone, followlinks=True):
-            real = Path(parent).resolve()  # A link to a folder above would never end.
-            folders[:] = [f for f in folders if not real.is_relative_to((real / f).resolve())]
-            prefix = parent[len(folder) :].strip("/")
-            for name in names:
-                if not name.endswith(_UNFINISHED) and (stamp := self.stamp(f"{parent}/{name}")):
-                    found[os.path.join(prefix, name)] = stamp
-        return found
-
-    def read(self, path: str, start: int, length: int | None = CHUNK_BYTES) -> bytes:
-        with open(path, "rb") as file:
-            file.seek(start)
-            return file.read(length)
-
-    def append(self, path: str, data: bytes) -> None:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(path, "ab") as file:
-            file.write(data)
-
-    def rename(self, old: str, new: str) -> None:
-        os.replace(old, new)
-
-    def remove(self, path: str, within: str = "") -> None:
-        """Also the folders that this empties, below `within`."""
-        Path(path).unlink(missing_ok=True)
-        with contextlib.suppress(OSError):
-            while within and (path := os.path.dirname(path)).startswith(join(within, "")):
-                os.rmdir(path)
 
 
 class _LocalStore:
@@ -138,10 +60,11 @@ class _LocalStore:
         self._disk = disk
 
     def stamp(self, uri: str) -> Stamp | None:
-        return self._disk.stamp(uri)
+        found = self._disk.stamp(uri)
+        return found and Stamp(*found)
 
     def find(self, uri: str) -> dict[str, Stamp]:
-        return self._disk.find(uri)
+        return {name: Stamp(*stamp) for name, stamp in self._disk.find(uri).items()}
 
     def find_by_prefix(self, uri: str) -> dict[str, Stamp]:
         return {}  # A path means just what it says.
@@ -154,95 +77,36 @@ class _LocalStore:
     def read_at_once(self, uri: str, start: int, length: int | None) -> bytes:
         return self._disk.read(uri, start, length)
 
-    def write(self, uri: str, chunks: Iterable[bytes]) -> None:
-        part = f"{os.path.dirname(uri)}/.{secrets.token_hex(8)}{_UNFINISHED}"
-        self._disk.append(part, b"")
+    def write(self, uri: str, chunks: Iterable[bytes], mode: int | None) -> None:
+        part = f"{os.path.dirname(uri)}/.{os.urandom(8).hex()}{PART_SUFFIX}"
+        self._disk.create(part, mode)
         try:
             for chunk in chunks:
                 self._disk.append(part, chunk)
-            self._disk.rename(part, uri)
+            self._disk.finish(part, uri, mode)
         except BaseException:
             self._disk.remove(part)
             raise
+
+    def mode(self, uri: str) -> int | None:
+        return self._disk.mode(uri)
+
+    def move(self, old: str, new: str) -> None:
+        self._disk.move(old, new)
+
+    def remove_tree(self, uri: str) -> None:
+        self._disk.remove_tree(uri)
 
     def remove(self, uri: str, within: str) -> None:
         self._disk.remove(uri, within)
 
 
-class _S3Store:
-    def __init__(self) -> None:
-        s3fs = require("s3fs", "An s3:// URI")
-        # Beside the newest boto3, `pip install s3fs` settles for 0.4.2, which pins no botocore.
-        if s3fs.__version__.startswith("0."):
-            raise ImportError(
-                f"s3fs {s3fs.__version__} is too old for an s3:// URI: pip install 'ringfuse[jobs]'"
-            )
-        self._files = s3fs.S3FileSystem(
-            endpoint_url=os.environ.get("S3_ENDPOINT_URL") or None,
-            use_listings_cache=False,
-            skip_instance_cache=True,
-            config_kwargs={"max_pool_connections": 2 * _PARALLEL_FILES},
-        )
-        self._files.retries = 1  # On top of botocore's, which the AWS settings govern.
-
-    def stamp(self, uri: str) -> Stamp | None:
-        with contextlib.suppress(FileNotFoundError):
-            if (info := self._files.info(uri))["type"] == "file":
-                return self._stamp(info)
-        return None
-
-    def find(self, uri: str) -> dict[str, Stamp]:
-        return self.find_by_prefix(join(uri, ""))
-
-    def find_by_prefix(self, uri: str) -> dict[str, Stamp]:
-        """The names start after the prefix's last slash."""
-        bucket, _, prefix = uri.removeprefix("s3://").partition("/")
-        found, more = {}, dict[str, str]()
-        # fsspec's own `find` refuses a whole bucket, and hides that one is missing.
-        while True:
-            page = self._files.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, **more)
-            for info in page.get("Contents", []):
-                if not info["Key"].endswith("/"):
-                    found[info["Key"][prefix.rfind("/") + 1 :]] = Stamp(info["Size"], info["ETag"])
-            if not page.get("IsTruncated"):
-                return found
-            more = {"ContinuationToken": page["NextContinuationToken"]}
-
-    def read(self, uri: str, start: int) -> Iterator[bytes]:
-        with self._files.open(uri, "rb", cache_type="none") as file:
-            file.seek(start)
-            yield from iter(functools.partial(file.read, CHUNK_BYTES), b"")
-
-    def read_at_once(self, uri: str, start: int, length: int | None) -> bytes:
-        end = None if length is None else start + length
-        return bytes(self._files.cat_file(uri, start=start or None, end=end))
-
-    def write(self, uri: str, chunks: Iterable[bytes]) -> None:
-        file = self._files.open(uri, "wb", autocommit=False)
-        try:
-            with file:
-                for chunk in chunks:
-                    file.write(chunk)
-            file.commit()
-        except BaseException:
-            with contextlib.suppress(Exception):
-                file.discard()
-            raise
-
-    def remove(self, uri: str, within: str) -> None:
-        self._files.rm_file(uri)
-
-    @staticmethod
-    def _stamp(info: dict[str, Any]) -> Stamp:
-        return Stamp(info["size"], info.get("ETag"))
-
-
-_s3_store = functools.cache(_S3Store)
+_s3_store = functools.cache(S3Store)
 _making_s3_store = threading.Lock()
 
 
 class Store:
-    """Any URI. A file that is written appears whole, or not at all."""
+    """Any URI. A file that is written appears whole, and on the disk itself, or not at all."""
 
     def __init__(self, disk: Disk | None = None) -> None:
         self._local = _LocalStore(disk or Disk())
@@ -250,7 +114,7 @@ class Store:
     def find(self, uri: str) -> dict[str, Stamp]:
         """The files in a folder, at any depth, by their names within it."""
         with self._of(uri, "list") as store:
-            return store.find(uri)
+            return {k: v for k, v in store.find(uri).items() if PENDING not in k.split("/")}
 
     def exists(self, uri: str) -> bool:
         with self._of(uri, "look for") as store:
@@ -260,7 +124,7 @@ class Store:
         """The names and URIs of a folder's files, or else of one file, or else of a prefix's."""
         parent, _, name = uri.rpartition("/")
         with self._of(uri, "list") as store:
-            if found := store.find(uri):
+            if found := self.find(uri):
                 return {name: join(uri, name) for name in sorted(found)}
             if store.stamp(uri):
                 return {name: uri}
@@ -275,24 +139,46 @@ class Store:
         with self._of(uri, "read") as store:
             return store.read_at_once(uri, start, length)
 
-    def write(self, uri: str, chunks: Iterable[bytes]) -> None:
+    def write(self, uri: str, chunks: Iterable[bytes], mode: int | None = None) -> None:
         with self._of(uri, "write") as store:
-            store.write(uri, chunks)
+            store.write(uri, chunks, mode)
+
+    def move(self, old: str, new: str) -> None:
+        """Within one store. `new` is replaced at one stroke, but `old` may outlive a crash."""
+        with self._of(new, "write") as store:
+            store.move(old, new)
+
+    def remove_tree(self, uri: str) -> None:
+        with self._of(uri, "remove") as store:
+            store.remove_tree(uri)
 
     def remove(self, folder: str, name: str) -> None:
         with self._of(join(folder, name), "remove") as store:
             store.remove(join(folder, name), folder)
 
-    def download(self, files: dict[str, str], folder: Path) -> None:
-        """`files` has the URI for each name."""
-        here = _LocalStore(Disk())
-        folder.mkdir(parents=True, exist_ok=True)
-        in_parallel(
-            lambda name: here.write(str(inside(folder, name)), self.read(files[name])), files
-        )
+    def download(self, files: dict[str, str], folder: str | Path, keep_modes: bool = False) -> None:
+        """`files` has the URI for each name. The copies are writable."""
+
+        def fetch(name: str) -> None:
+            with self._of(files[name], "read") as store:
+                mode = store.mode(files[name]) if keep_modes else None
+            (path := inside(Path(folder), name)).parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)
+            path.touch(0o666 if mode is None else 0o600)
+            try:
+                with path.open("wb") as file:
+                    file.writelines(self.read(files[name]))
+            except BaseException:
+                path.unlink()
+                raise
+            if mode is not None:
+                path.chmod(mode | 0o600)
+
+        os.makedirs(folder, exist_ok=True)
+        in_parallel(fetch, files)
 
     @contextlib.contextmanager
-    def _of(self, uri: str, verb: str) -> Iterator[_LocalStore | _S3Store]:
+    def _of(self, uri: str, verb: str) -> Iterator[_LocalStore | S3Store]:
         try:
             if is_local(uri):
                 yield self._local

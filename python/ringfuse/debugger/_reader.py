@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._storage.store import CHUNK_BYTES, Stamp, Store, join
+from .._storage.disk import CHUNK_BYTES, Stamp
+from .._storage.store import Store, join
 from ._format import END_MARKER, Field, Statistics, check_version, read_header, segment_file
 from ._settings import modes
 from ._tensors import statistics_of

@@ -42,7 +42,7 @@ class Upload:
 
 
 def main(folder: str, uri: str, parent: str) -> None:
-    mirror, has_warned = Mirror(Store(), Path(folder), uri, holds_checkpoints=False), False
+    mirror, has_warned = Mirror(Store(), Path(folder), uri), False
     while True:
         is_told = bool(select.select([sys.stdin], [], [], _SECONDS_BETWEEN_SYNCS)[0])
         # A forked child of the training process may keep the pipe open.

@@ -6,12 +6,14 @@ import contextlib
 import io
 import os
 import shutil
+import stat
 import tarfile
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from .._storage.store import chunks_of, inside
+from .._storage.disk import chunks_of, effective_mode
+from .._storage.store import inside
 
 END = bytes(2 * tarfile.BLOCKSIZE)
 
@@ -50,6 +52,17 @@ def members(folder: Path, names: Iterable[str]) -> Iterator[bytes]:
         if info.isreg():
             yield from chunks_of(path)
             yield bytes(-info.size % tarfile.BLOCKSIZE)
+
+
+def common_mode(folder: Path, names: Iterable[str]) -> int:
+    """All rights for the owner, and for the others only if they may read every one of the files."""
+    mode = 0o777
+    for name in names:
+        if (folder / name).is_file():
+            allowed = effective_mode(folder / name, name)
+            for may_read, rights in (stat.S_IRGRP, stat.S_IRWXG), (stat.S_IROTH, stat.S_IRWXO):
+                mode &= ~0 if allowed & may_read else ~rights
+    return mode
 
 
 def unpack(archive: Path, folder: Path) -> None:

@@ -14,7 +14,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from .._storage.store import CHUNK_BYTES, Store, checked_uri, inside, is_local, join
+from .._storage.disk import CHUNK_BYTES
+from .._storage.store import Store, checked_uri, inside, is_local, join
 
 _RECORDIO_MAGIC = 0xCED7230A
 _LONGEST_RECORD = (1 << 29) - 1
@@ -54,14 +55,15 @@ def share_of(
     return {name: files[name] for name in names}
 
 
-def link(files: dict[str, str], folder: Path) -> None:
+def link(files: dict[str, str], folder: Path, view: Path) -> None:
+    """The links lead through `view`, which shows the whole machine read-only."""
     folder.mkdir()
     for name, target in files.items():
         path = inside(folder, name)
         if not os.path.isfile(target):  # A manifest may name anything.
             raise ValueError(f"the channel {folder.name} lists {target}, which is no file")
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.symlink_to(target)
+        path.symlink_to(f"{view}{os.path.realpath(target)}")
 
 
 class Pipes:

@@ -21,10 +21,10 @@ from ._viewing import tensorboard_beside
 _Location = Union[str, "os.PathLike[str]"]
 _FOR_AWS = (
     *("role", "instance_type", "framework_version", "py_version", "image_uri"),
-    *("sagemaker_session", "volume_size", "volume_kms_key", "output_kms_key"),
+    *("sagemaker_session", "volume_size", "volume_kms_key"),
     *("keep_alive_period_in_seconds", "tags", "subnets", "security_group_ids"),
-    *("encrypt_inter_container_traffic", "use_spot_instances", "max_wait"),
-    *("enable_sagemaker_metrics", "enable_network_isolation", "code_location", "script_mode"),
+    *("use_spot_instances", "max_wait"),
+    *("enable_sagemaker_metrics", "code_location", "script_mode"),
     *("training_repository_access_mode", "training_repository_credentials_provider_arn"),
     *("enable_infra_check", "enable_remote_debug", "enable_session_tag_chaining", "training_plan"),
     "instance_placement_config",
@@ -73,6 +73,8 @@ class Estimator:
         dependencies: Iterable[_Location] | None = None,
         disable_output_compression: bool = False,
         disable_profiler: bool | None = None,
+        enable_network_isolation: bool | None = None,
+        encrypt_inter_container_traffic: bool | None = None,
         environment: Mapping[str, str] | None = None,
         hostfile: _Location | None = None,
         input_mode: str = "File",
@@ -83,6 +85,7 @@ class Estimator:
         model_channel_name: str = "model",
         model_dir: str | bool | None = None,
         model_uri: _Location | None = None,
+        output_kms_key: str | None = None,
         profiler_config: Any = None,
         rules: Iterable[Any] | None = None,
         tensorboard_output_config: Any = None,
@@ -106,6 +109,8 @@ class Estimator:
         self.dependencies = _listed("dependencies", dependencies)
         self.disable_output_compression = disable_output_compression
         self.disable_profiler = disable_profiler
+        self.enable_network_isolation = enable_network_isolation
+        self.encrypt_inter_container_traffic = encrypt_inter_container_traffic
         self.environment = environment
         self.hostfile = hostfile
         self.input_mode = input_mode
@@ -116,6 +121,7 @@ class Estimator:
         self.model_channel_name = model_channel_name
         self.model_dir = model_dir
         self.model_uri = model_uri
+        self.output_kms_key = output_kms_key
         self.profiler_config = profiler_config
         self.rules = _listed("rules", rules)
         self.tensorboard_output_config = tensorboard_output_config
@@ -217,7 +223,10 @@ class Estimator:
             "OutputDataConfig": {
                 "S3OutputPath": self.output_path,
                 "CompressionType": "NONE" if self.disable_output_compression else None,
+                "KmsKeyId": self.output_kms_key,
             },
+            "EnableNetworkIsolation": self.enable_network_isolation,
+            "EnableInterContainerTrafficEncryption": self.encrypt_inter_container_traffic,
             "ResourceConfig": {
                 "InstanceCount": self.instance_count,
                 "InstanceGroups": groups or None,

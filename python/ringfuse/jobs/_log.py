@@ -26,6 +26,8 @@ class Log:
         definitions: Sequence[Mapping[str, str]],
         on_metric: Callable[[str, float, float], None],
     ) -> None:
+        self._path = path
+        self._gap = b""  # The warning that is due once the disk has room again.
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
         self._patterns = [(each["Name"], re.compile(each["Regex"])) for each in definitions]
         self._on_metric = on_metric
@@ -54,8 +56,14 @@ class Log:
             self._unfinished.clear()
 
     def _write(self, source: object, tag: str, text: bytes) -> None:
-        with contextlib.suppress(OSError):  # A full disk is no reason to stop training.
-            os.write(self._descriptor, self._lines.format(source, tag.encode(), text))
+        try:
+            os.write(self._descriptor, self._gap + self._lines.format(source, tag.encode(), text))
+            self._gap = b""
+        except OSError as error:  # A full disk is no reason to stop training.
+            warning = (
+                f"\nringfuse: Warning: some lines are missing from {self._path}: {error.strerror}\n"
+            )
+            self._gap = os.fsencode(warning)
 
     def _measure(self, tag: str, line: bytes) -> None:
         text = line[:_LONGEST_LINE].decode(errors="replace")

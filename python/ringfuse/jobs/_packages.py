@@ -12,7 +12,7 @@ from pathlib import Path
 
 def install(environment: Path, pip_arguments: list[str], code: Path) -> None:
     venv.create(environment, symlinks=True, with_pip=not importlib.util.find_spec("pip"))
-    inherited = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+    inherited = [folder for folder in [site.getusersitepackages()] if folder in sys.path]
     [packages] = environment.glob("lib/python*/site-packages")
     # Not a plain list of folders, whose own .pth files would be passed over.
     lines = [f"import site; site.addsitedir({f!a})\n" for f in inherited + site.getsitepackages()]

@@ -31,9 +31,9 @@ def main() -> None:
         code = ending.code
         status = code % 256 if isinstance(code, int) else int(code is not None)
         if status and os.getpid() == rank:  # A forked child's exit is the script's own affair.
-            from ringfuse.jobs._link import report_ending
+            from ringfuse._launch.rank_client import report_failure
 
-            report_ending("exiting", str(status))
+            report_failure("exit", status=status)
         raise
 
 

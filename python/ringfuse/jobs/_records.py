@@ -12,6 +12,7 @@ from typing import Any
 
 from .._home import home
 from .._spelling import nearest
+from .._storage.store import Store
 from ._errors import NoSuchJob
 from ._fields import Place
 from ._request import Request
@@ -131,6 +132,5 @@ class Record:
 
     @staticmethod
     def _write(path: Path, **content: Any) -> None:
-        part = path.with_suffix(".part")
-        part.write_text(json.dumps({"version": FORMAT_VERSION, **content}, indent=1))
-        part.replace(path)
+        text = json.dumps({"version": FORMAT_VERSION, **content}, indent=1)
+        Store().write(str(path), [text.encode()])

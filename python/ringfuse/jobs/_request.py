@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._spelling import nearest
-from .._storage.store import join
+from .._storage.store import is_local, join
 from . import _hyperparameters as hyperparameters
 from ._errors import BadRequest
 from ._fields import Place, Text
@@ -27,7 +27,6 @@ _ONE_GROUP = "homogeneousCluster"
 class SyncedFolder(NamedTuple):
     path: str
     uri: str
-    holds_checkpoints: bool = False
 
 
 def read_request(path: Path) -> Any:
@@ -64,6 +63,8 @@ def check_request(given: Any, folder: Path, ignored: Sequence[str]) -> tuple[Req
     body.setdefault("StoppingCondition", {}).setdefault("MaxRuntimeInSeconds", _DAY_SECONDS)
     request = Request(body, folder)
     request.check()
+    if request.kms_key and is_local(body["OutputDataConfig"]["S3OutputPath"]):
+        place.ignored.append("KmsKeyId")
     return request, _notes(request, place.ignored)
 
 
@@ -138,6 +139,10 @@ class Request:
     def compresses(self) -> bool:
         return bool(self.body["OutputDataConfig"].get("CompressionType") != "NONE")
 
+    @property
+    def kms_key(self) -> str:
+        return str(self.body["OutputDataConfig"].get("KmsKeyId", ""))
+
     def output_uri(self, name: str) -> str:
         """Of the "model" or the "output"."""
         root = self.body["OutputDataConfig"]["S3OutputPath"]
@@ -181,7 +186,7 @@ class Request:
             folders["debug"] = SyncedFolder(path, uri)
         if config := self.body.get("CheckpointConfig"):
             path = config.get("LocalPath", f"{ML_ROOT}/checkpoints")
-            folders["checkpoints"] = SyncedFolder(path, config["S3Uri"], holds_checkpoints=True)
+            folders["checkpoints"] = SyncedFolder(path, config["S3Uri"])
         if config := self.body.get("TensorBoardOutputConfig"):
             path = config.get("LocalPath", f"{ML_ROOT}/output/tensorboard")
             uri = join(config["S3OutputPath"], self.name, "tensorboard-output")
@@ -197,6 +202,11 @@ class Request:
             raise BadRequest(
                 "HyperParameters.sagemaker_program is required, or else "
                 "AlgorithmSpecification.ContainerEntrypoint: there is no image to say what to run"
+            )
+        if self.body.get("EnableNetworkIsolation"):
+            raise BadRequest(
+                "EnableNetworkIsolation is true, but a job's script has this machine's network. "
+                "Set it to false, or run the job on machines that have no way out"
             )
         resources = self.body.get("ResourceConfig", {})
         if "InstanceCount" in resources and resources.get("InstanceGroups"):

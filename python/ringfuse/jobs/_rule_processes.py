@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from .._launch.agent import in_thread
+from .._threads import in_thread
 from ..debugger import _config, _format
 from ._live_status import LiveStatus
 from ._log import Log

@@ -44,7 +44,8 @@ _STORED_DATA: _Members = {
 }
 _MOUNTED_DATA: _Members = {
     "DirectoryPath*": _FOLDER,
-    **_for_aws("FileSystemId FileSystemAccessMode FileSystemType"),
+    "FileSystemAccessMode": Choice("rw", "ro"),
+    **_for_aws("FileSystemId FileSystemType"),
 }
 _CHANNEL: _Members = {
     "ChannelName*": Text(64, r"(?!\.\.?$)[\w.-]+", "letters, digits, dots, hyphens or underscores"),
@@ -72,7 +73,7 @@ _RESOURCES: _Members = {
 _OUTPUT: _Members = {
     "S3OutputPath*": Uri(),
     "CompressionType": Choice("GZIP", "NONE"),
-    **_for_aws("KmsKeyId"),
+    "KmsKeyId": Text(2048),
 }
 _STOPPING: _Members = {
     "MaxRuntimeInSeconds": Number(1, _LONGEST_RUN_SECONDS),
@@ -124,8 +125,9 @@ CREATE = Fields(
             Text(512, r"[a-zA-Z_]\w*", "a variable's name"), Text(512), 100, null=""
         ),
         "RetryStrategy": Fields({"MaximumRetryAttempts*": Number(1, 30)}),
-        **_for_aws("RoleArn VpcConfig Tags ExperimentConfig EnableNetworkIsolation"),
-        **_for_aws("EnableInterContainerTrafficEncryption EnableManagedSpotTraining"),
+        "EnableNetworkIsolation": Flag(),
+        "EnableInterContainerTrafficEncryption": Flag(),
+        **_for_aws("RoleArn VpcConfig Tags ExperimentConfig EnableManagedSpotTraining"),
         **_for_aws("InfraCheckConfig SessionChainingConfig ServerlessJobConfig MlflowConfig"),
         **_for_aws("ModelPackageConfig"),
     }

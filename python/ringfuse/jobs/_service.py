@@ -18,26 +18,30 @@ from pathlib import Path
 from typing import Any
 
 from .._frameworks import require
-from .._launch.agent import in_thread
+from .._launch.grace import grace_seconds
 from .._storage.store import Store, is_local
+from .._threads import in_thread
 from ._code import code_uri, gather_code
 from ._errors import BadRequest, NameInUse
-from ._fields import Number, Place
+from ._fields import Place
 from ._machines import choose_machines
 from ._records import ENDINGS, Record, find_record, job_names, jobs_folder, new_status
 from ._request import Request, SyncedFolder, check_request
 from ._schema import UPDATE
 
 _SECONDS_BETWEEN_LOOKS = 0.05
+_GRACE_SECONDS = 120
 _SUMMARY = (
     *("TrainingJobName", "TrainingJobArn", "TrainingJobStatus", "SecondaryStatus"),
     *("CreationTime", "TrainingEndTime", "LastModifiedTime"),
 )
 
 
-def grace_seconds() -> int:
-    name = "RINGFUSE_STOP_GRACE_SECONDS"
-    return Number(0, 86400).check(os.environ.get(name) or 120, Place(Path(), name))
+def stop_grace_seconds() -> float:
+    try:
+        return grace_seconds(_GRACE_SECONDS)
+    except ValueError as error:
+        raise BadRequest(str(error)) from None
 
 
 def create(
@@ -53,8 +57,13 @@ def create(
         from ._debugging import hook_variables
 
         hook_variables(request, "/")
-    grace_seconds()
+    stop_grace_seconds()
     machines = choose_machines(len(request.hosts), hostfile)
+    if len(machines) > 1 and request.body.get("EnableInterContainerTrafficEncryption"):
+        raise BadRequest(
+            "EnableInterContainerTrafficEncryption is true, but tensors cross the network between "
+            "machines unencrypted. Set it to false, or run the job on one machine"
+        )
     _check_local_paths(request)
     jobs = jobs_folder()
     jobs.mkdir(parents=True, exist_ok=True)
@@ -90,7 +99,7 @@ def _check_local_paths(request: Request) -> None:
         if is_local(uri) and not os.path.exists(uri):
             field = f"InputDataConfig[{index}].DataSource.S3DataSource.S3Uri"
             raise BadRequest(f"{field} is {uri}, which does not exist")
-    for name, (folder, uri, _) in request.synced_folders().items():
+    for name, (folder, uri) in request.synced_folders().items():
         real = [os.path.realpath(path) for path in (folder, uri)]
         if is_local(uri) and os.path.commonpath(real) in real:
             raise BadRequest(
@@ -113,21 +122,26 @@ def _check_local_paths(request: Request) -> None:
 
 
 def _start_supervisor(record: Record, lock: int) -> None:
+    """Returns once it has claimed the job's name in the store."""
     variables = dict(os.environ)
     if folders := variables.get("PYTHONPATH"):  # The job's processes run in other folders.
         variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, folders.split(os.pathsep)))
-    with record.log.open("ab") as log:
+    verdict, its_end = os.pipe()
+    with record.log.open("ab") as log, open(its_end, "wb"):
         process = subprocess.Popen(
-            [sys.executable, "-m", f"{__package__}._supervisor", record.folder],
+            [sys.executable, "-m", f"{__package__}._supervisor", record.folder, str(its_end)],
             cwd="/",
             env=variables,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            pass_fds=[lock],
+            pass_fds=[lock, its_end],
             start_new_session=True,
         )
     in_thread(process.wait)
+    with open(verdict, "rb") as pipe:
+        if refusal := pipe.read():
+            raise NameInUse(os.fsdecode(refusal))
 
 
 def describe(name: object) -> dict[str, Any]:

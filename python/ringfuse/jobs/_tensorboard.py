@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .._frameworks import require
-from .._launch.agent import in_thread
+from .._threads import in_thread
 from ._viewing import Follower
 
 _SECONDS_BETWEEN_LOOKS = 0.5

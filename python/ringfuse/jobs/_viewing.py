@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .._frameworks import require
-from .._storage.store import Stamp, Store, checked_uri, in_parallel, inside, join
+from .._storage.disk import Stamp
+from .._storage.store import Store, checked_uri, in_parallel, inside, join
 from ._records import find_record, job_names
 
 _FIELDS = {

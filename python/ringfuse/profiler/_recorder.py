@@ -13,9 +13,9 @@ from threading import get_ident
 from typing import Any, TypeVar
 
 from .. import _core
-from .._launch.agent import in_thread
 from .._profiling import BACKWARD, DATA, OPTIMIZER, OTHER
 from .._storage.store import is_local
+from .._threads import in_thread
 from ..debugger._uploader import Upload
 from ._config import Orders, host_name, say
 from ._journal import Journal

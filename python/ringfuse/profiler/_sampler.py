@@ -1,4 +1,4 @@
-"""One a host: samples it until told to stop. The launcher runs it, or else a job's steward."""
+"""One a host: samples it until told to stop. It runs beside the agent, or in a job within it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
-from .._launch.agent import ENDING_SIGNALS
+from .._launch.grace import ENDING_SIGNALS
 from .._storage.store import is_local
 from ..debugger._uploader import Upload
 from ._config import Orders, host_name, say

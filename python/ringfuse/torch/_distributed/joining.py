@@ -18,7 +18,7 @@ from ..._store import join_through_store
 from .group import Group
 
 _RANKS_GIVEN = {"rank", "world_size", "RANK", "WORLD_SIZE"}
-_SET_BY_LAUNCHERS = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK", "RINGFUSE_AGENT"}
+_SET_BY_LAUNCHERS = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK", "RINGFUSE_AGENT_RENDEZVOUS"}
 # Each launcher's variables for RANK, WORLD_SIZE and LOCAL_RANK.
 _LAUNCHERS_VARIABLES = (
     ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK"),

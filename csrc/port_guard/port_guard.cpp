@@ -1,0 +1,177 @@
+// Preloaded into a job's processes. TensorFlow's servers run any caller's code and listen on every
+// interface, whatever address they are given, so only the socket calls can keep strangers out.
+//
+//   RINGFUSE_ALLOWED_PEERS    the addresses, beside loopback, from which TCP callers are accepted
+//   RINGFUSE_LOOPBACK_PORTS   the ports at which a wildcard address means loopback
+//
+// Both have commas between their items. It needs only libc, since any program may load it.
+#include <arpa/inet.h>
+#include <dlfcn.h>
+#include <linux/inet_diag.h>
+#include <linux/netlink.h>
+#include <linux/sock_diag.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <cstring>
+#include <string_view>
+
+#include "ringfuse/export.h"
+
+namespace {
+
+// Read at load time, since a program may clear its environment.
+const char* const allowed_peers = std::getenv("RINGFUSE_ALLOWED_PEERS");
+const char* const loopback_ports = std::getenv("RINGFUSE_LOOPBACK_PORTS");
+
+union Address {
+  sockaddr any;
+  sockaddr_in v4;
+  sockaddr_in6 v6;
+  sockaddr_storage storage;
+};
+
+template <class Function>
+Function next_definition(const char* name) {
+  return reinterpret_cast<Function>(dlsym(RTLD_NEXT, name));
+}
+
+template <class Predicate>
+bool any_item(const char* list, Predicate matches) {
+  while (list != nullptr && *list != '\0') {
+    const std::size_t length = std::strcspn(list, ",");
+    if (matches(std::string_view(list, length))) return true;
+    list += length + std::strspn(list + length, ",");
+  }
+  return false;
+}
+
+// A dual-stack socket shows an IPv4 address as an IPv6 one.
+Address unmapped(const Address& address) {
+  if (address.any.sa_family != AF_INET6 || !IN6_IS_ADDR_V4MAPPED(&address.v6.sin6_addr)) {
+    return address;
+  }
+  Address plain{.v4 = {.sin_family = AF_INET, .sin_port = address.v6.sin6_port}};
+  plain.v4.sin_addr.s_addr = address.v6.sin6_addr.s6_addr32[3];
+  return plain;
+}
+
+bool is_listed(const Address& peer) {
+  const bool is_v4 = peer.any.sa_family == AF_INET;
+  if (is_v4 ? ntohl(peer.v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET
+            : IN6_IS_ADDR_LOOPBACK(&peer.v6.sin6_addr)) {
+    return true;
+  }
+  std::array<char, INET6_ADDRSTRLEN> text{};
+  const void* bytes = is_v4 ? static_cast<const void*>(&peer.v4.sin_addr) : &peer.v6.sin6_addr;
+  inet_ntop(peer.any.sa_family, bytes, text.data(), text.size());
+  return any_item(allowed_peers, [&](std::string_view item) { return item == text.data(); });
+}
+
+// The kernel knows who owns the caller's socket, if that is on this host.
+bool is_another_user(const Address& peer, const Address& own) {
+  struct {
+    nlmsghdr header;
+    inet_diag_req_v2 body;
+  } request{{.nlmsg_len = sizeof request,
+             .nlmsg_type = SOCK_DIAG_BY_FAMILY,
+             .nlmsg_flags = NLM_F_REQUEST},
+            {.sdiag_family = std::uint8_t(peer.any.sa_family), .sdiag_protocol = IPPROTO_TCP}};
+  inet_diag_sockid& id = request.body.id;
+  id = {.idiag_sport = peer.v4.sin_port,
+        .idiag_dport = own.v4.sin_port,
+        .idiag_cookie = {INET_DIAG_NOCOOKIE, INET_DIAG_NOCOOKIE}};
+  if (peer.any.sa_family == AF_INET) {
+    id.idiag_src[0] = peer.v4.sin_addr.s_addr;
+    id.idiag_dst[0] = own.v4.sin_addr.s_addr;
+  } else {
+    std::memcpy(id.idiag_src, &peer.v6.sin6_addr, sizeof id.idiag_src);
+    std::memcpy(id.idiag_dst, &own.v6.sin6_addr, sizeof id.idiag_dst);
+  }
+  struct {
+    nlmsghdr header;
+    inet_diag_msg body;
+  } reply{};
+  const int kernel = socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG);
+  if (kernel < 0) return false;
+  send(kernel, &request, sizeof request, 0);
+  recv(kernel, &reply, sizeof reply, MSG_DONTWAIT);
+  close(kernel);
+  // With no such connection, the kernel answers with a listener that has the caller's port.
+  if (reply.header.nlmsg_type != SOCK_DIAG_BY_FAMILY || reply.body.idiag_state == TCP_LISTEN) {
+    return false;
+  }
+  // A caller that has hung up shows no owner. Other servers may take one-way messages from it.
+  if (reply.body.idiag_inode == 0) return std::getenv("TF_CONFIG") != nullptr;
+  return reply.body.idiag_uid != geteuid();
+}
+
+bool admits(int connection, const Address& caller) {
+  const int family = caller.any.sa_family;
+  if (allowed_peers == nullptr || (family != AF_INET && family != AF_INET6)) return true;
+  Address own{};
+  socklen_t length = sizeof own;
+  getsockname(connection, &own.any, &length);
+  return is_listed(unmapped(caller)) && !is_another_user(unmapped(caller), unmapped(own));
+}
+
+bool is_loopback_port(in_port_t port) {
+  return any_item(loopback_ports, [&](std::string_view item) {
+    return std::strtol(item.data(), nullptr, 10) == ntohs(port);
+  });
+}
+
+void confine_to_loopback(int socket, Address& address) {
+  if (address.any.sa_family == AF_INET && address.v4.sin_addr.s_addr == htonl(INADDR_ANY)) {
+    address.v4.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+  } else if (address.any.sa_family == AF_INET6 && IN6_IS_ADDR_UNSPECIFIED(&address.v6.sin6_addr)) {
+    int v6_only = 0;
+    socklen_t length = sizeof v6_only;
+    getsockopt(socket, IPPROTO_IPV6, IPV6_V6ONLY, &v6_only, &length);
+    inet_pton(AF_INET6, v6_only != 0 ? "::1" : "::ffff:127.0.0.1", &address.v6.sin6_addr);
+  }
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): libc's are reserved names
+extern "C" {
+
+RINGFUSE_API int bind(int socket, const sockaddr* given, socklen_t length) noexcept {
+  const auto next = next_definition<int (*)(int, const sockaddr*, socklen_t)>("bind");
+  if (given == nullptr || length > sizeof(Address)) return next(socket, given, length);
+  Address address{};
+  std::memcpy(&address, given, length);
+  if (is_loopback_port(address.v4.sin_port)) confine_to_loopback(socket, address);
+  return next(socket, &address.any, length);
+}
+
+// A stranger is dropped, and the call goes on as if it had never come.
+RINGFUSE_API int accept4(int listener, sockaddr* address, socklen_t* length, int flags) {
+  const auto next = next_definition<decltype(&accept4)>("accept4");
+  while (true) {
+    Address caller{};
+    socklen_t caller_length = sizeof caller;
+    const int connection = next(listener, &caller.any, &caller_length, flags);
+    if (connection < 0) return connection;
+    if (!admits(connection, caller)) {
+      close(connection);
+      continue;
+    }
+    if (address != nullptr) {
+      std::memcpy(address, &caller, std::min(*length, caller_length));
+      *length = caller_length;
+    }
+    return connection;
+  }
+}
+
+RINGFUSE_API int accept(int listener, sockaddr* address, socklen_t* length) {
+  return accept4(listener, address, length, 0);
+}
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

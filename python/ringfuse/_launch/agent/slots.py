@@ -1,0 +1,92 @@
+"""Lets a host's one agent run the ranks that mpirun places there.
+
+mpirun starts a slot for each rank. The slot hands its environment, its cores and its input to the
+agent, and stays until it is released. The rank is then the agent's child, so what mpirun does to
+its own children on a failure or a signal does not cut the rank's grace period short.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import time
+from typing import NamedTuple
+
+from ..._procfs import is_same_user
+from ..channel import Channel
+from ..grace import ENDING_SIGNALS, WARNING_SIGNALS
+
+NO_CONTACT = "-"  # The agents are running already.
+_SECONDS_TO_FIND_THE_AGENT = 30
+
+
+class Slot(NamedTuple):
+    link: socket.socket
+    rank: int
+    environment: dict[bytes, bytes]
+    cores: set[int]
+    stdin: int
+
+    @classmethod
+    def receive(cls, link: socket.socket) -> Slot:
+        [stdin] = socket.recv_fds(link, 1, 1)[1]
+        os.set_inheritable(stdin, False)
+        rank, environment, cores = next(Channel(link).messages())
+        return cls(link, rank, environment, cores, stdin)
+
+    def release(self) -> None:
+        with contextlib.suppress(OSError):
+            self.link.send(b"0")
+
+
+def listen_for_slots(name: str) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        listener.bind(f"\0{name}")
+    except OSError:
+        listener.close()
+        raise
+    listener.listen(socket.SOMAXCONN)
+    return listener
+
+
+def hold_slot(contact: str, name: str) -> None:
+    """With a `contact`, the first slot on a host starts the agent."""
+    for number in (*ENDING_SIGNALS, *WARNING_SIGNALS):
+        signal.signal(number, signal.SIG_IGN)
+    rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
+    name = f"{name}-{rank if contact == NO_CONTACT else socket.gethostname()}"
+    if contact != NO_CONTACT:
+        _start_agent_if_first(contact, name)
+    link, deadline = socket.socket(socket.AF_UNIX), time.monotonic() + _SECONDS_TO_FIND_THE_AGENT
+    while link.connect_ex(f"\0{name}"):
+        if time.monotonic() > deadline:
+            sys.exit(f"rank {rank} was placed on {socket.gethostname()}, where its agent is not")
+        time.sleep(0.005)
+    if not is_same_user(link):
+        sys.exit(f"another user's process on {socket.gethostname()} has taken the agent's socket")
+    with contextlib.suppress(OSError):
+        socket.send_fds(link, [b"0"], [0])
+        Channel(link).send(rank, dict(os.environb), os.sched_getaffinity(0))
+        if link.recv(1):
+            os._exit(0)
+    sys.exit(1)
+
+
+def _start_agent_if_first(contact: str, name: str) -> None:
+    try:
+        listener = listen_for_slots(name)
+    except OSError:
+        return
+    cores = os.sched_getaffinity(os.getppid())  # mpirun may have bound this slot to its share.
+    if os.fork() == 0:
+        os.setsid()
+        os.sched_setaffinity(0, cores)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        from .main import main
+
+        main(contact, listener)
+    listener.close()

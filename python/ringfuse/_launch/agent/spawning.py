@@ -1,0 +1,97 @@
+"""Starts a rank's process, or the host's companion.
+
+A rank's spec has its `command`, its `variables` and the `local_size` among which the cores are
+shared. It may have `has_stdin`, `takes_slot`, a `call` for `call.py`, a `directory`, the prefixes
+of variables to `unset`, and descriptors of `namespaces` to enter.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import signal
+import subprocess
+from collections.abc import Collection, Mapping
+from typing import IO, Any
+
+from ..._port_guard import PEERS_VARIABLE
+from ..._procfs import read_text
+from ..grace import ENDING_SIGNALS, WARNING_SIGNALS
+from .slots import Slot
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_libc = ctypes.CDLL(None, use_errno=True)
+_prctl, _setns = _libc.prctl, _libc.setns
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def start_rank(
+    spec: Mapping[str, Any],
+    forwarded: Mapping[bytes, bytes],
+    slot: Slot | None,
+    call: IO[bytes] | None,
+) -> subprocess.Popen[bytes]:
+    """On the main thread, since the process is killed when the thread that started it ends."""
+    cores = slot.cores if slot else os.sched_getaffinity(0)
+
+    def prepare() -> None:
+        for namespace in spec.get("namespaces", ()):
+            if _setns(namespace, 0):
+                raise OSError(ctypes.get_errno())
+        if "directory" in spec:
+            os.chdir(spec["directory"])
+        os.sched_setaffinity(0, cores)
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # Last, since new credentials clear it.
+
+    environment = _environment(spec, forwarded, slot, cores)
+    if call is not None:
+        environment[b"RINGFUSE_CALL"] = b"%d" % call.fileno()
+    own_stdin = None if spec.get("has_stdin") else subprocess.DEVNULL
+    return subprocess.Popen(
+        spec["command"],
+        env=environment,
+        stdin=slot.stdin if slot else own_stdin,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        pass_fds=[call.fileno()] if call else [],
+        preexec_fn=prepare,
+        start_new_session=True,  # By which its orphans are known.
+    )
+
+
+def start_companion(command: list[str]) -> subprocess.Popen[bytes]:
+    """It must itself wait for the signals that end it."""
+
+    def prepare() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, (*ENDING_SIGNALS, *WARNING_SIGNALS))
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=prepare)
+
+
+def _environment(
+    spec: Mapping[str, Any], forwarded: Mapping[bytes, bytes], slot: Slot | None, cores: set[int]
+) -> dict[bytes, bytes]:
+    base = dict(slot.environment if slot else os.environb)
+    if slot and base.pop(PEERS_VARIABLE.encode(), None):  # That guard was for mpirun.
+        base.pop(b"LD_PRELOAD", None)
+    unset = tuple(map(os.fsencode, spec.get("unset", ())))
+    environment = {k: v for k, v in {**base, **forwarded}.items() if not k.startswith(unset)}
+    if not environment.get(b"OMP_NUM_THREADS"):
+        local_size = spec["local_size"] or int(base[b"OMPI_COMM_WORLD_LOCAL_SIZE"])
+        share = _count_cores(os.sched_getaffinity(0)) // local_size
+        environment[b"OMP_NUM_THREADS"] = b"%d" % max(1, min(_count_cores(cores), share))
+    return environment | {os.fsencode(k): os.fsencode(v) for k, v in spec["variables"].items()}
+
+
+def _count_cores(cpus: Collection[int]) -> int:
+    """Whole cores, not hardware threads, and no more than a container's quota."""
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = len({read_text(siblings.format(cpu)) or cpu for cpu in cpus})
+    quota, _, period = read_text("/sys/fs/cgroup/cpu.max").partition(" ")
+    return min(cores, math.ceil(int(quota) / int(period))) if quota.isdigit() else cores

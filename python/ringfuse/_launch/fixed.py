@@ -1,0 +1,79 @@
+"""Runs a job whose ranks are fixed, and says whose fault a failure was."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from .command import CommandLauncher
+from .hosts import Host
+from .launcher import JobFailed
+from .plan import Plan
+from .ranks import Agent
+from .starters import mpirun_starter, new_slot_socket, starter_name
+
+
+class FixedLauncher(CommandLauncher):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self._hosts: dict[str, Host] = {}  # By the name of its starter.
+        self._loss: JobFailed | None = None
+
+    def _watch(self) -> Callable[[], BaseException] | None:
+        plan = self._plan
+        if plan.use_mpi:
+            contact = self._server.contact_for(plan.hosts)
+            self._start("mpirun", mpirun_starter(plan, new_slot_socket(), contact))
+        else:
+            self._hosts = {starter_name(host): host for host in plan.hosts}
+            for name, host in self._hosts.items():
+                self._start_agent(name, host, plan.hosts, plan.gives_stdin and 0 in host.ranks)
+        if not self.until(lambda: self._all_placed() or self._troubled(), self._seconds_to_start):
+            late = [host.name for host in plan.hosts if not self.ranks.keys() >= set(host.ranks)]
+            raise JobFailed(
+                f"the ranks on {', '.join(late)} did not start within {self._seconds_to_start:g} "
+                "seconds; check ssh and the firewall, or raise --start-timeout"
+            )
+        self._server.stop_listening()
+        self.until(lambda: self._troubled() or all(r.status == 0 for r in self.ranks.values()))
+        culprit = self.await_culprit()
+        if culprit is not None and not (culprit.blames_peer and self._loss):
+            name = f"rank {culprit.number} on {culprit.agent.hostname}"
+            return partial(self._failure_of, culprit.number, name, culprit.status or 1)
+        fault = self._loss or self._fault
+        return None if fault is None else lambda: fault
+
+    def _all_placed(self) -> bool:
+        return len(self.ranks) == self._plan.size
+
+    def _troubled(self) -> bool:
+        return bool(self._fault or self._loss or self._failed)
+
+    def _results(self) -> list[bytes]:
+        return [self.ranks[number].result for number in range(self._plan.size)]
+
+    def _starters_end_unaided(self) -> bool:
+        return self._all_placed()
+
+    def _on_starter_exit(self, name: str, status: int) -> None:
+        # An agent that has called no longer needs its ssh.
+        has_called = name in self._hosts and any(agent.starter == name for agent in self._agents)
+        too_soon = not self._all_placed()
+        if not has_called and (status or too_soon):
+            self._on_fault(self._failure_of(name, name, status))
+
+    def _on_agent(self, agent: Agent) -> None:
+        super()._on_agent(agent)
+        for number in self._hosts[agent.starter].ranks if self._hosts else ():
+            variables = self._plan.variables_of(number)
+            local_size = len(self._hosts[agent.starter].ranks)
+            self._spawn(agent, number, self._plan.spec(number, variables, local_size))
+
+    def _on_slot(self, agent: Agent, number: int) -> None:
+        self._spawn(agent, number, self._plan.spec(number, {}, None))
+
+    def _on_agent_end(self, agent: Agent) -> None:
+        for rank in self.ranks.values():
+            if rank.agent is agent and rank.is_running and self._loss is None:
+                self._loss = JobFailed(f"lost the agent of rank {rank.number} on {agent.hostname}")
+        super()._on_agent_end(agent)

@@ -1,0 +1,151 @@
+"""Watches a host's checkpoint folder, and tells when a burst of writes has ended.
+
+A file that stays open, or that changes without a pause, is in the background, as a log is: it
+holds back only itself. It counts as part of the burst only if it looks like part of a checkpoint.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from .._storage.disk import PlainStamp, walk
+from ._writers import Writer, find_writers
+
+QUIET_SECONDS = 1.0
+SECONDS_BETWEEN_LOOKS = 0.2
+# No log keeps up this rate, and no disk is slower.
+_BULK_BYTES_PER_SECOND = 256 << 10
+_LONGEST_STALL_SECONDS = 30.0
+
+
+class Look(NamedTuple):
+    quiet: float  # Seconds since any closed file changed, or an open part of the burst did.
+    quiet_but_for_background: float
+    was_cut: bool  # The writer of a part of the burst has died.
+
+
+class Contents(NamedTuple):
+    """The files that are not as they were restored. `present` has all names."""
+
+    settled: dict[str, PlainStamp]
+    background: dict[str, PlainStamp]  # Closed, but changed within the last second.
+    held: list[str]  # Open for writing, or left so by a process that died.
+    present: list[str]
+
+
+@dataclass
+class _Run:
+    """A spell in which a file is open, or changes with no pause."""
+
+    began: float
+    first_size: int
+    resembles_checkpoint: bool = False
+    changed: float = 0
+    grew: float = 0
+    writer: Writer | None = None
+    is_background: bool = False
+
+    def is_part_of_burst(self, size: int, now: float) -> bool:
+        age = now - self.began
+        is_bulk = size - self.first_size > _BULK_BYTES_PER_SECOND * max(age, QUIET_SECONDS)
+        if is_bulk and now - self.grew < _LONGEST_STALL_SECONDS:
+            return True
+        if self.writer is None:
+            return age < QUIET_SECONDS
+        return (
+            self.resembles_checkpoint and not self.writer.appends and age < _LONGEST_STALL_SECONDS
+        )
+
+
+def _pattern_of(name: str) -> str:
+    """Equal for the shards of a checkpoint, and for the same file of successive ones."""
+    return re.sub(r"\d+", "0", name)
+
+
+class BurstWatcher:
+    def __init__(
+        self, folder: Path, restored: Collection[str], locate: Callable[[str], object] = str
+    ) -> None:
+        """`locate` says where a link that the script has made leads, as seen from here."""
+        self._folder, self._locate = str(folder), locate
+        present = self._scan()
+        self._restored = {name: present[name] for name in restored if name in present}
+        self._seen = dict(self._restored)
+        self._patterns = set(map(_pattern_of, self._seen))  # Of files that have been seen closed.
+        self._runs: dict[str, _Run] = {}
+        self._cut: dict[str, PlainStamp] = {}
+        self._changed = self._burst_changed = -math.inf
+
+    def look(self, died: Callable[[], Collection[int]]) -> Look:
+        """`died` gives the processes that have ended badly."""
+        earlier, self._seen = self._seen, self._scan()
+        changed = {name for name, stamp in self._seen.items() if earlier.get(name) != stamp}
+        known = {name: run.writer for name, run in self._runs.items() if run.writer}
+        suspects = {name: self.paths[name] for name in {*changed, *known} & self._seen.keys()}
+        writers = find_writers(suspects, known)
+        dead, now, was_cut = died(), time.monotonic(), False
+
+        if earlier.keys() - self._seen.keys():
+            self._changed = self._burst_changed = now
+        self._runs = {name: run for name, run in self._runs.items() if name in self._seen}
+        self._patterns |= {_pattern_of(name) for name in changed - writers.keys()}
+        for name in changed - self._runs.keys():
+            old_size = earlier[name][0] if name in earlier else 0
+            first_size = old_size if old_size <= self._seen[name][0] else 0
+            self._runs[name] = _Run(now, first_size)
+        for name, run in list(self._runs.items()):
+            size, was_open = self._seen[name][0], run.writer
+            run.writer = writers.get(name)
+            if now - run.began < QUIET_SECONDS:
+                run.resembles_checkpoint |= _pattern_of(name) in self._patterns
+            if name not in earlier or size > earlier[name][0]:
+                run.grew = now
+            if was_open and not run.writer and was_open.pid in dead:
+                self._cut[name] = self._seen[name]
+                was_cut |= not run.is_background
+            self._advance(name, run, now, name in changed, bool(was_open))
+        return Look(now - self._changed, now - self._burst_changed, was_cut)
+
+    def contents(self) -> Contents:
+        contents = Contents({}, {}, [], list(self._seen))
+        for name, stamp in self._seen.items():
+            run = self._runs.get(name)
+            if (run and run.writer) or self._cut.get(name) == stamp:
+                contents.held.append(name)
+            elif self._restored.get(name) != stamp:
+                is_background = run is not None and run.is_background
+                (contents.background if is_background else contents.settled)[name] = stamp
+        return contents
+
+    def _scan(self) -> dict[str, PlainStamp]:
+        found = list(walk(self._folder, self._locate))
+        self.paths = {name: path for name, path, _ in found}
+        return {name: stamp for name, _, stamp in found}
+
+    def _advance(self, name: str, run: _Run, now: float, has_changed: bool, was_open: bool) -> None:
+        if run.writer or has_changed or was_open:
+            run.changed = now if run.writer or was_open else self._time_of_change(name, now)
+            run.is_background = not run.is_part_of_burst(self._seen[name][0], now)
+            if not run.is_background:
+                self._burst_changed = max(self._burst_changed, run.changed)
+            if not (run.is_background and run.writer):
+                self._changed = max(self._changed, run.changed)
+        elif now - run.changed >= QUIET_SECONDS:
+            del self._runs[name]
+            if run.is_background:  # Its fellows may come to rest a moment later.
+                self._burst_changed = now
+
+    def _time_of_change(self, name: str, now: float) -> float:
+        """A file server's clock may be off, so it counts only within the time between looks."""
+        try:
+            age = time.time() - os.stat(self.paths[name]).st_ctime
+        except OSError:
+            age = 0
+        return now - min(max(age, 0), SECONDS_BETWEEN_LOOKS)
