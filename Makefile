@@ -69,6 +69,7 @@ test-python: build test-cuda-build $(VENV)/has-test build/seaweedfs
 
 test-full: test test-cpp-address
 	tools/system-packages browser
+	tools/system-packages ssh
 	$(PYTEST) -m 'full and not alone'
 	$(VENV)/bin/pytest -m alone
 

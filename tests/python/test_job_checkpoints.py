@@ -1,0 +1,230 @@
+"""Which of a script's writes to its checkpoint folder reach the store, and when."""
+
+import itertools
+import os
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from job_support import eventually, write_files
+from ringfuse._storage import transaction
+from ringfuse._storage.store import Store, join
+
+START = """
+import os, signal, subprocess, sys, threading, time
+os.chdir("/opt/ml/checkpoints")
+def save(name, text):
+    with open(name, "w") as file:
+        file.write(text)
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+def await_store(name, text):
+    path = os.path.join(os.environ["STORE"], name)
+    while not os.path.exists(path) or open(path).read() != text:
+        time.sleep(0.05)
+def repeat(work):
+    def loop():
+        while not time.sleep(0.05):
+            work()
+    threading.Thread(target=loop, daemon=True).start()
+"""
+OLD = {"shard-0": "old", "shard-1": "old"}
+NEW = dict.fromkeys(OLD, "new")
+
+
+def files_in(folder):
+    paths = filter(Path.is_file, folder.rglob("*"))
+    return {str(path.relative_to(folder)): path.read_text() for path in paths}
+
+
+@pytest.fixture
+def store(tmp_path):
+    return write_files(tmp_path / "kept", OLD)
+
+
+def job_for(store, script, wrapper=None, hosts=1):
+    files = {"train.py": START + textwrap.dedent(script)}
+    files = {"train.sh": wrapper, **files} if wrapper else files
+    return (files, hosts), {
+        "CheckpointConfig": {"S3Uri": str(store)},
+        "Environment": {"STORE": str(store)},
+    }
+
+
+def run(jobs, store, script, ending="Failed", **how):
+    arguments, fields = job_for(store, script, **how)
+    return jobs.run(*arguments, ending=ending, **fields)
+
+
+HALF = "save('shard-0', 'new'); file = open('shard-1', 'w'); file.write('n'); file.flush(); "
+CUT = {
+    "killed with a file open": HALF + "die()",
+    "killed after a stall": HALF + "time.sleep(1.7); die()",
+    "killed between shards": "save('shard-0', 'new'); die()",
+    "an exception that closes the file": "with open('shard-0', 'w'): raise OSError",
+    "an exception, and a slow exit": "save('shard-0', 'new'); "
+    "threading.Thread(target=time.sleep, args=[9]).start(); 1 / 0",
+    "removed, with no successor": "os.remove('shard-0'); time.sleep(1.7); die()",
+}
+
+
+@pytest.mark.parametrize("case", CUT)
+def test_a_burst_that_was_cut_short_changes_nothing(training_jobs, store, case):
+    log = run(training_jobs, store, CUT[case])
+    assert files_in(store) == OLD
+    if not case.startswith("removed"):
+        kept = training_jobs.home / "jobs/job-1/hosts/algo-1/ml/checkpoints"
+        assert f"algo-1 has them in {kept}" in log
+        assert files_in(kept) != OLD
+
+
+@pytest.mark.parametrize("ending", ["die()", "1 / 0"])
+def test_a_wrapper_cannot_hide_that_the_script_was_cut_short(training_jobs, store, ending):
+    if ending == "die()" and tuple(map(int, os.uname().release.split(".")[:2])) < (6, 15):
+        pytest.skip("before Linux 6.15 only its parent learns how a process ended")
+    script = f"time.sleep(1); save('shard-0', 'new'); {ending}"
+    run(training_jobs, store, script, "Completed", wrapper="python train.py; true\n")
+    assert files_in(store) == OLD
+
+
+LOGS = {
+    "open": "log = open('log', 'w'); repeat(lambda: print(1, file=log, flush=True))",
+    "appended to": "repeat(lambda: open('log', 'a').write('1'))",
+    "rewritten": "repeat(lambda: save('log', str(time.time())))",
+}
+
+
+@pytest.mark.parametrize("log", LOGS)
+def test_a_log_holds_back_only_itself(training_jobs, store, log):
+    script = f"""
+        {LOGS[log]}
+        save("shard-0", "new"), save("shard-1", "new")
+        await_store("shard-0", "new"), await_store("shard-1", "new")
+        die()
+    """
+    run(training_jobs, store, script)
+    assert files_in(store) == NEW
+
+
+def test_a_removal_follows_a_successor_and_not_a_note(training_jobs, tmp_path):
+    store = write_files(tmp_path / "kept", {"1": "weights"})
+    script = """
+        os.remove("1")
+        save("note", "x"), await_store("note", "x"), time.sleep(0.3)
+        print("still", sorted(os.listdir(os.environ["STORE"])))
+        save("2", "weights")
+    """
+    assert "'1', 'note']" in run(training_jobs, store, script, "Completed")
+    assert files_in(store) == {"2": "weights", "note": "x"}
+
+
+def test_a_link_is_stored_with_its_checkpoint(training_jobs, store):
+    script = """
+        save("shard-0", "new"), os.symlink("/opt/ml/checkpoints/shard-0", "latest")
+        await_store("latest", "new"), die()
+    """
+    run(training_jobs, store, script)
+
+
+def test_one_hosts_shard_waits_for_the_others(training_jobs, store):
+    script = f"""
+        if os.environ["SM_CURRENT_HOST"] == "algo-2":
+            file = open("shard-1", "w")
+            open("{store}.opened", "w"), time.sleep(2.5), die()
+        while not os.path.exists("{store}.opened"):
+            time.sleep(0.05)
+        save("shard-0", "new"), time.sleep(600)
+    """
+    run(training_jobs, store, script, hosts=2)
+    assert files_in(store) == OLD
+
+
+@pytest.mark.parametrize(
+    ("script", "wrapper", "expected"),
+    [
+        ("handle(); print('ready')", "python train.py | tee log; true\n", NEW),
+        ("os.environ['SM_CURRENT_HOST'] == 'algo-1' and handle(); print('ready')", None, NEW),
+        ("repeat(lambda: save('shard-0', 'new')); time.sleep(0.3); print('ready')", None, OLD),
+    ],
+    ids=["wrapped", "one host's handler", "no handler"],
+)
+def test_a_stop_stores_what_a_handler_saves(training_jobs, store, script, wrapper, expected):
+    handler = """
+def on_stop(*_):
+    print("saving"), save("shard-0", "new"), time.sleep(0.3), save("shard-1", "new"), sys.exit(143)
+handle = lambda: signal.signal(signal.SIGTERM, on_stop)
+"""
+    arguments, fields = job_for(store, f"{handler}{script}; time.sleep(600)", wrapper, hosts=2)
+    training_jobs.start(*arguments, **fields)
+    training_jobs.await_log("ready", 2)
+    training_jobs.command("stop", training_jobs.name)
+    assert training_jobs.wait()["TrainingJobStatus"] == "Stopped"
+    assert files_in(store) == expected
+
+
+@pytest.mark.parametrize("folder", ["checkpoints", "output/tensorboard"])
+def test_of_two_hosts_files_the_firsts_is_stored_and_the_other_kept(
+    training_jobs, tmp_path, folder
+):
+    store = tmp_path / ("kept" if folder == "checkpoints" else "tb/job-1/tensorboard-output")
+    script = f"""
+        os.chdir("/opt/ml/{folder}")
+        if (host := os.environ["SM_CURRENT_HOST"]) == "algo-1":
+            await_store("state", "algo-2")
+        save("state", host), await_store("state", "algo-1"), save("state", host)
+    """
+    arguments, fields = job_for(store, script, hosts=2)
+    fields |= {
+        "CheckpointConfig": {"S3Uri": "kept"},
+        "TensorBoardOutputConfig": {"S3OutputPath": "tb"},
+    }
+    log = training_jobs.run(*arguments, **fields)
+    kept = training_jobs.home / "jobs/job-1/hosts/algo-2/ml" / folder
+    assert (files_in(store), files_in(kept)) == ({"state": "algo-1"}, {"state": "algo-2"})
+    assert log.count(f"algo-2 keeps its own, and any other such file, in {kept}") == 1
+
+
+def test_a_checkpoint_is_stored_while_the_job_runs(training_jobs, store):
+    arguments, fields = job_for(store, "save('shard-2', 'more'); time.sleep(600)")
+    training_jobs.start(*arguments, **fields)
+    eventually(lambda: sorted(os.listdir(store)) == ["shard-0", "shard-1", "shard-2"])
+
+
+class Crash(BaseException):
+    pass
+
+
+class CrashingStore(Store):
+    """Does so many changes, and then no more."""
+
+    def __init__(self, changes):
+        super().__init__()
+        self._counter, self._changes = itertools.count(), changes
+        for name in ("write", "move", "remove", "remove_tree"):
+            setattr(self, name, self._guarded(getattr(self, name)))
+
+    def _guarded(self, change):
+        def guarded(*arguments):
+            if next(self._counter) >= self._changes:
+                raise Crash
+            return change(*arguments)
+
+        return guarded
+
+
+def test_a_commit_that_stops_at_any_step_is_whole_or_absent(tmp_path):
+    before = {"same": "old", "gone": "old", "file": "old", "folder/a": "old"}
+    after = {"same": "new", "added/b": "new", "file/c": "new", "folder": "new"}
+    outcomes = []
+    for changes in range(14):
+        uri, store = str(write_files(tmp_path / str(changes), before)), CrashingStore(changes)
+        try:
+            for name, text in after.items():
+                store.write(join(transaction.stage_uri(uri, "stage"), name), [text.encode()])
+            transaction.commit(store, uri, "stage", before.keys() - after.keys())
+        except Crash:
+            transaction.recover(Store(), uri)
+        outcomes.append({name: Path(uri, name).read_text() for name in Store().find(uri)})
+    assert outcomes == [before] * 5 + [after] * 9
+    assert files_in(tmp_path / "13") == after
