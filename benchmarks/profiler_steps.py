@@ -27,7 +27,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from debugger_steps import BATCH, EXAMPLES, on_tensorflow
 from racing import report
 from ringfuse import _job, _profiling
-from ringfuse._launch.agent import in_thread
+from ringfuse._threads import in_thread
 from ringfuse.debugger import _patching
 from ringfuse.profiler._config import Orders
 from ringfuse.profiler._profile import Profile
