@@ -16,6 +16,8 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <string_view>
@@ -69,7 +71,17 @@ bool is_listed(const Address& peer) {
   std::array<char, INET6_ADDRSTRLEN> text{};
   const void* bytes = is_v4 ? static_cast<const void*>(&peer.v4.sin_addr) : &peer.v6.sin6_addr;
   inet_ntop(peer.any.sa_family, bytes, text.data(), text.size());
-  return any_item(allowed_peers, [&](std::string_view item) { return item == text.data(); });
+  if (any_item(allowed_peers, [&](std::string_view item) { return item == text.data(); })) {
+    return true;
+  }
+  static std::atomic_flag has_warned;
+  if (!has_warned.test_and_set()) {
+    dprintf(STDERR_FILENO,
+            "ringfuse: refused a call from %s, which is none of the job's hosts; "
+            "RINGFUSE_ALLOWED_PEERS admits others\n",
+            text.data());
+  }
+  return false;
 }
 
 // The kernel knows who owns the caller's socket, if that is on this host.

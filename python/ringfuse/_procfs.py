@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 _PF_EXITING = 0x4
+_SHELLS = {"ash", "bash", "busybox", "csh", "dash", "fish", "ksh", "ksh93", "sh", "tcsh", "zsh"}
 
 
 class Process(NamedTuple):
@@ -65,6 +66,13 @@ def descends_from(pid: int, ancestor: int) -> bool:
     while pid != ancestor and (found := process(pid)):
         pid = found.parent
     return pid == ancestor
+
+
+def is_shell(pid: int) -> bool:
+    try:
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe")) in _SHELLS
+    except OSError:
+        return False
 
 
 def peer_of(link: socket.socket) -> tuple[int, int]:

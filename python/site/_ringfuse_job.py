@@ -3,6 +3,7 @@
 `ringfuse-jobs.pth` imports this, only in a job's processes.
 """
 
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -15,8 +16,10 @@ def _report(
 ) -> None:
     _print(kind, error, trace)
     from ringfuse._launch.rank_client import report_exception
+    from ringfuse._procfs import is_shell
 
-    report_exception(error)
+    if os.getsid(0) == os.getpid() or is_shell(os.getppid()):  # A script hears of its own children.
+        report_exception(error)
 
 
 _print, sys.excepthook = sys.excepthook, _report

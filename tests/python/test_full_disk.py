@@ -57,3 +57,10 @@ def test_under_the_timeline(disk, kind, is_full):
     assert len(ended.stderr.splitlines()) <= 2  # The other rank's file may fill up too.
     if not is_full:
         assert json.loads((disk / "trace.json.rank1").read_text())[0]["pid"] == 1
+
+
+def test_under_a_jobs_log(training_jobs):
+    with small_disk(training_jobs.home, "1m"):
+        log = training_jobs.run("open('../model/m', 'w').write('x'); print('line\\n' * 500_000)")
+        assert log.count(f"some lines are missing from {training_jobs.home}/jobs/job-1/log") == 1
+        assert training_jobs.stored() == {"m": "x"}

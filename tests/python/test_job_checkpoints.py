@@ -108,15 +108,65 @@ def test_a_log_holds_back_only_itself(training_jobs, store, log):
 
 
 def test_a_removal_follows_a_successor_and_not_a_note(training_jobs, tmp_path):
-    store = write_files(tmp_path / "kept", {"1": "weights"})
+    store = write_files(tmp_path / "kept", dict.fromkeys("0123", "shard"))
     script = """
-        os.remove("1")
-        save("note", "x"), await_store("note", "x"), time.sleep(0.3)
+        list(map(os.remove, "0123"))
+        save("note", "words"), await_store("note", "words"), time.sleep(0.3)
         print("still", sorted(os.listdir(os.environ["STORE"])))
-        save("2", "weights")
+        save("4", "x")
     """
-    assert "'1', 'note']" in run(training_jobs, store, script, "Completed")
-    assert files_in(store) == {"2": "weights", "note": "x"}
+    assert "'0', '1', '2', '3', 'note']" in run(training_jobs, store, script, "Completed")
+    assert files_in(store) == {"4": "x", "note": "words"}
+
+
+LARGE = dict.fromkeys(OLD, "o" * 100_000)
+LEAVES_A_SAVE = {
+    "within a file": "with open('shard-0', 'w') as file: file.write('n'); wait()",
+    "between shards": "save('shard-0', 'n' * 100_000); wait()",
+}
+
+
+@pytest.mark.parametrize("case", LEAVES_A_SAVE)
+def test_a_handler_that_exits_in_the_middle_of_a_save_changes_nothing(training_jobs, store, case):
+    script = f"""
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        def wait():
+            open(os.environ["STORE"] + "/../home/jobs/job-1/stop", "w"), time.sleep(600)
+        {LEAVES_A_SAVE[case]}
+    """
+    run(training_jobs, write_files(store, LARGE), script, "Stopped")
+    assert files_in(store) == LARGE
+
+
+@pytest.mark.parametrize(("then", "ending"), [("1 / 0", "Failed"), ("pass", "Completed")])
+def test_a_smaller_file_waits_to_see_whether_the_script_fails(training_jobs, store, then, ending):
+    script = f"save('shard-0', 'n'); time.sleep(2); {then}"
+    run(training_jobs, write_files(store, LARGE), script, ending)
+    assert files_in(store) == (LARGE if ending == "Failed" else {**LARGE, "shard-0": "n"})
+
+
+def test_a_script_may_kill_its_own_helper(training_jobs, store):
+    script = """
+        helper = subprocess.Popen(["sleep", "600"])
+        time.sleep(0.5), save("shard-0", "new"), save("shard-1", "new")
+        helper.kill(), helper.wait()
+    """
+    run(training_jobs, store, script, "Completed")
+    assert files_in(store) == NEW
+
+
+def test_a_host_that_is_told_to_end_saves_and_is_retried(training_jobs, store):
+    script = """
+        def on_stop(*_):
+            time.sleep(6), save("shard-0", "new"), save("shard-1", "new"), sys.exit()
+        signal.signal(signal.SIGTERM, on_stop)
+        if open("shard-0").read() == "old":
+            os.kill(int(os.environ["AGENT"]), signal.SIGTERM), time.sleep(600)
+    """
+    arguments, fields = job_for(store, script, "AGENT=$PPID python train.py; true\n")
+    log = training_jobs.run(*arguments, **fields, RetryStrategy={"MaximumRetryAttempts": 1})
+    assert "Trying again, after this: the host algo-1 was told to end" in log
+    assert files_in(store) == NEW
 
 
 def test_a_link_is_stored_with_its_checkpoint(training_jobs, store):
@@ -216,15 +266,26 @@ class CrashingStore(Store):
 def test_a_commit_that_stops_at_any_step_is_whole_or_absent(tmp_path):
     before = {"same": "old", "gone": "old", "file": "old", "folder/a": "old"}
     after = {"same": "new", "added/b": "new", "file/c": "new", "folder": "new"}
-    outcomes = []
-    for changes in range(14):
+    outcomes, stage = [], transaction.new_stage()
+    for changes in range(15):
         uri, store = str(write_files(tmp_path / str(changes), before)), CrashingStore(changes)
         try:
             for name, text in after.items():
-                store.write(join(transaction.stage_uri(uri, "stage"), name), [text.encode()])
-            transaction.commit(store, uri, "stage", before.keys() - after.keys())
+                store.write(join(transaction.stage_uri(uri, stage), name), [text.encode()])
+            transaction.commit(store, uri, stage, before.keys() - after.keys())
         except Crash:
             transaction.recover(Store(), uri)
         outcomes.append({name: Path(uri, name).read_text() for name in Store().find(uri)})
-    assert outcomes == [before] * 5 + [after] * 9
-    assert files_in(tmp_path / "13") == after
+    assert outcomes == [before] * 5 + [after] * 10
+    assert files_in(tmp_path / "14") == after
+
+
+def test_two_jobs_may_commit_to_one_folder(tmp_path):
+    uri, store = str(tmp_path), Store()
+    stages = {"a": transaction.new_stage(), "b": transaction.new_stage(), "abandoned": "1000-ab"}
+    for name, stage in stages.items():
+        store.write(join(transaction.stage_uri(uri, stage), name), [name.encode()])
+    transaction.commit(store, uri, stages["a"], [])
+    transaction.recover(store, uri)
+    transaction.commit(store, uri, stages["b"], [])
+    assert files_in(tmp_path) == {"a": "a", "b": "b"}

@@ -10,6 +10,7 @@ import pytest
 import ringfuse.jobs
 from failing_stores import cutting_proxy
 from job_support import channel, reporting, untar, write_files
+from jobs import needs_root
 from ringfuse._storage.store import Store
 from ringfuse.jobs._host_access import HostAccess
 from s3_server import settings_for
@@ -38,6 +39,13 @@ def test_a_name_that_the_store_knows_is_refused_in_any_home(
     assert training_jobs.submit(again).returncode == 0
 
 
+def test_outputs_below_the_checkpoints_hold_the_name_too(training_jobs, tmp_path):
+    request = training_jobs.request("", CheckpointConfig={"S3Uri": "out"})
+    assert training_jobs.submit(request).returncode == 0
+    training_jobs.variables["RINGFUSE_HOME"] = str(tmp_path / "other")
+    assert "is in use" in training_jobs.submit(request).stderr
+
+
 def test_a_running_job_holds_its_name(training_jobs, tmp_path, monkeypatch):
     request = training_jobs.request("import time; time.sleep(600)")
     training_jobs.submit(request, "--detach")
@@ -52,7 +60,10 @@ def mounted(name, folder, mode):
     return {"ChannelName": name, "DataSource": {"FileSystemDataSource": source}}
 
 
-def test_originals_cannot_be_changed_through_ro_or_fastfile(training_jobs, tmp_path):
+@pytest.mark.parametrize("is_root", [True, False])
+def test_originals_cannot_be_changed_through_ro_or_fastfile(training_jobs, tmp_path, is_root):
+    needs_root()
+    training_jobs.prefix = [] if is_root else ["unshare", "--map-user=1000", "--map-group=1000"]
     data = write_files(tmp_path / "the data", {"set/a": "precious", "blob": "linked"}) / "set"
     (data / "b").symlink_to("../blob")
     script = reporting("""
@@ -82,6 +93,17 @@ def test_originals_cannot_be_changed_through_ro_or_fastfile(training_jobs, tmp_p
         "new": "",
     }
     assert training_jobs.stored() == {"link": "precious"}
+
+
+def test_without_a_namespace_fastfile_is_a_copy_and_ro_is_an_error(training_jobs, tmp_path):
+    needs_root()
+    training_jobs.prefix = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
+    data = write_files(tmp_path / "data", {"a": "precious"})
+    script = "import os; open(os.environ['SM_CHANNEL_IN'] + '/a', 'w')"
+    training_jobs.run(script, InputDataConfig=[channel("in", data, InputMode="FastFile")])
+    training_jobs.run(script, InputDataConfig=[mounted("in", data, "ro")], ending="Failed")
+    assert "cannot be made read-only" in training_jobs.describe()["FailureReason"]
+    assert (data / "a").read_text() == "precious"
 
 
 PRIVATE = """

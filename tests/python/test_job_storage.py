@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from job_support import channel, eventually, reporting, untar, write_files
+from job_support import channel, eventually, reporting, write_files
 from jobs import unused_port
 from ringfuse._storage import store as _storage
 from ringfuse._storage.s3 import S3Store
@@ -133,10 +133,10 @@ def test_with_the_store_down_the_outputs_stay_on_disk(training_jobs):
     )
     ended = training_jobs.describe()
     assert "ModelArtifacts" not in ended
-    with open(re.search(r"the outputs are in (\S+)", ended["FailureReason"])[1], "rb") as archive:
-        assert untar(archive.read()) == {"a": "1"}
     hosts = re.search(r"files are in (\S+)\)", ended["FailureReason"])[1]
-    assert os.path.exists(f"{hosts}/algo-1/ml/output/tensorboard/b")
+    assert all(
+        os.path.exists(f"{hosts}/algo-1/ml/{n}") for n in ("model/a", "output/tensorboard/b")
+    )
 
 
 LINKING = """

@@ -1,14 +1,19 @@
 """`horovodrun -H` between network namespaces, with a stand-in for ssh."""
 
+import contextlib
+import os
+import signal
+import subprocess
 import sys
 
 import numpy as np
 import pytest
 
-from jobs import ROOT, run
+from jobs import ROOT, TIMEOUT, environment, run, succeed
 from namespaces import NAME, TESTHOSTS, stand_in_for_ssh
 from test_hosts import launch  # noqa: F401 - the fixture that makes the hosts
 from test_launcher import HOROVODRUN, both
+from test_signals import SCRIPT
 
 pytestmark = pytest.mark.usefixtures("launch")
 
@@ -78,6 +83,22 @@ def test_a_host_that_cannot_be_reached_ends_the_job(horovodrun, controller):
     ended = horovodrun(controller, "-np", 2, "-H", "host1:1,host9:1", "sleep", 600)
     assert ended.returncode != 0
     assert "host9" in ended.stderr.partition("horovodrun: ")[2]
+
+
+@both
+def test_ranks_have_their_grace_when_every_process_on_every_host_is_signalled(tmp_path, controller):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    options = controller, "-np", "2", "-H", "host1:1,host2:1", "--stop-grace-seconds", "60"
+    command = [TESTHOSTS, "host1", "exec", HOROVODRUN, *options, sys.executable, "train.py"]
+    variables = environment(DELAY="4", **NAME, **stand_in_for_ssh(tmp_path))
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=variables, cwd=tmp_path, **pipes) as launcher:
+        assert all("ready" in launcher.stdout.readline() for _ in range(2))
+        for host in ("host2", "host1"):  # Only this module's processes run there.
+            for pid in succeed("ip", "netns", "pids", f"{NAME['TESTHOSTS']}-{host}").split():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(int(pid), signal.SIGTERM)
+        assert launcher.communicate(timeout=TIMEOUT)[0].count("saved after SIGTERM") == 2
 
 
 def test_a_host_that_never_answers_is_named(horovodrun, tmp_path):

@@ -228,6 +228,7 @@ def test_tensorflows_servers_admit_only_the_jobs_hosts(tmp_path):
         greet = sys.executable, tmp_path / "greet.py", endpoint
         answers = [succeed(TESTHOSTS, host, *greet, **NAME) for host in ("host1", "host2", "host3")]
     assert answers == ["True\n", "True\n", "False\n"]
+    assert "refused a call from 10.77.0.3" in jobs.log()
 
 
 def test_under_torchrun_on_one_host_the_store_holds_nothing_that_admits_another_user():

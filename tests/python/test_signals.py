@@ -1,6 +1,7 @@
 """Whom a signal reaches, and how long they then have."""
 
 import contextlib
+import json
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import psutil
 import pytest
 
 from job_support import MPI
-from jobs import TIMEOUT, environment, run
+from jobs import RINGFUSE, TIMEOUT, environment, run
 from test_launcher import both, launch
 
 # It has a worker, as a data loader has.
@@ -103,15 +104,23 @@ def test_a_bad_grace_is_named():
     assert "--stop-grace-seconds must be a whole number from 0 to 86400" in ended.stderr
 
 
-@pytest.mark.parametrize("everyone", [False, True], ids=["SIGUSR1", "SIGTERM to all"])
-def test_a_jobs_supervisor_passes_on_a_schedulers_signals(training_jobs, everyone):
+def test_a_job_has_its_grace_when_every_process_is_signalled(training_jobs):
     script = f"import os; print('agent', os.getppid())\n{SCRIPT}"
-    training_jobs.start(
-        script, 2, distribution=MPI, Environment={"DELAY": "3" if everyone else "0"}
-    )
+    training_jobs.start(script, 2, distribution=MPI, Environment={"DELAY": "3"})
     training_jobs.await_log("ready", 2)
     agent = training_jobs.log().partition(":agent ")[2].split()[0]
-    supervisor = psutil.Process(int(agent)).parent()
-    signal_all(supervisor) if everyone else supervisor.send_signal(signal.SIGUSR1)
-    assert training_jobs.wait()["TrainingJobStatus"] == ("Stopped" if everyone else "Completed")
-    assert training_jobs.log().count("saved after SIG") == 2
+    signal_all(psutil.Process(int(agent)).parent())
+    assert training_jobs.wait()["TrainingJobStatus"] == "Stopped"
+    assert training_jobs.log().count("saved after SIGTERM") == 2
+
+
+def test_the_command_that_runs_a_job_passes_on_a_warning(training_jobs):
+    request = training_jobs.request(SCRIPT, 2, distribution=MPI)
+    (path := training_jobs.folder / "request.json").write_text(json.dumps(request))
+    options = {"env": environment(**training_jobs.variables), "stdout": subprocess.PIPE}
+    with subprocess.Popen([RINGFUSE, "job", "run", path], text=True, **options) as command:
+        for _ in range(2):
+            next(line for line in command.stdout if "ready" in line)
+        command.send_signal(signal.SIGUSR1)
+        assert command.stdout.read().count("saved after SIGUSR1 with its worker") == 2
+    assert command.returncode == 0

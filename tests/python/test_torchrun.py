@@ -90,6 +90,19 @@ def test_a_store_that_holds_an_earlier_jobs_keys_serves_again():
         store.add = add
 
 
+def test_the_ranks_of_one_host_put_only_a_name_in_the_store(monkeypatch):
+    for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        monkeypatch.setenv(name, "2")
+    store = DictStore()
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda rank: join_through_store(store, rank, 2).rank(), (0, 1))) == [
+            0,
+            1,
+        ]
+    exchanged = [key.split("/")[2] for key in store.values if key.count("/") == 3]
+    assert sorted(exchanged) == ["0", "0", "here"]
+
+
 def test_a_failure_of_the_store_reaches_the_caller():
     class Broken(DictStore):
         def get(self, key):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
+import signal
 import sys
 from datetime import datetime
 from pathlib import Path
 
+from .._launch.grace import WARNING_SIGNALS
 from ..jobs import _service
 from ..jobs._request import read_request
 
@@ -41,6 +43,8 @@ def _run(options: argparse.Namespace) -> int:
     if options.detach:
         print(name)
         return 0
+    for number in WARNING_SIGNALS:
+        signal.signal(number, lambda number, _: _service.forward_signal(name, number))
     try:
         _service.follow(name, _service.print_at_once)
     except KeyboardInterrupt:

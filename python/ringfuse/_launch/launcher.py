@@ -83,6 +83,11 @@ class Launcher:
                 return False
         return True
 
+    def _until_despite_output(self, condition: Callable[[], object], seconds: float) -> None:
+        """A slow reader of the output holds up all that the agents say, and must not lose any."""
+        while not self.until(condition, seconds) and self._output.is_writing():
+            pass
+
     def _run_event(self, seconds: float | None) -> bool:
         """Returns False if none came in time."""
         try:
@@ -176,7 +181,9 @@ class Launcher:
             self.stop_ranks([self.ranks[number]], signal.SIGTERM, SECONDS_TO_END)
 
     def _on_message(self, agent: Agent, kind: str, number: int, *details: Any) -> None:
-        if kind == "slot":
+        if kind == "signalled":
+            self._on_signalled(agent)
+        elif kind == "slot":
             self._on_slot(agent, number)
         elif kind == "slot lost":
             self._on_slot_lost(number)
@@ -199,6 +206,9 @@ class Launcher:
 
     def _on_cut_short(self, rank: Rank, is_killed: bool) -> None:
         """By a stop's signal that its script has no handler for, or by SIGKILL."""
+
+    def _on_signalled(self, agent: Agent) -> None:
+        """It has had a signal of its own, and is passing that on to its ranks."""
 
     def _on_slot(self, agent: Agent, number: int) -> None:
         """mpirun has made a place for that rank on this agent's host."""
@@ -280,7 +290,7 @@ class Launcher:
 
     def stop_and_wait(self, ranks: Sequence[Rank], number: int, seconds: float) -> None:
         self.stop_ranks(ranks, number, seconds)
-        self.until(
+        self._until_despite_output(
             lambda: all(rank.is_gone or rank.agent not in self._agents for rank in ranks),
             seconds + SECONDS_TO_END,
         )
@@ -291,7 +301,7 @@ class Launcher:
         self._server.stop_listening()
         try:
             self._broadcast("quit")
-            self.until(lambda: not self._agents, 2 * SECONDS_TO_END)
+            self._until_despite_output(lambda: not self._agents, 2 * SECONDS_TO_END)
             if await_starters:  # Open MPI 4.1's mpirun can deadlock after its last rank has gone.
                 self.until(lambda: not self._starters, SECONDS_TO_END)
         finally:

@@ -11,12 +11,10 @@ import time
 from collections.abc import Callable
 
 from .._threads import in_thread
-from .grace import WARNING_SIGNALS
+from .shield import SHIELDED
 from .starters import Starter
 
 _SECONDS_BETWEEN_LOOKS = 0.2
-# A scheduler may signal every process. mpirun would then cut the ranks' grace period short.
-_SHIELDED = (signal.SIGTERM, signal.SIGHUP, *WARNING_SIGNALS)
 
 
 class StarterProcess:
@@ -28,7 +26,8 @@ class StarterProcess:
         # mpirun reads a terminal only from its foreground, which a new session never is.
         is_relayed = starter.reads_stdin and starter.is_mpirun and os.isatty(0)
         stdin = subprocess.PIPE if is_relayed else None
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SHIELDED)
+        # A scheduler may signal every process. mpirun would then end the job at once.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED)
         try:
             self._process = subprocess.Popen(
                 starter.command,

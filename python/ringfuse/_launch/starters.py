@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from .._modules import MPI_MODULE
 from .._port_guard import guard_variables
-from . import agent
+from . import agent, shield
 from .hosts import Host
 from .plan import NOT_FORWARDED, Plan
 
@@ -22,6 +22,8 @@ from .plan import NOT_FORWARDED, Plan
 _AGENT = (sys.executable, "-Iu", os.path.join(os.path.dirname(agent.__file__), "__main__.py"))
 # Without these Python, or Open MPI's daemon, may not start on another host.
 _TO_START = ("PATH", "LD_LIBRARY_PATH")
+# Open MPI splits its settings at spaces, and gives them to a remote shell within double quotes.
+_UNSAFE_FOR_MPI = re.compile(r'[\s"$`\\]')
 _FOR_SRUN = re.compile(r"HOME|USER|LOGNAME|SHELL|TMPDIR|LANG|LC_.*|(HWLOC|OPAL|SRUN)_.*")
 _PRIVATE = re.compile(r"BASH_FUNC_.*|SLURM_JWT|.*SECRET.*")
 
@@ -97,9 +99,8 @@ def _ssh_options(plan: Plan) -> list[str]:
 
 def mpirun_starter(plan: Plan, slot_socket: str, contact: str) -> Starter:
     """mpirun and srun encrypt nothing, so they are given nothing that is the user's."""
-    # Open MPI splits these at spaces, and gives them to a remote shell within double quotes.
     for text in (plan.ssh_identity_file or "", *plan.interfaces):
-        if unsafe := re.search(r'[\s"$`\\]', text):
+        if unsafe := _UNSAFE_FOR_MPI.search(text):
             raise ValueError(f"Open MPI cannot pass on {text!r}, which contains {unsafe[0]!r}")
     # As variables, these suit Open MPI 4 and 5 alike, and give way to the user's own.
     ssh = " ".join(_ssh_options(plan))
@@ -108,8 +109,14 @@ def mpirun_starter(plan: Plan, slot_socket: str, contact: str) -> Starter:
         "OMPI_MCA_btl": "^openib",
         "OMPI_MCA_plm_rsh_args": ssh,
         "PRTE_MCA_plm_ssh_args": ssh,
+        # Only this host then needs ssh, and no ssh stays whose end would end the job.
+        **dict.fromkeys(("OMPI_MCA_plm_rsh_no_tree_spawn", "PRTE_MCA_plm_ssh_no_tree_spawn"), "1"),
         "HWLOC_COMPONENTS": "-gl",  # Or mpirun takes a TensorBoard for a display, and waits for it.
     }
+    if not re.search(r"[^\w/.+-]", sys.executable + shield.__file__):  # No shell may read more.
+        shielded = f"{sys.executable} -IS {shield.__file__}"
+        defaults["OMPI_MCA_orte_launch_agent"] = f"{shielded} orted"
+        defaults["PRTE_MCA_prte_launch_agent"] = f"{shielded} prted"
     if plan.interfaces:
         for name in ("OMPI_MCA_btl_tcp", "OMPI_MCA_oob_tcp", "PRTE_MCA_prte"):
             defaults[f"{name}_if_include"] = ",".join(plan.interfaces)

@@ -133,8 +133,13 @@ class Disk:
 
     def create(self, path: str, mode: int | None) -> None:
         """With a `mode`, the file is private until it is finished."""
-        _make_folders(os.path.dirname(path))
-        Path(path).touch(0o666 if mode is None else 0o600, exist_ok=False)
+        for is_last_try in (False, True):
+            try:
+                _make_folders(os.path.dirname(path))
+                return Path(path).touch(0o666 if mode is None else 0o600, exist_ok=False)
+            except FileNotFoundError:  # Another job has just removed a folder that it emptied.
+                if is_last_try:
+                    raise
 
     def append(self, path: str, data: bytes) -> None:
         with open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb") as file:

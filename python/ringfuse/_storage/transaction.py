@@ -1,24 +1,30 @@
 """Changes several files in a store together, while they keep their plain names.
 
-The new files are first staged, under `PENDING`. Writing the manifest there commits them. They are
-then moved into place, and `PENDING` is removed. After a crash, `recover` finishes the moves if
-there is a manifest; otherwise the plain files are as they were.
+The new files are first staged, in `PENDING/STAGE`. Writing the manifest, `PENDING/STAGE.json`,
+commits them. They are then moved into place, and the manifest is removed. After a crash, `recover`
+finishes the moves if there is a manifest; otherwise the plain files are as they were. Each stage is
+its writer's own, so several jobs may share a folder.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import re
+import time
 from collections.abc import Collection, Sequence
 from pathlib import PurePosixPath
 
 from .store import PENDING, Store, in_parallel, join
 
 FORMAT_VERSION = 1
+_STAGE = re.compile(r"((\d+)-[0-9a-f]+)(\.json$|/)")
+_SECONDS_TO_ABANDON = 24 * 3600  # A younger stage may be a running job's.
 
 
 def new_stage() -> str:
-    return os.urandom(8).hex()
+    return f"{int(time.time())}-{os.urandom(8).hex()}"
 
 
 def stage_uri(uri: str, stage: str) -> str:
@@ -27,28 +33,23 @@ def stage_uri(uri: str, stage: str) -> str:
 
 def commit(store: Store, uri: str, stage: str, removals: Collection[str]) -> None:
     """It may be called again after a failure."""
-    manifest = {"version": FORMAT_VERSION, "stage": stage, "remove": sorted(removals)}
-    store.write(_manifest_uri(uri), [json.dumps(manifest).encode()])
+    manifest = {"version": FORMAT_VERSION, "remove": sorted(removals)}
+    store.write(f"{stage_uri(uri, stage)}.json", [json.dumps(manifest).encode()])
     _apply(store, uri, stage, sorted(removals))
 
 
 def recover(store: Store, uri: str) -> None:
-    if not store.exists(path := _manifest_uri(uri)):
-        return
-    try:
-        manifest = json.loads(store.read_at_once(path))
-        if manifest["version"] != FORMAT_VERSION:
-            raise ValueError(f"it has format {manifest['version']}, which needs a later Ringfuse")
-        stage, removals = manifest["stage"], manifest["remove"]
-        if not all(map(is_plain_name, [stage, *removals])):
-            raise ValueError("it names a file outside its folder")
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"cannot read the manifest {path}: {error}") from None
-    _apply(store, uri, stage, removals)
+    found = list(filter(None, map(_STAGE.match, store.find(join(uri, PENDING)))))
+    for stage in sorted(match[1] for match in found if match[3] == ".json"):
+        with contextlib.suppress(FileNotFoundError):  # Its own job has finished it meanwhile.
+            _apply(store, uri, stage, _removals_in(store, f"{stage_uri(uri, stage)}.json"))
+    for stage in {match[1] for match in found if time.time() - int(match[2]) > _SECONDS_TO_ABANDON}:
+        discard(store, uri, stage)
 
 
-def discard_staged(store: Store, uri: str) -> None:
-    store.remove_tree(join(uri, PENDING))
+def discard(store: Store, uri: str, stage: str) -> None:
+    store.remove_tree(stage_uri(uri, stage))
+    store.remove(uri, join(PENDING, f"{stage}.json"))
 
 
 def is_plain_name(name: str) -> bool:
@@ -65,15 +66,30 @@ def in_the_way(old: Collection[str], new: Collection[str]) -> set[str]:
     }
 
 
-def _manifest_uri(uri: str) -> str:
-    return join(uri, PENDING, "manifest.json")
+def _removals_in(store: Store, path: str) -> list[str]:
+    try:
+        manifest = json.loads(store.read_at_once(path))
+        if manifest["version"] != FORMAT_VERSION:
+            raise ValueError(f"it has format {manifest['version']}, which needs a later Ringfuse")
+        if not all(map(is_plain_name, manifest["remove"])):
+            raise ValueError("it names a file outside its folder")
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"cannot read the manifest {path}: {error}") from None
+    return list(manifest["remove"])
 
 
 def _apply(store: Store, uri: str, stage: str, removals: Sequence[str]) -> None:
+    def move(name: str) -> None:
+        try:
+            store.move(join(source, name), join(uri, name))
+        except FileNotFoundError:
+            if store.exists(join(source, name)):  # Otherwise a job that starts has moved it.
+                raise
+
     staged = store.find(source := stage_uri(uri, stage))
     first = in_the_way(removals, staged)
     for name in first:
         store.remove(uri, name)
-    in_parallel(lambda name: store.move(join(source, name), join(uri, name)), staged)
+    in_parallel(move, staged)
     in_parallel(lambda name: store.remove(uri, name), set(removals) - first)
-    discard_staged(store, uri)
+    discard(store, uri, stage)

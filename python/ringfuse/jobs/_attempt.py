@@ -43,7 +43,6 @@ class Attempt:
         }
         self._readable: set[str] = set()
         self._checkpoints: Checkpoints | None = None
-        self._training: Training | None = None
         self.has_stored_outputs = False
 
     # What the pool needs.
@@ -68,12 +67,8 @@ class Attempt:
         return HostAccess(is_on_this_machine, self._readable, writable, claim, fail)
 
     def on_cut_short(self, by_the_stop: bool) -> None:
-        if (
-            self._checkpoints
-            and self._training
-            and (self._training.stop_may_cut or not by_the_stop)
-        ):
-            self._checkpoints.cut()
+        if self._checkpoints:
+            self._checkpoints.cut(by_the_stop)
 
     def on_failure(self) -> None:
         if self._checkpoints:
@@ -102,8 +97,7 @@ class Attempt:
         self._addresses = [address for _, own in arrivals.values() for address in own]
         self._make_namespaces()
         self._download()
-        self._training = Training(pool, self._checkpoints, self._log)
-        return self._training
+        return Training(pool, self._checkpoints, self._log)
 
     def plan(self) -> None:
         taking_part, settings = self._request.distribution_hosts, self._request.settings
@@ -209,8 +203,8 @@ class Attempt:
             elif others := sorted(set(names) - self._owners["checkpoints"].contested):
                 more = f" and {len(others) - 1} more" if others[1:] else ""
                 self._log.say(
-                    f"Warning: {others[0]}{more} may not be whole, so the store keeps the "
-                    f"checkpoint before. {host} has them in {self._path_on(host, 'checkpoints')}"
+                    f"Warning: {others[0]}{more} may not be whole, and so did not reach the "
+                    f"store. {host} has them in {self._path_on(host, 'checkpoints')}"
                 )
 
     def _store_logs(self, whole: dict[str, list[str]]) -> None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 import os
-import re
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._storage.disk import PlainStamp, walk
+from ._shapes import pattern_of
 from ._writers import Writer, find_writers
 
 QUIET_SECONDS = 1.0
@@ -64,11 +64,6 @@ class _Run:
         )
 
 
-def _pattern_of(name: str) -> str:
-    """Equal for the shards of a checkpoint, and for the same file of successive ones."""
-    return re.sub(r"\d+", "0", name)
-
-
 class BurstWatcher:
     def __init__(
         self, folder: Path, restored: Collection[str], locate: Callable[[str], object] = str
@@ -78,8 +73,11 @@ class BurstWatcher:
         present = self._scan()
         self._restored = {name: present[name] for name in restored if name in present}
         self._seen = dict(self._restored)
-        self._patterns = set(map(_pattern_of, self._seen))  # Of files that have been seen closed.
+        self._patterns = set(map(pattern_of, self._seen))  # Of files that have been seen closed.
         self._runs: dict[str, _Run] = {}
+        self.authors: set[int] = (
+            set()
+        )  # The processes that have been seen to write part of a burst.
         self._cut: dict[str, PlainStamp] = {}
         self._changed = self._burst_changed = -math.inf
 
@@ -95,7 +93,7 @@ class BurstWatcher:
         if earlier.keys() - self._seen.keys():
             self._changed = self._burst_changed = now
         self._runs = {name: run for name, run in self._runs.items() if name in self._seen}
-        self._patterns |= {_pattern_of(name) for name in changed - writers.keys()}
+        self._patterns |= {pattern_of(name) for name in changed - writers.keys()}
         for name in changed - self._runs.keys():
             old_size = earlier[name][0] if name in earlier else 0
             first_size = old_size if old_size <= self._seen[name][0] else 0
@@ -104,7 +102,7 @@ class BurstWatcher:
             size, was_open = self._seen[name][0], run.writer
             run.writer = writers.get(name)
             if now - run.began < QUIET_SECONDS:
-                run.resembles_checkpoint |= _pattern_of(name) in self._patterns
+                run.resembles_checkpoint |= pattern_of(name) in self._patterns
             if name not in earlier or size > earlier[name][0]:
                 run.grew = now
             if was_open and not run.writer and was_open.pid in dead:
@@ -135,6 +133,7 @@ class BurstWatcher:
             run.is_background = not run.is_part_of_burst(self._seen[name][0], now)
             if not run.is_background:
                 self._burst_changed = max(self._burst_changed, run.changed)
+                self.authors |= {run.writer.pid} if run.writer else set()
             if not (run.is_background and run.writer):
                 self._changed = max(self._changed, run.changed)
         elif now - run.changed >= QUIET_SECONDS:

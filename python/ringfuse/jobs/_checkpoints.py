@@ -17,17 +17,13 @@ from ._bursts import QUIET_SECONDS, SECONDS_BETWEEN_LOOKS, Contents, Look
 from ._log import Log
 from ._owners import Owners
 from ._pool import HostPool
+from ._shapes import StoredFile, has_shrunk, lacks_shards, supersedes
 
 _LARGEST_SHARE = 0.05  # Of the time, for looking through folders that have grown large.
 _SECONDS_BETWEEN_TRIES = 1.0
-_SECONDS_TO_WARN_OF_NO_PAUSE = 300
-
-
-class _Stored(NamedTuple):
-    size: int
-    generation: int = 0  # Of the burst that it came in.
-    host: str = ""  # Empty for a file that was restored.
-    stamp: PlainStamp | None = None
+_SECONDS_TO_WARN_OF_NO_PAUSE = 60
+# A script that has failed in a save may clean up for a while before it exits.
+_SECONDS_TO_TRUST_A_SMALLER_FILE = 30
 
 
 class _Snapshot(NamedTuple):
@@ -42,7 +38,7 @@ class Checkpoints:
         self._uri, self._pool, self._owners, self._log = uri, pool, owners, log
         self._store = Store()
         transaction.recover(self._store, uri)
-        self._stored = {name: _Stored(each.size) for name, each in self._store.find(uri).items()}
+        self._stored = {name: StoredFile(each.size) for name, each in self._store.find(uri).items()}
         self._generation = 0
         self._unapplied: tuple[str, set[str]] | None = None  # A commit that the store cut short.
 
@@ -52,6 +48,8 @@ class Checkpoints:
         self._spoilt: dict[str, dict[str, PlainStamp]] = {host: {} for host in pool.names}
         self._snapshot: _Snapshot | None = None
         self._is_cut = self._is_frozen = False
+        self._stop_found_rest = self._stop_found_burst = False
+        self._doubted_since: float | None = None
         self._has_news, self._is_over = threading.Event(), threading.Event()
         self._threads: list[threading.Thread] = []
 
@@ -61,18 +59,21 @@ class Checkpoints:
     def start(self) -> None:
         self._threads = [in_thread(self._keep_looking), in_thread(self._keep_storing)]
 
-    def cut(self) -> None:
+    def cut(self, by_the_stop: bool) -> None:
         """A process has died, so the burst that is under way, if any, may lack its part."""
-        self._is_cut = True
+        self._is_cut |= not (by_the_stop and self._stop_found_rest)
 
     def freeze(self) -> None:
         """The job has failed: no burst that has not ended by now is stored."""
         self._is_frozen = True
 
-    def is_at_rest(self) -> bool:
+    def before_stop(self, has_succeeded: bool) -> None:
+        """Sees what is being written as the processes are signalled."""
+        is_at_rest = False
         with contextlib.suppress(ChannelLost, OSError):
-            return self._look() == 0
-        return False
+            is_at_rest = self._look() == 0 and self._doubted_since is None
+        self._stop_found_rest = is_at_rest or has_succeeded
+        self._stop_found_burst = not self._stop_found_rest
 
     def finish(self) -> dict[str, list[str]]:
         """Once all processes have ended. Returns each host's files that the store lacks."""
@@ -117,31 +118,46 @@ class Checkpoints:
             quiet = min(look.quiet for look in looks)
             burst_quiet = min(look.quiet_but_for_background for look in looks)
             if is_final or quiet >= QUIET_SECONDS:
-                self._take_snapshot(with_background=True)
+                self._end_burst(with_background=True, is_final=is_final)
             elif burst_quiet - quiet >= QUIET_SECONDS:  # So what still changes is no part of it.
-                self._take_snapshot(with_background=False)
+                self._end_burst(with_background=False, is_final=False)
             else:
                 return QUIET_SECONDS - quiet
             return 0
 
-    def _take_snapshot(self, with_background: bool) -> None:
+    def _end_burst(self, with_background: bool, is_final: bool) -> None:
+        closed, new = {}, {}
+        for host, contents in self._contents.items():
+            closed[host] = {**contents.settled, **(contents.background if with_background else {})}
+            earlier = self._at_rest.get(host, {})
+            new[host] = {k: stamp for k, stamp in closed[host].items() if earlier.get(k) != stamp}
+        sizes = {name: stamp[0] for files in new.values() for name, stamp in files.items()}
+        is_smaller = has_shrunk(sizes, self._stored)
+        # A handler may have left the save by an exception, as `sys.exit` does.
+        self._is_cut |= self._stop_found_burst and (is_smaller or lacks_shards(sizes, self._stored))
+        if is_smaller and not is_final and not self._is_cut:
+            self._doubted_since = self._doubted_since or time.monotonic()
+            if time.monotonic() - self._doubted_since < _SECONDS_TO_TRUST_A_SMALLER_FILE:
+                return
         is_cut, self._is_cut = self._is_cut, False
+        self._doubted_since, self._stop_found_burst = None, False
         if self._is_frozen:
             return
-        files, present = {}, {}
-        for host, contents in self._contents.items():
-            closed = {**contents.settled, **(contents.background if with_background else {})}
-            earlier, spoilt = self._at_rest.get(host, {}), self._spoilt[host]
-            new = {name: stamp for name, stamp in closed.items() if earlier.get(name) != stamp}
-            if is_cut and new:
-                spoilt |= new
-                self._log.say(
-                    f"Warning: a process ended as {min(new)} was written on {host}, so that "
-                    "checkpoint may not be whole, and is not stored"
-                )
-            self._at_rest[host] = closed
-            files[host] = {k: v for k, v in closed.items() if spoilt.get(k) != v}
-            present[host] = set(contents.present)
+        if is_cut and sizes:
+            self._spoilt = {host: self._spoilt[host] | files for host, files in new.items()}
+            self._log.say(
+                f"Warning: a process ended as {min(sizes)} was written, so that checkpoint may "
+                "not be whole, and is not stored"
+            )
+        self._at_rest = closed
+        self._take_snapshot()
+
+    def _take_snapshot(self) -> None:
+        present = {host: set(contents.present) for host, contents in self._contents.items()}
+        files = {
+            host: {k: stamp for k, stamp in closed.items() if self._spoilt[host].get(k) != stamp}
+            for host, closed in self._at_rest.items()
+        }
         for host in [*self._pool.names, *reversed(self._pool.names)]:  # Claim, then see who won.
             files[host] = {
                 name: files[host][name] for name in self._owners.claim(host, files[host])
@@ -180,7 +196,7 @@ class Checkpoints:
             for host, files in snapshot.files.items()
         }
         new = {
-            name: _Stored(stamp[0], self._generation + 1, host, stamp)
+            name: StoredFile(stamp[0], self._generation + 1, host, stamp)
             for host, files in shares.items()
             for name, stamp in files.items()
         }
@@ -197,7 +213,7 @@ class Checkpoints:
                 raise ChannelLost
         except Exception:
             with contextlib.suppress(OSError):
-                transaction.discard_staged(self._store, self._uri)
+                transaction.discard(self._store, self._uri, stage)
             raise
         self._generation += 1
         self._stored = {k: v for k, v in {**self._stored, **new}.items() if k not in removals}
@@ -213,21 +229,20 @@ class Checkpoints:
         stored = self._stored.get(name)
         return stored is not None and (stored.host, stored.stamp) == (host, stamp)
 
-    def _removals(self, snapshot: _Snapshot, new: dict[str, _Stored]) -> set[str]:
-        """What the script has removed, once a later burst has stored something of its size."""
-        gone: dict[int, list[str]] = {}
+    def _removals(self, snapshot: _Snapshot, new: dict[str, StoredFile]) -> set[str]:
+        """What the script has removed, once later bursts have stored its successor."""
+        gone: dict[int, dict[str, StoredFile]] = {}
         kept = dict(new)
         for name, stored in self._stored.items():
             hosts = [stored.host] if stored.host else snapshot.present
             if name in new or all(name in snapshot.present[host] for host in hosts):
                 kept.setdefault(name, stored)
             else:
-                gone.setdefault(stored.generation, []).append(name)
+                gone.setdefault(stored.generation, {})[name] = stored
         removals = transaction.in_the_way(self._stored, new)
-        for generation, names in gone.items():
-            newer = [each.size for each in kept.values() if each.generation > generation]
-            if newer and 2 * sum(newer) >= max(self._stored[name].size for name in names):
-                removals.update(names)
+        for generation, files in gone.items():
+            if supersedes({k: v for k, v in kept.items() if v.generation > generation}, files):
+                removals.update(files)
         return removals
 
     def _unstored(self, host: str) -> Iterator[str]:

@@ -7,8 +7,9 @@ import fcntl
 import os
 import signal
 import struct
+from typing import NamedTuple
 
-from .._procfs import all_pids, descends_from, process
+from .._procfs import all_pids, descends_from, is_shell, process
 
 # struct pidfd_info, of which this reads the mask and the exit code.
 _PIDFD_INFO = struct.Struct("=Q52xi")
@@ -18,33 +19,39 @@ _PIDFD_INFO_EXIT = 0x8
 _ROUTINE_SIGNALS = (signal.SIGTERM, signal.SIGPIPE)
 
 
-def is_crash(wait_status: int) -> bool:
-    return os.WIFSIGNALED(wait_status) and os.WTERMSIG(wait_status) not in _ROUTINE_SIGNALS
+class Death(NamedTuple):
+    is_crash: bool
+    # A rank's process, or one that a shell ran. A script knows what it does to its own children.
+    is_script: bool
 
 
 class Deaths:
     def __init__(self) -> None:
         self._known = {os.getpid()}
-        self._watched: dict[int, int | None] = {}  # A pidfd for each descendant.
+        self._watched: dict[int, tuple[int | None, bool]] = {}  # A pidfd, and `is_script`.
 
-    def look(self) -> dict[int, int]:
-        """The wait statuses other than 0 since the last look, by pid."""
+    def look(self) -> dict[int, Death]:
+        """Those since the last look, by pid."""
         earlier, self._known = self._known, set(all_pids())
         for pid in self._known - earlier:
-            if descends_from(pid, os.getpid()):
-                self._watched[pid] = None
+            if (found := process(pid)) and descends_from(found.parent, os.getpid()):
+                pidfd = None
                 with contextlib.suppress(AttributeError, OSError):  # Before Linux 5.3.
-                    self._watched[pid] = os.pidfd_open(pid)
-        statuses = {}
-        for pid, pidfd in list(self._watched.items()):
+                    pidfd = os.pidfd_open(pid)
+                self._watched[pid] = pidfd, found.parent == os.getpid() or is_shell(found.parent)
+        deaths = {}
+        for pid, (pidfd, is_script) in list(self._watched.items()):
             found = process(pid)
             status = _status_after_reaping(pidfd) if found is None else found.wait_status
-            if status is not None:
-                statuses[pid] = status
-                del self._watched[pid]
-                if pidfd is not None:
-                    os.close(pidfd)
-        return {pid: status for pid, status in statuses.items() if status}
+            if status is None:
+                continue
+            if status:
+                is_crash = os.WIFSIGNALED(status) and os.WTERMSIG(status) not in _ROUTINE_SIGNALS
+                deaths[pid] = Death(is_crash, is_script)
+            del self._watched[pid]
+            if pidfd is not None:
+                os.close(pidfd)
+        return deaths
 
 
 def _status_after_reaping(pidfd: int | None) -> int:

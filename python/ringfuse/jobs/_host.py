@@ -22,7 +22,7 @@ from .._threads import in_thread
 from . import _archives, _channels, _packages, _rank
 from ._bursts import BurstWatcher, Contents
 from ._code import entry_command, pip_arguments, program_of
-from ._deaths import Deaths, is_crash
+from ._deaths import Death, Deaths
 from ._errors import CROSSING_ERRORS
 from ._host_folder import HostFolder
 from ._log_folders import LogFolders
@@ -161,14 +161,15 @@ class HostWorker:
     def look_at_checkpoints(self) -> tuple[tuple[Any, ...], tuple[Any, ...] | None]:
         """A `Look`, and the `Contents` if they have changed."""
         assert self._watcher is not None
-        statuses: dict[int, int] = {}
+        deaths: dict[int, Death] = {}
 
-        def died() -> dict[int, int]:
-            statuses.update(self._deaths.look())
-            return statuses
+        def died() -> dict[int, Death]:
+            deaths.update(self._deaths.look())
+            return deaths
 
-        look = self._watcher.look(died)
-        look = look._replace(was_cut=look.was_cut or any(map(is_crash, statuses.values())))
+        look, authors = self._watcher.look(died), self._watcher.authors
+        if any(d.is_crash and (d.is_script or pid in authors) for pid, d in deaths.items()):
+            look = look._replace(was_cut=True)
         earlier, self._contents = self._contents, self._watcher.contents()
         return tuple(look), None if self._contents == earlier else tuple(self._contents)
 

@@ -10,6 +10,8 @@ from .._storage.store import PENDING, Store, join
 from ._errors import NameInUse
 from ._request import Request
 
+_PREFIX = "claim-"
+
 
 class NameClaim:
     """A marker holds the name while the job runs, and its outputs do afterwards."""
@@ -18,7 +20,7 @@ class NameClaim:
         self._request = request
         self._root = request.body["OutputDataConfig"]["S3OutputPath"]
         self._markers = join(request.name, PENDING)
-        self._marker = f"claim-{os.urandom(8).hex()}"
+        self._marker = _PREFIX + os.urandom(8).hex()
         self._lock = threading.Lock()
         self._is_marked = self._is_held = False
 
@@ -43,10 +45,11 @@ class NameClaim:
                 Store().remove(self._root, join(self._markers, self._marker))
 
     def _taken_place(self) -> str | None:
-        if Store().find(markers := join(self._root, self._markers)).keys() - {self._marker}:
+        pending = Store().find(markers := join(self._root, self._markers))
+        if any(name.startswith(_PREFIX) and name != self._marker for name in pending):
             return markers
         synced = self._request.synced_folders()
-        resumed = join(synced.pop("checkpoints").uri, "") if "checkpoints" in synced else None
+        resumed = join(synced.pop("checkpoints").uri, "") if "checkpoints" in synced else ""
         outputs = join(self._root, self._request.name, "output")
         for uri in (outputs, *(folder.uri for folder in synced.values())):
             try:
@@ -55,6 +58,7 @@ class NameClaim:
                 if uri == outputs:
                     raise
                 continue  # The job goes on without a log's store, and warns of it.
-            if any(not (resumed and each.startswith(resumed)) for each in found):
+            is_within = resumed.startswith(join(uri, "")) and resumed != join(uri, "")
+            if any(not (is_within and each.startswith(resumed)) for each in found):
                 return uri
         return None

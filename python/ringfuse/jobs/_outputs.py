@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import gzip
-import stat
+import operator
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import BinaryIO
 
 from .._launch.calls import ChannelLost
-from .._storage.disk import chunks_of
-from .._storage.store import Store, StoreError
+from .._storage.disk import CHUNK_BYTES
+from .._storage.store import Store
 from ._archives import END
-from ._errors import NameInUse
 from ._log import Log
 from ._name_claim import NameClaim
 from ._pool import HostPool
@@ -35,7 +39,6 @@ def _store(
     request: Request, pool: HostPool, hosts: list[str], claim: NameClaim, job: Path, log: Log
 ) -> dict[str, list[str]]:
     whole: dict[str, list[str]] = {host: [] for host in hosts}
-    archives = {}
     for name, folder in OUTPUT_FOLDERS.items():
         shares, clashes = _divide(pool, folder)
         for host in shares:
@@ -48,35 +51,40 @@ def _store(
                 )
         if not shares:
             raise ChannelLost
+        claim.ensure()
         if request.compresses:
-            archives[name] = _pack(pool, folder, shares, job / f"{name}.tar.gz")
+            _upload_archive(pool, folder, shares, request.output_uri(name))
         else:
-            claim.ensure()
             _upload_plain(pool, folder, shares, request.output_uri(name))
-    for name, (path, mode) in archives.items():
-        try:
-            claim.ensure()
-            Store().write(request.output_uri(name), chunks_of(path), mode)
-        except (OSError, ImportError, NameInUse) as error:
-            kept = " and ".join(str(path) for path, _ in archives.values())
-            raise StoreError(f"the outputs are in {kept}; {error}") from None
-    for path, _ in archives.values():
-        path.unlink()
     return whole
 
 
-def _pack(
-    pool: HostPool, folder: str, shares: dict[str, list[str]], path: Path
-) -> tuple[Path, int]:
-    """Also returns the archive's mode, which lets nobody read it who could not read a member."""
-    with gzip.open(path, "wb", _COMPRESSION_LEVEL) as archive:
-        for host, names in shares.items():
-            pool[host].pack(folder, names, each=archive.write)
-        archive.write(END)
-    mode = stat.S_IMODE(path.stat().st_mode)
-    for host, names in shares.items():
-        mode &= pool[host].common_mode(folder, names)
-    return path, mode
+def _upload_archive(pool: HostPool, folder: str, shares: dict[str, list[str]], uri: str) -> None:
+    """It goes straight to the store, and so needs no room on this machine's disk."""
+
+    def pack(pipe: BinaryIO) -> None:
+        with pipe, gzip.open(pipe, "wb", _COMPRESSION_LEVEL) as archive:
+            for host, names in shares.items():
+                pool[host].pack(folder, names, each=archive.write)
+            archive.write(END)
+
+    def chunks(pipe: BinaryIO) -> Iterator[bytes]:
+        yield from iter(lambda: pipe.read(CHUNK_BYTES), b"")
+        packing.result()
+
+    # Nobody may read it who could not read one of its files.
+    mode = functools.reduce(
+        operator.and_, (pool[k].common_mode(folder, v) for k, v in shares.items())
+    )
+    reading, writing = os.pipe()
+    with ThreadPoolExecutor(1) as thread, open(reading, "rb") as pipe:
+        packing = thread.submit(pack, open(writing, "wb"))  # noqa: SIM115 - `pack` closes it
+        try:
+            Store().write(uri, chunks(pipe), None if mode == 0o777 else mode & 0o644)
+        except OSError:
+            if packing.done() and isinstance(packing.exception(), ChannelLost):
+                raise ChannelLost from None
+            raise
 
 
 def _upload_plain(pool: HostPool, folder: str, shares: dict[str, list[str]], uri: str) -> None:

@@ -46,6 +46,8 @@ class HostPool(Launcher):
     ) -> None:
         self.names = sorted(machine_of)
         self.tags: dict[int | str, str] = {}  # For the log, by rank or by starter.
+        self.grace_seconds = grace_seconds
+        self.preempted = ""  # A host whose agent has had a signal, as when its node is taken away.
         self.loss: str | None = None  # Why a host is gone.
         self._machine_of, self._log, self._observer = machine_of, log, observer
         placed = self.place(self.names)
@@ -212,6 +214,9 @@ class HostPool(Launcher):
         agent.calls.target = self._observer.access_for(name, self.is_local(name))
         agent.starter = f"the agent of {name}"
         self._agent_of[name], self.tags[agent.starter] = agent, name
+
+    def _on_signalled(self, agent: Agent) -> None:
+        self.preempted = self.preempted or self.tags.get(agent.starter, agent.hostname)
 
     def _on_agent_end(self, agent: Agent) -> None:
         super()._on_agent_end(agent)

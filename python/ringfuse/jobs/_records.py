@@ -70,6 +70,7 @@ class Record:
         self.log = folder / "log"
         self.code = folder / "code"
         self.lock = folder / "lock"
+        self.reserve = folder / "reserve"  # Room for the last status, should the disk fill up.
         self.stop_wish = folder / "stop"
         self.request_file = folder / "request.json"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import fcntl
 import importlib.util
 import os
@@ -138,6 +139,7 @@ def _start_supervisor(record: Record, lock: int) -> None:
             pass_fds=[lock, its_end],
             start_new_session=True,
         )
+    os.write(lock, b"%d" % process.pid)
     in_thread(process.wait)
     with open(verdict, "rb") as pipe:
         if refusal := pipe.read():
@@ -205,6 +207,12 @@ def running_jobs(prefix: str) -> list[str]:
 def stop(name: object, reason: str = "") -> None:
     if not (wish := _running(name).stop_wish).exists():
         Store().write(str(wish), [reason.encode(errors="replace")])
+
+
+def forward_signal(name: object, number: int) -> None:
+    """To the job's script, by way of its supervisor on this machine."""
+    with contextlib.suppress(BadRequest, ProcessLookupError):  # It has ended.
+        os.kill(int(_running(name).lock.read_text()), number)
 
 
 def update(given: Mapping[str, Any]) -> Request:

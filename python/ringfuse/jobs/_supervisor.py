@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import queue
 import shutil
 import signal
 import sys
@@ -32,6 +33,7 @@ from ._service import stop_grace_seconds
 _SECONDS_BETWEEN_LOOKS = 0.1
 _SECONDS_BETWEEN_RETRIES = 1.0
 _SECONDS_FOR_THE_CLAIM = 10.0
+_RESERVED_BYTES = 1 << 17
 _STOP_MESSAGES = {
     "Stopped": "Stopped on request",
     "MaxRuntimeExceeded": "The time limit has passed",
@@ -63,7 +65,7 @@ class _Job:
         self._interrupt: Callable[[], None] | None = None  # How a stop ends the present phase.
         self._training_pool: HostPool | None = None
         self._claim = NameClaim(request)
-        self._signalled = threading.Event()
+        self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
 
     def run(self) -> None:
         request = self._request
@@ -72,9 +74,11 @@ class _Job:
         if request.kms_key:
             os.environ[KMS_VARIABLE] = request.kms_key
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda *_: self._signalled.set())
+            signal.signal(number, lambda number, _: self._signals.put(number))
         for number in WARNING_SIGNALS:
             signal.signal(number, self._forward)
+        with contextlib.suppress(OSError):
+            self._record.reserve.write_bytes(os.urandom(_RESERVED_BYTES))
         in_thread(self._watch)
         in_thread(self._pass_on_updates)
         retries = request.body.get("RetryStrategy", {}).get("MaximumRetryAttempts", 0)
@@ -85,6 +89,7 @@ class _Job:
         if self._profiling:  # Second, since its report has the debugger's findings.
             self._profiling.conclude()
         self._claim.release()
+        self._record.reserve.unlink(missing_ok=True)
         with self._lock:
             ending = "Failed" if failure else self._stop or "Completed"
             message = failure or self._why_stopped or "The job has completed"
@@ -109,8 +114,7 @@ class _Job:
                 return f"InternalServerError: {error!r}"
 
     def _attempt(self) -> str | None:
-        grace_seconds = stop_grace_seconds()
-        attempt = Attempt(self._record, self._claim, self._log, grace_seconds)
+        attempt = Attempt(self._record, self._claim, self._log, stop_grace_seconds())
         pool, is_preparing = attempt.pool, True
         try:
             pool.start()
@@ -124,7 +128,7 @@ class _Job:
             if self._profiling:
                 self._profiling.begin()
             attempt.plan()
-            self._enter_phase(lambda: training.stop(grace_seconds))
+            self._enter_phase(training.stop)
             self._training_pool, is_preparing = pool, bool(self._stop)
             self._advance("Training", f"Training on {', '.join(pool.names)}")
             failure, fault = attempt.train(training)
@@ -178,9 +182,8 @@ class _Job:
         limit = self._request.body["StoppingCondition"]["MaxRuntimeInSeconds"]
         deadline, is_signalled = time.monotonic() + limit, False
         while True:
-            if self._signalled.wait(_SECONDS_BETWEEN_LOOKS):
-                self._signalled.clear()
-                is_signalled = True
+            with contextlib.suppress(queue.Empty):
+                is_signalled = bool(self._signals.get(timeout=_SECONDS_BETWEEN_LOOKS))
             reason = self._wish_to_stop()
             wish = "Stopped" if is_signalled or reason is not None else None
             with self._lock:

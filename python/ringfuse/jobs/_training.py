@@ -38,28 +38,29 @@ class Training:
     def __init__(self, pool: HostPool, checkpoints: Checkpoints | None, log: Log) -> None:
         self._pool, self._checkpoints, self._log = pool, checkpoints, log
         self._members: list[_Member] = []  # By the number of its rank in the pool.
-        self._grace_seconds: float | None = None
-        # Whether a process that a stop cuts short may have been writing a checkpoint.
-        self.stop_may_cut = True
+        self._is_stopping = False
 
-    def stop(self, grace_seconds: float) -> None:
+    def stop(self) -> None:
         """From any thread."""
-        self._grace_seconds = grace_seconds
+        self._is_stopping = True
         self._pool.wake()
 
     def run(
         self, launch: Launch, bystanders: Sequence[Process], shared: Mapping[str, str]
     ) -> ScriptFailure | None:
         """Leaves no process. `bystanders` are on the hosts that take no part in the strategy."""
-        pool, culprit, fault = self._pool, None, None
+        pool, culprit = self._pool, None
+        fault: BaseException | None = None
         try:
             self._start("process", launch.processes, shared, launch.mpi_options)
             others = {"server": launch.servers, "follower": launch.followers}
             for role, processes in {**others, "bystander": bystanders}.items():
                 self._start(role, processes, shared, None)
             pool.until(lambda: self._is_over() or pool.is_troubled())
-            if self._grace_seconds is not None:
-                self._end_on_request(self._grace_seconds)
+            if self._is_stopping or pool.preempted:
+                self._end_on_request()
+                if not self._is_stopping:
+                    fault = PlatformFault(f"the host {pool.preempted} was told to end by a signal")
             elif self._is_over():
                 self._end_helpers()
             else:
@@ -84,7 +85,7 @@ class Training:
     def _is_over(self) -> bool:
         main = self._ranks_of("process", "bystander")
         has_succeeded = all(rank.status == 0 for rank in main) and not self._pool.is_troubled()
-        return has_succeeded or self._grace_seconds is not None
+        return has_succeeded or self._is_stopping or bool(self._pool.preempted)
 
     def _ranks_of(self, *roles: str) -> list[Rank]:
         ranks = self._pool.ranks
@@ -94,17 +95,16 @@ class Training:
         if self._checkpoints is not None:
             self._checkpoints.freeze()
 
-    def _end_on_request(self, grace_seconds: float) -> None:
+    def _end_on_request(self) -> None:
         """The servers stay, so that a script can still save what they hold."""
-        self.stop_may_cut = self._checkpoints is not None and not self._checkpoints.is_at_rest()
+        if self._checkpoints is not None:
+            self._checkpoints.before_stop(has_succeeded=False)
         ranks = self._ranks_of("process", "bystander", "follower")
-        self._pool.stop_and_wait(ranks, signal.SIGTERM, grace_seconds)
-        self.stop_may_cut = False
+        self._pool.stop_and_wait(ranks, signal.SIGTERM, self._pool.grace_seconds)
 
     def _end_helpers(self) -> None:
-        self.stop_may_cut = False
         if self._checkpoints is not None:
-            self._checkpoints.is_at_rest()  # To see what the leftover processes have open.
+            self._checkpoints.before_stop(has_succeeded=True)
         self._pool.stop_ranks(self._ranks_of("server"), signal.SIGTERM, SECONDS_TO_END)
         followers = self._ranks_of("follower")
         self._pool.until(lambda: not any(rank.is_running for rank in followers), SECONDS_TO_END)

@@ -6,7 +6,7 @@
 | `expect slot`, `spawn` | `started`, `output`, and `exit` for the rank's own process |
 | `tell`: a line for a rank | `said`: a line from it |
 | `signal`, `stop` | `stopping`, and `gone` when nothing is left of the rank |
-| `quit`, which its loss implies | |
+| `quit`, which its loss implies | `signalled`, if it is told to end by a signal |
 """
 
 from __future__ import annotations
@@ -59,7 +59,9 @@ class Agent:
     def run(self, slot_listener: socket.socket | None) -> None:
         adopt_orphans()
         for number in ENDING_SIGNALS:
-            signal.signal(number, lambda number, _: self._events.put(partial(self._end, number)))
+            signal.signal(
+                number, lambda number, _: self._events.put(partial(self._on_signal, number))
+            )
         for number in WARNING_SIGNALS:  # The launcher passes these on.
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -192,6 +194,10 @@ class Agent:
     def _end(self, number: int) -> None:
         running = [each for each, rank in self._ranks.items() if not rank.is_stopping]
         self._stop(running, number, self._grace_seconds)
+
+    def _on_signal(self, number: int) -> None:
+        self._launcher.send("signalled", number)
+        self._end(number)
 
     def _quit(self) -> None:
         self._is_quitting = True

@@ -7,9 +7,8 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from ... import _procfs
 from ..._procfs import Process
-
-_SHELLS = {"ash", "bash", "busybox", "csh", "dash", "fish", "ksh", "ksh93", "sh", "tcsh", "zsh"}
 
 
 class Recipients(NamedTuple):
@@ -34,7 +33,7 @@ def find_recipients(
     passed: list[tuple[Process, bool, bool]] = []  # Whether it is a shell, and is above a script.
 
     def visit(process: Process, depth: int) -> bool:
-        is_shell = _is_shell(process.pid)
+        is_shell = _procfs.is_shell(process.pid)
         # Helpers such as multiprocessing's ignore signals, which does not make them the script.
         handled = process.caught | (process.blocked | process.ignored if depth == 0 else 0)
         if handled & bit and not is_shell:
@@ -54,10 +53,3 @@ def find_recipients(
         [each.pid for each, _ in reached if not each.caught & bit],
         all(is_shell for _, is_shell in reached),
     )
-
-
-def _is_shell(pid: int) -> bool:
-    try:
-        return os.path.basename(os.readlink(f"/proc/{pid}/exe")) in _SHELLS
-    except OSError:
-        return False
