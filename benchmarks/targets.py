@@ -89,7 +89,7 @@ TARGETS = [
              "endurance/.*", "endurance", itemgetter(key), is_ceiling=True)
       for key, unit, bound in (("grown_mib", "MiB of memory", 4),
                                ("descriptors", "descriptors", 0))),
-    Target("From a death to the next step: seconds", 1,
+    Target("From a death to the next step: seconds", 0.5,
            "recovery", "recovery", itemgetter("median"), is_ceiling=True),
     Target("A training job: seconds beyond the script's own", 2, "jobs/.*", "job",
            lambda record: record["whole"] - record["script"], is_ceiling=True),

@@ -17,6 +17,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <charconv>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -133,7 +134,9 @@ bool admits(int connection, const Address& caller) {
 
 bool is_loopback_port(in_port_t port) {
   return any_item(loopback_ports, [&](std::string_view item) {
-    return std::strtol(item.data(), nullptr, 10) == ntohs(port);
+    int listed = -1;
+    std::from_chars(item.begin(), item.end(), listed);
+    return listed == ntohs(port);
   });
 }
 

@@ -196,8 +196,9 @@ def test_one_hosts_shard_waits_for_the_others(training_jobs, store):
         ("handle(); print('ready')", "python train.py | tee log; true\n", NEW),
         ("os.environ['SM_CURRENT_HOST'] == 'algo-1' and handle(); print('ready')", None, NEW),
         ("repeat(lambda: save('shard-0', 'new')); time.sleep(0.3); print('ready')", None, OLD),
+        ("repeat(lambda: save('shard-0', 'new')); time.sleep(3); print('ready')", None, OLD),
     ],
-    ids=["wrapped", "one host's handler", "no handler"],
+    ids=["wrapped", "one host's handler", "no handler", "no handler, and no pause"],
 )
 def test_a_stop_stores_what_a_handler_saves(training_jobs, store, script, wrapper, expected):
     handler = """

@@ -46,7 +46,7 @@ def crash_repeatedly(jobs, way, uri, read_store, kills):
         family = [script, *script.parents()[:2]]
         if turn == 0:  # So that there is something to lose.
             eventually(lambda: step_in(read_store))
-        time.sleep(chance.uniform(0, 3.5) * (turn < kills))
+        time.sleep(chance.uniform(0, 4.5) * (turn < kills))
         least = max(int(step), step_in(read_store))
         family[(first_victim + turn) % len(VICTIMS)].kill()
         eventually(lambda family=family: all(is_gone(each.pid) for each in family))
@@ -82,6 +82,6 @@ def test_the_next_run_resumes_from_a_whole_checkpoint(tmp_path, s3_server, kills
     ):
         stores = (f"{disk}/", on_disk), (f"s3://demo/{prefix}", on_s3)
         lanes = [pool.submit(lane, way, *store) for way in WAYS for store in stores]
-        for each in lanes:
-            print(steps := each.result())
-            assert steps[-1] > kills // 5  # Or storing next to nothing would pass.
+        resumed = [each.result() for each in lanes]
+    # If nothing more had been stored between the kills, they would have shown little.
+    assert sum(steps[-1] - steps[1] for steps in resumed) >= kills - 1, resumed

@@ -29,6 +29,7 @@ class Look(NamedTuple):
     quiet: float  # Seconds since any closed file changed, or an open part of the burst did.
     quiet_but_for_background: float
     was_cut: bool  # The writer of a part of the burst has died.
+    cost: float  # Seconds of a core, for listing the folder.
 
 
 class Contents(NamedTuple):
@@ -83,7 +84,9 @@ class BurstWatcher:
 
     def look(self, died: Callable[[], Collection[int]]) -> Look:
         """`died` gives the processes that have ended badly."""
+        start = time.thread_time()
         earlier, self._seen = self._seen, self._scan()
+        cost = time.thread_time() - start
         changed = {name for name, stamp in self._seen.items() if earlier.get(name) != stamp}
         known = {name: run.writer for name, run in self._runs.items() if run.writer}
         suspects = {name: self.paths[name] for name in {*changed, *known} & self._seen.keys()}
@@ -109,7 +112,7 @@ class BurstWatcher:
                 self._cut[name] = self._seen[name]
                 was_cut |= not run.is_background
             self._advance(name, run, now, name in changed, bool(was_open))
-        return Look(now - self._changed, now - self._burst_changed, was_cut)
+        return Look(now - self._changed, now - self._burst_changed, was_cut, cost)
 
     def contents(self) -> Contents:
         contents = Contents({}, {}, [], list(self._seen))

@@ -19,7 +19,7 @@ from ._owners import Owners
 from ._pool import HostPool
 from ._shapes import StoredFile, has_shrunk, lacks_shards, supersedes
 
-_LARGEST_SHARE = 0.05  # Of the time, for looking through folders that have grown large.
+_LARGEST_SHARE = 0.05  # Of a core, for looking through folders that have grown large.
 _SECONDS_BETWEEN_TRIES = 1.0
 _SECONDS_TO_WARN_OF_NO_PAUSE = 60
 # A script that has failed in a save may clean up for a while before it exits.
@@ -43,6 +43,7 @@ class Checkpoints:
         self._unapplied: tuple[str, set[str]] | None = None  # A commit that the store cut short.
 
         self._looking = threading.Lock()
+        self._cost = 0.0
         self._contents: dict[str, Contents] = {}  # At the latest look.
         self._at_rest: dict[str, dict[str, PlainStamp]] = {}  # At the latest snapshot.
         self._spoilt: dict[str, dict[str, PlainStamp]] = {host: {} for host in pool.names}
@@ -50,6 +51,9 @@ class Checkpoints:
         self._is_cut = self._is_frozen = False
         self._stop_found_rest = self._stop_found_burst = False
         self._doubted_since: float | None = None
+        # Files that changed without a pause: when the stop came, and when a process died.
+        self._restless: set[str] = set()
+        self._cut_while_restless: set[str] = set()
         self._has_news, self._is_over = threading.Event(), threading.Event()
         self._threads: list[threading.Thread] = []
 
@@ -62,6 +66,7 @@ class Checkpoints:
     def cut(self, by_the_stop: bool) -> None:
         """A process has died, so the burst that is under way, if any, may lack its part."""
         self._is_cut |= not (by_the_stop and self._stop_found_rest)
+        self._cut_while_restless |= self._restless
 
     def freeze(self) -> None:
         """The job has failed: no burst that has not ended by now is stored."""
@@ -74,6 +79,7 @@ class Checkpoints:
             is_at_rest = self._look() == 0 and self._doubted_since is None
         self._stop_found_rest = is_at_rest or has_succeeded
         self._stop_found_burst = not self._stop_found_rest
+        self._restless = set() if has_succeeded else self._in_background()
 
     def finish(self) -> dict[str, list[str]]:
         """Once all processes have ended. Returns each host's files that the store lacks."""
@@ -92,11 +98,12 @@ class Checkpoints:
     def _keep_looking(self) -> None:
         pause, last_rest = SECONDS_BETWEEN_LOOKS, time.monotonic()
         while not self._is_over.wait(pause):
-            start, left = time.monotonic(), 0.0
+            left = 0.0
             with contextlib.suppress(ChannelLost, OSError):  # The end of the job reports these.
                 left = self._look()
             now = time.monotonic()
-            pause = min(left or 1e9, max(SECONDS_BETWEEN_LOOKS, (now - start) / _LARGEST_SHARE))
+            pause = max(SECONDS_BETWEEN_LOOKS, self._cost / _LARGEST_SHARE)
+            pause = min(pause, max(left, self._cost)) if left else pause
             last_rest = last_rest if left else now
             if now - last_rest > _SECONDS_TO_WARN_OF_NO_PAUSE:
                 last_rest = now
@@ -115,6 +122,7 @@ class Checkpoints:
             if len(answers) < len(self._pool.names):
                 self.freeze()
                 raise ChannelLost
+            self._cost = max(look.cost for look in looks)
             quiet = min(look.quiet for look in looks)
             burst_quiet = min(look.quiet_but_for_background for look in looks)
             if is_final or quiet >= QUIET_SECONDS:
@@ -124,6 +132,9 @@ class Checkpoints:
             else:
                 return QUIET_SECONDS - quiet
             return 0
+
+    def _in_background(self) -> set[str]:
+        return {name for contents in self._contents.values() for name in contents.background}
 
     def _end_burst(self, with_background: bool, is_final: bool) -> None:
         closed, new = {}, {}
@@ -135,6 +146,9 @@ class Checkpoints:
         is_smaller = has_shrunk(sizes, self._stored)
         # A handler may have left the save by an exception, as `sys.exit` does.
         self._is_cut |= self._stop_found_burst and (is_smaller or lacks_shards(sizes, self._stored))
+        self._is_cut |= has_shrunk(
+            {k: sizes[k] for k in self._restless & sizes.keys()}, self._stored
+        )
         if is_smaller and not is_final and not self._is_cut:
             self._doubted_since = self._doubted_since or time.monotonic()
             if time.monotonic() - self._doubted_since < _SECONDS_TO_TRUST_A_SMALLER_FILE:
@@ -143,10 +157,14 @@ class Checkpoints:
         self._doubted_since, self._stop_found_burst = None, False
         if self._is_frozen:
             return
-        if is_cut and sizes:
-            self._spoilt = {host: self._spoilt[host] | files for host, files in new.items()}
+        spoilt = set(sizes) if is_cut else self._cut_while_restless & sizes.keys()
+        self._cut_while_restless |= self._in_background() if is_cut else set()
+        self._cut_while_restless -= spoilt
+        if spoilt:
+            for host, files in new.items():
+                self._spoilt[host] |= {name: files[name] for name in spoilt & files.keys()}
             self._log.say(
-                f"Warning: a process ended as {min(sizes)} was written, so that checkpoint may "
+                f"Warning: a process ended as {min(spoilt)} was written, so that checkpoint may "
                 "not be whole, and is not stored"
             )
         self._at_rest = closed

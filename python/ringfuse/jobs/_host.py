@@ -111,6 +111,7 @@ class HostWorker:
         synced = self._request.synced_folders()
         if resumed := synced.pop("checkpoints", None):
             self._fetch(checkpoints, folder := self._folder.real(resumed.path), keep_modes=True)
+            in_thread(self._load_client, resumed.uri)
             self._watcher = BurstWatcher(folder, checkpoints, self._folder.real)
         folders = {name: (self._folder.real(path), uri) for name, (path, uri) in synced.items()}
         self._logs = LogFolders(self._store, folders, self._supervisor.claim)
@@ -249,6 +250,12 @@ class HostWorker:
     def _fetch(self, files: dict[str, str], folder: Path, keep_modes: bool = False) -> None:
         fetcher = self._store if self._is_remote else self._supervisor
         fetcher.download(files, str(folder), keep_modes)
+
+    def _load_client(self, uri: str) -> None:
+        """S3's takes a second, in which a script may overwrite its first checkpoint."""
+        with contextlib.suppress(OSError, ImportError):
+            if not is_local(uri):
+                self._store.exists(uri)
 
     def _script(self) -> list[str]:
         if program := program_of(self._request):

@@ -18,8 +18,7 @@ _MS_REMOUNT = 0x20
 _MS_BIND = 0x1000
 _MS_REC = 0x4000
 _MS_SLAVE = 0x80000
-# A user namespace may not drop these. They have the same values for statvfs and for mount.
-_LOCKED = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC
+_LOCKED = {b"nosuid": 0x2, b"nodev": 0x4, b"noexec": 0x8}  # A user namespace may not drop these.
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -71,11 +70,12 @@ def _show_read_only(view: str) -> None:
     os.mkdir(root := f"{os.path.realpath(view)}/root")
     _mount("/", root)
     with open("/proc/self/mountinfo", "rb") as table:
-        points = [line.split(b" ")[4].decode("unicode_escape") for line in table]
-    for point in {os.fsdecode(each.encode("latin-1")) for each in points}:
+        mounts = dict(line.split(b" ")[4:6] for line in table)
+    for escaped, options in mounts.items():
+        point = os.fsdecode(escaped.decode("unicode_escape").encode("latin-1"))
         if f"{point}/".startswith(f"{root}/"):
             try:
-                kept = os.statvfs(point).f_flag & _LOCKED
+                kept = sum(_LOCKED.get(option, 0) for option in options.split(b","))
                 _mount("", point, _MS_REMOUNT | _MS_BIND | _MS_RDONLY | kept)
             except OSError:
                 # One that is hidden, or out of this user's reach, does no harm.
