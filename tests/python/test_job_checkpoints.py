@@ -145,6 +145,18 @@ def test_a_smaller_file_waits_to_see_whether_the_script_fails(training_jobs, sto
     assert files_in(store) == (LARGE if ending == "Failed" else {**LARGE, "shard-0": "n"})
 
 
+def test_a_cut_burst_leaves_no_half_of_one_that_the_store_has_missed(training_jobs, store):
+    script = """
+        os.symlink("nowhere", block := os.environ["STORE"] + "/.ringfuse-pending")
+        save("shard-0", "1"), save("shard-1", "1")
+        while "tried again" not in open(os.environ["STORE"] + "/../home/jobs/job-1/log").read():
+            time.sleep(0.05)
+        save("shard-0", "2"), os.remove(block), 1 / 0
+    """
+    run(training_jobs, store, script, "Completed", wrapper="python train.py; true\n")
+    assert files_in(store) == OLD
+
+
 def test_a_script_may_kill_its_own_helper(training_jobs, store):
     script = """
         helper = subprocess.Popen(["sleep", "600"])

@@ -68,11 +68,11 @@ class Attempt:
 
     def on_cut_short(self, by_the_stop: bool) -> None:
         if self._checkpoints:
-            self._checkpoints.cut(by_the_stop)
+            self._checkpoints.snapshots.cut(by_the_stop)
 
     def on_failure(self) -> None:
         if self._checkpoints:
-            self._checkpoints.freeze()
+            self._checkpoints.snapshots.freeze()
 
     # The phases.
 
@@ -97,7 +97,7 @@ class Attempt:
         self._addresses = [address for _, own in arrivals.values() for address in own]
         self._make_namespaces()
         self._download()
-        return Training(pool, self._checkpoints, self._log)
+        return Training(pool, self._checkpoints.snapshots if self._checkpoints else None, self._log)
 
     def plan(self) -> None:
         taking_part, settings = self._request.distribution_hosts, self._request.settings

@@ -13,10 +13,10 @@ from .._launch.launcher import JobFailed
 from .._launch.plan import RENDEZVOUS, Plan
 from .._launch.ranks import Rank
 from .._launch.starters import choose_mpi
-from ._checkpoints import Checkpoints
 from ._errors import PlatformFault
 from ._log import Log
 from ._pool import HostPool
+from ._snapshots import Snapshots
 from ._strategies import Launch, Process
 
 _LONGEST_MESSAGE = 700  # So that a failure's reason, of 1024 characters, has room for the rest.
@@ -35,8 +35,8 @@ class ScriptFailure(NamedTuple):
 
 
 class Training:
-    def __init__(self, pool: HostPool, checkpoints: Checkpoints | None, log: Log) -> None:
-        self._pool, self._checkpoints, self._log = pool, checkpoints, log
+    def __init__(self, pool: HostPool, snapshots: Snapshots | None, log: Log) -> None:
+        self._pool, self._snapshots, self._log = pool, snapshots, log
         self._members: list[_Member] = []  # By the number of its rank in the pool.
         self._is_stopping = False
 
@@ -92,19 +92,19 @@ class Training:
         return [rank for number, rank in ranks.items() if self._members[number].role in roles]
 
     def _freeze(self) -> None:
-        if self._checkpoints is not None:
-            self._checkpoints.freeze()
+        if self._snapshots is not None:
+            self._snapshots.freeze()
 
     def _end_on_request(self) -> None:
         """The servers stay, so that a script can still save what they hold."""
-        if self._checkpoints is not None:
-            self._checkpoints.before_stop(has_succeeded=False)
+        if self._snapshots is not None:
+            self._snapshots.before_stop(has_succeeded=False)
         ranks = self._ranks_of("process", "bystander", "follower")
         self._pool.stop_and_wait(ranks, signal.SIGTERM, self._pool.grace_seconds)
 
     def _end_helpers(self) -> None:
-        if self._checkpoints is not None:
-            self._checkpoints.before_stop(has_succeeded=True)
+        if self._snapshots is not None:
+            self._snapshots.before_stop(has_succeeded=True)
         self._pool.stop_ranks(self._ranks_of("server"), signal.SIGTERM, SECONDS_TO_END)
         followers = self._ranks_of("follower")
         self._pool.until(lambda: not any(rank.is_running for rank in followers), SECONDS_TO_END)
