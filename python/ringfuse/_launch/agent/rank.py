@@ -85,7 +85,8 @@ class RankProcess:
         self._scripts = set(found.scripts)
         self._signalled = {*found.scripts, *found.shells, *found.unprepared}
         self._send("stopping", self.status == 0 or (bool(found.scripts) and found.ends_only_shells))
-        signalling.send([*found.unprepared, *found.shells, *found.scripts], number)
+        # A shell first, or it would go on to its next command as its child ends.
+        signalling.send([*found.shells, *found.unprepared, *found.scripts], number)
         # A stopped process takes no signal until then.
         signalling.send((each.pid for each in with_descendants(roots, children)), signal.SIGCONT)
 

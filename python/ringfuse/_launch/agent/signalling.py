@@ -46,6 +46,7 @@ def find_recipients(
 
     for root in roots:
         visit(root, 0)
+    passed.reverse()  # Parents before their children.
     reached = [(each, is_shell) for each, is_shell, is_above in passed if is_above or not scripts]
     return Recipients(
         scripts,
