@@ -45,7 +45,8 @@ WRAPPERS = {
 
 @contextlib.contextmanager
 def started(controller, *words, **variables):
-    command = launch(controller, 2, *words, sys.executable, "-c", SCRIPT)
+    heeding = "env", "--default-signal=INT"  # A shell's background job would ignore it.
+    command = [*heeding, *launch(controller, 2, *words, sys.executable, "-c", SCRIPT)]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=environment(**variables), **pipes) as launcher:
         try:
@@ -90,7 +91,7 @@ def test_ranks_have_their_whole_grace_when_every_process_is_signalled(controller
 @pytest.mark.parametrize("how", ["no grace", "a second Ctrl-C"])
 def test_the_grace_can_be_cut_short(how):
     grace = "0" if how == "no grace" else "600"
-    with started("--gloo", DELAY="600", RINGFUSE_STOP_GRACE_SECONDS=grace) as launcher:
+    with started("--gloo", DELAY="60", RINGFUSE_STOP_GRACE_SECONDS=grace) as launcher:
         launcher.terminate()
         while grace != "0" and launcher.poll() is None:
             launcher.send_signal(signal.SIGINT)
