@@ -3,14 +3,18 @@
 //
 //   RINGFUSE_ALLOWED_PEERS    the addresses, beside loopback, from which TCP callers are accepted
 //   RINGFUSE_LOOPBACK_PORTS   the ports at which a wildcard address means loopback
+//   RINGFUSE_GUARD_DAEMONS    if set, only Open MPI's own programs are guarded, and not their ssh
+//                             or srun. It may name a file, to which more addresses are appended
 //
-// Both have commas between their items. It needs only libc, since any program may load it.
+// Lists have commas between their items. It needs only libc, since any program may load it.
 #include <arpa/inet.h>
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <linux/inet_diag.h>
 #include <linux/netlink.h>
 #include <linux/sock_diag.h>
 #include <netinet/tcp.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -18,6 +22,7 @@
 #include <array>
 #include <atomic>
 #include <charconv>
+#include <climits>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -30,6 +35,11 @@ namespace {
 // Read at load time, since a program may clear its environment.
 const char* const allowed_peers = std::getenv("RINGFUSE_ALLOWED_PEERS");
 const char* const loopback_ports = std::getenv("RINGFUSE_LOOPBACK_PORTS");
+const char* const daemon_peers_file = std::getenv("RINGFUSE_GUARD_DAEMONS");
+
+// A host's announcement takes another way than its call, and may come a little later.
+constexpr int kLooksForAnnouncement = 200;
+constexpr useconds_t kMicrosecondsBetweenLooks = 10'000;
 
 union Address {
   sockaddr any;
@@ -44,13 +54,42 @@ Function next_definition(const char* name) {
 }
 
 template <class Predicate>
-bool any_item(const char* list, Predicate matches) {
-  while (list != nullptr && *list != '\0') {
-    const std::size_t length = std::strcspn(list, ",");
-    if (matches(std::string_view(list, length))) return true;
-    list += length + std::strspn(list + length, ",");
+bool any_item(std::string_view list, Predicate matches) {
+  while (!list.empty()) {
+    const std::size_t length = std::min(list.find(','), list.size());
+    if (matches(std::string_view(list.data(), length))) return true;
+    list.remove_prefix(std::min(length + 1, list.size()));
   }
   return false;
+}
+
+bool has_item(std::string_view list, std::string_view wanted) {
+  return any_item(list, [&](std::string_view item) { return item == wanted; });
+}
+
+// orterun and orted in Open MPI 4, prte and prted in 5.
+bool is_open_mpi() {
+  std::array<char, PATH_MAX> path{};
+  if (readlink("/proc/self/exe", path.data(), path.size() - 1) <= 0) return true;
+  const std::string_view name = basename(path.data());
+  return name.starts_with("orte") || name.starts_with("prte");
+}
+
+bool is_announced(std::string_view address) {
+  const int file =
+      daemon_peers_file != nullptr ? open(daemon_peers_file, O_RDONLY | O_CLOEXEC) : -1;
+  if (file < 0) return false;
+  bool is_found = false;
+  for (int look = 0; look < kLooksForAnnouncement && !is_found; ++look) {
+    if (look > 0) usleep(kMicrosecondsBetweenLooks);
+    const auto size = std::size_t(lseek(file, 0, SEEK_END));
+    void* list = mmap(nullptr, size, PROT_READ, MAP_SHARED, file, 0);
+    if (list == MAP_FAILED) continue;
+    is_found = has_item({static_cast<const char*>(list), size}, address);
+    munmap(list, size);
+  }
+  close(file);
+  return is_found;
 }
 
 // A dual-stack socket shows an IPv4 address as an IPv6 one.
@@ -72,9 +111,7 @@ bool is_listed(const Address& peer) {
   std::array<char, INET6_ADDRSTRLEN> text{};
   const void* bytes = is_v4 ? static_cast<const void*>(&peer.v4.sin_addr) : &peer.v6.sin6_addr;
   inet_ntop(peer.any.sa_family, bytes, text.data(), text.size());
-  if (any_item(allowed_peers, [&](std::string_view item) { return item == text.data(); })) {
-    return true;
-  }
+  if (has_item(allowed_peers, text.data()) || is_announced(text.data())) return true;
   static std::atomic_flag has_warned;
   if (!has_warned.test_and_set()) {
     dprintf(STDERR_FILENO,
@@ -119,13 +156,16 @@ bool is_another_user(const Address& peer, const Address& own) {
     return false;
   }
   // A caller that has hung up shows no owner. Other servers may take one-way messages from it.
-  if (reply.body.idiag_inode == 0) return std::getenv("TF_CONFIG") != nullptr;
+  if (reply.body.idiag_inode == 0) {
+    return daemon_peers_file != nullptr || std::getenv("TF_CONFIG") != nullptr;
+  }
   return reply.body.idiag_uid != geteuid();
 }
 
 bool admits(int connection, const Address& caller) {
   const int family = caller.any.sa_family;
   if (allowed_peers == nullptr || (family != AF_INET && family != AF_INET6)) return true;
+  if (daemon_peers_file != nullptr && !is_open_mpi()) return true;
   Address own{};
   socklen_t length = sizeof own;
   getsockname(connection, &own.any, &length);
@@ -133,11 +173,11 @@ bool admits(int connection, const Address& caller) {
 }
 
 bool is_loopback_port(in_port_t port) {
-  return any_item(loopback_ports, [&](std::string_view item) {
-    int listed = -1;
-    std::from_chars(item.begin(), item.end(), listed);
-    return listed == ntohs(port);
-  });
+  return loopback_ports != nullptr && any_item(loopback_ports, [&](std::string_view item) {
+           int listed = -1;
+           std::from_chars(item.begin(), item.end(), listed);
+           return listed == ntohs(port);
+         });
 }
 
 void confine_to_loopback(int socket, Address& address) {

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from ._core import RingfuseError
 from ._launch.channel import receive_exactly
-from ._procfs import is_same_user
+from ._procfs import is_same_user, listen_locally
 
 _LIMIT_SECONDS = 60
 _RANK_BYTES = 4
@@ -45,19 +45,17 @@ class LocalRendezvous:
             link.close()
 
     def _connect(self) -> None:
-        name, link = os.urandom(_NAME_BYTES), socket.socket(socket.AF_UNIX)
+        name = os.urandom(_NAME_BYTES)
+        if self._rank == 0:
+            with listen_locally(_address(name)) as listener:
+                self._in_public(name)
+                return self._admit(listener)
+        self._links[0] = link = socket.socket(socket.AF_UNIX)
         link.settimeout(_LIMIT_SECONDS)
-        if self._rank != 0:
-            self._links[0] = link
-            link.connect(_address(self._in_public(name)[:_NAME_BYTES]))
-            if not is_same_user(link):
-                raise PermissionError("another user's process claims to be rank 0")
-            return link.sendall(self._rank.to_bytes(_RANK_BYTES, "big"))
-        with link:
-            link.bind(_address(name))
-            link.listen(socket.SOMAXCONN)
-            self._in_public(name)
-            self._admit(link)
+        link.connect(f"\0{_address(self._in_public(name)[:_NAME_BYTES])}")
+        if not is_same_user(link):
+            raise PermissionError("another user's process claims to be rank 0")
+        link.sendall(self._rank.to_bytes(_RANK_BYTES, "big"))
 
     def _admit(self, listener: socket.socket) -> None:
         deadline = time.monotonic() + _LIMIT_SECONDS
@@ -71,4 +69,4 @@ class LocalRendezvous:
 
 
 def _address(name: bytes) -> str:
-    return f"\0ringfuse-rendezvous-{name.hex()}"
+    return f"ringfuse-rendezvous-{name.hex()}"

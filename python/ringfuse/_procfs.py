@@ -83,3 +83,8 @@ def peer_of(link: socket.socket) -> tuple[int, int]:
 
 def is_same_user(link: socket.socket) -> bool:
     return peer_of(link)[1] == os.geteuid()
+
+
+def listen_locally(name: str) -> socket.socket:
+    """At an abstract Unix socket, which needs no file and goes with its process."""
+    return socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=socket.SOMAXCONN)

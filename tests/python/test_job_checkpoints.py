@@ -9,7 +9,10 @@ import pytest
 
 from job_support import eventually, write_files
 from ringfuse._storage import transaction
+from ringfuse._storage.disk import Disk, FileChanged
+from ringfuse._storage.mirror import upload_versions
 from ringfuse._storage.store import Store, join
+from ringfuse.jobs._shapes import StoredFile, missing_parts
 
 START = """
 import os, signal, subprocess, sys, threading, time
@@ -104,7 +107,7 @@ def test_a_log_holds_back_only_itself(training_jobs, store, log):
         die()
     """
     run(training_jobs, store, script)
-    assert files_in(store) == NEW
+    assert {name: (store / name).read_text() for name in NEW} == NEW
 
 
 def test_a_removal_follows_a_successor_and_not_a_note(training_jobs, tmp_path):
@@ -143,6 +146,100 @@ def test_a_smaller_file_waits_to_see_whether_the_script_fails(training_jobs, sto
     script = f"save('shard-0', 'n'); time.sleep(2); {then}"
     run(training_jobs, write_files(store, LARGE), script, ending)
     assert files_in(store) == (LARGE if ending == "Failed" else {**LARGE, "shard-0": "n"})
+
+
+STEP_1 = {"step-1/model": "old", "step-1/optimizer": "old"}
+
+
+@pytest.mark.parametrize(
+    ("before", "first", "second"),
+    [(OLD, "shard-0", "shard-1"), (STEP_1, "step-2/model", "step-2/optimizer")],
+    ids=["shards", "a numbered folder"],
+)
+def test_parts_that_are_written_slowly_are_stored_together(
+    training_jobs, tmp_path, before, first, second
+):
+    store = write_files(tmp_path / "kept", before)
+    script = f"""
+        os.mkdir("step-2"), save("{first}", "new"), time.sleep(2.5)
+        path = os.path.join(os.environ["STORE"], "{first}")
+        print("early:", os.path.exists(path) and open(path).read() == "new")
+        save("{second}", "new"), await_store("{first}", "new"), await_store("{second}", "new")
+    """
+    assert "early: False" in run(training_jobs, store, script, "Completed")
+
+
+@pytest.mark.parametrize(
+    ("before", "names", "missing"),
+    [
+        ("1/s-0 1/s-1 1/s-2", "2/s-0", 2),
+        ("1/s-0 1/s-1 2/s-0 2/s-1", "3/s-0 3/s-1 4/s-1", 1),
+        ("1-of-3 2-of-3 3-of-3", "1-of-3 3-of-3", 1),
+        ("out/1/model out/1/optimizer", "out/2/optimizer", 1),
+        ("1/s-0 1/s-1", "2/s-0 2/s-1", 0),
+        ("1/s-0 1/s-1", "2/s-0 2/s-1 2/s-2", 0),
+        ("epoch-1 epoch-2", "epoch-3", 0),
+        ("last best", "last", 0),
+        ("run-1/last run-1/config", "run-1/last", 0),
+        ("1/model 1/config 2/model", "3/model", 0),
+    ],
+)
+def test_missing_parts_are_told_from_successive_checkpoints(before, names, missing):
+    assert missing_parts(names.split(), dict.fromkeys(before.split(), StoredFile(1))) == missing
+
+
+SAVES_AND_FAILS = {
+    "renamed": ({"last": "old"}, "save('draft', 'new'), os.rename('draft', 'last')", ["last"]),
+    "a new name": ({"epoch-1": "old"}, "save('epoch-2', 'new')", ["epoch-2"]),
+    "a new folder": (
+        STEP_1,
+        "os.mkdir('step-2'), save('step-2/model', 'new'), save('step-2/optimizer', 'new')",
+        ["step-2/model", "step-2/optimizer"],
+    ),
+    "half of a folder": (STEP_1, "os.mkdir('step-2'), save('step-2/model', 'new')", []),
+    "half of a file": ({"epoch-1": "old"}, "save('epoch-2', 'n')", []),
+    "half, in place": ({"last": "old"}, "with open('last', 'r+') as file: file.write('n')", []),
+}
+
+
+@pytest.mark.parametrize("case", SAVES_AND_FAILS)
+def test_a_save_just_before_an_error_is_stored_if_it_is_plainly_whole(
+    training_jobs, tmp_path, case
+):
+    before, saving, stored = SAVES_AND_FAILS[case]
+    store = write_files(tmp_path / "kept", before)
+    run(training_jobs, store, f"{saving}\n1 / 0")
+    assert files_in(store) == {**before, **dict.fromkeys(stored, "new")}
+
+
+def test_one_file_that_is_saved_with_no_pause_is_stored(training_jobs, tmp_path):
+    store = write_files(tmp_path / "kept", {"last": "old"})
+    script = """
+        while open(os.environ["STORE"] + "/last").read() == "old":
+            save("last", "new"), time.sleep(0.4)
+        die()
+    """
+    run(training_jobs, store, script)
+    assert files_in(store) == {"last": "new"}
+
+
+@pytest.mark.parametrize("copies_first", [False, True])
+def test_a_copy_lets_an_upload_outlast_the_next_save(tmp_path, copies_first):
+    class SlowStore(Store):
+        def write(self, uri, chunks, mode=None):
+            (tmp_path / "in/last").write_text("a later one")
+            super().write(uri, chunks, mode)
+
+    path = write_files(tmp_path / "in", {"last": "new"}) / "last"
+    path.chmod(0o640)
+    files, uri = {"last": (path, Disk().stamp(str(path)))}, str(tmp_path / "kept")
+    if not copies_first:
+        with pytest.raises(FileChanged):
+            upload_versions(SlowStore(), files, uri, None)
+        return
+    upload_versions(SlowStore(), files, uri, tmp_path)
+    assert files_in(tmp_path) == {"in/last": "a later one", "kept/last": "new"}
+    assert Disk().mode(f"{uri}/last") == 0o640
 
 
 def test_a_cut_burst_leaves_no_half_of_one_that_the_store_has_missed(training_jobs, store):

@@ -193,6 +193,13 @@ def test_a_protection_that_cannot_be_given_is_refused(training_jobs, tmp_path, f
     training_jobs.run("", **{field: False})
 
 
+def test_a_kms_key_for_a_local_path_is_refused(training_jobs, tmp_path):
+    write_files(tmp_path, {"train.py": ""})
+    with pytest.raises(ValueError, match="KmsKeyId is set, but only S3"):
+        ringfuse.jobs.Estimator(tmp_path / "train.py", output_kms_key="my-key").fit()
+    assert not list(training_jobs.home.glob("jobs/*"))
+
+
 def test_a_transfer_that_is_cut_is_tried_again(training_jobs, s3):
     data = os.urandom(1 << 20)
     s3.put("cut/in", data)

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from job_support import MPI, Jobs, channel, write_files
+from job_support import MPI, Jobs, channel, eventually, write_files
 from jobs import RINGFUSE, TIMEOUT, needs_root, succeed
 from namespaces import NAME, TESTHOSTS, captured_traffic, real_ssh, stand_in_for_ssh
 from ringfuse._launch import tls
@@ -229,6 +229,56 @@ def test_tensorflows_servers_admit_only_the_jobs_hosts(tmp_path):
         answers = [succeed(TESTHOSTS, host, *greet, **NAME) for host in ("host1", "host2", "host3")]
     assert answers == ["True\n", "True\n", "False\n"]
     assert "refused a call from 10.77.0.3" in jobs.log()
+
+
+# Each host's first rank says at which ports mpirun, or its daemon, listens.
+SHOWS_DAEMONS = """
+import os, socket, time, psutil, ringfuse as rf
+rf.init()
+own = os.stat("/proc/self/ns/net").st_ino
+for each in psutil.process_iter(["name"]):
+    if each.info["name"] in ("mpirun", "orted", "prte", "prterun", "prted"):
+        if os.stat(f"/proc/{each.pid}/ns/net").st_ino == own:
+            for link in each.net_connections("tcp4"):
+                if link.status == "LISTEN" and link.laddr.ip == "0.0.0.0":
+                    open(f"port-{socket.gethostname()}", "w").write(str(link.laddr.port))
+rf.barrier()
+open("ready", "w")
+while not os.path.exists("done"):
+    time.sleep(0.05)
+print("preloaded:", os.environ.get("LD_PRELOAD"))
+"""
+# Open MPI waits for a caller's greeting. The guard hangs up.
+IS_DROPPED = """
+import socket, sys
+try:
+    print(socket.create_connection((sys.argv[1], int(sys.argv[2])), 20).recv(1) == b"")
+except ConnectionResetError:
+    print(True)
+"""
+
+
+@pytest.mark.usefixtures("launch")
+def test_open_mpis_daemons_admit_only_the_jobs_hosts(tmp_path):
+    write_files(tmp_path, {"train.py": SHOWS_DAEMONS, "call.py": IS_DROPPED})
+    variables = {**NAME, **stand_in_for_ssh(tmp_path)}
+    # As a name in ssh's own configuration does, this one leads to no address.
+    ssh = (tmp_path / "ssh").read_text()
+    (tmp_path / "ssh").write_text(ssh.replace('"$@"', 'host2 "$@"').replace("cd /", "shift; cd /"))
+    command = [RINGFUSE, "run", "--mpi", "-np", 2, "-H", "host1:1,alias:1", sys.executable]
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(
+            succeed, TESTHOSTS, "host1", *command, "train.py", cwd=tmp_path, **variables
+        )
+        try:
+            eventually(lambda: (tmp_path / "ready").exists() or job.done())
+            assert not job.done(), job.result()
+            for host in ("host1", "host2"):
+                call = tmp_path / "call.py", host, (tmp_path / f"port-{host}").read_text()
+                assert succeed(TESTHOSTS, "host3", sys.executable, *call, **NAME) == "True\n"
+        finally:
+            (tmp_path / "done").touch()
+    assert job.result().count("preloaded: None") == 2
 
 
 def test_under_torchrun_on_one_host_the_store_holds_nothing_that_admits_another_user():

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
+from .addresses import address_towards
+
 # A name never starts with a dash, which ssh would take for an option.
 _NAME = re.compile(r"\w[\w.@-]*", re.ASCII)
 _ENTRY = re.compile(
@@ -96,13 +98,3 @@ def _is_local(name: str) -> bool:
     except (OSError, UnicodeError):
         return False  # Perhaps a name that only ssh knows.
     return address.startswith("127.") or address == address_towards(address)
-
-
-def address_towards(name: str) -> str | None:
-    """This host's address on the route to `name`. It sends nothing there."""
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        try:
-            probe.connect((name.rpartition("@")[2], 1))
-        except (OSError, UnicodeError):
-            return None
-        return str(probe.getsockname()[0])

@@ -105,6 +105,8 @@ class Launcher:
 
     def _start(self, name: str, starter: Starter) -> None:
         def on_line(line: bytes) -> None:
+            if starter.guard is not None and starter.guard.take_announcement(line):
+                return
             # mpirun has much to say about ranks that it did not expect to be stopped.
             is_wanted = not self._is_ending or self._plan.verbose
             if not self._server.take_announcement(name, line) and is_wanted:

@@ -16,9 +16,11 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from .._procfs import listen_locally
 from .._threads import in_thread
+from .addresses import address_towards
 from .channel import HANDSHAKE_SECONDS, TOKEN_BYTES, Channel, Stream, receive_exactly
-from .hosts import Host, address_towards
+from .hosts import Host
 
 if TYPE_CHECKING:
     import ssl
@@ -44,13 +46,13 @@ class AgentServer:
         if not (remote := [host.name for host in hosts if not host.is_local]):
             if not self._name:
                 self._name = f"ringfuse-launcher-{secrets.token_hex(16)}"
-                self._listen(socket.create_server(f"\0{self._name}", family=socket.AF_UNIX), None)
+                self._listen(listen_locally(self._name), None)
             return self._name
         if not self._port:
             from .tls import new_server_context  # Here, since it is slow to import.
 
             context, self._fingerprint = new_server_context()
-            listener = socket.create_server(("", 0))
+            listener = socket.create_server(("", 0), backlog=socket.SOMAXCONN)
             self._port = listener.getsockname()[1]
             self._listen(listener, context)
         routes = [*filter(None, map(address_towards, remote)), socket.gethostname()]
@@ -84,7 +86,6 @@ class AgentServer:
                     self._links.add(link := listener.accept()[0])
                     in_thread(self._answer, link, context)
 
-        listener.listen(socket.SOMAXCONN)
         self._listeners.append((listener, in_thread(accept)))
 
     def _answer(self, link: socket.socket, context: ssl.SSLContext | None) -> None:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 
 from .._threads import in_thread
-from .shield import SHIELDED
+from .mpi_daemons import SHIELDED
 from .starters import Starter
 
 _SECONDS_BETWEEN_LOOKS = 0.2
@@ -24,7 +24,7 @@ class StarterProcess:
         """Both callbacks run on other threads."""
         self._ending_signal = starter.ending_signal
         # mpirun reads a terminal only from its foreground, which a new session never is.
-        is_relayed = starter.reads_stdin and starter.is_mpirun and os.isatty(0)
+        is_relayed = starter.reads_stdin and starter.guard is not None and os.isatty(0)
         stdin = subprocess.PIPE if is_relayed else None
         # A scheduler may signal every process. mpirun would then end the job at once.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED)

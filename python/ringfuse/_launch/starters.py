@@ -13,9 +13,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._modules import MPI_MODULE
-from .._port_guard import guard_variables
-from . import agent, shield
+from .._port_guard import PEERS_VARIABLE
+from . import agent
 from .hosts import Host
+from .mpi_daemons import MpirunGuard
 from .plan import NOT_FORWARDED, Plan
 
 # By its path and isolated, the agent starts quickly, whatever is in the user's directory.
@@ -24,7 +25,11 @@ _AGENT = (sys.executable, "-Iu", os.path.join(os.path.dirname(agent.__file__), "
 _TO_START = ("PATH", "LD_LIBRARY_PATH")
 # Open MPI splits its settings at spaces, and gives them to a remote shell within double quotes.
 _UNSAFE_FOR_MPI = re.compile(r'[\s"$`\\]')
-_FOR_SRUN = re.compile(r"HOME|USER|LOGNAME|SHELL|TMPDIR|LANG|LC_.*|(HWLOC|OPAL|SRUN)_.*")
+# A daemon's command reaches that shell with no quotes at all.
+_UNSAFE_FOR_A_DAEMON = re.compile(r"[^\w/.,:=@%~+-]")
+_FOR_SRUN = re.compile(
+    rf"HOME|USER|LOGNAME|SHELL|TMPDIR|LANG|LC_.*|(HWLOC|OPAL|SRUN)_.*|{PEERS_VARIABLE}"
+)
 _PRIVATE = re.compile(r"BASH_FUNC_.*|SLURM_JWT|.*SECRET.*")
 
 
@@ -33,7 +38,7 @@ class Starter(NamedTuple):
     environment: dict[str, str]
     ending_signal: int
     reads_stdin: bool = False  # The launcher's, for rank 0.
-    is_mpirun: bool = False
+    guard: MpirunGuard | None = None  # Only mpirun has one.
 
     def as_line(self) -> bytes:
         return os.fsencode(shlex.join(self.command) + "\n")
@@ -113,10 +118,11 @@ def mpirun_starter(plan: Plan, slot_socket: str, contact: str) -> Starter:
         **dict.fromkeys(("OMPI_MCA_plm_rsh_no_tree_spawn", "PRTE_MCA_plm_ssh_no_tree_spawn"), "1"),
         "HWLOC_COMPONENTS": "-gl",  # Or mpirun takes a TensorBoard for a display, and waits for it.
     }
-    if not re.search(r"[^\w/.+-]", sys.executable + shield.__file__):  # No shell may read more.
-        shielded = f"{sys.executable} -IS {shield.__file__}"
-        defaults["OMPI_MCA_orte_launch_agent"] = f"{shielded} orted"
-        defaults["PRTE_MCA_prte_launch_agent"] = f"{shielded} prted"
+    remote = [host.name for host in plan.hosts if not host.is_local]
+    environment = _mpirun_environment(plan, is_by_srun=bool(remote) and in_slurm())
+    guard = MpirunGuard(environment, remote)
+    if remote:
+        defaults |= _daemon_settings(guard, len(remote))
     if plan.interfaces:
         for name in ("OMPI_MCA_btl_tcp", "OMPI_MCA_oob_tcp", "PRTE_MCA_prte"):
             defaults[f"{name}_if_include"] = ",".join(plan.interfaces)
@@ -134,16 +140,30 @@ def mpirun_starter(plan: Plan, slot_socket: str, contact: str) -> Starter:
     for name in _TO_START:
         options += ["-x", f"{name}={exported[name]}"] if name in exported else []
     mpirun = [shutil.which("mpirun") or "mpirun", *options, *arguments]
-    environment = {**defaults, **_mpirun_environment(plan)}
     command = [*mpirun, *_AGENT, contact, slot_socket]
-    return Starter(command, environment, signal.SIGINT, plan.gives_stdin, is_mpirun=True)
+    environment = {**defaults, **environment, **guard.variables}
+    return Starter(command, environment, signal.SIGINT, plan.gives_stdin, guard)
 
 
-def _mpirun_environment(plan: Plan) -> dict[str, str]:
+def _daemon_settings(guard: MpirunGuard, daemons: int) -> dict[str, str]:
+    words = [*_AGENT, "daemon", guard.daemon_peers]
+    for word in words:
+        if unsafe := _UNSAFE_FOR_A_DAEMON.search(word):
+            raise ValueError(
+                f"Open MPI cannot pass on {word!r}, which contains {unsafe[0]!r}. Between hosts, "
+                "use --gloo, or HOROVOD_CONTROLLER=gloo"
+            )
+    return {
+        "OMPI_MCA_orte_launch_agent": " ".join([*words, "orted"]),
+        "PRTE_MCA_prte_launch_agent": " ".join([*words, "prted"]),
+        # Every daemon is then mpirun's child in the routing tree, and none calls another.
+        **dict.fromkeys(("OMPI_MCA_routed_radix", "PRTE_MCA_rml_base_radix"), str(daemons + 1)),
+    }
+
+
+def _mpirun_environment(plan: Plan, is_by_srun: bool) -> dict[str, str]:
     environment = plan.local_environment()
-    if all(host.is_local for host in plan.hosts):  # Its own port has no authentication.
-        return environment | guard_variables(environment)
-    if not in_slurm():
+    if not is_by_srun:
         return environment
     # srun sends the whole of its environment to the nodes.
     return {

@@ -34,6 +34,10 @@ def _stamp(status: os.stat_result) -> PlainStamp:
     return status.st_size, (status.st_ino, status.st_mtime_ns, status.st_mode)
 
 
+def inode_of(stamp: PlainStamp) -> int:
+    return int(stamp[1][0])
+
+
 def chunks_of(
     path: Path, may_grow: bool = False, expected: PlainStamp | None = None
 ) -> Iterator[bytes]:

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import shutil
+import stat
+import tempfile
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -30,6 +34,32 @@ def upload(
         if path.exists():  # So it is the bucket that is missing.
             raise
         raise FileChanged(f"{path} has been removed") from None
+
+
+def upload_versions(
+    store: Store, files: dict[str, tuple[Path, PlainStamp]], uri: str, scratch: Path | None
+) -> None:
+    """Exactly those versions. A copy in `scratch` lets the script replace them meanwhile."""
+
+    def send(target: Store, where: str) -> None:
+        in_parallel(
+            lambda name: upload(target, files[name][0], name, where, expected=files[name][1]), files
+        )
+
+    # The script needs room for its next checkpoint too.
+    needed = 3 * sum(stamp[0] for _, stamp in files.values())
+    if scratch is None or shutil.disk_usage(scratch).free < needed:
+        return send(store, uri)
+    with tempfile.TemporaryDirectory(dir=scratch) as copies:
+        send(Store(_Scratch()), copies)
+        in_parallel(lambda name: upload(store, Path(copies, name), name, uri), files)
+
+
+class _Scratch(Disk):
+    def finish(self, part: str, path: str, mode: int | None) -> None:
+        """With no sync, which would take longer than the copy."""
+        os.chmod(part, (mode or 0) | stat.S_IRUSR)
+        os.replace(part, path)
 
 
 class Mirror:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,13 +15,14 @@ from ._checkpoints import Checkpoints
 from ._code import code_uri, gather_code
 from ._errors import PlatformFault
 from ._host_access import HostAccess
+from ._host_folder import real_path
 from ._log import Log
 from ._name_claim import NameClaim
 from ._outputs import store_outputs
 from ._owners import Owners
 from ._pool import HostPool
 from ._records import Record
-from ._request import ML_ROOT, OUTPUT_FOLDERS
+from ._request import OUTPUT_FOLDERS
 from ._strategies import Cluster, Host, Process, choose_strategy
 from ._training import Training
 
@@ -82,9 +82,7 @@ class Attempt:
             if not is_local(code_uri(request) or "/"):
                 gather_code(request, record.code, record.folder.parent)
             members = _archives.members(record.code, _archives.names_in(record.code))
-            with (part := archive.with_suffix(".part")).open("wb") as file:
-                file.writelines(itertools.chain(members, [_archives.END]))
-            part.rename(archive)
+            Store().write(str(archive), itertools.chain(members, [_archives.END]))
         self._readable.add(str(archive))
         pool.await_hosts()
         given, job = (request.body, str(request.folder)), str(record.folder)
@@ -219,6 +217,4 @@ class Attempt:
         )
 
     def _path_on(self, host: str, folder: str) -> Path:
-        path = Path(os.path.normpath(self._synced[folder].path))
-        base = self._record.folder / "hosts" / host / "ml"
-        return base / path.relative_to(ML_ROOT) if path.is_relative_to(ML_ROOT) else path
+        return real_path(self._record.folder, host, self._synced[folder].path)

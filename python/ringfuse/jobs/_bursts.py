@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from .._storage.disk import PlainStamp, walk
+from .._storage.disk import PlainStamp, inode_of, walk
 from ._shapes import pattern_of
 from ._writers import Writer, find_writers
 
@@ -39,6 +39,7 @@ class Contents(NamedTuple):
     background: dict[str, PlainStamp]  # Closed, but changed within the last second.
     held: list[str]  # Open for writing, or left so by a process that died.
     present: list[str]
+    overwritten: list[str]  # In place, so that their size says nothing of how far the write got.
 
 
 @dataclass
@@ -76,9 +77,8 @@ class BurstWatcher:
         self._seen = dict(self._restored)
         self._patterns = set(map(pattern_of, self._seen))  # Of files that have been seen closed.
         self._runs: dict[str, _Run] = {}
-        self.authors: set[int] = (
-            set()
-        )  # The processes that have been seen to write part of a burst.
+        self._overwritten: set[tuple[str, int]] = set()  # Names, with their inodes.
+        self.authors: set[int] = set()  # The processes seen to write part of a burst.
         self._cut: dict[str, PlainStamp] = {}
         self._changed = self._burst_changed = -math.inf
 
@@ -101,6 +101,8 @@ class BurstWatcher:
             old_size = earlier[name][0] if name in earlier else 0
             first_size = old_size if old_size <= self._seen[name][0] else 0
             self._runs[name] = _Run(now, first_size)
+            if name in earlier:
+                self._overwritten.add((name, inode_of(earlier[name])))
         for name, run in list(self._runs.items()):
             size, was_open = self._seen[name][0], run.writer
             run.writer = writers.get(name)
@@ -115,7 +117,9 @@ class BurstWatcher:
         return Look(now - self._changed, now - self._burst_changed, was_cut, cost)
 
     def contents(self) -> Contents:
-        contents = Contents({}, {}, [], list(self._seen))
+        self._overwritten &= {(name, inode_of(stamp)) for name, stamp in self._seen.items()}
+        overwritten = sorted(name for name, _ in self._overwritten)
+        contents = Contents({}, {}, [], list(self._seen), overwritten)
         for name, stamp in self._seen.items():
             run = self._runs.get(name)
             if (run and run.writer) or self._cut.get(name) == stamp:

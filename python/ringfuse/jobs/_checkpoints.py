@@ -27,6 +27,7 @@ class Checkpoints:
         self._stored = {name: StoredFile(each.size) for name, each in self._store.find(uri).items()}
         self._generation = 0
         self._unapplied: tuple[str, set[str]] | None = None  # A commit that the store cut short.
+        self._is_outrun = False  # The script has replaced a burst before its upload ended.
         self._has_news, self._is_over = threading.Event(), threading.Event()
         self._threads: list[threading.Thread] = []
         self.snapshots = Snapshots(pool, owners, log, lambda: self._stored, self._has_news.set)
@@ -87,13 +88,14 @@ class Checkpoints:
         removals = self._removals(snapshot, new)
         if not new and not removals:
             return
-        stage = transaction.new_stage()
+        stage, copies = transaction.new_stage(), self._is_outrun
         try:
             where = transaction.stage_uri(self._uri, stage)
-            done = self._pool.on_each(lambda name, host: host.stage(shares[name], where))
+            done = self._pool.on_each(lambda name, host: host.stage(shares[name], where, copies))
             if any(files and host not in done for host, files in shares.items()):
                 raise ChannelLost
-        except Exception:
+        except Exception as error:
+            self._is_outrun |= isinstance(error, FileChanged)
             with contextlib.suppress(OSError):
                 transaction.discard(self._store, self._uri, stage)
             raise

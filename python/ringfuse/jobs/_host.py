@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
+from .._launch.addresses import interface_with, own_addresses
 from .._launch.calls import Calls, ChannelLost, Proxy
 from .._launch.channel import Channel
-from .._port_guard import PEERS_VARIABLE, guard_variables
+from .._port_guard import guard_variables
 from .._storage.disk import Disk, FileChanged, PlainStamp
-from .._storage.mirror import upload
+from .._storage.mirror import upload, upload_versions
 from .._storage.store import Store, in_parallel, is_local
 from .._threads import in_thread
 from . import _archives, _channels, _packages, _rank
@@ -26,7 +27,7 @@ from ._deaths import Death, Deaths
 from ._errors import CROSSING_ERRORS
 from ._host_folder import HostFolder
 from ._log_folders import LogFolders
-from ._machines import interface_with, own_addresses, visible_gpus
+from ._machines import visible_gpus
 from ._request import OUTPUT_FOLDERS, Request
 from ._script_mode import ScriptMode
 
@@ -148,9 +149,7 @@ class HostWorker:
             "PYTHONPATH": _search_path(code, given.get("PYTHONPATH")),
             **own,
         }
-        peers, ports = self._guard
-        invited = given.get(PEERS_VARIABLE, "").replace(",", " ").split()
-        variables |= guard_variables({**given, **variables}, [*peers, *invited], ports)
+        variables |= guard_variables({**given, **variables}, *self._guard)
         return command, {
             "command": self._mode.relocate(self._as_rank(command) if is_rank else command),
             "variables": self._mode.relocate(variables),
@@ -174,16 +173,13 @@ class HostWorker:
         earlier, self._contents = self._contents, self._watcher.contents()
         return tuple(look), None if self._contents == earlier else tuple(self._contents)
 
-    def stage(self, files: dict[str, PlainStamp], uri: str) -> None:
+    def stage(self, files: dict[str, PlainStamp], uri: str, copies_first: bool) -> None:
         assert self._watcher is not None
         paths = self._watcher.paths
-
-        def send(name: str) -> None:
-            if name not in paths:
-                raise FileChanged(f"{name} has been removed")
-            upload(self._store, Path(paths[name]), name, uri, expected=files[name])
-
-        in_parallel(send, files)
+        if removed := files.keys() - paths.keys():
+            raise FileChanged(f"{min(removed)} has been removed")
+        versions = {name: (Path(paths[name]), stamp) for name, stamp in files.items()}
+        upload_versions(self._store, versions, uri, self._folder.path if copies_first else None)
 
     def failure_text(self) -> str:
         """What the script wrote to output/failure."""

@@ -15,8 +15,15 @@ from ._request import ML_ROOT
 from ._script_mode import FOLDERS
 
 
+def real_path(job: Path, host: str, path: str) -> Path:
+    """Where a path of that host's script leads, outside its namespace."""
+    plain, base = Path(os.path.normpath(path)), job / "hosts" / host / "ml"
+    return base / plain.relative_to(ML_ROOT) if plain.is_relative_to(ML_ROOT) else plain
+
+
 class HostFolder:
     def __init__(self, job: Path, host: str) -> None:
+        self._job = job
         self.path = job / "hosts" / host
         self.base = self.path / "ml"
         # Within the namespace this is read-only. Outside, it is a link to /.
@@ -37,8 +44,7 @@ class HostFolder:
         return ML_ROOT if self.namespaces else str(self.base)
 
     def real(self, path: str) -> Path:
-        plain = Path(os.path.normpath(path))
-        return self.base / plain.relative_to(ML_ROOT) if plain.is_relative_to(ML_ROOT) else plain
+        return real_path(self._job, self.path.name, path)
 
     def make_namespace(self, addresses: Mapping[str, str], with_view: bool) -> str:
         """Returns why that was denied, if it was."""

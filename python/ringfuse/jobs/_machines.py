@@ -2,23 +2,14 @@
 
 from __future__ import annotations
 
-import array
 import contextlib
-import fcntl
 import os
 import shutil
-import socket
-import struct
 import subprocess
 
 from .._launch.hosts import place_ranks, read_hostfile
 from .._launch.starters import in_slurm
-from .._procfs import read_text
 from ._errors import BadRequest
-
-_SIOCGIFCONF = 0x8912
-_IFREQ_BYTES = 40
-_MOST_ADDRESSES = 4096
 
 
 def choose_machines(count: int, hostfile: str | os.PathLike[str] | None) -> list[str]:
@@ -58,28 +49,3 @@ def visible_gpus() -> list[str]:
         with contextlib.suppress(OSError):  # It is often installed where there is no GPU.
             return _output_of("nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader").split()
     return []
-
-
-def _ipv4_addresses() -> list[tuple[str, str]]:
-    """Each with its interface."""
-    entries = array.array("B", bytes(_IFREQ_BYTES * _MOST_ADDRESSES))
-    with socket.socket() as probe:
-        request = struct.pack("iP", len(entries), entries.buffer_info()[0])
-        length, _ = struct.unpack("iP", fcntl.ioctl(probe, _SIOCGIFCONF, request))
-    return [
-        (socket.inet_ntoa(address), os.fsdecode(name.partition(b"\0")[0]))
-        for name, address in struct.iter_unpack("16s4x4s16x", entries.tobytes()[:length])
-    ]
-
-
-def interface_with(address: str) -> str:
-    return dict(_ipv4_addresses()).get(address, "eth0")
-
-
-def own_addresses() -> list[str]:
-    """NCCL and MPI may call from any of them."""
-    ipv6 = [bytes.fromhex(line[:32]) for line in read_text("/proc/net/if_inet6").splitlines()]
-    return [
-        *(address for address, _ in _ipv4_addresses()),
-        *(socket.inet_ntop(socket.AF_INET6, address) for address in ipv6),
-    ]

@@ -26,6 +26,7 @@ from ._errors import CROSSING_ERRORS, PlatformFault
 from ._log import Log
 
 _Result = TypeVar("_Result")
+_RANKS_MPIRUN = "mpirun of the ranks"  # Under Slurm, another has started the agents.
 
 
 class Observer(Protocol):
@@ -169,7 +170,7 @@ class HostPool(Launcher):
         plan = dataclasses.replace(
             self._plan, hosts=self.place(hosts), use_mpi=True, mpi_arguments=arguments
         )
-        self._start("mpirun of the ranks", mpirun_starter(plan, socket, NO_CONTACT))
+        self._start(_RANKS_MPIRUN, mpirun_starter(plan, socket, NO_CONTACT))
         if not self.until(lambda: not self._awaited or self.is_troubled(), self._seconds_to_start):
             self._on_fault(
                 PlatformFault(f"mpirun did not start within {self._seconds_to_start:g} s")
@@ -228,7 +229,7 @@ class HostPool(Launcher):
 
     def _on_starter_exit(self, name: str, status: int) -> None:
         # An agent that has called no longer needs its ssh.
-        is_early = name == "mpirun of the ranks" and bool(self._awaited)
+        is_early = name == _RANKS_MPIRUN and bool(self._awaited)
         if self._name_of.get(name) not in self._agent_of and (status or is_early):
             self._on_fault(PlatformFault(str(self._failure_of(name, name, status))))
 

@@ -63,8 +63,6 @@ def check_request(given: Any, folder: Path, ignored: Sequence[str]) -> tuple[Req
     body.setdefault("StoppingCondition", {}).setdefault("MaxRuntimeInSeconds", _DAY_SECONDS)
     request = Request(body, folder)
     request.check()
-    if request.kms_key and is_local(body["OutputDataConfig"]["S3OutputPath"]):
-        place.ignored.append("KmsKeyId")
     return request, _notes(request, place.ignored)
 
 
@@ -207,6 +205,11 @@ class Request:
             raise BadRequest(
                 "EnableNetworkIsolation is true, but a job's script has this machine's network. "
                 "Set it to false, or run the job on machines that have no way out"
+            )
+        if self.kms_key and is_local(path := self.body["OutputDataConfig"]["S3OutputPath"]):
+            raise BadRequest(
+                f"OutputDataConfig.KmsKeyId is set, but only S3 can apply it, and {path} is a "
+                "local path. Give an s3:// path, or remove the key"
             )
         resources = self.body.get("ResourceConfig", {})
         if "InstanceCount" in resources and resources.get("InstanceGroups"):

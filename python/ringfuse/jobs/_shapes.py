@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from .._storage.disk import PlainStamp
@@ -44,15 +44,55 @@ def has_shrunk(sizes: Mapping[str, int], stored: Mapping[str, StoredFile]) -> bo
     return False
 
 
-def lacks_shards(names: Collection[str], stored: Mapping[str, StoredFile]) -> bool:
-    groups, rewritten = _by_pattern(stored), {pattern_of(name) for name in names if name in stored}
-    for pattern, count in collections.Counter(map(pattern_of, names)).items():
-        generations = [file.generation for file in groups.get(pattern, [])]
-        latest = max(generations, default=0)
-        # The restored files may be several checkpoints.
-        if (latest or pattern in rewritten) and count < generations.count(latest):
-            return True
-    return False
+def missing_parts(names: Collection[str], stored: Mapping[str, StoredFile]) -> int:
+    """How many shards, or files of a numbered folder, the last checkpoint had beyond these."""
+    before, missing = _sets(_latest_like(names, stored)), 0
+    # A folder may be added to, and its other files then stay.
+    beside = _sets(stored.keys() - set(names))
+    for kind, sets in _sets(names).items():
+        expected = set.intersection(*before[kind].values()) if kind in before else set()
+        for key, members in sets.items():
+            has = members | (beside[kind].get(key, set()) if kind[1] is None else set())
+            missing += len(expected - has) if has < expected else 0
+    return missing
+
+
+def repeats(sizes: Mapping[str, int], stored: Mapping[str, StoredFile]) -> bool:
+    """Whether these are one file or one new folder, exactly like the last checkpoint.
+
+    Several files elsewhere could be of different saves.
+    """
+    folders = {_numbered_folder(name) for name in sizes}
+    is_one = len(folders) == 1 and folders.isdisjoint({"", *map(_numbered_folder, stored)})
+    earlier = sorted((pattern_of(name), stored[name].size) for name in _latest_like(sizes, stored))
+    shape = sorted((pattern_of(name), size) for name, size in sizes.items())
+    return (len(sizes) == 1 or is_one) and shape == earlier
+
+
+def _latest_like(names: Collection[str], stored: Mapping[str, StoredFile]) -> list[str]:
+    """The last stored burst that has a name similar to one of these."""
+    patterns = set(map(pattern_of, names))
+    similar = (file.generation for name, file in stored.items() if pattern_of(name) in patterns)
+    latest = max(similar, default=None)
+    return [name for name, file in stored.items() if file.generation == latest]
+
+
+def _numbered_folder(name: str) -> str:
+    found = re.match(r"\D*\d[^/]*/", name)
+    return found[0] if found else ""
+
+
+def _sets(names: Iterable[str]) -> dict[tuple[str, int | None], dict[object, set[str]]]:
+    """Each way to see the names as sets: by one number that varies, or by their numbered folder."""
+    kinds: dict[tuple[str, int | None], dict[object, set[str]]] = collections.defaultdict(dict)
+    for name in names:
+        pattern, numbers = pattern_of(name), re.findall(r"\d+", name)
+        for place, number in enumerate(numbers):
+            others = (*numbers[:place], *numbers[place + 1 :])
+            kinds[pattern, place].setdefault(others, set()).add(number)
+        if folder := _numbered_folder(name):
+            kinds[pattern_of(folder), None].setdefault(folder, set()).add(pattern)
+    return kinds
 
 
 def supersedes(newer: Mapping[str, StoredFile], removed: Mapping[str, StoredFile]) -> bool:

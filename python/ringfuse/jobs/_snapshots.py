@@ -15,12 +15,13 @@ from ._bursts import QUIET_SECONDS, SECONDS_BETWEEN_LOOKS, Contents, Look
 from ._log import Log
 from ._owners import Owners
 from ._pool import HostPool
-from ._shapes import StoredFile, has_shrunk, lacks_shards
+from ._shapes import StoredFile, has_shrunk, missing_parts, repeats
 
 _LARGEST_SHARE = 0.05  # Of a core, for looking through folders that have grown large.
 _SECONDS_TO_WARN_OF_NO_PAUSE = 60
-# A script that has failed in a save may clean up for a while before it exits.
-_SECONDS_TO_TRUST_A_SMALLER_FILE = 30
+# A save may stall between its parts, and one that has failed may clean up before the script exits.
+_SECONDS_TO_TRUST_A_LESSER_BURST = 30
+_SECONDS_BETWEEN_RESTLESS_VERSIONS = 3
 
 
 class FileVersion(NamedTuple):
@@ -38,6 +39,10 @@ class Snapshot(NamedTuple):
 
     files: set[FileVersion]  # Those that are whole, and are their host's to store.
     present: dict[str, set[str]]  # All names, by host.
+
+
+def _sizes(files: set[FileVersion]) -> dict[str, int]:
+    return {file.name: file.stamp[0] for file in files}
 
 
 class Snapshots:
@@ -59,6 +64,8 @@ class Snapshots:
         self._rested_at = self._cut_at = -math.inf
         self._spoilt: set[FileVersion] = set()
         self._doubted_since: float | None = None
+        self._missing_parts = 0
+        self._took_restless_at = -math.inf
         self._is_frozen = self._stop_found_rest = self._stop_found_burst = False
         # Files that changed without a pause: when the stop came, and when a process died.
         self._restless: set[str] = set()
@@ -120,8 +127,9 @@ class Snapshots:
             lead = min(look.quiet_but_for_background for look in looks) - quiet
             if not is_quiet and lead < QUIET_SECONDS:
                 return QUIET_SECONDS - quiet
-            if not self._is_frozen:
-                self._end_burst(self.closed_files(with_background=is_quiet), start, is_final)
+            if not self._is_frozen or (is_final and self._repeats_the_last()):
+                closed = self.closed_files(with_background=is_quiet or self._takes_restless(start))
+                self._end_burst(closed, start, is_final)
             return 0
 
     def closed_files(self, with_background: bool) -> set[FileVersion]:
@@ -135,24 +143,44 @@ class Snapshots:
     def _in_background(self) -> set[str]:
         return {name for contents in self.contents.values() for name in contents.background}
 
+    def _takes_restless(self, now: float) -> bool:
+        """A file that alone changes has no fellows to wait for, so any closed version will do."""
+        changed = {file.name for file in self.closed_files(with_background=True) - self._at_rest}
+        is_alone = len(changed) == 1 and not any(each.held for each in self.contents.values())
+        is_due = is_alone and now - self._took_restless_at >= _SECONDS_BETWEEN_RESTLESS_VERSIONS
+        self._took_restless_at = now if is_due else self._took_restless_at
+        return is_due
+
+    def _repeats_the_last(self) -> bool:
+        """Then the save had ended before the process did."""
+        burst = self.closed_files(with_background=False) - self._at_rest
+        is_in_place = any(file.name in self.contents[file.host].overwritten for file in burst)
+        return not is_in_place and repeats(_sizes(burst), self._stored())
+
     def _end_burst(self, closed: set[FileVersion], seen_at: float, is_final: bool) -> None:
         burst, stored = closed - self._at_rest, self._stored()
-        sizes = {file.name: file.stamp[0] for file in burst}
-        is_smaller = has_shrunk(sizes, stored)
+        sizes = _sizes(burst)
+        missing = missing_parts(sizes, stored) if burst else 0
+        is_lesser = missing > 0 or has_shrunk(sizes, stored)
         is_cut = (
-            self._cut_at > self._rested_at
+            self._is_frozen
+            or self._cut_at > self._rested_at
             # A handler may have left the save by an exception, as `sys.exit` does.
-            or (self._stop_found_burst and (is_smaller or lacks_shards(sizes, stored)))
+            or (self._stop_found_burst and is_lesser)
             or has_shrunk({name: sizes[name] for name in self._restless & sizes.keys()}, stored)
         )
-        if is_smaller and not (is_cut or is_final):
-            self._doubted_since = self._doubted_since or seen_at
-            if seen_at - self._doubted_since < _SECONDS_TO_TRUST_A_SMALLER_FILE:
+        if is_lesser and not (is_cut or is_final):
+            if self._doubted_since is None or missing < self._missing_parts:
+                self._doubted_since, self._missing_parts = seen_at, missing
+            if seen_at - self._doubted_since < _SECONDS_TO_TRUST_A_LESSER_BURST:
                 return
         self._doubted_since, self._stop_found_burst = None, False
         if is_cut:
             self._cut_while_restless.update(self._in_background())
-        self._spoil({f for f in burst if is_cut or f.name in self._cut_while_restless})
+        doubtful = {f for f in burst if is_cut or f.name in self._cut_while_restless}
+        if is_cut and self._repeats_the_last():
+            doubtful -= self.closed_files(with_background=False)
+        self._spoil(doubtful)
         # What is left of an earlier burst that the store never got is no checkpoint either.
         unstored = {file for file in self._at_rest - self._spoilt if not file.is_in(stored)}
         if is_cut and not unstored <= closed:

@@ -1,6 +1,8 @@
 """Run by its path, in isolated mode, so that no file of the user's stands in for a module.
 
-Its arguments are how to call the launcher, and under mpirun the name of the slots' socket.
+CONTACT                   runs an agent, which calls the launcher there
+CONTACT SOCKET            holds one of mpirun's slots, for the agent at that socket
+daemon PEERS COMMAND...   runs Open MPI's daemon
 """
 
 import os
@@ -8,7 +10,11 @@ import sys
 
 if __name__ == "__main__":
     sys.path.append(os.path.abspath(f"{__file__}/../../../.."))  # It may be in the user's site.
-    if len(sys.argv) == 3:
+    if sys.argv[1] == "daemon":
+        from ringfuse._launch.mpi_daemons import run_daemon
+
+        run_daemon(sys.argv[2], sys.argv[3:])
+    elif len(sys.argv) == 3:
         from ringfuse._launch.agent.slots import hold_slot
 
         hold_slot(*sys.argv[1:])

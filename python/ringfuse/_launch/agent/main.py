@@ -34,7 +34,7 @@ from . import signalling
 from .calling import call_launcher
 from .rank import Children, RankProcess
 from .relays import PARTIAL_LINE_SECONDS, pump
-from .slots import Slot, listen_for_slots
+from .slots import Slot
 from .spawning import adopt_orphans, start_companion
 
 _SECONDS_BETWEEN_LOOKS = 0.05
@@ -131,7 +131,7 @@ class Agent:
     # Slots.
 
     def _expect_slot(self, name: str, number: int) -> None:
-        in_thread(self._take_slots, listen_for_slots(f"{name}-{number}"))
+        in_thread(self._take_slots, _procfs.listen_locally(f"{name}-{number}"))
 
     def _take_slots(self, listener: socket.socket) -> None:
         while True:

@@ -9,7 +9,7 @@ import select
 import socket
 from collections.abc import Callable
 
-from ..._procfs import descends_from, peer_of
+from ..._procfs import descends_from, listen_locally, peer_of
 from ..._threads import in_thread
 
 PARTIAL_LINE_SECONDS = 0.5
@@ -41,9 +41,7 @@ class RankSocket:
         self.name = f"ringfuse-rank-{os.urandom(16).hex()}"
         self._on_line = on_line
         self._links: dict[int, socket.socket] = {}
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(f"\0{self.name}")
-        self._listener.listen(socket.SOMAXCONN)
+        self._listener = listen_locally(self.name)
 
     def serve(self) -> None:
         with self._listener, contextlib.suppress(OSError):

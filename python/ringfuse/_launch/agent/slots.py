@@ -15,7 +15,7 @@ import sys
 import time
 from typing import NamedTuple
 
-from ..._procfs import is_same_user
+from ..._procfs import is_same_user, listen_locally
 from ..channel import Channel
 from ..grace import ENDING_SIGNALS, WARNING_SIGNALS
 
@@ -40,17 +40,6 @@ class Slot(NamedTuple):
     def release(self) -> None:
         with contextlib.suppress(OSError):
             self.link.send(b"0")
-
-
-def listen_for_slots(name: str) -> socket.socket:
-    listener = socket.socket(socket.AF_UNIX)
-    try:
-        listener.bind(f"\0{name}")
-    except OSError:
-        listener.close()
-        raise
-    listener.listen(socket.SOMAXCONN)
-    return listener
 
 
 def hold_slot(contact: str, name: str) -> None:
@@ -78,7 +67,7 @@ def hold_slot(contact: str, name: str) -> None:
 
 def _start_agent_if_first(contact: str, name: str) -> None:
     try:
-        listener = listen_for_slots(name)
+        listener = listen_locally(name)
     except OSError:
         return
     cores = os.sched_getaffinity(os.getppid())  # mpirun may have bound this slot to its share.

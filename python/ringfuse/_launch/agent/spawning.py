@@ -15,7 +15,7 @@ import subprocess
 from collections.abc import Collection, Mapping
 from typing import IO, Any
 
-from ..._port_guard import PEERS_VARIABLE
+from ..._port_guard import DAEMONS_VARIABLE, PEERS_VARIABLE
 from ..._procfs import read_text
 from ..grace import ENDING_SIGNALS, WARNING_SIGNALS
 from .slots import Slot
@@ -78,8 +78,8 @@ def _environment(
     spec: Mapping[str, Any], forwarded: Mapping[bytes, bytes], slot: Slot | None, cores: set[int]
 ) -> dict[bytes, bytes]:
     base = dict(slot.environment if slot else os.environb)
-    if slot and base.pop(PEERS_VARIABLE.encode(), None):  # That guard was for mpirun.
-        base.pop(b"LD_PRELOAD", None)
+    if base.pop(DAEMONS_VARIABLE.encode(), None) is not None:  # That guard was for Open MPI.
+        del base[b"LD_PRELOAD"], base[PEERS_VARIABLE.encode()]
     unset = tuple(map(os.fsencode, spec.get("unset", ())))
     environment = {k: v for k, v in {**base, **forwarded}.items() if not k.startswith(unset)}
     if not environment.get(b"OMP_NUM_THREADS"):
