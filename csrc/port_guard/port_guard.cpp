@@ -4,7 +4,7 @@
 //   RINGFUSE_ALLOWED_PEERS    the addresses, beside loopback, from which TCP callers are accepted
 //   RINGFUSE_LOOPBACK_PORTS   the ports at which a wildcard address means loopback
 //   RINGFUSE_GUARD_DAEMONS    if set, only Open MPI's own programs are guarded, and not their ssh
-//                             or srun. It may name a file, to which more addresses are appended
+//                             or srun. A value is the path of a file that gets more addresses
 //
 // Lists have commas between their items. It needs only libc, since any program may load it.
 #include <arpa/inet.h>

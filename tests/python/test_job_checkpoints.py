@@ -12,7 +12,7 @@ from ringfuse._storage import transaction
 from ringfuse._storage.disk import Disk, FileChanged
 from ringfuse._storage.mirror import upload_versions
 from ringfuse._storage.store import Store, join
-from ringfuse.jobs._shapes import StoredFile, missing_parts
+from ringfuse.jobs._shapes import missing_parts
 
 START = """
 import os, signal, subprocess, sys, threading, time
@@ -169,11 +169,24 @@ def test_parts_that_are_written_slowly_are_stored_together(
     assert "early: False" in run(training_jobs, store, script, "Completed")
 
 
+def test_shards_that_are_always_slow_are_stored_together_from_the_second_save(
+    training_jobs, tmp_path
+):
+    script = """
+        for name in "shard-0", "shard-1":
+            save(name, "old"), await_store(name, "old")
+        save("shard-0", "new"), time.sleep(2.5), die()
+    """
+    run(training_jobs, tmp_path / "kept", script)
+    assert files_in(tmp_path / "kept") == OLD
+
+
 @pytest.mark.parametrize(
     ("before", "names", "missing"),
     [
         ("1/s-0 1/s-1 1/s-2", "2/s-0", 2),
         ("1/s-0 1/s-1 2/s-0 2/s-1", "3/s-0 3/s-1 4/s-1", 1),
+        ("a0-b0 a0-b1 a1-b0 a1-b1", "a0-b0 a1-b0", 2),
         ("1-of-3 2-of-3 3-of-3", "1-of-3 3-of-3", 1),
         ("out/1/model out/1/optimizer", "out/2/optimizer", 1),
         ("1/s-0 1/s-1", "2/s-0 2/s-1", 0),
@@ -182,15 +195,18 @@ def test_parts_that_are_written_slowly_are_stored_together(
         ("last best", "last", 0),
         ("run-1/last run-1/config", "run-1/last", 0),
         ("1/model 1/config 2/model", "3/model", 0),
+        ("1/model 1/scores", "2/model 3/model", 0),
     ],
 )
 def test_missing_parts_are_told_from_successive_checkpoints(before, names, missing):
-    assert missing_parts(names.split(), dict.fromkeys(before.split(), StoredFile(1))) == missing
+    assert missing_parts(names.split(), before.split()) == missing
 
 
 SAVES_AND_FAILS = {
     "renamed": ({"last": "old"}, "save('draft', 'new'), os.rename('draft', 'last')", ["last"]),
-    "a new name": ({"epoch-1": "old"}, "save('epoch-2', 'new')", ["epoch-2"]),
+    "a new name": ({"epoch-1": "old", "epoch-2": "old"}, "save('epoch-3', 'new')", ["epoch-3"]),
+    "one of two shards": (OLD, "save('draft', 'new'), os.rename('draft', 'shard-0')", []),
+    "only given its size": ({"epoch-1": "o" * 99_999}, "open('epoch-2', 'w').truncate(99_999)", []),
     "a new folder": (
         STEP_1,
         "os.mkdir('step-2'), save('step-2/model', 'new'), save('step-2/optimizer', 'new')",
@@ -215,6 +231,7 @@ def test_a_save_just_before_an_error_is_stored_if_it_is_plainly_whole(
 def test_one_file_that_is_saved_with_no_pause_is_stored(training_jobs, tmp_path):
     store = write_files(tmp_path / "kept", {"last": "old"})
     script = """
+        log = open("log", "w")
         while open(os.environ["STORE"] + "/last").read() == "old":
             save("last", "new"), time.sleep(0.4)
         die()

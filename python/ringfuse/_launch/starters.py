@@ -27,6 +27,7 @@ _TO_START = ("PATH", "LD_LIBRARY_PATH")
 _UNSAFE_FOR_MPI = re.compile(r'[\s"$`\\]')
 # A daemon's command reaches that shell with no quotes at all.
 _UNSAFE_FOR_A_DAEMON = re.compile(r"[^\w/.,:=@%~+-]")
+_DAEMONS = {"OMPI_MCA_orte_launch_agent": "orted", "PRTE_MCA_prte_launch_agent": "prted"}
 _FOR_SRUN = re.compile(
     rf"HOME|USER|LOGNAME|SHELL|TMPDIR|LANG|LC_.*|(HWLOC|OPAL|SRUN)_.*|{PEERS_VARIABLE}"
 )
@@ -122,7 +123,7 @@ def mpirun_starter(plan: Plan, slot_socket: str, contact: str) -> Starter:
     environment = _mpirun_environment(plan, is_by_srun=bool(remote) and in_slurm())
     guard = MpirunGuard(environment, remote)
     if remote:
-        defaults |= _daemon_settings(guard, len(remote))
+        environment |= _daemon_settings(guard, environment, len(remote))
     if plan.interfaces:
         for name in ("OMPI_MCA_btl_tcp", "OMPI_MCA_oob_tcp", "PRTE_MCA_prte"):
             defaults[f"{name}_if_include"] = ",".join(plan.interfaces)
@@ -145,7 +146,7 @@ def mpirun_starter(plan: Plan, slot_socket: str, contact: str) -> Starter:
     return Starter(command, environment, signal.SIGINT, plan.gives_stdin, guard)
 
 
-def _daemon_settings(guard: MpirunGuard, daemons: int) -> dict[str, str]:
+def _daemon_settings(guard: MpirunGuard, given: dict[str, str], daemons: int) -> dict[str, str]:
     words = [*_AGENT, "daemon", guard.daemon_peers]
     for word in words:
         if unsafe := _UNSAFE_FOR_A_DAEMON.search(word):
@@ -154,8 +155,7 @@ def _daemon_settings(guard: MpirunGuard, daemons: int) -> dict[str, str]:
                 "use --gloo, or HOROVOD_CONTROLLER=gloo"
             )
     return {
-        "OMPI_MCA_orte_launch_agent": " ".join([*words, "orted"]),
-        "PRTE_MCA_prte_launch_agent": " ".join([*words, "prted"]),
+        **{name: " ".join([*words, given.get(name, it)]) for name, it in _DAEMONS.items()},
         # Every daemon is then mpirun's child in the routing tree, and none calls another.
         **dict.fromkeys(("OMPI_MCA_routed_radix", "PRTE_MCA_rml_base_radix"), str(daemons + 1)),
     }

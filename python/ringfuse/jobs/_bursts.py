@@ -39,7 +39,6 @@ class Contents(NamedTuple):
     background: dict[str, PlainStamp]  # Closed, but changed within the last second.
     held: list[str]  # Open for writing, or left so by a process that died.
     present: list[str]
-    overwritten: list[str]  # In place, so that their size says nothing of how far the write got.
 
 
 @dataclass
@@ -77,7 +76,7 @@ class BurstWatcher:
         self._seen = dict(self._restored)
         self._patterns = set(map(pattern_of, self._seen))  # Of files that have been seen closed.
         self._runs: dict[str, _Run] = {}
-        self._overwritten: set[tuple[str, int]] = set()  # Names, with their inodes.
+        self._overwritten: dict[str, int] = {}  # The inode that each had before its last change.
         self.authors: set[int] = set()  # The processes seen to write part of a burst.
         self._cut: dict[str, PlainStamp] = {}
         self._changed = self._burst_changed = -math.inf
@@ -102,7 +101,7 @@ class BurstWatcher:
             first_size = old_size if old_size <= self._seen[name][0] else 0
             self._runs[name] = _Run(now, first_size)
             if name in earlier:
-                self._overwritten.add((name, inode_of(earlier[name])))
+                self._overwritten[name] = inode_of(earlier[name])
         for name, run in list(self._runs.items()):
             size, was_open = self._seen[name][0], run.writer
             run.writer = writers.get(name)
@@ -117,9 +116,7 @@ class BurstWatcher:
         return Look(now - self._changed, now - self._burst_changed, was_cut, cost)
 
     def contents(self) -> Contents:
-        self._overwritten &= {(name, inode_of(stamp)) for name, stamp in self._seen.items()}
-        overwritten = sorted(name for name, _ in self._overwritten)
-        contents = Contents({}, {}, [], list(self._seen), overwritten)
+        contents = Contents({}, {}, [], list(self._seen))
         for name, stamp in self._seen.items():
             run = self._runs.get(name)
             if (run and run.writer) or self._cut.get(name) == stamp:
@@ -128,6 +125,13 @@ class BurstWatcher:
                 is_background = run is not None and run.is_background
                 (contents.background if is_background else contents.settled)[name] = stamp
         return contents
+
+    def size_shows_progress(self, name: str) -> bool:
+        """Not if the file was written over in place, or was given its size before its contents."""
+        stamp = self._seen[name]
+        with open(self.paths[name], "rb") as file:
+            has_hole = stamp[0] > 0 and os.lseek(file.fileno(), 0, os.SEEK_HOLE) < stamp[0]
+        return not has_hole and self._overwritten.get(name) != inode_of(stamp)
 
     def _scan(self) -> dict[str, PlainStamp]:
         found = list(walk(self._folder, self._locate))

@@ -173,6 +173,12 @@ class HostWorker:
         earlier, self._contents = self._contents, self._watcher.contents()
         return tuple(look), None if self._contents == earlier else tuple(self._contents)
 
+    def sizes_show_progress(self, names: list[str]) -> bool:
+        assert self._watcher is not None
+        with contextlib.suppress(OSError):
+            return all(map(self._watcher.size_shows_progress, names))
+        return False
+
     def stage(self, files: dict[str, PlainStamp], uri: str, copies_first: bool) -> None:
         assert self._watcher is not None
         paths = self._watcher.paths

@@ -44,37 +44,38 @@ def has_shrunk(sizes: Mapping[str, int], stored: Mapping[str, StoredFile]) -> bo
     return False
 
 
-def missing_parts(names: Collection[str], stored: Mapping[str, StoredFile]) -> int:
-    """How many shards, or files of a numbered folder, the last checkpoint had beyond these."""
-    before, missing = _sets(_latest_like(names, stored)), 0
+def missing_parts(names: Collection[str], stored: Collection[str]) -> int:
+    """How many shards, or files of a numbered folder, all other checkpoints have beyond these."""
     # A folder may be added to, and its other files then stay.
-    beside = _sets(stored.keys() - set(names))
+    before, beside, missing = _sets(stored), _sets(set(stored) - set(names)), 0
     for kind, sets in _sets(names).items():
-        expected = set.intersection(*before[kind].values()) if kind in before else set()
-        for key, members in sets.items():
-            has = members | (beside[kind].get(key, set()) if kind[1] is None else set())
-            missing += len(expected - has) if has < expected else 0
+        if kind not in before:
+            continue
+        expected = set.intersection(*before[kind].values())
+        if kind[1] is None:
+            sets = {key: members | beside[kind].get(key, set()) for key, members in sets.items()}
+        lacking = [len(expected - members) for members in sets.values() if members < expected]
+        # A script that has gone on to the next folder has finished the first.
+        if kind[1] is not None or len(lacking) == 1:
+            missing += sum(lacking)
     return missing
 
 
 def repeats(sizes: Mapping[str, int], stored: Mapping[str, StoredFile]) -> bool:
-    """Whether these are one file or one new folder, exactly like the last checkpoint.
+    """Whether these are one file or one new folder, with the names and sizes of the last burst.
 
     Several files elsewhere could be of different saves.
     """
     folders = {_numbered_folder(name) for name in sizes}
     is_one = len(folders) == 1 and folders.isdisjoint({"", *map(_numbered_folder, stored)})
-    earlier = sorted((pattern_of(name), stored[name].size) for name in _latest_like(sizes, stored))
-    shape = sorted((pattern_of(name), size) for name, size in sizes.items())
-    return (len(sizes) == 1 or is_one) and shape == earlier
-
-
-def _latest_like(names: Collection[str], stored: Mapping[str, StoredFile]) -> list[str]:
-    """The last stored burst that has a name similar to one of these."""
-    patterns = set(map(pattern_of, names))
-    similar = (file.generation for name, file in stored.items() if pattern_of(name) in patterns)
-    latest = max(similar, default=None)
-    return [name for name, file in stored.items() if file.generation == latest]
+    shape = {(pattern_of(name), size) for name, size in sizes.items()}
+    groups = _by_pattern(stored)
+    latest = max((file.generation for each, _ in shape for file in groups[each]), default=None)
+    earlier = {
+        (pattern_of(k), file.size) for k, file in stored.items() if file.generation == latest
+    }
+    is_alike = shape <= earlier and dict(shape).keys() == dict(earlier).keys()
+    return (len(sizes) == 1 or is_one) and is_alike and not missing_parts(sizes, stored)
 
 
 def _numbered_folder(name: str) -> str:

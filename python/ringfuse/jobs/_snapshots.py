@@ -15,7 +15,7 @@ from ._bursts import QUIET_SECONDS, SECONDS_BETWEEN_LOOKS, Contents, Look
 from ._log import Log
 from ._owners import Owners
 from ._pool import HostPool
-from ._shapes import StoredFile, has_shrunk, missing_parts, repeats
+from ._shapes import StoredFile, has_shrunk, missing_parts, pattern_of, repeats
 
 _LARGEST_SHARE = 0.05  # Of a core, for looking through folders that have grown large.
 _SECONDS_TO_WARN_OF_NO_PAUSE = 60
@@ -66,6 +66,8 @@ class Snapshots:
         self._doubted_since: float | None = None
         self._missing_parts = 0
         self._took_restless_at = -math.inf
+        self._ever_changed: set[str] = set()
+        self._complete_as_they_are: set[str] = set()  # Patterns whose other parts never came.
         self._is_frozen = self._stop_found_rest = self._stop_found_burst = False
         # Files that changed without a pause: when the stop came, and when a process died.
         self._restless: set[str] = set()
@@ -146,7 +148,9 @@ class Snapshots:
     def _takes_restless(self, now: float) -> bool:
         """A file that alone changes has no fellows to wait for, so any closed version will do."""
         changed = {file.name for file in self.closed_files(with_background=True) - self._at_rest}
-        is_alone = len(changed) == 1 and not any(each.held for each in self.contents.values())
+        self._ever_changed |= changed  # One that has only ever been open is a log.
+        held = {name for contents in self.contents.values() for name in contents.held}
+        is_alone = len(changed | (held & self._ever_changed)) == 1
         is_due = is_alone and now - self._took_restless_at >= _SECONDS_BETWEEN_RESTLESS_VERSIONS
         self._took_restless_at = now if is_due else self._took_restless_at
         return is_due
@@ -154,13 +158,18 @@ class Snapshots:
     def _repeats_the_last(self) -> bool:
         """Then the save had ended before the process did."""
         burst = self.closed_files(with_background=False) - self._at_rest
-        is_in_place = any(file.name in self.contents[file.host].overwritten for file in burst)
-        return not is_in_place and repeats(_sizes(burst), self._stored())
+        if not repeats(_sizes(burst), self._stored()):
+            return False
+        answers = self._pool.on_each(
+            lambda name, host: host.sizes_show_progress([f.name for f in burst if f.host == name])
+        )
+        return all(answers.get(name) for name in self._pool.names)
 
     def _end_burst(self, closed: set[FileVersion], seen_at: float, is_final: bool) -> None:
         burst, stored = closed - self._at_rest, self._stored()
         sizes = _sizes(burst)
-        missing = missing_parts(sizes, stored) if burst else 0
+        in_question = [name for name in sizes if pattern_of(name) not in self._complete_as_they_are]
+        missing = missing_parts(in_question, stored) if in_question else 0
         is_lesser = missing > 0 or has_shrunk(sizes, stored)
         is_cut = (
             self._is_frozen
@@ -174,6 +183,7 @@ class Snapshots:
                 self._doubted_since, self._missing_parts = seen_at, missing
             if seen_at - self._doubted_since < _SECONDS_TO_TRUST_A_LESSER_BURST:
                 return
+            self._complete_as_they_are.update(map(pattern_of, sizes if missing else ()))
         self._doubted_since, self._stop_found_burst = None, False
         if is_cut:
             self._cut_while_restless.update(self._in_background())
