@@ -60,10 +60,11 @@ class Mpi:
 
     def build(self, directory):
         self.program = directory / f"beside_{self.name}"
-        sources = [HERE / "native" / name for name in ("beside_mpi.cpp", "race.cpp")]
+        sources = [HERE / "native/beside_mpi.cpp", HERE.parent / "csrc/bench/race.cpp"]
         flags = ["-std=c++20", "-O3", "-march=native", "-DOMPI_SKIP_MPICXX", "-DMPICH_SKIP_MPICXX"]
         ours = [
             f"-I{HERE.parent}",
+            f"-I{HERE.parent}/csrc",
             f"-I{INSTALLED}/include",
             *_linking(INSTALLED, "libringfuse.so"),
         ]

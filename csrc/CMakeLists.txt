@@ -1,5 +1,10 @@
 # The tests link these objects directly, to reach what the shared library hides.
 add_library(ringfuse_objects OBJECT
+  api/communicator.cpp
+  api/communicator_calls.cpp
+  api/handle.cpp
+  api/timeline_session.cpp
+  bootstrap/fabric.cpp
   collectives/adasum.cpp
   collectives/algorithm.cpp
   collectives/allgather.cpp
@@ -20,12 +25,7 @@ add_library(ringfuse_objects OBJECT
   control/agent_client.cpp
   control/control_plane.cpp
   control/link.cpp
-  control/local_socket.cpp
-  control/secret.cpp
-  control/socket.cpp
   control/survey.cpp
-  control/tcp_handshake.cpp
-  control/tcp_socket.cpp
   core/file_descriptor.cpp
   core/identity.cpp
   core/module.cpp
@@ -41,56 +41,56 @@ add_library(ringfuse_objects OBJECT
   cuda/ordering.cpp
   cuda/sequence.cpp
   cuda/watchdog.cpp
-  engine/account.cpp
-  engine/backlog.cpp
-  engine/call.cpp
-  engine/clock_sync.cpp
-  engine/communicator.cpp
-  engine/communicator_calls.cpp
-  engine/diagnosis.cpp
-  engine/divergence.cpp
+  diagnostics/account.cpp
+  diagnostics/backlog.cpp
+  diagnostics/call.cpp
+  diagnostics/diagnosis.cpp
+  diagnostics/divergence.cpp
+  diagnostics/failure_record.cpp
+  diagnostics/inspector.cpp
+  diagnostics/last_words.cpp
+  diagnostics/stall_watch.cpp
+  diagnostics/stalls.cpp
+  diagnostics/witness.cpp
   engine/driver.cpp
   engine/engine.cpp
-  engine/executor.cpp
-  engine/fabric.cpp
-  engine/failure_record.cpp
-  engine/gpu_adasum.cpp
-  engine/gpu_executor.cpp
-  engine/gpu_meeting.cpp
-  engine/gpu_transfer.cpp
-  engine/handle.cpp
-  engine/host_transfer.cpp
-  engine/inspector.cpp
-  engine/last_words.cpp
-  engine/ledger.cpp
-  engine/memory_claims.cpp
-  engine/mismatch.cpp
-  engine/operation.cpp
-  engine/plan.cpp
   engine/progress_thread.cpp
-  engine/requests.cpp
-  engine/rounds.cpp
-  engine/stall_watch.cpp
-  engine/stalls.cpp
-  engine/stand_in.cpp
-  engine/stopwatch.cpp
-  engine/stopwatch_observer.cpp
-  engine/timeline_events.cpp
-  engine/timeline_observer.cpp
-  engine/timeline_recorder.cpp
-  engine/timeline_session.cpp
-  engine/witness.cpp
+  exec/executor.cpp
+  exec/gpu/gpu_adasum.cpp
+  exec/gpu/gpu_executor.cpp
+  exec/gpu/gpu_meeting.cpp
+  exec/gpu/gpu_transfer.cpp
+  exec/host_transfer.cpp
   kernels/convert.cpp
   kernels/copy.cpp
   kernels/reduce.cpp
   kernels/reduce_float.cpp
   kernels/reduce_integer.cpp
   kernels/statistics.cpp
+  negotiation/ledger.cpp
+  negotiation/mismatch.cpp
+  negotiation/rounds.cpp
+  negotiation/stand_in.cpp
+  net/local_socket.cpp
+  net/secret.cpp
+  net/socket.cpp
+  net/tcp_handshake.cpp
+  net/tcp_socket.cpp
+  ops/memory_claims.cpp
+  ops/operation.cpp
+  ops/plan.cpp
+  ops/requests.cpp
   shm/heap.cpp
   shm/host_group.cpp
   shm/peer_memory.cpp
   shm/segment.cpp
   shm/waiter.cpp
+  tracing/clock_sync.cpp
+  tracing/stopwatch.cpp
+  tracing/stopwatch_observer.cpp
+  tracing/timeline_events.cpp
+  tracing/timeline_observer.cpp
+  tracing/timeline_recorder.cpp
   transport/in_process.cpp
   transport/launcher.cpp
   transport/rank_claim.cpp
@@ -139,3 +139,5 @@ endif()
 if(TARGET onednn::onednn)
   add_subdirectory(cnn)
 endif()
+
+add_subdirectory(bench)

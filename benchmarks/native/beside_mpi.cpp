@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "bench/race.h"
 #include "benchmarks/native/bare_loops.h"
-#include "benchmarks/native/race.h"
 #include "ringfuse/ringfuse.h"
 
 namespace ringfuse::bench {

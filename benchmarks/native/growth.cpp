@@ -5,11 +5,11 @@
 #include <iostream>
 #include <thread>
 
+#include "api/communicator_factory.h"
+#include "bench/race.h"
 #include "benchmarks/native/counting_transport.h"
-#include "benchmarks/native/race.h"
 #include "collectives/algorithm.h"
 #include "core/text.h"
-#include "engine/communicator_factory.h"
 #include "transport/in_process.h"
 
 namespace ringfuse::bench {

@@ -1,7 +1,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "benchmarks/native/allreduce_bench.h"
+#include "bench/allreduce_bench.h"
 #include "bindings/gil.h"
 
 namespace ringfuse::bindings {

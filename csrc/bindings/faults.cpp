@@ -6,10 +6,10 @@
 
 #include <cerrno>
 
+#include "api/communicator_factory.h"
 #include "bindings/gil.h"
 #include "core/thread.h"
-#include "engine/communicator_factory.h"
-#include "engine/diagnosis.h"
+#include "diagnostics/diagnosis.h"
 
 namespace py = pybind11;
 

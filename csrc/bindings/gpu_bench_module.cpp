@@ -1,7 +1,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "benchmarks/native/gpu_bench.h"
+#include "bench/gpu_bench.h"
 
 namespace ringfuse::bindings {
 

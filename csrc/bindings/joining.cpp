@@ -1,9 +1,9 @@
 #include "bindings/joining.h"
 
+#include "api/communicator_factory.h"
 #include "bindings/arrays.h"
 #include "bindings/gil.h"
 #include "bindings/interpreter.h"
-#include "engine/communicator_factory.h"
 #include "transport/launcher.h"
 #include "transport/rank_claim.h"
 

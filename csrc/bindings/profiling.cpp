@@ -7,9 +7,9 @@
 #include <fstream>
 #include <map>
 
+#include "api/communicator_factory.h"
 #include "bindings/gil.h"
-#include "engine/communicator_factory.h"
-#include "engine/stopwatch.h"
+#include "tracing/stopwatch.h"
 
 namespace ringfuse::bindings {
 namespace {

@@ -5,8 +5,8 @@
 #include <array>
 #include <cstddef>
 
+#include "api/communicator_factory.h"
 #include "bindings/options.h"
-#include "engine/communicator_factory.h"
 
 namespace ringfuse::bindings {
 namespace {

@@ -7,7 +7,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
-#include "control/local_socket.h"
+#include "net/local_socket.h"
 #include "ringfuse/errors.h"
 
 namespace ringfuse {

@@ -4,11 +4,11 @@
 
 #include <vector>
 
-#include "control/local_socket.h"
-#include "control/socket.h"
 #include "core/bytes.h"
 #include "core/text.h"
 #include "core/thread.h"
+#include "net/local_socket.h"
+#include "net/socket.h"
 #include "ringfuse/errors.h"
 
 namespace ringfuse {

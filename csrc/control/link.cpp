@@ -6,8 +6,8 @@
 #include <array>
 #include <cerrno>
 
-#include "control/socket.h"
 #include "core/bytes.h"
+#include "net/socket.h"
 
 namespace ringfuse {
 

@@ -11,8 +11,8 @@
 #include <thread>
 #include <vector>
 
-#include "control/failure_relay.h"
 #include "core/clock.h"
+#include "core/failure_relay.h"
 #include "cuda/clique.h"
 #include "cuda/ordering.h"
 

@@ -4,13 +4,13 @@
 #include <functional>
 #include <vector>
 
+#include "bootstrap/fabric.h"
 #include "collectives/context.h"
-#include "engine/allreduce_call.h"
-#include "engine/executor.h"
-#include "engine/fabric.h"
 #include "engine/job_services.h"
-#include "engine/ledger.h"
-#include "engine/rounds.h"
+#include "exec/executor.h"
+#include "negotiation/ledger.h"
+#include "negotiation/rounds.h"
+#include "ops/allreduce_call.h"
 
 namespace ringfuse {
 

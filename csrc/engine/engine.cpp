@@ -8,7 +8,7 @@
 #include "control/agent_client.h"
 #include "core/keep_for_ever.h"
 #include "core/thread.h"
-#include "engine/requests.h"
+#include "ops/requests.h"
 
 namespace ringfuse {
 namespace {

@@ -8,13 +8,13 @@
 #include <thread>
 #include <vector>
 
+#include "bootstrap/fabric.h"
 #include "control/control_plane.h"
 #include "core/health.h"
+#include "diagnostics/stall_watch.h"
 #include "engine/driver.h"
-#include "engine/fabric.h"
 #include "engine/job_services.h"
 #include "engine/name_table.h"
-#include "engine/stall_watch.h"
 
 namespace ringfuse {
 

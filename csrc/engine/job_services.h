@@ -3,17 +3,17 @@
 #include <atomic>
 #include <memory>
 
+#include "bootstrap/fabric.h"
 #include "control/control_plane.h"
-#include "control/failure_relay.h"
+#include "core/failure_relay.h"
 #include "core/settings.h"
 #include "cuda/gpus.h"
-#include "engine/fabric.h"
-#include "engine/inspector.h"
-#include "engine/memory_claims.h"
-#include "engine/stopwatch_observer.h"
-#include "engine/timeline_recorder.h"
+#include "diagnostics/inspector.h"
+#include "ops/memory_claims.h"
 #include "ringfuse/communicator.h"
 #include "shm/heap.h"
+#include "tracing/stopwatch_observer.h"
+#include "tracing/timeline_recorder.h"
 
 namespace ringfuse {
 

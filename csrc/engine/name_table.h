@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "engine/operation.h"
+#include "ops/operation.h"
 
 namespace ringfuse {
 

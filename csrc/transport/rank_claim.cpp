@@ -8,9 +8,9 @@
 #include <mutex>
 #include <vector>
 
-#include "control/local_socket.h"
 #include "core/hash.h"
 #include "core/text.h"
+#include "net/local_socket.h"
 #include "ringfuse/errors.h"
 #include "transport/launcher.h"
 

@@ -5,10 +5,10 @@
 #include <numeric>
 #include <stdexcept>
 
-#include "control/tcp_handshake.h"
-#include "control/tcp_socket.h"
 #include "core/bytes.h"
 #include "core/text.h"
+#include "net/tcp_handshake.h"
+#include "net/tcp_socket.h"
 #include "ringfuse/errors.h"
 #include "transport/tcp_transport.h"
 

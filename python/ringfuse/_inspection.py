@@ -16,7 +16,7 @@ from . import _core
 from ._home import home
 from ._procfs import descends_from, is_same_user, process
 
-# The other end is in csrc/engine/inspector.cpp.
+# The other end is in csrc/diagnostics/inspector.cpp.
 _DOOR = re.compile(r"@(ringfuse-inspect/([\w-]+)/(\d+)/(\d+))$", re.MULTILINE)
 _SECONDS_FOR_AN_ANSWER = 15
 _LARGEST_RECORD = 64 << 20

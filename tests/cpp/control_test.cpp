@@ -4,8 +4,8 @@
 #include <semaphore>
 
 #include "control/control_plane.h"
-#include "control/local_socket.h"
 #include "control/survey.h"
+#include "net/local_socket.h"
 
 namespace ringfuse::test {
 namespace {

@@ -1,12 +1,12 @@
-#include "engine/diagnosis.h"
+#include "diagnostics/diagnosis.h"
 
 #include <gmock/gmock.h>
 
 #include <filesystem>
 
 #include "core/text.h"
-#include "engine/failure_record.h"
-#include "engine/flight_recorder.h"
+#include "diagnostics/failure_record.h"
+#include "diagnostics/flight_recorder.h"
 
 namespace ringfuse::test {
 namespace {

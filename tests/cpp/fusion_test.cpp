@@ -3,8 +3,8 @@
 #include <numeric>
 
 #include "collectives/fused.h"
-#include "engine/plan.h"
-#include "engine/requests.h"
+#include "ops/plan.h"
+#include "ops/requests.h"
 #include "support/job.h"
 
 namespace ringfuse::test {

@@ -4,7 +4,7 @@
 #include <latch>
 
 #include "core/text.h"
-#include "engine/stalls.h"
+#include "diagnostics/stalls.h"
 #include "support/captured_log.h"
 #include "support/job.h"
 

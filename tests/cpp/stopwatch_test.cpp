@@ -1,9 +1,9 @@
 // The clock here is the test's own, so every time is exact.
-#include "engine/stopwatch.h"
+#include "tracing/stopwatch.h"
 
 #include <gmock/gmock.h>
 
-#include "engine/communicator_factory.h"
+#include "api/communicator_factory.h"
 #include "support/job.h"
 
 namespace ringfuse::test {

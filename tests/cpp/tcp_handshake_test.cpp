@@ -1,4 +1,4 @@
-#include "control/tcp_handshake.h"
+#include "net/tcp_handshake.h"
 
 #include <gmock/gmock.h>
 #include <netinet/in.h>
@@ -8,8 +8,8 @@
 #include <random>
 #include <thread>
 
-#include "control/tcp_socket.h"
 #include "core/bytes.h"
+#include "net/tcp_socket.h"
 
 namespace ringfuse::test {
 namespace {

@@ -8,8 +8,8 @@
 #include <random>
 #include <thread>
 
-#include "control/tcp_handshake.h"
-#include "control/tcp_socket.h"
+#include "net/tcp_handshake.h"
+#include "net/tcp_socket.h"
 #include "support/job.h"
 #include "transport/tcp_rendezvous.h"
 

@@ -6,8 +6,8 @@
 #include <set>
 #include <thread>
 
-#include "control/socket.h"
 #include "core/text.h"
+#include "net/socket.h"
 #include "support/job.h"
 #include "timeline/trace_file.h"
 

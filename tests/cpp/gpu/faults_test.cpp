@@ -2,8 +2,8 @@
 
 #include <barrier>
 
+#include "api/communicator_factory.h"
 #include "core/text.h"
-#include "engine/communicator_factory.h"
 #include "gpu/support.h"
 #include "support/table.h"
 

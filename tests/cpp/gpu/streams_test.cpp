@@ -6,9 +6,9 @@
 #include <list>
 #include <nlohmann/json.hpp>
 
-#include "control/secret.h"
 #include "core/text.h"
 #include "gpu/support.h"
+#include "net/secret.h"
 
 namespace ringfuse::test {
 namespace {

@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <thread>
 
-#include "engine/communicator_factory.h"
+#include "api/communicator_factory.h"
 #include "gpu/gpu_double.h"
 #include "transport/in_process.h"
 

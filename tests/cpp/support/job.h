@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "bootstrap/fabric.h"
 #include "core/settings.h"
-#include "engine/fabric.h"
 #include "ringfuse/ringfuse.h"
 
 namespace ringfuse::test {

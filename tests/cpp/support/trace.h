@@ -4,8 +4,8 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "control/socket.h"
 #include "core/text.h"
+#include "net/socket.h"
 #include "support/job.h"
 
 namespace ringfuse::test {

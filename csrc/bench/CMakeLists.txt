@@ -1,0 +1,14 @@
+# What `ringfuse bench` runs.
+add_library(ringfuse_race STATIC race.cpp)
+target_include_directories(ringfuse_race PUBLIC ..)
+target_link_libraries(ringfuse_race PUBLIC ringfuse)
+
+if(MPI_CXX_FOUND)
+  add_library(ringfuse_bench STATIC allreduce_bench.cpp)
+  target_link_libraries(ringfuse_bench PUBLIC ringfuse_race PRIVATE MPI::MPI_CXX)
+endif()
+
+if(TARGET ringfuse_cuda)
+  add_library(ringfuse_gpu_bench STATIC gpu_bench.cpp)
+  target_link_libraries(ringfuse_gpu_bench PUBLIC ringfuse_race PRIVATE CUDA::cudart_static)
+endif()

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "diagnostics/account.h"
+#include "diagnostics/flight_recorder.h"
+#include "ops/operation.h"
+
+namespace ringfuse {
+
+// What one rank has submitted, and the ranks have not yet agreed to run.
+struct Standing {
+  struct Item {
+    std::uint64_t key;
+    Duration waited;
+    std::string label;
+  };
+
+  [[nodiscard]] std::string encode() const;
+  static Standing decode(std::string_view text);
+
+  bool joined = false;
+  std::vector<Item> items;  // Without the join: a rank may rightly wait in that for any time.
+};
+
+// A rank's unfinished operations, for a watcher on another thread. To keep the clock off the hot
+// path, an operation's wait counts from the first look that finds it.
+class Backlog {
+ public:
+  explicit Backlog(std::mutex& guard) : guard_(guard) {}
+
+  // With `guard` held. `add` returns true if the watcher has stopped looking, and must start again.
+  bool add(Operation& operation) {
+    recorder_.record(operation, operation.number, operation.options.name);
+    if (operation.refused) return false;  // Nobody waits for it.
+    operation.backlog_slot = entries_.size();
+    entries_.push_back({&operation, kNever});
+    return !std::exchange(watched_, true);
+  }
+  // For a call that is over before it needs an `Operation`.
+  void note_finished(const Terms& terms, std::uint64_t number, std::string_view name) {
+    recorder_.record(terms, number, name);
+  }
+  void remove(const Operation& operation) {
+    if (operation.stands_in || operation.refused) return;
+    entries_.back().operation->backlog_slot = operation.backlog_slot;
+    entries_[operation.backlog_slot] = entries_.back();
+    entries_.pop_back();
+  }
+
+  // These take `guard`. Nothing from `longest_wait` means that the watcher may stop looking.
+  std::optional<Duration> longest_wait();
+  Standing standing();
+  // Without the set's ranks.
+  Account::Set account();
+  // Makes `account` stay as it is now, before everything is failed. Returns whether anything waits.
+  bool seal();
+
+ private:
+  struct Entry {
+    Operation* operation;
+    TimePoint first_seen;
+  };
+
+  template <class Visit>
+  void for_each_waiting(Visit visit);
+
+  Account::Set current_account();
+
+  std::mutex& guard_;
+  std::vector<Entry> entries_;
+  bool watched_ = false;
+  std::optional<Account::Set> sealed_;
+  FlightRecorder recorder_;
+};
+
+}  // namespace ringfuse

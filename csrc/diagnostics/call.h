@@ -1,0 +1,30 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "diagnostics/account.h"
+
+namespace ringfuse {
+
+// "ranks 0, 1 and 3"
+std::string spoken(std::span<const int> ranks);
+
+// One operation of one process set, as accounts name it.
+struct Call {
+  auto operator<=>(const Call&) const = default;
+
+  [[nodiscard]] std::string kind() const { return label.substr(0, label.find('.')); }
+  [[nodiscard]] std::string name() const { return label.substr(label.find('.') + 1); }
+  [[nodiscard]] bool has_name() const;
+  // "allreduce `loss`", or "unnamed barrier 3 in the process set of ranks 0 and 2".
+  [[nodiscard]] std::string phrase() const;
+  // Null if that rank is no member.
+  [[nodiscard]] const Account::Set* set_in(const Account& account) const;
+
+  std::vector<int> set;
+  std::string label;
+};
+
+}  // namespace ringfuse

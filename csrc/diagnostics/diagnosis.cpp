@@ -1,0 +1,202 @@
+#include "diagnostics/diagnosis.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <set>
+#include <tuple>
+
+#include "core/text.h"
+#include "diagnostics/divergence.h"
+
+namespace ringfuse {
+namespace {
+
+constexpr std::size_t kMostClauses = 4;
+// Ranks that are busy with many operations differ all the time, but not for this long.
+constexpr double kSecondsOfADeadlock = 0.25;
+
+struct Stall {
+  Call call;
+  std::vector<int> waiting{};
+  std::vector<int> missing{};
+  double seconds = 0;
+  bool transferring = false;
+};
+
+// What follows "rank 2", and what follows "ranks 2 and 3".
+using Predicate = std::pair<std::string, std::string>;
+
+class Diagnosis {
+ public:
+  Diagnosis(std::span<const Account> accounts, Duration at_least)
+      : everyone_(accounts.front().size) {
+    std::iota(everyone_.begin(), everyone_.end(), 0);
+    for (const Account& account : accounts) {
+      accounts_[account.rank] = &account;
+      linked_.insert(account.neighbours.begin(), account.neighbours.end());
+      stopped_.insert(account.stopped_neighbours.begin(), account.stopped_neighbours.end());
+      if (ending_.empty()) ending_ = account.ending;
+    }
+    find_stalls(std::chrono::duration<double>(at_least).count());
+  }
+
+  [[nodiscard]] std::string text() const {
+    if (!ending_.empty()) return "the job failed: " + ending_and_stall();
+    return stalls_.empty() ? "no rank waits for another" + silence() : stall();
+  }
+
+  [[nodiscard]] std::string ending_and_stall() const {
+    return stalls_.empty() ? ending_ : cat(ending_, ". At that moment: ", stall());
+  }
+
+ private:
+  void find_stalls(double at_least) {
+    std::map<Call, Stall> by_call;
+    for (const auto& [rank, account] : accounts_) {
+      for (const Account::Set& set : account->sets) {
+        for (const Account::Wait& wait : set.waits) {
+          const Call call{set.ranks, wait.operation};
+          Stall& stall = by_call.try_emplace(call, Stall{call}).first->second;
+          stall.waiting.push_back(rank);
+          stall.seconds = std::max(stall.seconds, wait.seconds);
+          stall.transferring |= wait.transferring;
+        }
+      }
+    }
+    for (auto& [call, stall] : by_call) {
+      if (stall.seconds < at_least) continue;
+      for (const int rank : call.set.empty() ? everyone_ : call.set) {
+        if (is_missing(rank, stall)) stall.missing.push_back(rank);
+      }
+      stalls_.push_back(std::move(stall));
+    }
+    std::ranges::stable_sort(stalls_, std::greater(), [](const Stall& stall) {
+      return std::tuple(stall.waiting.size(), -stall.waiting.front());
+    });
+    for (const Stall& stall : stalls_) {
+      for (const int rank : stall.waiting) {
+        if (stall.transferring || !stall.missing.empty()) blocked_by_.try_emplace(rank, &stall);
+      }
+    }
+  }
+
+  [[nodiscard]] bool is_missing(int rank, const Stall& stall) const {
+    if (!accounts_.contains(rank)) return true;
+    const Account::Set* set = stall.call.set_in(*accounts_.at(rank));
+    return !stall.transferring && !(set != nullptr && set->joined) &&
+           !std::ranges::binary_search(stall.waiting, rank);
+  }
+
+  // Where waits form a chain, the one at its end: it lacks a rank that itself waits for nothing.
+  [[nodiscard]] const Stall& root() const {
+    return *std::ranges::max_element(stalls_, {}, [&](const Stall& stall) {
+      const auto is_free = [&](int rank) { return !blocked_by_.contains(rank); };
+      return std::tuple(std::ranges::any_of(stall.missing, is_free), !stall.missing.empty(),
+                        stall.transferring);
+    });
+  }
+
+  [[nodiscard]] std::string stall() const {
+    const Stall& stall = root();
+    const bool one = stall.waiting.size() == 1;
+    const char* verb = one ? " waits for " : " wait for ";
+    if (stall.transferring) verb = one ? " is in the transfer of " : " are in the transfer of ";
+    const std::string text = spoken(stall.waiting) + verb + stall.call.phrase();
+    if (stall.missing.empty()) {
+      const bool goes_on = !stall.transferring && ending_.empty();
+      return goes_on ? text + ", which no rank lacks, so nothing is stuck" : text;
+    }
+    return text + clauses(stall.missing, &stall) + hint(stall);
+  }
+
+  [[nodiscard]] std::string silence() const {
+    std::vector<int> silent = everyone_;
+    std::erase_if(silent, [&](int rank) { return accounts_.contains(rank); });
+    return clauses(silent, nullptr);
+  }
+
+  // Ranks that do the same share a clause.
+  [[nodiscard]] std::string clauses(const std::vector<int>& ranks, const Stall* stall) const {
+    std::vector<std::pair<Predicate, std::vector<int>>> camps;
+    for (const int rank : ranks) {
+      const Predicate predicate =
+          accounts_.contains(rank) ? activity_of(*accounts_.at(rank), *stall) : absence_of(rank);
+      auto camp = std::ranges::find(camps, predicate, &decltype(camps)::value_type::first);
+      if (camp == camps.end()) camp = camps.insert(camp, {predicate, {}});
+      camp->second.push_back(rank);
+    }
+    std::string text;
+    for (const auto& [predicate, members] :
+         std::span(camps).first(std::min(camps.size(), kMostClauses))) {
+      text +=
+          cat("; ", spoken(members), ' ', members.size() == 1 ? predicate.first : predicate.second);
+    }
+    return camps.size() > kMostClauses ? text + "; and so on" : text;
+  }
+
+  [[nodiscard]] Predicate absence_of(int rank) const {
+    if (stopped_.contains(rank)) {
+      return {"is stopped, and goes on if its process gets SIGCONT",
+              "are stopped, and go on if their processes get SIGCONT"};
+    }
+    if (!ending_.empty()) return {"gave no account", "gave no account"};
+    if (linked_.contains(rank)) {
+      return {"does not answer, so it is frozen or cut off",
+              "do not answer, so they are frozen or cut off"};
+    }
+    const std::string behind = "can be asked only through a rank that does not answer";
+    return {behind, behind};
+  }
+
+  [[nodiscard]] Predicate activity_of(const Account& account, const Stall& stall) const {
+    if (blocked_by_.contains(account.rank)) {
+      const Stall& own = *blocked_by_.at(account.rank);
+      const Call& call = own.call;
+      if (own.transferring) {
+        const std::string where = " still in the transfer of " + call.phrase();
+        return {"is" + where, "are" + where};
+      }
+      const bool alike =
+          call.has_name() && call.kind() == stall.call.kind() && call.set == stall.call.set;
+      const std::string instead =
+          cat("submitted ", alike ? cat('`', call.name(), '`') : call.phrase(), " instead");
+      return {instead, instead};
+    }
+    if (account.left) return {"left without submitting it", "left without submitting it"};
+    std::string busy;
+    if (!account.place.empty()) busy = " busy at " + account.place;
+    if (account.interpreter_busy) busy = " busy in native code that holds the GIL";
+    if (busy.empty()) return {"has not submitted it", "have not submitted it"};
+    return {"has not submitted it, and is" + busy, "have not submitted it, and are" + busy};
+  }
+
+  [[nodiscard]] std::string hint(const Stall& stall) const {
+    const auto rank = std::ranges::find_if(stall.missing, [&](int each) {
+      return blocked_by_.contains(each) && !blocked_by_.at(each)->transferring;
+    });
+    if (rank == stall.missing.end() || stall.seconds < kSecondsOfADeadlock) return {};
+    return ". " + explain_divergence({*accounts_.at(stall.waiting.front()), stall.call},
+                                     {*accounts_.at(*rank), blocked_by_.at(*rank)->call});
+  }
+
+  std::vector<int> everyone_;
+  std::map<int, const Account*> accounts_;
+  std::set<int> linked_;  // To a rank that answered.
+  std::set<int> stopped_;
+  std::string ending_;
+  std::vector<Stall> stalls_;  // Those with the most ranks first.
+  std::map<int, const Stall*> blocked_by_;
+};
+
+}  // namespace
+
+std::string diagnose(std::span<const Account> accounts, Duration at_least) {
+  return accounts.empty() ? "no rank answers" : Diagnosis(accounts, at_least).text();
+}
+
+std::string diagnose_ending(std::span<const Account> accounts) {
+  return Diagnosis(accounts, {}).ending_and_stall();
+}
+
+}  // namespace ringfuse

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+#include "diagnostics/account.h"
+
+namespace ringfuse {
+
+// Writes `folder`/JOB/rank-N.json, and returns that path. Older jobs' folders make room.
+std::string save_failure_record(const std::string& folder, const Account& account);
+
+}  // namespace ringfuse

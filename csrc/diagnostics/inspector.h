@@ -1,0 +1,60 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "control/survey.h"
+#include "core/settings.h"
+#include "diagnostics/last_words.h"
+#include "diagnostics/witness.h"
+
+namespace ringfuse {
+
+// Collects the accounts of all ranks, for a stall report or for `ringfuse inspect`, which calls at
+// a Unix socket. When the job fails, its thread tells this rank's account to all, and saves it.
+class Inspector {
+ public:
+  Inspector(Witness& witness, const Settings& settings);
+  Inspector(const Inspector&) = delete;
+  Inspector& operator=(const Inspector&) = delete;
+  ~Inspector() { stop(); }
+
+  // `control` is the whole job's, and must live until `stop`.
+  void start(ControlPlane& control);
+  // A record that is owed is saved first.
+  void stop();
+
+  // Of the ranks that answer. It asks twice, `gap` apart: the first time starts the clock of each
+  // wait, and has the stacks taken.
+  std::vector<Account> interview(Duration gap);
+
+  void note_ending(const std::string& cause);
+  // After `note_ending`: its cause, with what the ranks were doing. It waits a moment for theirs.
+  std::string post_mortem(const std::string& cause);
+
+ private:
+  void serve();
+  void answer_caller();
+  void report_if_owed();
+
+  Witness& witness_;
+  const Settings& settings_;
+  const Log log_;
+  std::mutex interview_mutex_;
+  std::optional<Survey> survey_;
+  std::optional<LastWords> last_words_;  // From `start` on.
+  std::mutex mutex_;
+  std::condition_variable stop_asked_;
+  std::atomic<bool> stopping_{false};
+  std::atomic<bool> report_owed_{false};
+  std::once_flag stopped_;
+  FileDescriptor alarm_;
+  FileDescriptor door_;
+  std::thread thread_;
+};
+
+}  // namespace ringfuse

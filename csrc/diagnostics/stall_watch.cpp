@@ -1,0 +1,127 @@
+#include "diagnostics/stall_watch.h"
+
+#include <algorithm>
+
+#include "core/thread.h"
+#include "diagnostics/diagnosis.h"
+
+namespace ringfuse {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kLongestTick = 1s;
+constexpr int kTicksPerWarning = 10;
+constexpr Duration kAnswerLimit = 3s;
+constexpr std::string_view kVerdict = ", and STALL_SHUTDOWN_TIME_SECONDS ends the job";
+
+}  // namespace
+
+StallWatch::StallWatch(const Fabric& fabric, const Settings& settings, const Health& health,
+                       ControlPlane& control, Backlog& backlog, Inspector& inspector)
+    : fabric_(fabric),
+      health_(health),
+      control_(control),
+      backlog_(backlog),
+      inspector_(inspector),
+      log_{settings.log_level, fabric.job_rank()},
+      warn_after_(settings.stall_warning),
+      end_after_(settings.stall_shutdown < warn_after_ ? Duration() : settings.stall_shutdown),
+      tick_(std::min(kLongestTick, warn_after_ / kTicksPerWarning)),
+      survey_(
+          control, Mailbox::kStalls, fabric.hosts.rank(), fabric.hosts.size(),
+          [this] { return backlog_.standing().encode(); }, [this] { raise(alerted_); }) {
+  if (settings.stall_check_disable || fabric.hosts.size() == 1) return;
+  if (end_after_ != settings.stall_shutdown && fabric.set == 0 && fabric.job_rank() == 0) {
+    log_(LogLevel::kWarning, "STALL_SHUTDOWN_TIME_SECONDS is ignored, because it is less than ",
+         "STALL_CHECK_TIME_SECONDS");
+  }
+  thread_ = start_thread("ringfuse-stall", [this] { run(); });
+}
+
+bool StallWatch::is_verdict(std::string_view ending) { return ending.ends_with(kVerdict); }
+
+void StallWatch::stop() {
+  std::call_once(stopped_, [&] {
+    raise(stopping_);
+    survey_.cancel();
+    if (thread_.joinable()) thread_.join();
+  });
+}
+
+void StallWatch::raise(bool& flag) {
+  const std::lock_guard lock(mutex_);
+  flag = true;
+  changed_.notify_all();
+}
+
+void StallWatch::run() {
+  bool waiting = false;  // This rank has operations that wait.
+  bool suspect = false;  // An inspection is owed.
+  std::unique_lock lock(mutex_);
+  while (true) {
+    changed_.wait(lock, [&] { return waiting || suspect || woken_ || alerted_ || stopping_; });
+    // Sleeping first means that a stream of short operations wakes this thread once a tick.
+    if (changed_.wait_for(lock, tick_, [&] { return stopping_; }) || !health_.whole()) return;
+    woken_ = false;
+    suspect |= std::exchange(alerted_, false);
+    lock.unlock();
+    waiting = look_at_backlog();
+    if (suspect && Clock::now() >= next_inspection_) suspect = inspect();
+    lock.lock();
+  }
+}
+
+// Returns whether anything waits.
+bool StallWatch::look_at_backlog() {
+  const std::optional<Duration> waited = backlog_.longest_wait();
+  if (waited && *waited >= warn_after_ && Clock::now() >= next_alert_) {
+    next_alert_ = Clock::now() + warn_after_;
+    survey_.alert();
+  }
+  return waited.has_value();
+}
+
+// Returns whether there is a stall to come back to.
+bool StallWatch::inspect() {
+  const Stalls first = survey();
+  if (first.longest_wait() < warn_after_) return false;
+  const std::string diagnosis = diagnose(inspector_.interview(tick_), warn_after_ / 2);
+  Stalls stalls = survey();
+  stalls.confirm(first);
+  const Duration waited = stalls.longest_wait();
+  if (waited < warn_after_ || !health_.whole()) return false;
+
+  const bool may_end = end_after_ > Duration();
+  const bool ending = may_end && waited >= end_after_;
+  report(stalls, diagnosis, ending);
+  if (ending) {
+    control_.relay_failure(cat(stalls.headline(), " (", diagnosis, ')', kVerdict));
+    return false;
+  }
+  next_inspection_ =
+      Clock::now() + (may_end ? std::min(warn_after_, end_after_ - waited) : warn_after_);
+  return true;
+}
+
+Stalls StallWatch::survey() {
+  std::vector<std::optional<Standing>> standings;
+  for (const std::optional<std::string>& answer : survey_.ask(Clock::now() + kAnswerLimit)) {
+    standings.push_back(answer ? std::optional(Standing::decode(*answer)) : std::nullopt);
+  }
+  return {standings, fabric_.job_ranks};
+}
+
+void StallWatch::report(const Stalls& stalls, const std::string& diagnosis, bool ending) const {
+  std::string text = cat("stall: ", stalls.headline());
+  if (fabric_.set != 0) text += cat(", in the process set of ", format_ranks(fabric_.job_ranks));
+  text += ending ? ". Ending the job." : ".";
+  if (!stalls.silent_ranks().empty()) {
+    text += cat(" No answer came from ", format_ranks(stalls.silent_ranks()), '.');
+  }
+  // Ranks whose calls differ do not make them at quite the same time, and both sides should show.
+  log_(ending ? LogLevel::kError : LogLevel::kWarning, text, '\n', diagnosis, '\n',
+       stalls.missing_ranks(warn_after_ / 2, ending));
+}
+
+}  // namespace ringfuse

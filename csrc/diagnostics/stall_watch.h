@@ -1,0 +1,66 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "bootstrap/fabric.h"
+#include "control/survey.h"
+#include "core/health.h"
+#include "core/settings.h"
+#include "diagnostics/backlog.h"
+#include "diagnostics/inspector.h"
+#include "diagnostics/stalls.h"
+
+namespace ringfuse {
+
+// Reports the operations that wait too long, and the ranks that they wait for. Each rank's watch
+// looks at its own backlog, and alerts rank 0 of the set, whose watch surveys all ranks and writes
+// the one report. With nothing waiting, its thread sleeps without a timeout.
+class StallWatch {
+ public:
+  StallWatch(const Fabric& fabric, const Settings& settings, const Health& health,
+             ControlPlane& control, Backlog& backlog, Inspector& inspector);
+  StallWatch(const StallWatch&) = delete;
+  StallWatch& operator=(const StallWatch&) = delete;
+  ~StallWatch() { stop(); }
+
+  // For when `Backlog::add` asks for it.
+  void wake() { raise(woken_); }
+  void stop();
+
+  // Whether that is the cause that a stall watch gave for ending the job.
+  static bool is_verdict(std::string_view ending);
+
+ private:
+  void raise(bool& flag);
+  void run();
+  bool look_at_backlog();
+  bool inspect();
+  Stalls survey();
+  void report(const Stalls& stalls, const std::string& diagnosis, bool ending) const;
+
+  const Fabric& fabric_;
+  const Health& health_;
+  ControlPlane& control_;
+  Backlog& backlog_;
+  Inspector& inspector_;
+  const Log log_;
+  const Duration warn_after_;
+  const Duration end_after_;  // Zero for never.
+  const Duration tick_;
+  TimePoint next_alert_{};
+  TimePoint next_inspection_{};
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool woken_ = false;
+  bool alerted_ = false;
+  bool stopping_ = false;
+  std::once_flag stopped_;
+
+  Survey survey_;
+  std::thread thread_;
+};
+
+}  // namespace ringfuse

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "bootstrap/fabric.h"
+#include "diagnostics/account.h"
+#include "diagnostics/backlog.h"
+#include "ringfuse/export.h"
+
+namespace ringfuse {
+
+// Gives this rank's account, over all its process sets, to any thread and without waiting.
+class Witness {
+ public:
+  explicit Witness(const Fabric& job);
+
+  void watch(Backlog& backlog, const Fabric& fabric);
+  void forget(const Backlog& backlog);
+  // The first cause stays.
+  void note_ending(const std::string& cause);
+
+  // Its stack is the one asked for by the previous call, since an interpreter may be slow to
+  // answer.
+  Account testify();
+  // With no stack.
+  Account account();
+  [[nodiscard]] const Account& identity() const { return identity_; }
+
+  // For a thread of the interpreter's. The first returns false once `dismiss` has been called.
+  RINGFUSE_API bool await_stack_request();
+  RINGFUSE_API void offer_stack(std::string place, std::string stack);
+  // It takes longer to find, and belongs to the latest stack.
+  RINGFUSE_API void offer_outlook(Account::Outlook outlook);
+  // Of the operations that this rank waits for.
+  RINGFUSE_API std::vector<std::string> awaited_labels();
+  void dismiss();
+
+ private:
+  struct Watched {
+    Backlog* backlog;
+    std::vector<int> ranks;
+  };
+
+  Account identity_;
+  std::mutex sets_mutex_;  // Taken before an engine's.
+  std::vector<Watched> sets_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::string ending_;
+  bool has_interpreter_ = false;
+  bool stack_wanted_ = false;
+  bool dismissed_ = false;
+  std::string place_;
+  std::string stack_;
+  Account::Outlook outlook_;
+};
+
+}  // namespace ringfuse

@@ -1,0 +1,164 @@
+#include "exec/executor.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "collectives/calibrate.h"
+#include "collectives/collectives.h"
+#include "collectives/host_steps.h"
+#include "exec/host_transfer.h"
+
+namespace ringfuse {
+namespace {
+
+bool may_ride_header(const Operation& operation) {
+  return operation.kind == Kind::kAllreduce && operation.options.op != ReduceOp::kAdasum &&
+         operation.gpu == kHost && !operation.inputs.empty() && !operation.error;
+}
+
+// The first size that does not travel in a header.
+std::size_t header_limit_for(const Context& context) {
+  std::size_t bytes = 0;
+  while (bytes <= kHeaderPayloadBytes &&
+         choose_allreduce(context, {}, bytes).algorithm == Algorithm::kOneShot) {
+    bytes += kApart;
+  }
+  return bytes == 0 ? 0 : bytes - kApart + 1;
+}
+
+}  // namespace
+
+Executor::Executor(Context& context, GpuExecutor& gpu, std::uint64_t fusion_threshold,
+                   Observer& observer, Complete complete)
+    : context_(context),
+      gpu_(gpu),
+      fusion_threshold_(fusion_threshold),
+      observer_(observer),
+      complete_(std::move(complete)),
+      header_limit_(header_limit_for(context)) {}
+
+void Executor::tune() {
+  calibrate(context_);
+  header_limit_ = header_limit_for(context_);
+}
+
+bool Executor::plan_for_header(std::vector<OperationPtr>& operations) {
+  std::size_t bytes = 0;
+  for (const OperationPtr& operation : operations) {
+    if (!may_ride_header(*operation)) return false;
+    for (const TensorView& input : operation->inputs) bytes += input.bytes();
+    if (!fits_header(bytes)) return false;
+  }
+  sort_by_key(operations);
+  batches_ = plan_batches(operations, fusion_threshold_);
+  return batches_.size() == 1;
+}
+
+void Executor::pack_into_header(const Rounds& rounds) {
+  const Fused input = inputs_of(batches_[0]);
+  input.gather(input.all(), rounds.next_payload(input.bytes()));
+}
+
+Sources Executor::headers(const Rounds& rounds, const std::byte* own, std::size_t bytes) {
+  context_.sources.resize(context_.host.size());
+  for (int peer = 0; peer < context_.host.size(); ++peer) {
+    context_.sources[peer] = peer == context_.host.index() ? own : rounds.payload_of(peer, bytes);
+  }
+  return context_.sources;
+}
+
+void Executor::run_from_headers(const Rounds& rounds) {
+  const Batch& batch = batches_[0];
+  observer_.on_transfer_begin();
+  const Fused output = outputs_of(batch);
+  headers(rounds, inputs_of(batch).read(output.all(), context_.spare()), output.bytes());
+  reduce_sources(context_, batch.reduction(context_.host.size()), output.all(), output);
+  rounds.release_payloads(output.bytes());
+  finish(batch, {Algorithm::kWithHeader});
+  batches_.clear();
+}
+
+void Executor::run(std::vector<OperationPtr>& operations) {
+  sort_by_key(operations);
+  shape_outputs(operations);
+  batches_ = plan_batches(operations, fusion_threshold_);
+  run_on_gpus();
+  for (const Batch& batch : batches_) {
+    observer_.on_transfer_begin();
+    for (const auto& [operation, index] : batch.members) {
+      TensorView& output = operation->outputs[index];
+      if (operation->allocates_outputs()) output = TensorView::allocate(output.dtype, output.shape);
+    }
+    finish(batch, transfer_on_host(context_, batch));
+  }
+  batches_.clear();
+  // What remains moves nothing: failures, empty groups, barriers and joins, which thus come last.
+  for (const OperationPtr& operation : operations) {
+    if (operation->kind == Kind::kJoin) find_last_to_join(*operation);
+    if (!operation->done) complete_(operation);
+  }
+}
+
+// First, since the GPUs then work while the host does. Takes their batches out.
+void Executor::run_on_gpus() {
+  const auto on_host = [](const Batch& batch) { return batch.first().gpu_slot == kHost; };
+  if (std::all_of(batches_.begin(), batches_.end(), on_host)) return;
+  const auto first = std::stable_partition(batches_.begin(), batches_.end(), on_host);
+  gpu_.run(context_, {first, batches_.end()},
+           [this](const Batch& batch) { finish(batch, {Algorithm::kNccl}); });
+  batches_.erase(first, batches_.end());
+}
+
+// Row counts may differ between ranks, so they travel after agreement.
+void Executor::shape_outputs(std::span<const OperationPtr> operations) {
+  std::vector<Operation*> shaped;
+  std::vector<std::int64_t> own;
+  for (const OperationPtr& operation : operations) {
+    if (!operation->allocates_outputs() || operation->error) continue;
+    shaped.push_back(operation.get());
+    own.insert(own.end(), operation->splits.begin(), operation->splits.end());
+    if (operation->kind == Kind::kAlltoall) continue;
+    for (const TensorView& input : operation->inputs) own.push_back(input.shape[0]);
+  }
+  if (own.empty()) return;
+
+  const std::vector<std::int64_t> all = exchange_numbers(context_, own);
+  const std::size_t ranks = context_.topology.size();
+  std::size_t at = 0;
+  for (Operation* operation : shaped) {
+    const bool deals = operation->kind == Kind::kAlltoall;
+    const std::size_t width = deals ? ranks : 1;
+    for (const TensorView& input : operation->inputs) {
+      std::vector<std::int64_t>& rows = operation->rows_by_rank.emplace_back();
+      rows.reserve(ranks);
+      for (std::size_t rank = 0; rank < ranks; ++rank) {
+        const auto counts = std::span(all).subspan(rank * own.size() + at, width);
+        rows.push_back(counts[deals ? context_.topology.rank() : 0]);
+        operation->longest_split =
+            std::max(operation->longest_split, *std::max_element(counts.begin(), counts.end()));
+      }
+      operation->outputs.push_back({nullptr, input.dtype, input.shape});
+      operation->outputs.back().shape[0] = std::reduce(rows.begin(), rows.end());
+      at += width;
+    }
+  }
+}
+
+// Of the ranks that joined in this round, it is the one that has waited least.
+void Executor::find_last_to_join(Operation& join) {
+  std::vector<std::int64_t> waits(context_.topology.size());
+  waits[context_.topology.rank()] =
+      (join.joined_at == TimePoint() ? Duration::max() : Clock::now() - join.joined_at).count();
+  allreduce_values(context_, ReduceOp::kMax, std::span(waits));
+  join.last_to_join =
+      context_.job_ranks[std::min_element(waits.begin(), waits.end()) - waits.begin()];
+}
+
+void Executor::finish(const Batch& batch, Route route) {
+  observer_.on_transfer_end(batch, route);
+  for (const auto& [operation, index] : batch.members) {
+    if (++operation->finished_tensors == operation->outputs.size()) complete_(operation);
+  }
+}
+
+}  // namespace ringfuse

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+
+#include "net/socket.h"
+
+namespace ringfuse {
+
+// Where a rank listens: IPv4, in network byte order, with unused addresses zero.
+struct TcpEndpoint {
+  std::array<std::uint32_t, 16> addresses;
+  std::uint32_t port;
+};
+
+// Equal for two processes that reach each other over loopback.
+std::uint64_t network_stack_id();
+
+// `interfaces` names those whose addresses go in the endpoint, with commas between; empty for all.
+FileDescriptor listen_on_tcp(bool loopback_only, TcpEndpoint& endpoint,
+                             const std::string& interfaces = {});
+
+// Tries each of the endpoint's addresses until one proves that it knows `secret` too. Empty if
+// none does.
+FileDescriptor call_over_tcp(const TcpEndpoint& endpoint, bool over_loopback, const Secret& secret,
+                             int own_rank, TimePoint deadline);
+
+// Makes the link break within a minute if the other host falls silent. Only for a link that is
+// always read: a full buffer counts as silence.
+void watch_for_silence(const FileDescriptor& socket);
+
+// "10.0.0.1:4000, 10.1.0.1:4000"
+std::string describe(const TcpEndpoint& endpoint);
+
+}  // namespace ringfuse

@@ -1,0 +1,144 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/clock.h"
+#include "core/range.h"
+#include "ops/memory_claims.h"
+#include "ringfuse/communicator.h"
+
+namespace ringfuse {
+
+namespace cuda {
+class Ordering;
+}
+
+enum class Kind : std::uint8_t {
+  kAllreduce,
+  kReducescatter,
+  kAllgather,
+  kAlltoall,
+  kBroadcast,
+  kBarrier,
+  kJoin,
+};
+inline constexpr std::size_t kKindCount = 7;
+
+std::string_view name_of(Kind kind);
+std::string capital_name_of(Kind kind);
+
+// What all ranks must agree on, apart from the tensors and `ReduceOptions`.
+struct Terms {
+  Kind kind = Kind::kBarrier;
+  bool grouped = false;
+  bool allows_join = false;  // Whether it may run without the ranks that have joined.
+  int root = 0;              // A rank of the job.
+  int gpu_slot = kHost;      // Which of a rank's GPUs, in the order of their first use in the set.
+
+  // These are also the kinds whose inputs may differ in their number of rows.
+  [[nodiscard]] bool allocates_outputs() const {
+    return kind == Kind::kAllgather || kind == Kind::kAlltoall;
+  }
+  // Unnamed operations are numbered apart for each value of this.
+  [[nodiscard]] std::size_t series() const { return 2 * std::size_t(kind) + (grouped ? 1 : 0); }
+  // "grouped_allreduce"
+  [[nodiscard]] std::string title() const;
+  static Terms titled(std::string_view title);
+};
+
+// Ranks pair operations by key, and require equal signatures. `number` is 0 if there is a name.
+std::uint64_t key_of(int set, const Terms& terms, std::uint64_t number, std::string_view name);
+std::uint64_t signature_of(std::uint64_t key, const Terms& terms, const ReduceOptions& options,
+                           std::span<const TensorView> inputs, bool failed);
+
+// As in Horovod: "allreduce.loss", or with no name "allreduce.noname.3".
+std::string label_of(const Terms& terms, std::uint64_t number, std::string_view name);
+
+// One submitted collective.
+struct Operation : Terms, std::enable_shared_from_this<Operation> {  // NOLINT(*-inheritance)
+  ReduceOptions options;  // Kinds that do not reduce use only the name.
+  std::vector<TensorView> inputs;
+  std::vector<TensorView> outputs;   // Filled in when it runs, if `allocates_outputs`.
+  std::vector<std::int64_t> splits;  // An alltoall's rows for each rank.
+  int gpu = kHost;
+  std::shared_ptr<cuda::Ordering> ordering;  // On a GPU, once it is submitted.
+  TimePoint joined_at{};  // Of a join; zero once a round has ended with it still waiting.
+  // Made by the engine for a rank that has joined. Its tensors have no data.
+  bool stands_in = false;
+  // Holds the place of a call that raised an error on this rank. It has no tensors, and no waiter.
+  bool refused = false;
+  // The label of a pending broadcast of the same tensor. The root must have that one too.
+  std::string twin;
+  MemoryClaims::Claim claim;
+  std::weak_ptr<Engine> engine;
+  // The program may never wait for it. So a later operation on its memory does, and is not refused.
+  std::atomic<bool> abandoned{false};
+
+  // Set by `identify` and `sign`.
+  int set = 0;
+  std::uint64_t number = 0;
+  std::uint64_t key = 0;
+  std::uint64_t signature = 0;
+
+  // Known once it is agreed.
+  std::vector<std::vector<std::int64_t>> rows_by_rank;  // Of each output that is allocated.
+  std::int64_t longest_split = 0;                       // Of an alltoall, over all ranks.
+  int last_to_join = 0;
+
+  std::size_t backlog_slot = 0;
+  std::atomic<bool> agreed{false};  // From then on it waits for no rank's submission.
+
+  std::size_t finished_tensors = 0;
+  std::exception_ptr error;
+  std::atomic<bool> done{false};
+
+  [[nodiscard]] bool reduces() const { return kind <= Kind::kReducescatter; }
+
+  // `unnamed_number` counts the series' unnamed operations, and matters only without a name.
+  void identify(int in_set, std::uint64_t unnamed_number);
+  void sign();
+  void refuse(const std::string& reason);
+
+  // Its memory stays claimed until the program knows that it is complete, so that whether another
+  // operation may use it does not depend on timing. The later of these two frees it.
+  void release_by_engine() { release(1); }
+  void release_by_program() { release(2); }
+  void abandon() {
+    abandoned = true;
+    release_by_program();
+  }
+
+  [[nodiscard]] std::string label() const;
+  // "grouped_allreduce.g_1of2"
+  [[nodiscard]] std::string label(std::size_t tensor) const;
+  [[nodiscard]] std::string error_message() const;
+
+  void throw_if_failed() const {
+    if (error) std::rethrow_exception(error);
+  }
+  // Ends a wait: on a GPU, puts the later work of `stream`, or else of its tensors' streams, after
+  // it. Then throws its error.
+  void hand_over(std::optional<Stream> stream = {}) const;
+
+ private:
+  void release(int party);
+
+  std::atomic<int> released_by_{0};
+};
+
+using OperationPtr = std::shared_ptr<Operation>;
+
+// The elements in one row of a tensor with at least one dimension.
+std::size_t row_length(const TensorView& tensor);
+
+// The rows of a reducescatter that go to `rank`.
+Range share_of_rows(std::int64_t rows, int rank, int size);
+
+}  // namespace ringfuse

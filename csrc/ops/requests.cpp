@@ -1,0 +1,226 @@
+#include "ops/requests.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <stdexcept>
+
+#include "core/dtype.h"
+#include "core/overlap.h"
+#include "core/text.h"
+
+namespace ringfuse {
+namespace {
+
+template <class... Parts>
+std::string complaint(const Operation& operation, const Parts&... parts) {
+  const std::string& name = operation.options.name;
+  return cat(operation.title(), name.empty() ? "" : ".", name, ": ", parts...);
+}
+
+template <class... Parts>
+[[noreturn]] void reject(const Operation& operation, const Parts&... parts) {
+  throw std::invalid_argument(complaint(operation, parts...));
+}
+
+// The operation still goes through agreement: if only some ranks have the fault, all get a
+// mismatch, and none goes on to pair with the wrong operation.
+template <class Exception = std::invalid_argument, class... Parts>
+void doom(Operation& operation, const Parts&... parts) {
+  if (operation.error) return;
+  operation.error = std::make_exception_ptr(Exception(complaint(operation, parts...)));
+}
+
+std::string place_of(int gpu) { return gpu == kHost ? "the CPU" : cat("GPU ", gpu); }
+
+void check_view(const Operation& operation, const TensorView& view) {
+  if (std::any_of(view.shape.begin(), view.shape.end(), [](auto extent) { return extent < 0; })) {
+    reject(operation, "the shape ", format_shape(view.shape), " has a negative extent");
+  }
+  if (!view.strides.empty() && view.strides.size() != view.shape.size()) {
+    reject(operation, "a tensor has ", view.shape.size(), " dimensions but ", view.strides.size(),
+           " strides");
+  }
+  if (view.bytes() > 0 && view.data == nullptr) reject(operation, "a tensor's data is null");
+  if (view.gpu != operation.gpu) {
+    reject(operation, "its tensors must share a device, but one is on ", place_of(operation.gpu),
+           " and one on ", place_of(view.gpu));
+  }
+}
+
+// `complete(operation)` adds the rest, and may reject it.
+template <class Complete>
+OperationPtr make(Terms terms, std::string name, std::vector<TensorView> inputs,
+                  Complete complete) {
+  auto operation = std::make_shared<Operation>();
+  static_cast<Terms&>(*operation) = terms;
+  operation->options.name = std::move(name);
+  operation->inputs = std::move(inputs);
+  if (!operation->inputs.empty()) operation->gpu = operation->inputs[0].gpu;
+  try {
+    for (const TensorView& input : operation->inputs) check_view(*operation, input);
+    complete(*operation);
+  } catch (const std::invalid_argument& error) {
+    operation->refuse(error.what());
+  }
+  return operation;
+}
+
+// An output has `share(rows)` of its input's rows.
+template <class Share>
+void take_outputs(Operation& operation, std::vector<TensorView> outputs, Share share) {
+  operation.outputs = std::move(outputs);
+  if (operation.inputs.size() != operation.outputs.size()) {
+    reject(operation, "there are ", operation.inputs.size(), " inputs but ",
+           operation.outputs.size(), " outputs");
+  }
+  for (std::size_t i = 0; i < operation.inputs.size(); ++i) {
+    const TensorView& input = operation.inputs[i];
+    const TensorView& output = operation.outputs[i];
+    check_view(operation, output);
+    bool fits = input.dtype == output.dtype && input.shape.size() == output.shape.size();
+    for (std::size_t d = 0; fits && d < input.shape.size(); ++d) {
+      fits = output.shape[d] == (d == 0 ? share(input.shape[0]) : input.shape[d]);
+    }
+    if (!fits) {
+      reject(operation, "the input is ", name_of(input.dtype), format_shape(input.shape),
+             " but the output is ", name_of(output.dtype), format_shape(output.shape));
+    }
+    if (overlaps_itself(output)) {
+      reject(operation, "cannot write to a tensor whose elements share memory, as those of an ",
+             "expanded tensor or a sliding window do; pass a copy");
+    }
+  }
+}
+
+template <class Exception>
+void require_rows(Operation& operation) {
+  for (const TensorView& input : operation.inputs) {
+    if (!input.shape.empty()) continue;
+    doom<Exception>(operation, "a scalar (a rank-zero tensor) has no rows; give it a dimension");
+  }
+}
+
+void check_adasum(Operation& operation, const Topology& hosts) {
+  if (operation.kind != Kind::kAllreduce) {
+    doom<UnsupportedError>(operation, "only allreduce supports Adasum");
+  }
+  // GPUs average within a host, as Horovod's do.
+  const bool on_gpu = operation.gpu != kHost;
+  const int vectors = on_gpu ? hosts.host_count() : hosts.size();
+  if (!std::has_single_bit(unsigned(vectors))) {
+    doom<UnsupportedError>(operation, "Adasum needs a power of two of ", on_gpu ? "hosts" : "ranks",
+                           ", not ", vectors);
+  }
+  for (const TensorView& input : operation.inputs) {
+    if (is_real_float(input.dtype)) continue;
+    doom(operation, "Adasum needs floating-point tensors, not ", name_of(input.dtype));
+  }
+}
+
+void check_reduction(Operation& operation, const Topology& hosts) {
+  const ReduceOptions& options = operation.options;
+  const std::string_view op = name_of(options.op);
+  if (!std::isfinite(options.prescale) || !std::isfinite(options.postscale)) {
+    doom(operation, "the scale factors must be finite, not ", options.prescale, " and ",
+         options.postscale);
+  }
+  const bool adds = options.op == ReduceOp::kSum || options.op == ReduceOp::kAverage;
+  for (const TensorView& input : operation.inputs) {
+    if (!input.opaque_type.empty()) doom(operation, input.opaque_type, " cannot be reduced");
+    if (input.dtype == DType::kBool) {
+      doom(operation, "bool tensors cannot be reduced; convert them to an integer type");
+    }
+    if (is_complex(input.dtype) && !adds) {
+      doom(operation, name_of(input.dtype), " tensors support Sum and Average, not ", op);
+    }
+  }
+  if (options.op == ReduceOp::kAdasum) check_adasum(operation, hosts);
+}
+
+void check_splits(Operation& operation, std::int64_t rows, int size) {
+  const std::vector<std::int64_t>& splits = operation.splits;
+  if (int(splits.size()) != size) {
+    return doom(operation, "there are ", splits.size(), " splits for ", size, " ranks");
+  }
+  std::int64_t left = rows;
+  for (const std::int64_t split : splits) {
+    if (split < 0 || split > left) {
+      return doom(operation, "the splits ", format_shape(splits),
+                  " must not be negative, nor add up to more than the tensor's ", rows, " rows");
+    }
+    left -= split;
+  }
+}
+
+}  // namespace
+
+OperationPtr make_reduction(Terms terms, std::vector<TensorView> inputs,
+                            std::vector<TensorView> outputs, ReduceOptions options,
+                            const Topology& hosts) {
+  const bool scatters = terms.kind == Kind::kReducescatter;
+  terms.allows_join = !scatters;
+  return make(terms, options.name, std::move(inputs), [&](Operation& operation) {
+    operation.options = std::move(options);
+    take_outputs(operation, std::move(outputs), [&](std::int64_t rows) {
+      return scatters ? std::int64_t(share_of_rows(rows, hosts.rank(), hosts.size()).count) : rows;
+    });
+    if (scatters) require_rows<std::invalid_argument>(operation);
+    check_reduction(operation, hosts);
+  });
+}
+
+OperationPtr make_broadcast(TensorView input, TensorView output, int root,
+                            std::span<const int> job_ranks, std::string name) {
+  const Terms terms{.kind = Kind::kBroadcast, .root = root};
+  return make(terms, std::move(name), only(std::move(input)), [&](Operation& operation) {
+    take_outputs(operation, only(std::move(output)), std::identity());
+    if (!std::binary_search(job_ranks.begin(), job_ranks.end(), root)) {
+      doom(operation, "invalid root rank ", root, "; it runs on ", format_ranks(job_ranks));
+    }
+  });
+}
+
+OperationPtr make_allgather(bool grouped, std::vector<TensorView> inputs, GatherOptions options) {
+  return make({Kind::kAllgather, grouped, options.allow_join}, std::move(options.name),
+              std::move(inputs), require_rows<Error>);
+}
+
+OperationPtr make_alltoall(TensorView input, std::optional<std::vector<std::int64_t>> splits,
+                           int size, std::string name) {
+  const Terms terms{Kind::kAlltoall};
+  return make(terms, std::move(name), only(std::move(input)), [&](Operation& operation) {
+    require_rows<Error>(operation);
+    if (operation.error) return;
+    const std::int64_t rows = operation.inputs[0].shape[0];
+    if (!splits && rows % size != 0) {
+      doom(operation, rows, " rows do not divide among ", size, " ranks; give splits");
+    }
+    operation.splits = std::move(splits).value_or(std::vector(size, rows / size));
+    check_splits(operation, rows, size);
+  });
+}
+
+OperationPtr make_barrier(std::string name) {
+  const Terms terms{.kind = Kind::kBarrier, .allows_join = name.empty()};
+  return make(terms, std::move(name), {}, [](Operation& /*operation*/) {});
+}
+
+OperationPtr make_join(int gpu) {
+  return make({Kind::kJoin}, "noname", {}, [&](Operation& operation) {
+    operation.gpu = std::max(gpu, kHost);
+    operation.joined_at = Clock::now();
+  });
+}
+
+OperationPtr make_refusal(Terms terms, std::string name, const std::string& reason) {
+  return make(terms, std::move(name), {}, [&](Operation& operation) { operation.refuse(reason); });
+}
+
+std::vector<TensorView> only(TensorView tensor) {
+  std::vector<TensorView> tensors;
+  tensors.push_back(std::move(tensor));
+  return tensors;
+}
+
+}  // namespace ringfuse

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "collectives/topology.h"
+#include "ops/operation.h"
+
+// Turns the arguments of a call into an operation. A malformed tensor makes it `refused`, which
+// the call reports. An argument that the ranks could disagree on only sets `error`, for the wait.
+namespace ringfuse {
+
+OperationPtr make_reduction(Terms terms, std::vector<TensorView> inputs,
+                            std::vector<TensorView> outputs, ReduceOptions options,
+                            const Topology& hosts);
+OperationPtr make_broadcast(TensorView input, TensorView output, int root,
+                            std::span<const int> job_ranks, std::string name);
+OperationPtr make_allgather(bool grouped, std::vector<TensorView> inputs, GatherOptions options);
+OperationPtr make_alltoall(TensorView input, std::optional<std::vector<std::int64_t>> splits,
+                           int size, std::string name);
+// One with a name is the library's own, and needs every rank.
+OperationPtr make_barrier(std::string name = {});
+OperationPtr make_join(int gpu);
+OperationPtr make_refusal(Terms terms, std::string name, const std::string& reason);
+
+std::vector<TensorView> only(TensorView tensor);
+
+}  // namespace ringfuse

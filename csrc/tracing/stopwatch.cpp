@@ -1,0 +1,185 @@
+#include "tracing/stopwatch.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace ringfuse {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::size_t kSmallBytes = 64 << 10;
+// The caller's own work between two calls this close would go too, if they were fused.
+constexpr Duration kGapInBurst = 100us;
+constexpr std::size_t kMostWaits = 1 << 14;
+constexpr std::size_t kMostSpans = 1 << 17;
+
+double seconds(Duration time) { return std::chrono::duration<double>(time).count(); }
+
+}  // namespace
+
+std::int64_t Stopwatch::enter(Phase phase, TimePoint now) {
+  const Lock lock(mutex_);
+  charge(phase_, now);
+  begin_step_if_due(phase_ = phase);
+  return std::int64_t(step_.number);
+}
+
+void Stopwatch::record(Phase phase, TimePoint end) {
+  const Lock lock(mutex_);
+  begin_step_if_due(phase);
+  if (phase == Phase::kBackward) {  // A graph's waits for its buckets run beside the pass.
+    note_wait(Clock::now());
+    std::erase_if(waits_, [&](const Wait& wait) { return wait.begin < end; });
+  }
+  charge(phase, end);
+}
+
+void Stopwatch::finish() {
+  const Lock lock(mutex_);
+  is_finished_ = has_forward_;
+}
+
+void Stopwatch::stop() {
+  const Lock lock(mutex_);
+  if (phase_ != Phase::kOther || step_.number < 0) charge(phase_, Clock::now());
+  if (has_forward_ || step_.number < 0) end_step();
+  charged_ = TimePoint::max();  // What follows belongs to no step, nor to the start.
+}
+
+void Stopwatch::begin_step_if_due(Phase phase) {
+  const bool is_due = phase == Phase::kData ? has_forward_ : is_finished_;
+  if (phase <= Phase::kForward && (is_due || step_.number < 0)) {
+    const double number = step_.number + 1;
+    end_step();
+    step_.number = number;
+  }
+  if (step_.number < 0) return;
+  has_forward_ |= phase == Phase::kForward;
+  if (has_forward_ && (phase == Phase::kBackward || phase == Phase::kOptimizer)) {
+    is_finished_ = true;
+    step_.trains = 1;
+  }
+}
+
+void Stopwatch::end_step() {
+  if (step_.begin > 0) steps_.push_back(step_);
+  step_ = {};
+  has_forward_ = is_finished_ = false;
+}
+
+// Call it before each change in who is blocked, or in what is being transferred.
+void Stopwatch::note_wait(TimePoint now) {
+  if (now <= changed_) return;
+  if (blocked_ > 0) {
+    waits_.push_back(
+        {transferring_ > 0 ? Phase::kTransfer : Phase::kWaiting, changed_, now, blocker_});
+  }
+  changed_ = now;
+}
+
+void Stopwatch::charge(Phase phase, TimePoint end) {
+  if (end <= charged_) return;
+  note_wait(end);
+  if (step_.begin == 0) step_.begin = seconds(charged_.time_since_epoch());
+  keep({phase, charged_, end});
+  Duration own = end - charged_;
+  while (!waits_.empty() && waits_.front().begin < end) {
+    Wait& wait = waits_.front();
+    const TimePoint from = std::max(wait.begin, charged_);
+    const TimePoint to = std::clamp(wait.end, from, end);
+    step_.phases[std::size_t(wait.phase)] += seconds(to - from);
+    own -= to - from;
+    keep({wait.phase, from, to});
+    if (wait.end > end) break;
+    waits_.pop_front();
+  }
+  step_.phases[std::size_t(phase)] += seconds(own);
+  charged_ = end;
+}
+
+void Stopwatch::keep(TimedSpan span) {
+  if (keeps_spans_ && spans_.size() < kMostSpans) spans_.push_back(std::move(span));
+}
+
+void Stopwatch::keep_spans(bool keeps) {
+  const Lock lock(mutex_);
+  keeps_spans_ = keeps;
+}
+
+bool Stopwatch::keeps_spans() const {
+  const Lock lock(mutex_);
+  return keeps_spans_;
+}
+
+std::vector<StepTimes> Stopwatch::take_steps(TimePoint now) {
+  const Lock lock(mutex_);
+  if (step_.number < 0) {  // The program may never have any.
+    charge(phase_, now);
+    end_step();
+  }
+  return std::exchange(steps_, {});
+}
+
+std::vector<TimedSpan> Stopwatch::take_spans() {
+  const Lock lock(mutex_);
+  return std::exchange(spans_, {});
+}
+
+// A backward pass that submits a bucket was not held up by another thread's wait for an earlier
+// one.
+void Stopwatch::on_submit() {
+  const Lock lock(mutex_);
+  if (phase_ != Phase::kBackward) return;
+  note_wait(Clock::now());
+  while (!waits_.empty() && waits_.back().thread != std::this_thread::get_id()) waits_.pop_back();
+}
+
+void Stopwatch::on_block(TimePoint now) {
+  const Lock lock(mutex_);
+  note_wait(now);
+  blocker_ = std::this_thread::get_id();
+  if (blocked_++ > 0) return;
+  blocked_since_ = now;
+  bytes_while_blocked_ = 0;
+}
+
+void Stopwatch::on_unblock(TimePoint now) {
+  const Lock lock(mutex_);
+  note_wait(now);
+  if (--blocked_ == 0 && bytes_while_blocked_ > 0 && bytes_while_blocked_ <= kSmallBytes) {
+    const bool in_burst = blocked_since_ - last_small_call_ < kGapInBurst;
+    ++step_.small_calls;
+    step_.small_calling += seconds(now - (in_burst ? last_small_call_ : blocked_since_));
+    step_.small_blocked += seconds(now - blocked_since_);
+    last_small_call_ = now;
+  }
+  if (waits_.size() > kMostWaits) charge(phase_, now);
+}
+
+void Stopwatch::on_agreement(std::uint64_t round, TimePoint now) {
+  const Lock lock(mutex_);
+  step_.round = double(round);
+  step_.agreed = seconds(now.time_since_epoch());
+}
+
+void Stopwatch::on_transfer_begin(TimePoint now) {
+  const Lock lock(mutex_);
+  note_wait(now);
+  ++transferring_;
+}
+
+void Stopwatch::on_transfer_end(const Traffic& traffic, TimedSpan span) {
+  const Lock lock(mutex_);
+  note_wait(span.end);
+  --transferring_;
+  bytes_while_blocked_ += traffic.bytes;
+  ++step_.transfers;
+  step_.transferring += seconds(span.end - span.begin);
+  step_.bytes += double(traffic.bytes);
+  if (traffic.uses_network) step_.network_bytes += double(traffic.bytes);
+  if (traffic.is_compressible) step_.compressible_bytes += double(traffic.bytes);
+  if (!span.collective.empty()) keep(std::move(span));
+}
+
+}  // namespace ringfuse
