@@ -3,7 +3,7 @@
 mpirun -np 2 python benchmarks/profiler_steps.py torch|tensorflow
 
 Single steps with the hooks alternate with steps from which they have been taken out. The engine's
-stopwatch and the threads that sample and write cannot be switched so, and their time is added.
+phase_timer and the threads that sample and write cannot be switched so, and their time is added.
 """
 
 import contextlib
@@ -93,7 +93,7 @@ def measure(folder, frameworks, make_step):
     before = seconds_of_a_small_sum()
     os.environ[_profiling.VARIABLE] = _profiling.orders(folder, {}, None)
     _automatic.on_join(_job.communicator(), time.monotonic())
-    _profiling.recorder.stopwatch.keep_spans(False)
+    _profiling.recorder.phase_timer.keep_spans(False)
     engine = max(0, seconds_of_a_small_sum() - before)
     for name in frameworks:
         _automatic.on_import(name, time.monotonic())

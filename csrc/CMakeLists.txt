@@ -4,7 +4,7 @@ add_library(ringfuse_objects OBJECT
   api/communicator_calls.cpp
   api/handle.cpp
   api/timeline_session.cpp
-  bootstrap/fabric.cpp
+  bootstrap/group_context.cpp
   collectives/adasum.cpp
   collectives/algorithm.cpp
   collectives/allgather.cpp
@@ -25,7 +25,7 @@ add_library(ringfuse_objects OBJECT
   control/agent_client.cpp
   control/control_plane.cpp
   control/link.cpp
-  control/survey.cpp
+  control/tree_query.cpp
   core/file_descriptor.cpp
   core/identity.cpp
   core/module.cpp
@@ -41,24 +41,24 @@ add_library(ringfuse_objects OBJECT
   cuda/ordering.cpp
   cuda/sequence.cpp
   cuda/watchdog.cpp
-  diagnostics/account.cpp
-  diagnostics/backlog.cpp
   diagnostics/call.cpp
   diagnostics/diagnosis.cpp
   diagnostics/divergence.cpp
   diagnostics/failure_record.cpp
+  diagnostics/failure_snapshots.cpp
   diagnostics/inspector.cpp
-  diagnostics/last_words.cpp
+  diagnostics/pending_ops.cpp
+  diagnostics/rank_snapshot.cpp
+  diagnostics/rank_state.cpp
   diagnostics/stall_watch.cpp
   diagnostics/stalls.cpp
-  diagnostics/witness.cpp
   engine/driver.cpp
   engine/engine.cpp
   engine/progress_thread.cpp
   exec/executor.cpp
   exec/gpu/gpu_adasum.cpp
   exec/gpu/gpu_executor.cpp
-  exec/gpu/gpu_meeting.cpp
+  exec/gpu/gpu_rendezvous.cpp
   exec/gpu/gpu_transfer.cpp
   exec/host_transfer.cpp
   kernels/convert.cpp
@@ -67,8 +67,8 @@ add_library(ringfuse_objects OBJECT
   kernels/reduce_float.cpp
   kernels/reduce_integer.cpp
   kernels/statistics.cpp
-  negotiation/ledger.cpp
   negotiation/mismatch.cpp
+  negotiation/readiness_table.cpp
   negotiation/rounds.cpp
   negotiation/stand_in.cpp
   net/local_socket.cpp
@@ -86,8 +86,8 @@ add_library(ringfuse_objects OBJECT
   shm/segment.cpp
   shm/waiter.cpp
   tracing/clock_sync.cpp
-  tracing/stopwatch.cpp
-  tracing/stopwatch_observer.cpp
+  tracing/phase_timer.cpp
+  tracing/phase_timer_observer.cpp
   tracing/timeline_events.cpp
   tracing/timeline_observer.cpp
   tracing/timeline_recorder.cpp

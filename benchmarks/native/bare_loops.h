@@ -39,7 +39,7 @@ class BareLoops {
       const std::size_t turn = turns_++ % 2;
       float* __restrict own = values.data() + at;
       std::memcpy(mine_->windows[turn].data(), own, count * sizeof(float));
-      meet();
+      barrier();
       const float* __restrict other = theirs_->windows[turn].data();
       for (std::size_t i = 0; i < count; ++i) own[i] += other[i];
     }
@@ -50,11 +50,11 @@ class BareLoops {
   // Sums `shared()`, whose length is even, where it lies.
   void zero_copy() {
     const std::size_t half = shared_count_ / 2;
-    meet();
+    barrier();
     float* __restrict own = data_of(mine_) + rank_ * half;
     float* __restrict other = data_of(theirs_) + rank_ * half;
     for (std::size_t i = 0; i < half; ++i) own[i] = other[i] = own[i] + other[i];
-    meet();
+    barrier();
   }
 
  private:
@@ -72,7 +72,7 @@ class BareLoops {
   }
   static float* data_of(Side* side) { return reinterpret_cast<float*>(side + 1); }
 
-  void meet() {
+  void barrier() {
     mine_->tick.store(++ticks_, std::memory_order_release);
     while (theirs_->tick.load(std::memory_order_acquire) < ticks_) {
 #if defined(__x86_64__)

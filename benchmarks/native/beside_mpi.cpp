@@ -19,7 +19,7 @@ using Contestants = std::map<std::string, Contestant>;
 using Floats = std::span<float>;
 using Values = std::function<float(std::size_t index)>;
 
-class MpiStopwatch final : public Stopwatch {
+class MpiTimer final : public PhaseTimer {
  public:
   [[nodiscard]] double slowest(double seconds) const override {
     MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
@@ -27,7 +27,7 @@ class MpiStopwatch final : public Stopwatch {
   }
 };
 
-Timings race(const Contestants& contestants) { return race(MpiStopwatch(), contestants); }
+Timings race(const Contestants& contestants) { return race(MpiTimer(), contestants); }
 
 Floats floats(const TensorView& tensor) {
   return {static_cast<float*>(tensor.data), tensor.count()};

@@ -24,10 +24,10 @@ void run_job(int ranks, bool apart,
   for (int rank = 0; rank < ranks; ++rank) {
     threads.emplace_back([&, rank] {
       const Settings settings{.host_id = apart ? std::to_string(rank) : ""};
-      Fabric fabric = connect_ranks(std::move(transports[rank]), settings);
-      const auto counter = std::make_shared<CountingTransport>(fabric.transport);
-      fabric.transport = counter;
-      Communicator communicator = CommunicatorFactory::make(std::move(fabric), settings, nullptr);
+      GroupContext group = connect_ranks(std::move(transports[rank]), settings);
+      const auto counter = std::make_shared<CountingTransport>(group.transport);
+      group.transport = counter;
+      Communicator communicator = CommunicatorFactory::make(std::move(group), settings, nullptr);
       body(communicator, *counter);
     });
   }

@@ -44,7 +44,7 @@ std::string unused_timeline_path(const std::filesystem::path& path) {
 }
 
 void require_whole_job(const Engine& engine, const char* call) {
-  if (engine.fabric().set == 0) return;
+  if (engine.group().set == 0) return;
   throw std::invalid_argument(cat("call ", call, " on the whole job, not on a subset"));
 }
 
@@ -60,31 +60,31 @@ void check_members(const std::vector<int>& sorted, int rank, int size) {
 
 }  // namespace
 
-Communicator::State::State(Fabric fabric, std::shared_ptr<JobServices> job_services)
+Communicator::State::State(GroupContext group, std::shared_ptr<JobServices> job_services)
     : services(std::move(job_services)) {
-  const int set = fabric.set;
-  auto observer = std::make_unique<StopwatchObserver>(
-      services->stopwatch, set, std::make_unique<TimelineObserver>(services->recorder, set));
-  engine = std::make_shared<Engine>(std::move(fabric), services, std::move(observer));
+  const int set = group.set;
+  auto observer = std::make_unique<PhaseTimerObserver>(
+      services->phase_timer, set, std::make_unique<TimelineObserver>(services->recorder, set));
+  engine = std::make_shared<Engine>(std::move(group), services, std::move(observer));
   if (set == 0) timeline.emplace(*engine, services->recorder, services->settings);
 }
 
-Communicator CommunicatorFactory::make(Fabric fabric, const Settings& settings,
+Communicator CommunicatorFactory::make(GroupContext group, const Settings& settings,
                                        std::shared_ptr<Interrupter> interrupter,
                                        cuda::ApiLoader load_cuda,
                                        std::shared_ptr<MemoryClaims> claims) {
   auto services = std::make_shared<JobServices>(settings, std::move(interrupter),
-                                                std::move(load_cuda), std::move(claims), fabric);
-  return Communicator(
-      std::make_unique<Communicator::State>(std::move(fabric), std::move(services)));
+                                                std::move(load_cuda), std::move(claims), group);
+  return Communicator(std::make_unique<Communicator::State>(std::move(group), std::move(services)));
 }
 
-void CommunicatorFactory::attach(Communicator& communicator, std::shared_ptr<Stopwatch> stopwatch) {
-  communicator.state_->services->stopwatch.set(std::move(stopwatch));
+void CommunicatorFactory::attach(Communicator& communicator,
+                                 std::shared_ptr<PhaseTimer> phase_timer) {
+  communicator.state_->services->phase_timer.set(std::move(phase_timer));
 }
 
-std::shared_ptr<Witness> CommunicatorFactory::witness_of(Communicator& communicator) {
-  return communicator.state_->services->witness;
+std::shared_ptr<RankState> CommunicatorFactory::rank_state_of(Communicator& communicator) {
+  return communicator.state_->services->rank_state;
 }
 
 bool CommunicatorFactory::ended_by_stall(Communicator& communicator) {
@@ -97,9 +97,9 @@ void CommunicatorFactory::abort(Communicator& communicator, const std::string& r
 
 void CommunicatorFactory::refuse(Communicator& communicator, std::string_view title,
                                  std::string name, const std::string& reason) {
-  const Terms terms = Terms::titled(title);
+  const OpDescriptor descriptor = OpDescriptor::titled(title);
   try {
-    communicator.state_->engine->submit(make_refusal(terms, std::move(name), reason));
+    communicator.state_->engine->submit(make_refusal(descriptor, std::move(name), reason));
   } catch (const std::invalid_argument&) {  // NOLINT(bugprone-empty-catch): the caller has its own
   }
 }
@@ -111,9 +111,9 @@ Communicator CommunicatorFactory::from_environment(std::shared_ptr<Interrupter> 
   if (settings.secret.empty() && !settings.agent.empty()) {
     settings.secret = fetch_job_secret(settings.agent);
   }
-  Fabric fabric = connect_ranks(open_transport(settings, membership), settings);
+  GroupContext group = connect_ranks(open_transport(settings, membership), settings);
   settings.timeline = unused_timeline_path(settings.timeline);
-  return make(std::move(fabric), settings, std::move(interrupter), cuda::load_api,
+  return make(std::move(group), settings, std::move(interrupter), cuda::load_api,
               std::move(claims));
 }
 
@@ -140,11 +140,11 @@ int Communicator::local_rank() const { return state_->hosts().local().index; }
 int Communicator::local_size() const { return state_->hosts().local().size(); }
 
 std::string_view Communicator::transport() const {
-  return state_->engine->fabric().transport->name();
+  return state_->engine->group().transport->name();
 }
 
 bool Communicator::transport_allows_threads() const {
-  return state_->engine->fabric().transport->allows_background_thread();
+  return state_->engine->group().transport->allows_background_thread();
 }
 
 int Communicator::cross_rank() const {
@@ -167,10 +167,11 @@ Communicator Communicator::subset(std::vector<int> ranks) {
   job.require_running();
   const std::lock_guard lock(state_->subsets_mutex);
   try {
-    Fabric fabric = connect_subset(job.fabric(), ranks, state_->last_set,
-                                   state_->services->settings, job.health(), job.interrupter());
-    state_->last_set = fabric.set;
-    Communicator part(std::make_unique<State>(std::move(fabric), state_->services));
+    GroupContext group =
+        connect_subset(job.group(), ranks, state_->last_set, state_->services->settings,
+                       job.health(), job.interrupter());
+    state_->last_set = group.set;
+    Communicator part(std::make_unique<State>(std::move(group), state_->services));
     std::erase_if(state_->subsets, [](const auto& engine) { return engine.expired(); });
     state_->subsets.push_back(part.state_->engine);
     return part;

@@ -16,13 +16,13 @@ OperationPtr run(Engine& engine, OperationPtr operation) {
 OperationPtr one(const Engine& engine, Kind kind, TensorView input, TensorView output,
                  ReduceOptions options) {
   return make_reduction({kind}, only(std::move(input)), only(std::move(output)), std::move(options),
-                        engine.fabric().hosts);
+                        engine.group().hosts);
 }
 
-OperationPtr group(const Engine& engine, Kind kind, std::vector<TensorView> inputs,
-                   std::vector<TensorView> outputs, ReduceOptions options) {
+OperationPtr grouped(const Engine& engine, Kind kind, std::vector<TensorView> inputs,
+                     std::vector<TensorView> outputs, ReduceOptions options) {
   return make_reduction({kind, true}, std::move(inputs), std::move(outputs), std::move(options),
-                        engine.fabric().hosts);
+                        engine.group().hosts);
 }
 
 }  // namespace
@@ -50,14 +50,14 @@ void Communicator::grouped_allreduce(std::vector<TensorView> inputs,
                                      std::vector<TensorView> outputs, ReduceOptions options) {
   Engine& engine = *state_->engine;
   run(engine,
-      group(engine, Kind::kAllreduce, std::move(inputs), std::move(outputs), std::move(options)));
+      grouped(engine, Kind::kAllreduce, std::move(inputs), std::move(outputs), std::move(options)));
 }
 
 Handle Communicator::grouped_allreduce_async(std::vector<TensorView> inputs,
                                              std::vector<TensorView> outputs,
                                              ReduceOptions options) {
-  return start(group(*state_->engine, Kind::kAllreduce, std::move(inputs), std::move(outputs),
-                     std::move(options)));
+  return start(grouped(*state_->engine, Kind::kAllreduce, std::move(inputs), std::move(outputs),
+                       std::move(options)));
 }
 
 void Communicator::reducescatter(TensorView input, TensorView output, ReduceOptions options) {
@@ -75,8 +75,8 @@ Handle Communicator::reducescatter_async(TensorView input, TensorView output,
 Handle Communicator::grouped_reducescatter_async(std::vector<TensorView> inputs,
                                                  std::vector<TensorView> outputs,
                                                  ReduceOptions options) {
-  return start(group(*state_->engine, Kind::kReducescatter, std::move(inputs), std::move(outputs),
-                     std::move(options)));
+  return start(grouped(*state_->engine, Kind::kReducescatter, std::move(inputs), std::move(outputs),
+                       std::move(options)));
 }
 
 std::int64_t Communicator::share_of(std::int64_t rows) const {
@@ -85,14 +85,14 @@ std::int64_t Communicator::share_of(std::int64_t rows) const {
 
 void Communicator::broadcast(TensorView input, TensorView output, int root, std::string name) {
   Engine& engine = *state_->engine;
-  run(engine, make_broadcast(std::move(input), std::move(output), root, engine.fabric().job_ranks,
+  run(engine, make_broadcast(std::move(input), std::move(output), root, engine.group().job_ranks,
                              std::move(name)));
 }
 
 Handle Communicator::broadcast_async(TensorView input, TensorView output, int root,
                                      std::string name) {
   return start(make_broadcast(std::move(input), std::move(output), root,
-                              state_->engine->fabric().job_ranks, std::move(name)));
+                              state_->engine->group().job_ranks, std::move(name)));
 }
 
 TensorView Communicator::allgather(TensorView input, std::string name) {

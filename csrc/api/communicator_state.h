@@ -12,9 +12,9 @@
 namespace ringfuse {
 
 struct Communicator::State {
-  State(Fabric fabric, std::shared_ptr<JobServices> job_services);
+  State(GroupContext group, std::shared_ptr<JobServices> job_services);
 
-  [[nodiscard]] const Topology& hosts() const { return engine->fabric().hosts; }
+  [[nodiscard]] const Topology& hosts() const { return engine->group().hosts; }
 
   std::shared_ptr<JobServices> services;
   std::shared_ptr<Engine> engine;

@@ -75,7 +75,7 @@ TimelineSession::TimelineSession(Engine& engine, TimelineRecorder& recorder,
     : engine_(engine),
       recorder_(recorder),
       max_bytes_(settings.timeline_max_bytes),
-      log_{settings.log_level, engine.fabric().topology.rank()} {
+      log_{settings.log_level, engine.group().topology.rank()} {
   start(settings.timeline, settings.timeline_mark_cycles);
 }
 
@@ -84,7 +84,7 @@ TimelineSession::~TimelineSession() = default;
 // If the channel breaks off, the peers would wait on it for ever, so that fails the job.
 template <class Work>
 void TimelineSession::on_channel(Work work) {
-  SideChannel channel(*engine_.fabric().transport, kTimelineTag, engine_.health(),
+  SideChannel channel(*engine_.group().transport, kTimelineTag, engine_.health(),
                       engine_.interrupter());
   try {
     work(channel);

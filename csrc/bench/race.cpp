@@ -13,25 +13,25 @@ constexpr double kSecondsPerContestant = 0.25;
 constexpr int kFewestSamples = 7;
 constexpr int kMostSamples = 51;
 
-double seconds_per_call(const Stopwatch& stopwatch, const Call& call, int calls) {
+double seconds_per_call(const PhaseTimer& phase_timer, const Call& call, int calls) {
   call();  // Otherwise each pays for the caches as its rival left them.
-  stopwatch.finish();
-  std::ignore = stopwatch.slowest(0);
+  phase_timer.finish();
+  std::ignore = phase_timer.slowest(0);
   const auto start = std::chrono::steady_clock::now();
   for (int i = 0; i < calls; ++i) call();
-  stopwatch.finish();
+  phase_timer.finish();
   const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-  return stopwatch.slowest(taken.count() / calls);
+  return phase_timer.slowest(taken.count() / calls);
 }
 
 }  // namespace
 
-Timings race(const Stopwatch& stopwatch, const std::map<std::string, Contestant>& contestants) {
+Timings race(const PhaseTimer& phase_timer, const std::map<std::string, Contestant>& contestants) {
   Timings timings;
   double slowest = 0;
   for (const auto& [name, contestant] : contestants) {
     timings[name].second = contestant.check();
-    slowest = std::max(slowest, seconds_per_call(stopwatch, contestant.call, 1));
+    slowest = std::max(slowest, seconds_per_call(phase_timer, contestant.call, 1));
   }
   const int batch = std::max(1, int(kSecondsPerSample / slowest));
   const int samples =
@@ -39,7 +39,7 @@ Timings race(const Stopwatch& stopwatch, const std::map<std::string, Contestant>
   std::map<std::string, std::vector<double>> seconds;
   for (int sample = 0; sample < samples; ++sample) {
     for (const auto& [name, contestant] : contestants)
-      seconds[name].push_back(seconds_per_call(stopwatch, contestant.call, batch));
+      seconds[name].push_back(seconds_per_call(phase_timer, contestant.call, batch));
   }
   for (const auto& [name, contestant] : contestants) {
     std::sort(seconds[name].begin(), seconds[name].end());

@@ -20,9 +20,9 @@ inline float summed_value(std::size_t tensor, std::size_t index, int ranks) {
 }
 
 // How the ranks time a call together. All of these are collective.
-class Stopwatch {
+class PhaseTimer {
  public:
-  virtual ~Stopwatch() = default;
+  virtual ~PhaseTimer() = default;
   // The largest of the ranks' values, once all have given theirs.
   [[nodiscard]] virtual double slowest(double seconds) const = 0;
   // Waits for the work that calls have left running.
@@ -30,7 +30,7 @@ class Stopwatch {
 };
 
 // Tensors that all contestants work on.
-class Course : public Stopwatch {
+class Course : public PhaseTimer {
  public:
   // The number of wrong elements after one `call` on fresh inputs.
   [[nodiscard]] virtual std::int64_t check(const Call& call) const = 0;
@@ -43,7 +43,7 @@ struct Contestant {
 };
 
 // The contestants take turns, so that a noisy moment hurts all alike.
-Timings race(const Stopwatch& stopwatch, const std::map<std::string, Contestant>& contestants);
+Timings race(const PhaseTimer& phase_timer, const std::map<std::string, Contestant>& contestants);
 Timings race(const Course& course, const std::map<std::string, Call>& calls);
 
 }  // namespace ringfuse::bench

@@ -120,7 +120,7 @@ TensorView view_of(const DlTensor& tensor) {
 }
 
 // The way into the tensors of one type.
-struct Doorway {
+struct TensorAccess {
   py::object type;
   const ExchangeTable* table = nullptr;
   py::object is_neg;   // DLPack would lose a lazy sign.
@@ -128,13 +128,13 @@ struct Doorway {
 };
 
 // Remembers the last type. Only torch's are let through: the table does not say what is read-only.
-const Doorway& doorway_for(py::handle array) {
-  static auto* const last = new Doorway;  // Never destroyed: Python may be gone by then.
+const TensorAccess& access_for(py::handle array) {
+  static auto* const last = new TensorAccess;  // Never destroyed: Python may be gone by then.
   const py::handle type = py::type::handle_of(array);
   if (last->type.is(type)) return *last;
-  Doorway found{py::reinterpret_borrow<py::object>(type), nullptr,
-                py::getattr(type, "is_neg", py::none()),
-                py::getattr(type, "untyped_storage", py::none())};
+  TensorAccess found{py::reinterpret_borrow<py::object>(type), nullptr,
+                     py::getattr(type, "is_neg", py::none()),
+                     py::getattr(type, "untyped_storage", py::none())};
   const py::object capsule = py::getattr(type, "__dlpack_c_exchange_api__", py::none());
   const auto* table = contents<ExchangeTable>(capsule.ptr());
   if (table != nullptr && table->major == 1 && table->describe != nullptr &&
@@ -144,8 +144,8 @@ const Doorway& doorway_for(py::handle array) {
   return *last;
 }
 
-py::object storage_of(const Doorway& doorway, py::handle tensor) {
-  PyObject* storage = PyObject_CallOneArg(doorway.storage.ptr(), tensor.ptr());
+py::object storage_of(const TensorAccess& access, py::handle tensor) {
+  PyObject* storage = PyObject_CallOneArg(access.storage.ptr(), tensor.ptr());
   if (storage == nullptr) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(storage);
 }
@@ -217,25 +217,25 @@ TensorView import_capsule(py::handle capsule, bool writable, py::handle keeper) 
 
 std::optional<TensorView> import_through_table(py::handle array) {
   if (PyTuple_CheckExact(array.ptr())) return std::nullopt;
-  const Doorway doorway = doorway_for(array);
-  if (doorway.table == nullptr) return std::nullopt;
+  const TensorAccess access = access_for(array);
+  if (access.table == nullptr) return std::nullopt;
   const auto negated =
-      py::reinterpret_steal<py::object>(PyObject_CallOneArg(doorway.is_neg.ptr(), array.ptr()));
+      py::reinterpret_steal<py::object>(PyObject_CallOneArg(access.is_neg.ptr(), array.ptr()));
   DlTensor tensor{};
-  if (negated.ptr() != Py_False || doorway.table->describe(array.ptr(), &tensor) != 0) {
+  if (negated.ptr() != Py_False || access.table->describe(array.ptr(), &tensor) != 0) {
     PyErr_Clear();  // The usual way will say it better.
     return std::nullopt;
   }
   if (tensor.device_type != kCpu || tensor.code == TypeCode::kComplex) return std::nullopt;
   if (tensor.data == nullptr) return std::nullopt;  // Empty, or zeros that have no memory.
   TensorView view = view_of(tensor);
-  view.owner = hold(storage_of(doorway, array));
+  view.owner = hold(storage_of(access, array));
   return view;
 }
 
 py::object storage_through_table(py::handle array) {
-  const Doorway doorway = doorway_for(array);
-  return doorway.table == nullptr ? py::none() : storage_of(doorway, array);
+  const TensorAccess access = access_for(array);
+  return access.table == nullptr ? py::none() : storage_of(access, array);
 }
 
 py::capsule export_dlpack(const TensorView& tensor, bool versioned) {

@@ -17,8 +17,8 @@ namespace ringfuse::bindings {
 namespace {
 
 // Needs no GIL, so it goes on whatever the program does, until the process or the socket ends.
-void start_pulse(int socket, Duration interval) {
-  start_thread("ringfuse-pulse", [=] {
+void start_heartbeat(int socket, Duration interval) {
+  start_thread("ringfuse-beat", [=] {
     while (send(socket, "\n", 1, MSG_NOSIGNAL | MSG_DONTWAIT) == 1 || errno == EAGAIN) {
       std::this_thread::sleep_for(interval);
     }
@@ -28,33 +28,33 @@ void start_pulse(int socket, Duration interval) {
 }  // namespace
 
 void bind_faults(py::module_& module, CommunicatorClass& communicator) {
-  py::class_<Witness, std::shared_ptr<Witness>>(module, "Witness")
+  py::class_<RankState, std::shared_ptr<RankState>>(module, "RankState")
       .def("await_stack_request",
-           [](Witness& self) { return without_gil([&] { return self.await_stack_request(); }); })
+           [](RankState& self) { return without_gil([&] { return self.await_stack_request(); }); })
       .def("awaited_labels",
-           [](Witness& self) { return without_gil([&] { return self.awaited_labels(); }); })
-      .def("offer_stack", &Witness::offer_stack)
+           [](RankState& self) { return without_gil([&] { return self.awaited_labels(); }); })
+      .def("offer_stack", &RankState::offer_stack)
       .def("offer_outlook",
-           [](Witness& self, const std::vector<std::pair<std::string, std::string>>& conditions,
+           [](RankState& self, const std::vector<std::pair<std::string, std::string>>& conditions,
               std::vector<std::string> upcoming, bool knows_passes) {
-             Account::Outlook outlook{true, {}, std::move(upcoming), knows_passes};
+             RankSnapshot::Outlook outlook{true, {}, std::move(upcoming), knows_passes};
              for (const auto& [place, branch] : conditions)
                outlook.conditions.push_back({place, branch});
              self.offer_outlook(std::move(outlook));
            });
-  communicator.def("witness", &CommunicatorFactory::witness_of)
+  communicator.def("rank_state", &CommunicatorFactory::rank_state_of)
       .def("ended_by_stall", &CommunicatorFactory::ended_by_stall)
       .def("abort", [](Communicator& self, const std::string& reason) {
         without_gil([&] { CommunicatorFactory::abort(self, reason); });
       });
-  module.def("check_account", [](const std::string& json) { Account::from_json(json); });
+  module.def("check_snapshot", [](const std::string& json) { RankSnapshot::from_json(json); });
   module.def("diagnose", [](const std::vector<std::string>& jsons, Duration at_least) {
-    std::vector<Account> accounts;
-    accounts.reserve(jsons.size());
-    for (const std::string& json : jsons) accounts.push_back(Account::from_json(json));
-    return py::bytes(diagnose(accounts, at_least));
+    std::vector<RankSnapshot> snapshots;
+    snapshots.reserve(jsons.size());
+    for (const std::string& json : jsons) snapshots.push_back(RankSnapshot::from_json(json));
+    return py::bytes(diagnose(snapshots, at_least));
   });
-  module.def("start_pulse", &start_pulse);
+  module.def("start_heartbeat", &start_heartbeat);
 }
 
 }  // namespace ringfuse::bindings

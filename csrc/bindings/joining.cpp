@@ -37,7 +37,7 @@ Communicator join_launched(const py::sequence& ranks, const py::object& mpi_comm
   return join(membership);
 }
 
-Communicator meet(int rank, int size, const py::function& allgather) {
+Communicator rendezvous(int rank, int size, const py::function& allgather) {
   const auto through_python = [&](const std::string& mine) {
     const py::gil_scoped_acquire gil;
     return allgather(py::bytes(mine)).cast<std::string>();
@@ -54,7 +54,7 @@ void bind_joining(py::module_& module, CommunicatorClass& communicator) {
   communicator
       .def(py::init(&join_launched), py::arg("ranks") = py::tuple(),
            py::arg("mpi_communicator") = py::none())
-      .def_static("meet", &meet)
+      .def_static("rendezvous", &rendezvous)
       .def("transport", &Communicator::transport)
       .def("transport_allows_threads", &Communicator::transport_allows_threads);
 }

@@ -9,7 +9,7 @@
 
 #include "api/communicator_factory.h"
 #include "bindings/gil.h"
-#include "tracing/stopwatch.h"
+#include "tracing/phase_timer.h"
 
 namespace ringfuse::bindings {
 namespace {
@@ -22,9 +22,9 @@ double monotonic(TimePoint time) { return Seconds(time.time_since_epoch()).count
 
 Phase phase_of(int number) { return Phase(std::clamp(number, 0, int(Phase::kOther))); }
 
-py::list spans_of(Stopwatch& stopwatch) {
+py::list spans_of(PhaseTimer& phase_timer) {
   py::list spans;
-  for (const TimedSpan& span : stopwatch.take_spans()) {
+  for (const TimedSpan& span : phase_timer.take_spans()) {
     spans.append(py::make_tuple(int(span.phase), monotonic(span.begin), monotonic(span.end),
                                 span.collective, py::bytes(span.tensor), span.tensors, span.bytes));
   }
@@ -50,21 +50,21 @@ std::map<std::string, std::pair<double, double>> thread_times() {
 
 void bind_profiling(py::module_& module) {
   module.def("thread_times", [] { return without_gil(thread_times); });
-  py::class_<Stopwatch, std::shared_ptr<Stopwatch>>(module, "Stopwatch")
+  py::class_<PhaseTimer, std::shared_ptr<PhaseTimer>>(module, "PhaseTimer")
       .def(py::init())
-      .def("attach", [](const std::shared_ptr<Stopwatch>& self,
+      .def("attach", [](const std::shared_ptr<PhaseTimer>& self,
                         Communicator& to) { CommunicatorFactory::attach(to, self); })
-      .def("enter", [](Stopwatch& self, int phase) { return self.enter(phase_of(phase)); })
+      .def("enter", [](PhaseTimer& self, int phase) { return self.enter(phase_of(phase)); })
       .def("record",
-           [](Stopwatch& self, int phase, double end) {
+           [](PhaseTimer& self, int phase, double end) {
              const TimePoint time(std::chrono::duration_cast<Duration>(Seconds(end)));
              self.record(phase_of(phase), std::min(time, Clock::now()));
            })
-      .def("finish", &Stopwatch::finish)
-      .def("stop", &Stopwatch::stop)
-      .def("keep_spans", &Stopwatch::keep_spans)
+      .def("finish", &PhaseTimer::finish)
+      .def("stop", &PhaseTimer::stop)
+      .def("keep_spans", &PhaseTimer::keep_spans)
       .def("take_spans", &spans_of)
-      .def("take_steps", [](Stopwatch& self) {
+      .def("take_steps", [](PhaseTimer& self) {
         const std::vector<StepTimes> steps = self.take_steps();
         return py::bytes(reinterpret_cast<const char*>(steps.data()),
                          steps.size() * sizeof(StepTimes));

@@ -54,11 +54,11 @@ double cost_of(Algorithm algorithm, const CostModel& costs, int members, std::si
   const auto size = double(bytes);
   const double others = size * (members - 1) / members;
   if (algorithm == Algorithm::kOneShot) {
-    return bytes > kWindowBytes ? kImpossible : costs.meeting + size * members * costs.host_byte;
+    return bytes > kWindowBytes ? kImpossible : costs.barrier + size * members * costs.host_byte;
   }
   if (algorithm == Algorithm::kTwoShot) {
-    // One meeting more than its own two, since one-shot can travel with the agreement.
-    return 3 * costs.meeting + 2 * others * costs.host_byte;
+    // One barrier more than its own two, since one-shot can travel with the agreement.
+    return 3 * costs.barrier + 2 * others * costs.host_byte;
   }
 
   const auto cost = [&](double steps, double sent, double reduced) {

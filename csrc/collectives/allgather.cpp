@@ -24,7 +24,7 @@ void through_windows(Context& context, std::span<const Fused> outputs) {
   for (std::size_t index = 0, end = slices_of_longest(outputs, length); index < end; ++index) {
     const auto slice_of = [&](int rank) { return outputs[rank].all().slice(index, length); };
     outputs[host.index()].gather(slice_of(host.index()), host.window());
-    host.meet();
+    host.barrier();
     for (int peer = 0; peer < host.size(); ++peer) {
       if (peer != host.index()) take_from_window(host, peer, outputs[peer], slice_of(peer));
     }
@@ -41,13 +41,13 @@ void by_bruck(Context& context, std::span<const Fused> outputs) {
   for (int k = 0; k < team.size(); ++k) offsets.push_back(offsets.back() + block(k).bytes());
   std::byte* blocks = context.lanes.reserve(offsets.back());
   block(0).gather(block(0).all(), blocks);
-  fly(bruck_allgather(wire, blocks, offsets), wire, context.host.waiter());
+  run_task(bruck_allgather(wire, blocks, offsets), wire, context.host.waiter());
   for (int k = 1; k < team.size(); ++k) block(k).scatter(block(k).all(), blocks + offsets[k]);
 }
 
 // Passes one slice of every rank's block round the ring, in p - 1 steps.
-Flight ring_allgather(Wire& wire, const Team& team, std::span<const Fused> outputs,
-                      std::size_t chunk, std::byte* lane) {
+ChunkTask ring_allgather(Wire& wire, const Team& team, std::span<const Fused> outputs,
+                         std::size_t chunk, std::byte* lane) {
   const std::size_t element = outputs[0].element();
   const auto block = [&](int step) -> const Fused& {
     return outputs[team.ranks[wire.wrap(team.index - step)]];
@@ -61,7 +61,7 @@ Flight ring_allgather(Wire& wire, const Team& team, std::span<const Fused> outpu
     std::byte* incoming = block(step).prepare(slice(step), spare);
     wire.receive(team.index - 1, {incoming, slice(step).count * element});
     wire.send(team.index + 1, {outgoing, slice(step - 1).count * element});
-    co_await Settled();
+    co_await WaitAll();
     block(step).commit(slice(step), spare);
     outgoing = incoming;
   }
@@ -74,7 +74,7 @@ void by_ring(Context& context, std::span<const Fused> outputs) {
       .lane_bytes = 2 * kMessageBytes,
       .launch = [&](std::size_t chunk, Wire& wire,
                     std::byte* lane) { return ring_allgather(wire, team, outputs, chunk, lane); },
-      .land = [](std::size_t /*chunk*/, std::byte* /*lane*/) {},
+      .finish = [](std::size_t /*chunk*/, std::byte* /*lane*/) {},
   }
       .run(context, team);
 }
@@ -121,7 +121,7 @@ std::vector<std::int64_t> exchange_numbers(Context& context, std::span<const std
   }
   // Describing the blocks would take longer than this does.
   std::memcpy(context.host.window(), mine.data(), bytes);
-  context.host.meet();
+  context.host.barrier();
   for (int rank = 0; rank < ranks; ++rank) {
     std::memcpy(&all[rank * mine.size()], context.host.shown_by(rank), bytes);
   }

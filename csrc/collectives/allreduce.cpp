@@ -19,7 +19,7 @@ std::size_t chunk_length(const Context& context, Algorithm algorithm, int member
   return std::min(most, divide_up(count, members)) * members;
 }
 
-Flight launch(Algorithm algorithm, Wire& wire, const Chunk& chunk) {
+ChunkTask launch(Algorithm algorithm, Wire& wire, const Chunk& chunk) {
   if (algorithm == Algorithm::kRing) return ring_allreduce(wire, chunk);
   if (algorithm == Algorithm::kDirect) return direct_allreduce(wire, chunk);
   return butterfly_allreduce(wire, chunk, algorithm == Algorithm::kHalvingDoubling);
@@ -52,7 +52,7 @@ void over_all_ranks(Context& context, Algorithm algorithm, const Reduction& redu
                           {reduction, range.count, input.read(range, lane),
                            output.prepare(range, lane), lane + bytes});
           },
-      .land = [&](std::size_t chunk, std::byte* lane) { output.commit(range_of(chunk), lane); },
+      .finish = [&](std::size_t chunk, std::byte* lane) { output.commit(range_of(chunk), lane); },
   }
       .run(context, team);
 }
@@ -90,11 +90,11 @@ void in_two_levels(Context& context, Algorithm algorithm, const Reduction& reduc
       .launch =
           [&](std::size_t chunk, Wire& wire, std::byte* lane) {
             host_reduce_scatter(context, within, input, range_of(chunk), shards, lane);
-            if (!team.includes_me()) return Flight();
+            if (!team.includes_me()) return ChunkTask();
             const std::size_t count = range_of(chunk).part(context.host.index(), shards).count;
             return launch(algorithm, wire, {between, count, lane, lane, lane + bytes});
           },
-      .land =
+      .finish =
           [&](std::size_t chunk, std::byte* lane) {
             host_allgather(context, lane, range_of(chunk), shards, output);
           },

@@ -12,7 +12,7 @@
 namespace ringfuse {
 namespace {
 
-struct Deal {
+struct Exchange {
   std::span<const Fused> outgoing;
   std::function<std::size_t(int rank)> incoming_count;
   std::size_t longest;
@@ -22,14 +22,14 @@ struct Deal {
   [[nodiscard]] std::size_t element() const { return outgoing[0].element(); }
 };
 
-void through_windows(Context& context, const Deal& deal) {
+void through_windows(Context& context, const Exchange& exchange) {
   HostGroup& host = context.host;
   const std::size_t share = std::min(kSliceBytes, kWindowBytes / host.size() / kApart * kApart);
-  const std::size_t length = share / deal.element();
+  const std::size_t length = share / exchange.element();
   context.sources.resize(host.size());
-  for (std::size_t index = 0; index < divide_up(deal.longest, length); ++index) {
+  for (std::size_t index = 0; index < divide_up(exchange.longest, length); ++index) {
     for (int peer = 0; peer < host.size(); ++peer) {
-      const Fused& block = deal.outgoing[peer];
+      const Fused& block = exchange.outgoing[peer];
       const Range slice = block.all().slice(index, length);
       std::byte* slot = host.window() + peer * share;
       if (peer == host.index()) {
@@ -38,63 +38,66 @@ void through_windows(Context& context, const Deal& deal) {
         block.gather(slice, slot);
       }
     }
-    host.meet();
+    host.barrier();
     for (int peer = 0; peer < host.size(); ++peer) {
       if (peer != host.index()) context.sources[peer] = host.shown_by(peer) + host.index() * share;
     }
-    deal.take(index, length);
+    exchange.take(index, length);
     for (int peer = 0; peer < host.size(); ++peer) {
       if (peer == host.index()) continue;
-      const std::size_t count = Range{0, deal.incoming_count(peer)}.slice(index, length).count;
-      hand_back_lines(host.shown_by(peer) + host.index() * share, count * deal.element());
+      const std::size_t count = Range{0, exchange.incoming_count(peer)}.slice(index, length).count;
+      hand_back_lines(host.shown_by(peer) + host.index() * share, count * exchange.element());
     }
   }
 }
 
 // The lane has a slot for each rank's incoming slice, and then one for each outgoing slice.
-Flight deal_slices(Wire& wire, const Team& team, const Deal& deal, std::size_t index,
-                   std::size_t length, std::byte* lane) {
-  const auto slot = [&](int place) { return lane + place * length * deal.element(); };
+ChunkTask exchange_slices(Wire& wire, const Team& team, const Exchange& exchange, std::size_t index,
+                          std::size_t length, std::byte* lane) {
+  const auto slot = [&](int place) { return lane + place * length * exchange.element(); };
   const int me = team.ranks[team.index];
   for (int distance = 1; distance < team.size(); ++distance) {
     const int sender = team.ranks[wire.wrap(team.index - distance)];
-    const Range incoming = Range{0, deal.incoming_count(sender)}.slice(index, length);
-    wire.receive(team.index - distance, {slot(sender), incoming.count * deal.element()});
+    const Range incoming = Range{0, exchange.incoming_count(sender)}.slice(index, length);
+    wire.receive(team.index - distance, {slot(sender), incoming.count * exchange.element()});
 
-    const Fused& block = deal.outgoing[team.ranks[wire.wrap(team.index + distance)]];
+    const Fused& block = exchange.outgoing[team.ranks[wire.wrap(team.index + distance)]];
     const Range outgoing = block.all().slice(index, length);
     wire.send(team.index + distance, {block.read(outgoing, slot(team.size() + distance)),
-                                      outgoing.count * deal.element()});
+                                      outgoing.count * exchange.element()});
   }
-  deal.outgoing[me].gather(deal.outgoing[me].all().slice(index, length), slot(me));
-  co_await Settled();
+  exchange.outgoing[me].gather(exchange.outgoing[me].all().slice(index, length), slot(me));
+  co_await WaitAll();
 }
 
-void over_network(Context& context, const Deal& deal) {
+void over_network(Context& context, const Exchange& exchange) {
   const Team& team = context.topology.everyone();
   const std::size_t length =
-      std::min(deal.longest, message_bytes_for(team.size()) / deal.element());
-  const std::size_t bytes = length * deal.element();
+      std::min(exchange.longest, message_bytes_for(team.size()) / exchange.element());
+  const std::size_t bytes = length * exchange.element();
   Pipeline{
-      .chunks = divide_up(deal.longest, length),
+      .chunks = divide_up(exchange.longest, length),
       .lane_bytes = 2 * bytes * team.size(),
-      .launch = [&](std::size_t index, Wire& wire,
-                    std::byte* lane) { return deal_slices(wire, team, deal, index, length, lane); },
-      .land =
+      .launch =
+          [&](std::size_t index, Wire& wire, std::byte* lane) {
+            return exchange_slices(wire, team, exchange, index, length, lane);
+          },
+      .finish =
           [&](std::size_t index, const std::byte* lane) {
             context.sources.resize(team.size());
             for (int rank = 0; rank < team.size(); ++rank) {
               context.sources[rank] = lane + rank * bytes;
             }
-            deal.take(index, length);
+            exchange.take(index, length);
           },
   }
       .run(context, team);
 }
 
-Route run(Context& context, const Deal& deal) {
+Route run(Context& context, const Exchange& exchange) {
   const Route route = choose_alltoall(context);
-  if (deal.longest > 0) (route.uses_network() ? over_network : through_windows)(context, deal);
+  if (exchange.longest > 0)
+    (route.uses_network() ? over_network : through_windows)(context, exchange);
   return route;
 }
 

@@ -9,20 +9,20 @@ namespace ringfuse {
 namespace {
 
 // p - 1 steps, but each rank sends each byte once, and chunks follow each other down the chain.
-Flight chain_broadcast(Wire& wire, int root, std::span<std::byte> chunk) {
+ChunkTask chain_broadcast(Wire& wire, int root, std::span<std::byte> chunk) {
   if (wire.index() != root) wire.receive(wire.index() - 1, chunk);
-  co_await Settled();
+  co_await WaitAll();
   if (wire.wrap(wire.index() + 1) != root) wire.send(wire.index() + 1, chunk);
-  co_await Settled();
+  co_await WaitAll();
 }
 
 // log2(p) steps: the ranks that have the chunk double in each.
-Flight tree_broadcast(Wire& wire, int root, std::span<std::byte> chunk) {
+ChunkTask tree_broadcast(Wire& wire, int root, std::span<std::byte> chunk) {
   const int place = wire.wrap(wire.index() - root);
   for (int have = 1; have < wire.size(); have *= 2) {
     if (place < have && place + have < wire.size()) wire.send(wire.index() + have, chunk);
     if (place >= have && place < 2 * have) wire.receive(wire.index() - have, chunk);
-    co_await Settled();
+    co_await WaitAll();
   }
 }
 
@@ -64,13 +64,13 @@ Route broadcast(Context& context, int root, const Fused& input, const Fused& out
       .lane_bytes = kMessageBytes,
       .launch =
           [&](std::size_t chunk, Wire& wire, std::byte* lane) {
-            if (!team.includes_me()) return Flight();
+            if (!team.includes_me()) return ChunkTask();
             const Range range = range_of(chunk);
             std::byte* data = output.prepare(range, lane);
             if (topology.rank() == root) output.gather(range, data);
             return algorithm(wire, topology.host_of(root), {data, range.count * output.element()});
           },
-      .land =
+      .finish =
           [&](std::size_t chunk, std::byte* lane) {
             if (team.includes_me()) output.commit(range_of(chunk), lane);
             host_broadcast(context, speaker, output, range_of(chunk));

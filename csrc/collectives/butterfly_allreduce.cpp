@@ -9,7 +9,7 @@
 
 namespace ringfuse {
 
-Flight butterfly_allreduce(Wire& wire, Chunk chunk, bool halving) {
+ChunkTask butterfly_allreduce(Wire& wire, Chunk chunk, bool halving) {
   const int me = wire.index();
   const int core = int(std::bit_floor(unsigned(wire.size())));
   const std::byte* total = chunk.input;
@@ -24,15 +24,15 @@ Flight butterfly_allreduce(Wire& wire, Chunk chunk, bool halving) {
 
   if (me >= core) {
     wire.send(me - core, chunk.bytes(chunk.input, kept));
-    co_await Settled();
+    co_await WaitAll();
     wire.receive(me - core, chunk.bytes(chunk.output, kept));
-    co_await Settled();
+    co_await WaitAll();
     co_return;
   }
   const bool has_guest = me + core < wire.size();
   if (has_guest) {
     wire.receive(me + core, chunk.bytes(chunk.inbox, kept));
-    co_await Settled();
+    co_await WaitAll();
     absorb(me + core, chunk.reduction.partial());
   }
   std::vector<Range> given_away;
@@ -45,7 +45,7 @@ Flight butterfly_allreduce(Wire& wire, Chunk chunk, bool halving) {
     }
     wire.receive(me ^ distance, chunk.bytes(chunk.inbox, {0, kept.count}));
     wire.send(me ^ distance, chunk.bytes(total, sent));
-    co_await Settled();
+    co_await WaitAll();
     absorb(me ^ distance, 2 * distance == core ? chunk.reduction : chunk.reduction.partial());
   }
   for (int distance = core / 2; !given_away.empty(); distance /= 2) {
@@ -53,12 +53,12 @@ Flight butterfly_allreduce(Wire& wire, Chunk chunk, bool halving) {
     given_away.pop_back();
     wire.receive(me ^ distance, chunk.bytes(chunk.output, theirs));
     wire.send(me ^ distance, chunk.bytes(chunk.output, kept));
-    co_await Settled();
+    co_await WaitAll();
     kept = {std::min(kept.begin, theirs.begin), kept.count + theirs.count};
   }
   if (has_guest) {
     wire.send(me + core, chunk.bytes(total, kept));
-    co_await Settled();
+    co_await WaitAll();
   }
 }
 

@@ -81,7 +81,7 @@ void calibrate(Context& context) {
   } else if (ranks > 1) {
     choose(context, Algorithm::kTwoShot, context.costs.host_slice_bytes,
            {kWindowBytes / 8, kWindowBytes / 4, kWindowBytes});
-    fit(context, &CostModel::meeting, Algorithm::kOneShot, ranks, kTinyBytes);
+    fit(context, &CostModel::barrier, Algorithm::kOneShot, ranks, kTinyBytes);
     fit(context, &CostModel::host_byte, Algorithm::kOneShot, ranks, kMiddleBytes);
   }
 }

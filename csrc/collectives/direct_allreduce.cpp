@@ -6,7 +6,7 @@
 
 namespace ringfuse {
 
-Flight direct_allreduce(Wire& wire, Chunk chunk) {
+ChunkTask direct_allreduce(Wire& wire, Chunk chunk) {
   const int me = wire.index();
   const auto part = [&](int place) { return chunk.all().part(wire.wrap(place), wire.size()); };
   const Range mine = part(me);
@@ -20,14 +20,14 @@ Flight direct_allreduce(Wire& wire, Chunk chunk) {
     wire.receive(sender, slot);
     wire.send(me + distance, chunk.bytes(chunk.input, part(me + distance)));
   }
-  co_await Settled();
+  co_await WaitAll();
   reduce(chunk.reduction, sources, chunk.bytes(chunk.output, mine).data(), mine.count);
 
   for (int distance = 1; distance < wire.size(); ++distance) {
     wire.receive(me - distance, chunk.bytes(chunk.output, part(me - distance)));
     wire.send(me + distance, chunk.bytes(chunk.output, mine));
   }
-  co_await Settled();
+  co_await WaitAll();
 }
 
 }  // namespace ringfuse

@@ -83,7 +83,7 @@ void take_from_window(HostGroup& host, int peer, const Fused& output, Range rang
 void one_shot_allreduce(Context& context, const Reduction& reduction, const Fused& input,
                         const Fused& output) {
   input.gather(input.all(), context.host.window());
-  context.host.meet();
+  context.host.barrier();
   point_sources_at_windows(context, 0);
   reduce_sources(context, reduction, input.all(), output);
 }
@@ -97,17 +97,17 @@ Algorithm two_shot_allreduce(Context& context, const Reduction& reduction, const
   const Parts parts(input.all(), host.size(), input.element(), context.costs.host_slice_bytes);
   const bool in_heap = show_places(context, input, output);
   if (!in_heap) show_pieces(host, input, parts, 0);
-  const int ranks_in_heap = host.meet(in_heap);
+  const int ranks_in_heap = host.barrier(in_heap);
   if (ranks_in_heap == host.size()) {
     zero_copy_allreduce(context, reduction, input, output);
     return Algorithm::kZeroCopy;
   }
   if (ranks_in_heap > 0) {
     show_pieces(host, input, parts, 0);
-    host.meet();
+    host.barrier();
   }
   for (std::size_t pass = 0; pass < parts.passes(); ++pass) {
-    if (pass > 0) host.meet();
+    if (pass > 0) host.barrier();
     point_sources_at_piece(context, input, parts, pass);
     const Range mine = parts.piece(me, pass);
     for (int peer = 0; peer < host.size(); ++peer) {
@@ -116,7 +116,7 @@ Algorithm two_shot_allreduce(Context& context, const Reduction& reduction, const
     }
     reduce(reduction, context.sources, context.results, mine.count);
     output.commit(mine, spare);
-    host.meet();
+    host.barrier();
     for (int owner = 0; owner < host.size(); ++owner) {
       if (owner == me) continue;
       turn_over(host.window() + parts.offset(owner), output, parts.piece(owner, pass), input,
@@ -132,7 +132,7 @@ void host_reduce_scatter(Context& context, const Reduction& reduction, const Fus
   const Parts parts(range, owners, input.element());
   for (std::size_t pass = 0; pass < parts.passes(); ++pass) {
     show_pieces(context.host, input, parts, pass);
-    context.host.meet();
+    context.host.barrier();
     if (me >= owners) continue;
     point_sources_at_piece(context, input, parts, pass);
     const std::size_t count = parts.piece(me, pass).count;
@@ -153,7 +153,7 @@ void host_allgather(Context& context, const std::byte* part, Range range, int ow
       copy_bytes(host.window(), part + parts.offset(pass),
                  parts.piece(host.index(), pass).count * output.element());
     }
-    host.meet();
+    host.barrier();
     for (int owner = 0; owner < owners; ++owner) {
       if (owner == host.index()) {
         output.scatter(parts.piece(owner, pass), part + parts.offset(pass));
@@ -170,7 +170,7 @@ void host_broadcast(Context& context, int source, const Fused& data, Range range
   const std::size_t length = kSliceBytes / data.element();
   for (const Range slice : range.slices(length)) {
     if (host.index() == source) data.gather(slice, host.window());
-    host.meet();
+    host.barrier();
     if (host.index() != source) take_from_window(host, source, data, slice);
   }
 }

@@ -10,14 +10,14 @@
 // The steps that ranks of one host take through their shared windows.
 namespace ringfuse {
 
-// Each rank shows its input, which fits a window, and reduces all of them itself. One meeting; a
+// Each rank shows its input, which fits a window, and reduces all of them itself. One barrier; a
 // rank reads S(p - 1) bytes from its peers.
 void one_shot_allreduce(Context& context, const Reduction& reduction, const Fused& input,
                         const Fused& output);
 
 // Each rank reduces one part, and writes the result over the values that it read. A cache line so
 // goes to one peer and comes back, and is never shared. Between cores with no common cache that is
-// more than twice as fast as one-shot, even for two ranks. Two meetings a slice; a rank reads
+// more than twice as fast as one-shot, even for two ranks. Two barriers a slice; a rank reads
 // 2S(p - 1)/p bytes that its peers wrote. Tensors that are in the heap on all ranks skip the
 // windows: the result says which way they went.
 Algorithm two_shot_allreduce(Context& context, const Reduction& reduction, const Fused& input,

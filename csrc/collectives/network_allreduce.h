@@ -26,8 +26,8 @@ struct Chunk {
   }
 };
 
-Flight ring_allreduce(Wire& wire, Chunk chunk);
-Flight butterfly_allreduce(Wire& wire, Chunk chunk, bool halving);
-Flight direct_allreduce(Wire& wire, Chunk chunk);
+ChunkTask ring_allreduce(Wire& wire, Chunk chunk);
+ChunkTask butterfly_allreduce(Wire& wire, Chunk chunk, bool halving);
+ChunkTask direct_allreduce(Wire& wire, Chunk chunk);
 
 }  // namespace ringfuse

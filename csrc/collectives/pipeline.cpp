@@ -13,7 +13,7 @@ struct Lane {
   Lane(Transport& transport, const Team& team, int tag, std::byte* lane_memory)
       : wire(transport, team, tag), memory(lane_memory) {}
 
-  Flight flight;
+  ChunkTask task;
   Wire wire;
   std::byte* memory;
 };
@@ -32,7 +32,7 @@ void Pipeline::run(Context& context, const Team& team) const {
   std::int64_t moves = 0;
   const auto advance_any = [&] {
     const std::int64_t before = moves;
-    for (Lane& lane : lanes) moves += lane.flight.advance(lane.wire) ? 1 : 0;
+    for (Lane& lane : lanes) moves += lane.task.advance(lane.wire) ? 1 : 0;
     return moves > before;
   };
   // What a quarter of the lanes take to move. If the naps are what holds them up, it shrinks.
@@ -45,20 +45,20 @@ void Pipeline::run(Context& context, const Team& team) const {
   for (std::size_t step = 0; step < chunks + depth; ++step) {
     Lane& lane = lanes[step % depth];
     if (step >= depth) {
-      while (!lane.flight.done()) {
+      while (!lane.task.done()) {
         context.host.waiter().until(advance_any, {.network = true, .slack = slack()});
       }
-      land(step - depth, lane.memory);
+      finish(step - depth, lane.memory);
     }
     if (step < chunks) {
       lane.flight = launch(step, lane.wire, lane.memory);
-      lane.flight.advance(lane.wire);
+      lane.task.advance(lane.wire);
     }
   }
 }
 
-void fly(Flight flight, Wire& wire, Waiter& waiter) {
-  while (!flight.done()) waiter.until([&] { return flight.advance(wire); }, {.network = true});
+void run_task(ChunkTask task, Wire& wire, Waiter& waiter) {
+  while (!task.done()) waiter.until([&] { return task.advance(wire); }, {.network = true});
 }
 
 }  // namespace ringfuse

@@ -18,21 +18,21 @@ inline std::size_t message_bytes_for(int members, std::size_t most = kMessageByt
   return std::clamp(kLargestChunkBytes / members, kSmallestMessageBytes, most);
 }
 
-// A transfer between hosts, cut into chunks. Each chunk flies on a lane with memory of its own,
-// and several fly at once, so packing, reducing and the links all overlap.
+// A transfer between hosts, cut into chunks. Each chunk has a lane with memory of its own,
+// and several are in flight, so packing, reducing and the links all overlap.
 struct Pipeline {
   std::size_t chunks;
   std::size_t most_lanes = kLanes;
   std::size_t lane_bytes;
   // Both are called in the order of the chunks, and interleaved alike on every rank, so they may
-  // meet the other ranks of the host. A rank outside the team launches an empty flight.
-  std::function<Flight(std::size_t chunk, Wire& wire, std::byte* lane)> launch;
-  std::function<void(std::size_t chunk, std::byte* lane)> land;
+  // have barriers with the host's other ranks. A rank outside the team launches an empty task.
+  std::function<ChunkTask(std::size_t chunk, Wire& wire, std::byte* lane)> launch;
+  std::function<void(std::size_t chunk, std::byte* lane)> finish;
 
   void run(Context& context, const Team& team) const;
 };
 
-// Runs one flight to its end.
-void fly(Flight flight, Wire& wire, Waiter& waiter);
+// Runs one task to its end.
+void run_task(ChunkTask task, Wire& wire, Waiter& waiter);
 
 }  // namespace ringfuse

@@ -5,7 +5,7 @@
 
 namespace ringfuse {
 
-Flight ring_allreduce(Wire& wire, Chunk chunk) {
+ChunkTask ring_allreduce(Wire& wire, Chunk chunk) {
   const int me = wire.index();
   const int last_step = wire.size() - 2;
   const auto part = [&](int place) { return chunk.all().part(wire.wrap(place), wire.size()); };
@@ -14,7 +14,7 @@ Flight ring_allreduce(Wire& wire, Chunk chunk) {
     const Range arriving = part(me - step - 1);
     wire.receive(me - 1, chunk.bytes(chunk.inbox, {0, arriving.count}));
     wire.send(me + 1, chunk.bytes(step == 0 ? chunk.input : chunk.output, part(me - step)));
-    co_await Settled();
+    co_await WaitAll();
     const std::array<const std::byte*, 2> sources{chunk.inbox,
                                                   chunk.bytes(chunk.input, arriving).data()};
     reduce(step == last_step ? chunk.reduction : chunk.reduction.partial(), sources,
@@ -23,7 +23,7 @@ Flight ring_allreduce(Wire& wire, Chunk chunk) {
   for (int step = 0; step <= last_step; ++step) {
     wire.receive(me - 1, chunk.bytes(chunk.output, part(me - step)));
     wire.send(me + 1, chunk.bytes(chunk.output, part(me - step + 1)));
-    co_await Settled();
+    co_await WaitAll();
   }
 }
 

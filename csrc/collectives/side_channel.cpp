@@ -44,17 +44,17 @@ void SideChannel::allgather(std::span<const std::byte> mine, std::span<std::byte
   buffer_->resize(all.size());
   std::vector<std::size_t> offsets;
   for (int k = 0; k <= size(); ++k) offsets.push_back(k * mine.size());
-  Flight flight = bruck_allgather(wire_, buffer_->data(), offsets);
+  ChunkTask flight = bruck_allgather(wire_, buffer_->data(), offsets);
   await([&] {
-    flight.advance(wire_);
-    return flight.done();
+    task.advance(wire_);
+    return task.done();
   });
   std::rotate_copy(buffer_->data(), buffer_->data() + offsets[size() - rank()],
                    buffer_->data() + all.size(), all.begin());
 }
 
 void SideChannel::settle() {
-  await([&] { return wire_.settled(); });
+  await([&] { return wire_.all_complete(); });
 }
 
 void SideChannel::await(const std::function<bool()>& done) {

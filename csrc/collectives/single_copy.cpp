@@ -38,7 +38,7 @@ bool try_single_copy(Context& context, std::size_t block_bytes, std::span<const 
   }
   const bool dense =
       std::ranges::all_of(outgoing, is_one_run) && std::ranges::all_of(incoming, is_one_run);
-  if (host.meet(dense) < host.size()) return false;
+  if (host.barrier(dense) < host.size()) return false;
 
   bool succeeded = true;
   for (int distance = 1; distance < host.size() && succeeded; ++distance) {
@@ -49,7 +49,7 @@ bool try_single_copy(Context& context, std::size_t block_bytes, std::span<const 
                 read_from(offer.sender, offer.block, {block.in_place(block.all()), block.bytes()});
   }
   block_for(me).copy_to(incoming[me], context.spare(), kWindowBytes);
-  access = host.meet_after_visits(succeeded) == host.size() ? Access::kAllowed : Access::kDenied;
+  access = host.barrier_after_visits(succeeded) == host.size() ? Access::kAllowed : Access::kDenied;
   return access == Access::kAllowed;
 }
 

@@ -59,7 +59,7 @@ void zero_copy_allreduce(Context& context, const Reduction& reduction, const Fus
     }
     reduce(reduction, context.sources, context.results, (end - begin) / input.element());
   }
-  host.meet_after_visits();
+  host.barrier_after_visits();
 }
 
 }  // namespace ringfuse

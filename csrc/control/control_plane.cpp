@@ -53,8 +53,8 @@ ControlPlane::ControlPlane(int rank, std::span<const int> job_ranks, Links links
   thread_ = start_thread("ringfuse-ctl", [this] { listen(); });
 }
 
-void ControlPlane::announce_leave(std::uint64_t last_round, const std::string& farewell) {
-  spread({.topic = Topic::kLeave, .last_round = last_round, .rank = rank_}, farewell, rank_);
+void ControlPlane::announce_leave(std::uint64_t last_round, const std::string& snapshot) {
+  spread({.topic = Topic::kLeave, .last_round = last_round, .rank = rank_}, snapshot, rank_);
 }
 
 void ControlPlane::announce_failure(const std::string& cause) {
@@ -207,7 +207,7 @@ bool ControlPlane::hear(int source, Link& link) {
   return true;
 }
 
-// `text` is the reason of a failure, or the farewell of a rank that leaves.
+// `text` is the reason of a failure, or the snapshot of a rank that leaves.
 void ControlPlane::spread(Header news, const std::string& text, int source) {
   const bool is_loss = news.topic == Topic::kDeath || news.topic == Topic::kSilence;
   if (is_loss) heard_of_loss_ = true;
@@ -227,7 +227,7 @@ void ControlPlane::spread(Header news, const std::string& text, int source) {
       if (rank != source) send(link, news, text);
     }
   }
-  if (is_leave && source != rank_ && !text.empty()) deliver(Mailbox::kLastWords, text);
+  if (is_leave && source != rank_ && !text.empty()) deliver(Mailbox::kFailureSnapshots, text);
   on_news_();
 }
 

@@ -22,7 +22,7 @@ namespace ringfuse {
 using Links = std::map<int, FileDescriptor>;
 
 // Mail of one kind has its own reader.
-enum class Mailbox : std::uint32_t { kStalls, kInspection, kLastWords };
+enum class Mailbox : std::uint32_t { kStalls, kInspection, kFailureSnapshots };
 
 // Whose doing it is that a job cannot go on. A silent peer may never exit by itself.
 enum class Origin : std::uint8_t { kThisRank, kPeer, kSilentPeer };
@@ -41,8 +41,8 @@ class ControlPlane {
   ControlPlane& operator=(const ControlPlane&) = delete;
   ~ControlPlane() { close(); }
 
-  // A `farewell` goes with the news, to `Mailbox::kLastWords`.
-  void announce_leave(std::uint64_t last_round, const std::string& farewell = {});
+  // A `snapshot` goes with the news, to `Mailbox::kFailureSnapshots`.
+  void announce_leave(std::uint64_t last_round, const std::string& snapshot = {});
   void announce_failure(const std::string& cause);
   // For one that another set of ranks has heard of.
   void relay_failure(const std::string& reason);

@@ -96,7 +96,7 @@ Extent extent_of(const TensorView& tensor) {
 bool overlap(const TensorView& a, const TensorView& b) {
   const Extent of_a = extent_of(a);
   const Extent of_b = extent_of(b);
-  if (!of_a.meets(of_b)) return false;
+  if (!of_a.intersects(of_b)) return false;
   std::vector<Term> terms = terms_of(a);
   std::ranges::copy(terms_of(b), std::back_inserter(terms));
   const std::int64_t gap = of_b.end - 1 - of_a.begin;

@@ -14,7 +14,7 @@ struct Extent {
   std::intptr_t begin = 0;
   std::intptr_t end = 0;
 
-  [[nodiscard]] bool meets(const Extent& other) const {
+  [[nodiscard]] bool intersects(const Extent& other) const {
     return begin < other.end && other.begin < end;
   }
 };

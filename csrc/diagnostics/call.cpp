@@ -29,9 +29,9 @@ std::string Call::phrase() const {
          (set.empty() ? "" : " in the process set of " + spoken(set));
 }
 
-const Account::Set* Call::set_in(const Account& account) const {
-  const auto found = std::ranges::find(account.sets, set, &Account::Set::ranks);
-  return found == account.sets.end() ? nullptr : &*found;
+const RankSnapshot::Set* Call::set_in(const RankSnapshot& snapshot) const {
+  const auto found = std::ranges::find(snapshot.sets, set, &RankSnapshot::Set::ranks);
+  return found == snapshot.sets.end() ? nullptr : &*found;
 }
 
 }  // namespace ringfuse

@@ -4,14 +4,14 @@
 #include <string>
 #include <vector>
 
-#include "diagnostics/account.h"
+#include "diagnostics/rank_snapshot.h"
 
 namespace ringfuse {
 
 // "ranks 0, 1 and 3"
 std::string spoken(std::span<const int> ranks);
 
-// One operation of one process set, as accounts name it.
+// One operation of one process set, as snapshots name it.
 struct Call {
   auto operator<=>(const Call&) const = default;
 
@@ -21,7 +21,7 @@ struct Call {
   // "allreduce `loss`", or "unnamed barrier 3 in the process set of ranks 0 and 2".
   [[nodiscard]] std::string phrase() const;
   // Null if that rank is no member.
-  [[nodiscard]] const Account::Set* set_in(const Account& account) const;
+  [[nodiscard]] const RankSnapshot::Set* set_in(const RankSnapshot& snapshot) const;
 
   std::vector<int> set;
   std::string label;

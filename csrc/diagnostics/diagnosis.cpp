@@ -29,14 +29,14 @@ using Predicate = std::pair<std::string, std::string>;
 
 class Diagnosis {
  public:
-  Diagnosis(std::span<const Account> accounts, Duration at_least)
-      : everyone_(accounts.front().size) {
+  Diagnosis(std::span<const RankSnapshot> snapshots, Duration at_least)
+      : everyone_(snapshots.front().size) {
     std::iota(everyone_.begin(), everyone_.end(), 0);
-    for (const Account& account : accounts) {
-      accounts_[account.rank] = &account;
-      linked_.insert(account.neighbours.begin(), account.neighbours.end());
-      stopped_.insert(account.stopped_neighbours.begin(), account.stopped_neighbours.end());
-      if (ending_.empty()) ending_ = account.ending;
+    for (const RankSnapshot& snapshot : snapshots) {
+      snapshots_[snapshot.rank] = &snapshot;
+      linked_.insert(snapshot.neighbours.begin(), snapshot.neighbours.end());
+      stopped_.insert(snapshot.stopped_neighbours.begin(), snapshot.stopped_neighbours.end());
+      if (ending_.empty()) ending_ = snapshot.ending;
     }
     find_stalls(std::chrono::duration<double>(at_least).count());
   }
@@ -53,9 +53,9 @@ class Diagnosis {
  private:
   void find_stalls(double at_least) {
     std::map<Call, Stall> by_call;
-    for (const auto& [rank, account] : accounts_) {
-      for (const Account::Set& set : account->sets) {
-        for (const Account::Wait& wait : set.waits) {
+    for (const auto& [rank, snapshot] : snapshots_) {
+      for (const RankSnapshot::Set& set : snapshot->sets) {
+        for (const RankSnapshot::Wait& wait : set.waits) {
           const Call call{set.ranks, wait.operation};
           Stall& stall = by_call.try_emplace(call, Stall{call}).first->second;
           stall.waiting.push_back(rank);
@@ -82,8 +82,8 @@ class Diagnosis {
   }
 
   [[nodiscard]] bool is_missing(int rank, const Stall& stall) const {
-    if (!accounts_.contains(rank)) return true;
-    const Account::Set* set = stall.call.set_in(*accounts_.at(rank));
+    if (!snapshots_.contains(rank)) return true;
+    const RankSnapshot::Set* set = stall.call.set_in(*snapshots_.at(rank));
     return !stall.transferring && !(set != nullptr && set->joined) &&
            !std::ranges::binary_search(stall.waiting, rank);
   }
@@ -112,7 +112,7 @@ class Diagnosis {
 
   [[nodiscard]] std::string silence() const {
     std::vector<int> silent = everyone_;
-    std::erase_if(silent, [&](int rank) { return accounts_.contains(rank); });
+    std::erase_if(silent, [&](int rank) { return snapshots_.contains(rank); });
     return clauses(silent, nullptr);
   }
 
@@ -121,7 +121,7 @@ class Diagnosis {
     std::vector<std::pair<Predicate, std::vector<int>>> camps;
     for (const int rank : ranks) {
       const Predicate predicate =
-          accounts_.contains(rank) ? activity_of(*accounts_.at(rank), *stall) : absence_of(rank);
+          snapshots_.contains(rank) ? activity_of(*snapshots_.at(rank), *stall) : absence_of(rank);
       auto camp = std::ranges::find(camps, predicate, &decltype(camps)::value_type::first);
       if (camp == camps.end()) camp = camps.insert(camp, {predicate, {}});
       camp->second.push_back(rank);
@@ -149,9 +149,9 @@ class Diagnosis {
     return {behind, behind};
   }
 
-  [[nodiscard]] Predicate activity_of(const Account& account, const Stall& stall) const {
-    if (blocked_by_.contains(account.rank)) {
-      const Stall& own = *blocked_by_.at(account.rank);
+  [[nodiscard]] Predicate activity_of(const RankSnapshot& snapshot, const Stall& stall) const {
+    if (blocked_by_.contains(snapshot.rank)) {
+      const Stall& own = *blocked_by_.at(snapshot.rank);
       const Call& call = own.call;
       if (own.transferring) {
         const std::string where = " still in the transfer of " + call.phrase();
@@ -163,10 +163,10 @@ class Diagnosis {
           cat("submitted ", alike ? cat('`', call.name(), '`') : call.phrase(), " instead");
       return {instead, instead};
     }
-    if (account.left) return {"left without submitting it", "left without submitting it"};
+    if (snapshot.left) return {"left without submitting it", "left without submitting it"};
     std::string busy;
-    if (!account.place.empty()) busy = " busy at " + account.place;
-    if (account.interpreter_busy) busy = " busy in native code that holds the GIL";
+    if (!snapshot.place.empty()) busy = " busy at " + snapshot.place;
+    if (snapshot.interpreter_busy) busy = " busy in native code that holds the GIL";
     if (busy.empty()) return {"has not submitted it", "have not submitted it"};
     return {"has not submitted it, and is" + busy, "have not submitted it, and are" + busy};
   }
@@ -176,12 +176,12 @@ class Diagnosis {
       return blocked_by_.contains(each) && !blocked_by_.at(each)->transferring;
     });
     if (rank == stall.missing.end() || stall.seconds < kSecondsOfADeadlock) return {};
-    return ". " + explain_divergence({*accounts_.at(stall.waiting.front()), stall.call},
-                                     {*accounts_.at(*rank), blocked_by_.at(*rank)->call});
+    return ". " + explain_divergence({*snapshots_.at(stall.waiting.front()), stall.call},
+                                     {*snapshots_.at(*rank), blocked_by_.at(*rank)->call});
   }
 
   std::vector<int> everyone_;
-  std::map<int, const Account*> accounts_;
+  std::map<int, const RankSnapshot*> snapshots_;
   std::set<int> linked_;  // To a rank that answered.
   std::set<int> stopped_;
   std::string ending_;
@@ -191,12 +191,12 @@ class Diagnosis {
 
 }  // namespace
 
-std::string diagnose(std::span<const Account> accounts, Duration at_least) {
-  return accounts.empty() ? "no rank answers" : Diagnosis(accounts, at_least).text();
+std::string diagnose(std::span<const RankSnapshot> snapshots, Duration at_least) {
+  return snapshots.empty() ? "no rank answers" : Diagnosis(snapshots, at_least).text();
 }
 
-std::string diagnose_ending(std::span<const Account> accounts) {
-  return Diagnosis(accounts, {}).ending_and_stall();
+std::string diagnose_ending(std::span<const RankSnapshot> snapshots) {
+  return Diagnosis(snapshots, {}).ending_and_stall();
 }
 
 }  // namespace ringfuse

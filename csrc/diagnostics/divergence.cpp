@@ -8,9 +8,9 @@
 namespace ringfuse {
 namespace {
 
-using Condition = Account::Outlook::Condition;
+using Condition = RankSnapshot::Outlook::Condition;
 
-// As in `Account::Outlook`: a program's source does not show the number of an unnamed call.
+// As in `RankSnapshot::Outlook`: a program's source does not show the number of an unnamed call.
 std::string spelling_of(const Call& call) {
   return call.has_name() ? call.name() : call.kind() + "()";
 }
@@ -18,11 +18,11 @@ std::string spelling_of(const Call& call) {
 std::string quoted(const Call& call) { return cat('`', spelling_of(call), '`'); }
 
 auto times_ahead(const Side& side, const Call& call) {
-  return std::ranges::count(side.account.outlook.upcoming, spelling_of(call));
+  return std::ranges::count(side.snapshot.outlook.upcoming, spelling_of(call));
 }
 
 bool has_made(const Side& side, const Call& call) {
-  const Account::Set* set = call.set_in(side.account);
+  const RankSnapshot::Set* set = call.set_in(side.snapshot);
   return set != nullptr && std::ranges::any_of(set->recent, [&](std::string_view label) {
            if (!label.ends_with(FlightRecorder::kCutShort)) return label == call.label;
            label.remove_suffix(FlightRecorder::kCutShort.size());
@@ -32,10 +32,10 @@ bool has_made(const Side& side, const Call& call) {
 
 // Whether `side` has the rest of the other's names before it, and no others.
 bool is_ahead(const Side& side, const Side& other) {
-  const auto& names = other.account.outlook.upcoming;
+  const auto& names = other.snapshot.outlook.upcoming;
   const auto own = std::ranges::find(names, spelling_of(side.call));
   return own != names.end() &&
-         std::ranges::equal(std::span(own + 1, names.end()), side.account.outlook.upcoming);
+         std::ranges::equal(std::span(own + 1, names.end()), side.snapshot.outlook.upcoming);
 }
 
 bool is_loop(const Condition& condition) { return condition.branch == "loop"; }
@@ -43,8 +43,8 @@ bool is_loop(const Condition& condition) { return condition.branch == "loop"; }
 // The innermost one that holds for `side` alone. A branch is a likelier cause than a loop.
 const Condition* own_condition(const Side& side, const Side& other) {
   const Condition* found = nullptr;
-  for (const Condition& each : side.account.outlook.conditions) {
-    if (std::ranges::count(other.account.outlook.conditions, each) > 0) continue;
+  for (const Condition& each : side.snapshot.outlook.conditions) {
+    if (std::ranges::count(other.snapshot.outlook.conditions, each) > 0) continue;
     if (!is_loop(each)) return &each;
     if (found == nullptr) found = &each;
   }
@@ -57,20 +57,20 @@ class Divergence {
   Divergence(const Side& usual, const Side& odd)
       : usual_(usual),
         odd_(odd),
-        usual_rank_(usual.account.rank),
-        odd_rank_(odd.account.rank),
+        usual_rank_(usual.snapshot.rank),
+        odd_rank_(odd.snapshot.rank),
         alike_(odd.call.kind() == usual.call.kind() && odd.call.set == usual.call.set &&
                odd.call.has_name() && usual.call.has_name()) {}
 
   [[nodiscard]] std::string by_source() const {
-    if (!usual_.account.outlook.read || !odd_.account.outlook.read) return {};
+    if (!usual_.snapshot.outlook.read || !odd_.snapshot.outlook.read) return {};
     // Each would make both calls, and as often as the other.
     if (times_ahead(odd_, usual_.call) == times_ahead(usual_, usual_.call) + 1 &&
         times_ahead(usual_, odd_.call) == times_ahead(odd_, odd_.call) + 1) {
       return cat("The order differs: rank ", usual_rank_, " comes to ", quoted(odd_.call),
                  " later, and rank ", odd_rank_, " to ", quoted(usual_.call));
     }
-    return usual_.account.stack == odd_.account.stack ? by_passes() : by_conditions();
+    return usual_.snapshot.stack == odd_.snapshot.stack ? by_passes() : by_conditions();
   }
 
   [[nodiscard]] std::string by_history() const {
@@ -87,10 +87,10 @@ class Divergence {
  private:
   // Both stand at one line.
   [[nodiscard]] std::string by_passes() const {
-    const Account::Outlook& usual = usual_.account.outlook;
-    const Account::Outlook& odd = odd_.account.outlook;
+    const RankSnapshot::Outlook& usual = usual_.snapshot.outlook;
+    const RankSnapshot::Outlook& odd = odd_.snapshot.outlook;
     if (!alike_ || !usual.knows_passes || !odd.knows_passes) return {};
-    const std::string& place = odd_.account.place;
+    const std::string& place = odd_.snapshot.place;
     if (usual.upcoming == odd.upcoming) return "The names differ: both calls come from " + place;
     const std::string where = " in the loop around " + place;
     if (is_ahead(odd_, usual_))

@@ -2,14 +2,14 @@
 
 #include <string>
 
-#include "diagnostics/account.h"
 #include "diagnostics/call.h"
+#include "diagnostics/rank_snapshot.h"
 
 namespace ringfuse {
 
 // A rank, and the call that it waits in.
 struct Side {
-  const Account& account;
+  const RankSnapshot& snapshot;
   const Call& call;
 };
 

@@ -32,13 +32,13 @@ void remove_oldest(const fs::path& folder, const fs::path& spared) {
 
 }  // namespace
 
-std::string save_failure_record(const std::string& folder, const Account& account) {
-  const fs::path job = fs::path(folder) / account.job;
+std::string save_failure_record(const std::string& folder, const RankSnapshot& snapshot) {
+  const fs::path job = fs::path(folder) / snapshot.job;
   fs::create_directories(job);
   fs::permissions(job, fs::perms::owner_all);
-  const fs::path path = job / cat("rank-", account.rank, ".json");
-  const fs::path part = job / cat("rank-", account.rank, '.', gettid(), ".part");
-  if (!(std::ofstream(part) << account.to_json() << '\n' << std::flush)) {
+  const fs::path path = job / cat("rank-", snapshot.rank, ".json");
+  const fs::path part = job / cat("rank-", snapshot.rank, '.', gettid(), ".part");
+  if (!(std::ofstream(part) << snapshot.to_json() << '\n' << std::flush)) {
     throw Error(with_errno("cannot write " + part.string()));
   }
   fs::rename(part, path);

@@ -16,11 +16,11 @@ class FlightRecorder {
   // Ends a label whose name was too long to keep.
   static constexpr std::string_view kCutShort = "...";
 
-  void record(const Terms& terms, std::uint64_t number, std::string_view name) {
+  void record(const OpDescriptor& descriptor, std::uint64_t number, std::string_view name) {
     Entry& entry = entries_[count_++ % entries_.size()];
     entry.number = number;
-    entry.kind = terms.kind;
-    entry.grouped = terms.grouped;
+    entry.kind = descriptor.kind;
+    entry.grouped = descriptor.grouped;
     entry.cut_short = name.size() > entry.name.size();
     entry.length = std::uint8_t(name.copy(entry.name.data(), entry.name.size()));
   }

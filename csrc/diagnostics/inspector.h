@@ -7,18 +7,18 @@
 #include <thread>
 #include <vector>
 
-#include "control/survey.h"
+#include "control/tree_query.h"
 #include "core/settings.h"
-#include "diagnostics/last_words.h"
-#include "diagnostics/witness.h"
+#include "diagnostics/failure_snapshots.h"
+#include "diagnostics/rank_state.h"
 
 namespace ringfuse {
 
-// Collects the accounts of all ranks, for a stall report or for `ringfuse inspect`, which calls at
-// a Unix socket. When the job fails, its thread tells this rank's account to all, and saves it.
+// Collects the snapshots of all ranks, for a stall report or for `ringfuse inspect`, which calls at
+// a Unix socket. When the job fails, its thread tells this rank's snapshot to all, and saves it.
 class Inspector {
  public:
-  Inspector(Witness& witness, const Settings& settings);
+  Inspector(RankState& rank_state, const Settings& settings);
   Inspector(const Inspector&) = delete;
   Inspector& operator=(const Inspector&) = delete;
   ~Inspector() { stop(); }
@@ -30,7 +30,7 @@ class Inspector {
 
   // Of the ranks that answer. It asks twice, `gap` apart: the first time starts the clock of each
   // wait, and has the stacks taken.
-  std::vector<Account> interview(Duration gap);
+  std::vector<RankSnapshot> collect(Duration gap);
 
   void note_ending(const std::string& cause);
   // After `note_ending`: its cause, with what the ranks were doing. It waits a moment for theirs.
@@ -41,19 +41,19 @@ class Inspector {
   void answer_caller();
   void report_if_owed();
 
-  Witness& witness_;
+  RankState& rank_state_;
   const Settings& settings_;
   const Log log_;
-  std::mutex interview_mutex_;
-  std::optional<Survey> survey_;
-  std::optional<LastWords> last_words_;  // From `start` on.
+  std::mutex collect_mutex_;
+  std::optional<TreeQuery> query_;
+  std::optional<FailureSnapshots> failure_snapshots_;  // From `start` on.
   std::mutex mutex_;
   std::condition_variable stop_asked_;
   std::atomic<bool> stopping_{false};
   std::atomic<bool> report_owed_{false};
   std::once_flag stopped_;
   FileDescriptor alarm_;
-  FileDescriptor door_;
+  FileDescriptor endpoint_;
   std::thread thread_;
 };
 

@@ -17,22 +17,22 @@ constexpr std::string_view kVerdict = ", and STALL_SHUTDOWN_TIME_SECONDS ends th
 
 }  // namespace
 
-StallWatch::StallWatch(const Fabric& fabric, const Settings& settings, const Health& health,
-                       ControlPlane& control, Backlog& backlog, Inspector& inspector)
-    : fabric_(fabric),
+StallWatch::StallWatch(const GroupContext& group, const Settings& settings, const Health& health,
+                       ControlPlane& control, PendingOps& pending, Inspector& inspector)
+    : group_(group),
       health_(health),
       control_(control),
-      backlog_(backlog),
+      pending_(pending),
       inspector_(inspector),
-      log_{settings.log_level, fabric.job_rank()},
+      log_{settings.log_level, group.job_rank()},
       warn_after_(settings.stall_warning),
       end_after_(settings.stall_shutdown < warn_after_ ? Duration() : settings.stall_shutdown),
       tick_(std::min(kLongestTick, warn_after_ / kTicksPerWarning)),
-      survey_(
-          control, Mailbox::kStalls, fabric.hosts.rank(), fabric.hosts.size(),
-          [this] { return backlog_.standing().encode(); }, [this] { raise(alerted_); }) {
-  if (settings.stall_check_disable || fabric.hosts.size() == 1) return;
-  if (end_after_ != settings.stall_shutdown && fabric.set == 0 && fabric.job_rank() == 0) {
+      query_(
+          control, Mailbox::kStalls, group.hosts.rank(), group.hosts.size(),
+          [this] { return pending_.standing().encode(); }, [this] { raise(alerted_); }) {
+  if (settings.stall_check_disable || group.hosts.size() == 1) return;
+  if (end_after_ != settings.stall_shutdown && group.set == 0 && group.job_rank() == 0) {
     log_(LogLevel::kWarning, "STALL_SHUTDOWN_TIME_SECONDS is ignored, because it is less than ",
          "STALL_CHECK_TIME_SECONDS");
   }
@@ -44,7 +44,7 @@ bool StallWatch::is_verdict(std::string_view ending) { return ending.ends_with(k
 void StallWatch::stop() {
   std::call_once(stopped_, [&] {
     raise(stopping_);
-    survey_.cancel();
+    query_.cancel();
     if (thread_.joinable()) thread_.join();
   });
 }
@@ -66,28 +66,28 @@ void StallWatch::run() {
     woken_ = false;
     suspect |= std::exchange(alerted_, false);
     lock.unlock();
-    waiting = look_at_backlog();
+    waiting = look_at_pending();
     if (suspect && Clock::now() >= next_inspection_) suspect = inspect();
     lock.lock();
   }
 }
 
 // Returns whether anything waits.
-bool StallWatch::look_at_backlog() {
-  const std::optional<Duration> waited = backlog_.longest_wait();
+bool StallWatch::look_at_pending() {
+  const std::optional<Duration> waited = pending_.longest_wait();
   if (waited && *waited >= warn_after_ && Clock::now() >= next_alert_) {
     next_alert_ = Clock::now() + warn_after_;
-    survey_.alert();
+    query_.alert();
   }
   return waited.has_value();
 }
 
 // Returns whether there is a stall to come back to.
 bool StallWatch::inspect() {
-  const Stalls first = survey();
+  const Stalls first = query();
   if (first.longest_wait() < warn_after_) return false;
-  const std::string diagnosis = diagnose(inspector_.interview(tick_), warn_after_ / 2);
-  Stalls stalls = survey();
+  const std::string diagnosis = diagnose(inspector_.collect(tick_), warn_after_ / 2);
+  Stalls stalls = query();
   stalls.confirm(first);
   const Duration waited = stalls.longest_wait();
   if (waited < warn_after_ || !health_.whole()) return false;
@@ -104,17 +104,17 @@ bool StallWatch::inspect() {
   return true;
 }
 
-Stalls StallWatch::survey() {
+Stalls StallWatch::query() {
   std::vector<std::optional<Standing>> standings;
-  for (const std::optional<std::string>& answer : survey_.ask(Clock::now() + kAnswerLimit)) {
+  for (const std::optional<std::string>& answer : query_.ask(Clock::now() + kAnswerLimit)) {
     standings.push_back(answer ? std::optional(Standing::decode(*answer)) : std::nullopt);
   }
-  return {standings, fabric_.job_ranks};
+  return {standings, group_.job_ranks};
 }
 
 void StallWatch::report(const Stalls& stalls, const std::string& diagnosis, bool ending) const {
   std::string text = cat("stall: ", stalls.headline());
-  if (fabric_.set != 0) text += cat(", in the process set of ", format_ranks(fabric_.job_ranks));
+  if (group_.set != 0) text += cat(", in the process set of ", format_ranks(group_.job_ranks));
   text += ending ? ". Ending the job." : ".";
   if (!stalls.silent_ranks().empty()) {
     text += cat(" No answer came from ", format_ranks(stalls.silent_ranks()), '.');

@@ -4,28 +4,28 @@
 #include <mutex>
 #include <thread>
 
-#include "bootstrap/fabric.h"
-#include "control/survey.h"
+#include "bootstrap/group_context.h"
+#include "control/tree_query.h"
 #include "core/health.h"
 #include "core/settings.h"
-#include "diagnostics/backlog.h"
 #include "diagnostics/inspector.h"
+#include "diagnostics/pending_ops.h"
 #include "diagnostics/stalls.h"
 
 namespace ringfuse {
 
 // Reports the operations that wait too long, and the ranks that they wait for. Each rank's watch
-// looks at its own backlog, and alerts rank 0 of the set, whose watch surveys all ranks and writes
-// the one report. With nothing waiting, its thread sleeps without a timeout.
+// looks at its own pending operations, and alerts rank 0 of the set, whose watch queries all ranks
+// and writes the one report. With nothing waiting, its thread sleeps without a timeout.
 class StallWatch {
  public:
-  StallWatch(const Fabric& fabric, const Settings& settings, const Health& health,
-             ControlPlane& control, Backlog& backlog, Inspector& inspector);
+  StallWatch(const GroupContext& group, const Settings& settings, const Health& health,
+             ControlPlane& control, PendingOps& pending, Inspector& inspector);
   StallWatch(const StallWatch&) = delete;
   StallWatch& operator=(const StallWatch&) = delete;
   ~StallWatch() { stop(); }
 
-  // For when `Backlog::add` asks for it.
+  // For when `PendingOps::add` asks for it.
   void wake() { raise(woken_); }
   void stop();
 
@@ -35,15 +35,15 @@ class StallWatch {
  private:
   void raise(bool& flag);
   void run();
-  bool look_at_backlog();
+  bool look_at_pending();
   bool inspect();
-  Stalls survey();
+  Stalls query();
   void report(const Stalls& stalls, const std::string& diagnosis, bool ending) const;
 
-  const Fabric& fabric_;
+  const GroupContext& group_;
   const Health& health_;
   ControlPlane& control_;
-  Backlog& backlog_;
+  PendingOps& pending_;
   Inspector& inspector_;
   const Log log_;
   const Duration warn_after_;
@@ -59,7 +59,7 @@ class StallWatch {
   bool stopping_ = false;
   std::once_flag stopped_;
 
-  Survey survey_;
+  TreeQuery query_;
   std::thread thread_;
 };
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "diagnostics/backlog.h"
+#include "diagnostics/pending_ops.h"
 
 namespace ringfuse {
 
@@ -17,7 +17,7 @@ class Stalls {
   // From each rank's standing, if it gave one.
   Stalls(std::span<const std::optional<Standing>> standings, std::span<const int> job_ranks);
 
-  // Keeps only what `earlier` found too. Ranks answer at different moments, so a single survey
+  // Keeps only what `earlier` found too. Ranks answer at different moments, so a single query
   // misses an operation on those that finish it meanwhile.
   void confirm(const Stalls& earlier);
 

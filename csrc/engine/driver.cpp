@@ -6,11 +6,11 @@
 namespace ringfuse {
 namespace {
 
-CostModel assumed_costs(const Fabric& fabric) {
+CostModel assumed_costs(const GroupContext& group) {
   CostModel costs;
   // Only within one host are the ranks sure to agree on it.
-  if (fabric.topology.host_count() == 1 && fabric.crowded()) {
-    costs.meeting = CostModel::kCrowdedMeeting;
+  if (group.topology.host_count() == 1 && group.crowded()) {
+    costs.barrier = CostModel::kCrowdedBarrier;
     costs.host_slice_bytes = kWindowBytes;
   }
   return costs;
@@ -18,20 +18,20 @@ CostModel assumed_costs(const Fabric& fabric) {
 
 }  // namespace
 
-Driver::Driver(const Fabric& fabric, HostGroup& host, GpuExecutor& gpu, const JobServices& services,
-               Observer& observer, Executor::Complete complete)
-    : context_{*fabric.transport,
-               fabric.topology,
+Driver::Driver(const GroupContext& group, HostGroup& host, GpuExecutor& gpu,
+               const JobServices& services, Observer& observer, Executor::Complete complete)
+    : context_{*group.transport,
+               group.topology,
                host,
-               fabric.job_ranks,
+               group.job_ranks,
                services.settings.force_ring,
                HeapView(services.heap),
-               assumed_costs(fabric)},
+               assumed_costs(group)},
       observer_(observer),
       rounds_(context_),
-      ledger_(context_),
+      readiness_(context_),
       executor_(context_, gpu, services.settings.fusion_threshold, observer, std::move(complete)),
-      log_{services.settings.log_level, fabric.job_rank()},
+      log_{services.settings.log_level, group.job_rank()},
       wants_tuning_(services.settings.autotune) {}
 
 bool Driver::await_next_round(const std::function<bool()>& stop, TimePoint deadline) {
@@ -45,17 +45,17 @@ bool Driver::await_next_round(const std::function<bool()>& stop, TimePoint deadl
 }
 
 void Driver::take(std::vector<OperationPtr>& submitted) {
-  if (!ledger_.waits_for_peers()) observer_.on_wait_begin();
-  ledger_.add(submitted);
-  // Equal digests imply equal ledgers, so every rank then made the same choice here.
-  packed_in_header_ = !ledger_.waits_for_peers() && !ledger_.peers_wait() &&
-                      executor_.plan_for_header(ledger_.fresh());
+  if (!readiness_.waits_for_peers()) observer_.on_wait_begin();
+  readiness_.add(submitted);
+  // Equal digests imply equal readiness tables, so every rank then made the same choice here.
+  packed_in_header_ = !readiness_.waits_for_peers() && !readiness_.peers_wait() &&
+                      executor_.plan_for_header(readiness_.fresh());
 }
 
 void Driver::publish(std::vector<OperationPtr>& submitted) {
   take(submitted);
   if (packed_in_header_) executor_.pack_into_header(rounds_);
-  rounds_.publish(ledger_.digest());
+  rounds_.publish(readiness_.digest());
   context_.host.waiter().enter_round(rounds_.number());
 }
 
@@ -67,7 +67,7 @@ bool Driver::can_try_at_once(const AllreduceCall& call) const {
 bool Driver::try_at_once(const AllreduceCall& call, std::uint64_t key) {
   const auto& [input, output, options] = call;
   const std::uint64_t signature =
-      signature_of(key, AllreduceCall::kTerms, options, {&input, 1}, false);
+      signature_of(key, AllreduceCall::kDescriptor, options, {&input, 1}, false);
   const std::size_t bytes = input.bytes();
   const auto* own = static_cast<const std::byte*>(input.data);
   copy_bytes(rounds_.next_payload(bytes), own, bytes);
@@ -106,9 +106,9 @@ bool Driver::finish_round(const std::function<bool()>& stop, TimePoint deadline)
 void Driver::run_round() {
   if (std::exchange(wants_tuning_, false)) tune();
   if (rounds_.unanimous()) {
-    ledger_.take_all(ready_);
+    readiness_.take_all(ready_);
   } else {
-    ledger_.reconcile(ready_);
+    readiness_.reconcile(ready_);
   }
   for (const OperationPtr& operation : ready_) {
     operation->agreed.store(true, std::memory_order_relaxed);
@@ -121,7 +121,7 @@ void Driver::run_round() {
   }
   ready_.clear();
   finished_round_ = rounds_.number();
-  if (ledger_.waits_for_peers()) observer_.on_wait_begin();
+  if (readiness_.waits_for_peers()) observer_.on_wait_begin();
 }
 
 void Driver::tune() {
@@ -130,9 +130,9 @@ void Driver::tune() {
   const CostModel& costs = context_.costs;
   const std::string among = cat("among ", context_.topology.size(), " ranks");
   if (context_.topology.host_count() == 1) {
-    log_(LogLevel::kInfo, "autotune: a meeting ", among, " takes ", costs.meeting,
+    log_(LogLevel::kInfo, "autotune: a barrier ", among, " takes ", costs.barrier,
          " us, and memory gives ", 1e-3 / costs.host_byte, " GB/s; an owner reduces up to ",
-         costs.host_slice_bytes, " bytes between meetings");
+         costs.host_slice_bytes, " bytes between barriers");
   } else {
     log_(LogLevel::kInfo, "autotune: a message ", among, " takes ", costs.message,
          " us, and the network gives ", 1e-3 / costs.network_byte, " GB/s with ",
@@ -142,7 +142,7 @@ void Driver::tune() {
 
 std::vector<OperationPtr> Driver::abandon() {
   rounds_.abandon();
-  ledger_.take_all(ready_);
+  readiness_.take_all(ready_);
   std::erase_if(ready_, [](const OperationPtr& operation) { return operation->done.load(); });
   return std::exchange(ready_, {});
 }

@@ -4,27 +4,27 @@
 #include <functional>
 #include <vector>
 
-#include "bootstrap/fabric.h"
+#include "bootstrap/group_context.h"
 #include "collectives/context.h"
 #include "engine/job_services.h"
 #include "exec/executor.h"
-#include "negotiation/ledger.h"
+#include "negotiation/readiness_table.h"
 #include "negotiation/rounds.h"
 #include "ops/allreduce_call.h"
 
 namespace ringfuse {
 
-// Takes a rank through its rounds: publish, agree, run. It belongs to whichever thread has the
-// engine's wheel, and may change hands at any wait between transfers.
+// Takes a rank through its rounds: publish, agree, run. It belongs to the engine's progress
+// owner, and may change hands at any wait between transfers.
 class Driver {
  public:
-  Driver(const Fabric& fabric, HostGroup& host, GpuExecutor& gpu, const JobServices& services,
+  Driver(const GroupContext& group, HostGroup& host, GpuExecutor& gpu, const JobServices& services,
          Observer& observer, Executor::Complete complete);
 
   // Whether this rank has published work that is not complete.
-  [[nodiscard]] bool busy() const { return rounds_.open() || ledger_.waits_for_peers(); }
+  [[nodiscard]] bool busy() const { return rounds_.open() || readiness_.waits_for_peers(); }
   [[nodiscard]] bool in_round() const { return rounds_.open(); }
-  [[nodiscard]] bool peers_wait() const { return ledger_.peers_wait(); }
+  [[nodiscard]] bool peers_wait() const { return readiness_.peers_wait(); }
   [[nodiscard]] std::uint64_t published_round() const { return rounds_.number(); }
   [[nodiscard]] std::uint64_t finished_round() const { return finished_round_; }
 
@@ -57,7 +57,7 @@ class Driver {
   Context context_;
   Observer& observer_;
   Rounds rounds_;
-  Ledger ledger_;
+  ReadinessTable readiness_;
   Executor executor_;
   Log log_;
   bool wants_tuning_;

@@ -17,28 +17,28 @@ constexpr int kQuickBreaks = 10;
 
 }  // namespace
 
-Engine::Engine(Fabric fabric, std::shared_ptr<JobServices> services,
+Engine::Engine(GroupContext group, std::shared_ptr<JobServices> services,
                std::unique_ptr<Observer> observer)
-    : fabric_(std::move(fabric)),
+    : group_(std::move(group)),
       services_(std::move(services)),
       observer_(std::move(observer)),
       interrupter_(services_->interrupter.get()),
-      eager_(fabric_.topology.host_count() > 1 ||
-             fabric_.host_cores >= 2 * fabric_.hosts.local().size()),
-      has_progress_thread_(fabric_.topology.host_count() > 1
-                               ? fabric_.transport->allows_background_thread()
-                               : fabric_.topology.size() > 1),
-      host_(fabric_.segment, fabric_.topology.local().index, fabric_.topology.local().size(),
-            health_, fabric_.crowded()),
-      gpu_(services_->gpus, fabric_.hosts, fabric_.set, services_->settings, *observer_),
-      driver_(std::make_shared<Driver>(fabric_, host_, gpu_, *services_, *observer_,
+      eager_(group_.topology.host_count() > 1 ||
+             group_.host_cores >= 2 * group_.hosts.local().size()),
+      has_progress_thread_(group_.topology.host_count() > 1
+                               ? group_.transport->allows_background_thread()
+                               : group_.topology.size() > 1),
+      host_(group_.segment, group_.topology.local().index, group_.topology.local().size(), health_,
+            group_.crowded()),
+      gpu_(services_->gpus, group_.hosts, group_.set, services_->settings, *observer_),
+      driver_(std::make_shared<Driver>(group_, host_, gpu_, *services_, *observer_,
                                        [this](const auto& done) { complete(done); })),
       control_(
-          fabric_.topology.rank(), fabric_.job_ranks, std::move(fabric_.links), health_,
+          group_.topology.rank(), group_.job_ranks, std::move(group_.links), health_,
           [this] { hear_news(); }, services_->settings.heartbeat_timeout) {
   services_->claims->count_engines(1);
-  services_->witness->watch(backlog_, fabric_);
-  if (fabric_.set == 0) services_->inspector.start(control_);
+  services_->rank_state->watch(pending_, group_);
+  if (group_.set == 0) services_->inspector.start(control_);
   services_->failures.subscribe(this, [this](const auto& why) { control_.relay_failure(why); });
   if (has_progress_thread_) {
     progress_thread_ = start_thread("ringfuse-work", [this] { run_progress_thread(); });
@@ -49,9 +49,9 @@ Engine::~Engine() {
   leave();
   services_->failures.unsubscribe(this);
   disconnect();
-  services_->witness->forget(backlog_);
+  services_->rank_state->forget(pending_);
   services_->claims->count_engines(-1);
-  if (fabric_.transport->holds_buffers()) keep_for_ever(driver_);
+  if (group_.transport->holds_buffers()) keep_for_ever(driver_);
 }
 
 Engine::Lock Engine::enter() {
@@ -84,28 +84,29 @@ void Engine::wait_without_handle(Lock& lock, Operation& operation) {
 }
 
 void Engine::allreduce(const AllreduceCall& call) {
-  // The mutex stands in for the wheel, which is fair only because the try is over so soon.
+  // Holding the mutex keeps other threads from driving progress. That is safe here, because this
+  // attempt never sleeps.
   Lock lock = enter();
   bool published = false;
   MemoryClaims::Claim claim;
-  if (!wheel_taken_ && !leaving_ && !ended_ && submitted_.empty() &&
+  if (!has_progress_owner_ && !leaving_ && !ended_ && submitted_.empty() &&
       driver_->can_try_at_once(call) && health_.allows(driver_->published_round() + 1)) {
-    std::uint64_t& count = unnamed_counts_[AllreduceCall::kTerms.series()];
+    std::uint64_t& count = unnamed_counts_[AllreduceCall::kDescriptor.series()];
     const std::string& name = call.options.name;
-    const std::uint64_t key = key_of(fabric_.set, AllreduceCall::kTerms, count, name);
+    const std::uint64_t key = key_of(group_.set, AllreduceCall::kDescriptor, count, name);
     MemoryClaims& claims = *services_->claims;
     const bool needs_claim = !claims.is_idle();
     if (needs_claim) claim = claims.try_claim(call.input, call.output);
     published = names_.is_unused(key) && bool(claim) == needs_claim;
     if (published && driver_->try_at_once(call, key)) {
-      backlog_.note_finished(AllreduceCall::kTerms, count, name);
+      pending_.note_finished(AllreduceCall::kDescriptor, count, name);
       if (name.empty()) ++count;
       names_.release_completed();
       return;
     }
   }
-  const OperationPtr operation = make_reduction(AllreduceCall::kTerms, only(call.input),
-                                                only(call.output), call.options, fabric_.hosts);
+  const OperationPtr operation = make_reduction(AllreduceCall::kDescriptor, only(call.input),
+                                                only(call.output), call.options, group_.hosts);
   operation->claim = std::move(claim);  // What is published can no longer be refused.
   enqueue(lock, operation);
   if (published) {
@@ -146,7 +147,7 @@ void Engine::enqueue(Lock& lock, const OperationPtr& operation) {
   operation->engine = weak_from_this();
   while (true) {
     throw_if_ended();
-    operation->identify(fabric_.set, count);
+    operation->identify(group_.set, count);
     const OperationPtr in_the_way = claim_memory(*operation);
     if (!in_the_way) break;
     lock.unlock();
@@ -162,7 +163,7 @@ void Engine::enqueue(Lock& lock, const OperationPtr& operation) {
   if (operation->gpu != kHost) gpu_.admit(*operation);
   operation->sign();
   observer_->on_submit(operation);
-  if (backlog_.add(*operation)) stall_watch_.wake();
+  if (pending_.add(*operation)) stall_watch_.wake();
   ++calls_;
   if (!named || names_.add(operation)) mark_submitted(operation);
   if (!operation->refused) return;
@@ -196,7 +197,7 @@ void Engine::mark_submitted(OperationPtr operation) {
   submitted_for_gpu_ |= operation->gpu != kHost;
   submitted_.push_back(std::move(operation));
   has_submitted_ = true;
-  if (driver_wants_submissions_) host_.mine().bed.bell.ring();
+  if (driver_wants_submissions_) host_.mine().wait_slot.bell.ring();
 }
 
 void Engine::wait(const Operation& operation) {
@@ -207,21 +208,22 @@ void Engine::wait(const Operation& operation) {
 template <class Done>
 void Engine::wait_until(Lock& lock, Done done, TimePoint limit) {
   ++calls_;
-  const Blocked blocked(done() ? nullptr : services_->stopwatch.get());
+  const Blocked blocked(done() ? nullptr : services_->phase_timer.get());
   const auto finished = [&] { return done() || leaving_; };
   for (int breaks = 0; !done(); ++breaks) {
     // Each break wakes two threads, which a long wait should seldom do.
     const Duration interval = breaks < kQuickBreaks ? kSignalInterval : 4 * kSignalInterval;
     const TimePoint deadline =
         interrupter_ != nullptr ? std::min(Clock::now() + interval, limit) : limit;
-    if (!wheel_taken_ && !leaving_) {
+    if (!has_progress_owner_ && !leaving_) {
       host_.waiter().serve_program(interrupter_);
       drive(lock, std::ref(finished), deadline);
     } else {
-      ++passengers_;
-      host_.mine().bed.bell.ring();  // The progress thread gives the wheel up to us.
-      changed_.wait_until(lock, deadline, [&] { return done() || (!wheel_taken_ && !leaving_); });
-      --passengers_;
+      ++waiters_;
+      host_.mine().wait_slot.bell.ring();  // The progress thread hands progress over to us.
+      changed_.wait_until(lock, deadline,
+                          [&] { return done() || (!has_progress_owner_ && !leaving_); });
+      --waiters_;
     }
     if (done() || Clock::now() < deadline) continue;
     if (deadline == limit) break;
@@ -256,7 +258,7 @@ bool Engine::poll(const Operation& operation) {
     wake_progress_thread_if_useful();
     lock.unlock();
     sched_yield();  // A loop of polls must not starve the thread that does the work.
-  } else if (!wheel_taken_ && !leaving_) {
+  } else if (!has_progress_owner_ && !leaving_) {
     host_.waiter().serve_program(interrupter_);
     drive(
         lock, [&] { return operation.done.load(); }, Clock::now());
@@ -265,7 +267,7 @@ bool Engine::poll(const Operation& operation) {
 }
 
 void Engine::drive(Lock& lock, const std::function<bool()>& stop, TimePoint deadline) {
-  wheel_taken_ = true;
+  has_progress_owner_ = true;
   lock.unlock();
   try {
     drive_rounds(stop, deadline);
@@ -277,8 +279,8 @@ void Engine::drive(Lock& lock, const std::function<bool()>& stop, TimePoint dead
   }
   lock.lock();
   driver_wants_submissions_ = false;
-  wheel_taken_ = false;
-  if (passengers_ > 0 || leaving_) changed_.notify_all();
+  has_progress_owner_ = false;
+  if (waiters_ > 0 || leaving_) changed_.notify_all();
 }
 
 void Engine::drive_rounds(const std::function<bool()>& stop, TimePoint deadline) {
@@ -304,7 +306,7 @@ void Engine::drive_rounds(const std::function<bool()>& stop, TimePoint deadline)
 
 void Engine::complete(const OperationPtr& operation) {
   observer_->on_complete(operation);
-  if (operation->error && fabric_.transport->holds_buffers()) {
+  if (operation->error && group_.transport->holds_buffers()) {
     for (const TensorView& input : operation->inputs) keep_for_ever(input.owner);
     for (const TensorView& output : operation->outputs) keep_for_ever(output.owner);
   }
@@ -313,21 +315,21 @@ void Engine::complete(const OperationPtr& operation) {
   if (!operation->options.name.empty() && !operation->stands_in) {
     if (OperationPtr next = names_.complete(*operation)) mark_submitted(std::move(next));
   }
-  backlog_.remove(*operation);
+  pending_.remove(*operation);
   // The ranks that joined early have submitted fewer.
   if (operation->kind == Kind::kJoin) unnamed_counts_ = {};
   operation->done = true;
   completions_.store(completions_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
-  if (passengers_ > 0) changed_.notify_all();
+  if (waiters_ > 0) changed_.notify_all();
 }
 
 void Engine::hear_news() {
   if (health_.failed()) {
-    fabric_.transport->note_failure();
+    group_.transport->note_failure();
     services_->inspector.note_ending(health_.cause());
     relay_failure();
   }
-  host_.mine().bed.bell.ring();
+  host_.mine().wait_slot.bell.ring();
 }
 
 void Engine::relay_failure() {
@@ -338,7 +340,7 @@ void Engine::relay_failure() {
 void Engine::fail_everything() {
   // The control thread may not have got to it, and the program must not hear first.
   if (health_.failed()) relay_failure();
-  const bool anything_waits = backlog_.seal();
+  const bool anything_waits = pending_.seal();
   if (anything_waits || health_.failed()) services_->inspector.note_ending(health_.cause());
   std::vector<OperationPtr> unfinished = driver_->abandon();
   const std::string ending = shut_down_because(explain_ending(anything_waits));
@@ -375,21 +377,21 @@ void Engine::leave() {
   Lock lock(mutex_);
   if (leaving_) return;
   leaving_ = true;
-  host_.mine().bed.bell.ring();
+  host_.mine().wait_slot.bell.ring();
   host_.mine().progress_bell.ring();
-  changed_.wait(lock, [&] { return !wheel_taken_; });
-  wheel_taken_ = true;  // For good.
+  changed_.wait(lock, [&] { return !has_progress_owner_; });
+  has_progress_owner_ = true;  // For good.
   lock.unlock();
   if (has_progress_thread_) progress_thread_.join();
   control_.announce_leave(
       driver_->finished_round(),
-      fabric_.set == 0 ? LastWords::farewell(services_->witness->account()) : "");
+      group_.set == 0 ? FailureSnapshots::for_leave(services_->rank_state->snapshot()) : "");
   fail_everything();
 }
 
 void Engine::disconnect() {
   gpu_.close();
-  if (fabric_.set == 0) services_->inspector.stop();
+  if (group_.set == 0) services_->inspector.stop();
   stall_watch_.stop();
   control_.close();
 }

@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "bootstrap/fabric.h"
+#include "bootstrap/group_context.h"
 #include "control/control_plane.h"
 #include "core/health.h"
 #include "diagnostics/stall_watch.h"
@@ -22,16 +22,17 @@ namespace ringfuse {
 inline constexpr Duration kSignalInterval = std::chrono::milliseconds(50);
 
 // Takes operations from any thread, and decides which thread does the work: one that waits, if
-// there is one, and otherwise the progress thread, when that is of use. The thread that has the
-// wheel uses the driver, without holding the mutex.
+// there is one, and otherwise the progress thread, when that is of use. That thread is the progress
+// owner: it alone uses the driver, and does not hold the mutex meanwhile.
 class Engine : public std::enable_shared_from_this<Engine> {
  public:
-  Engine(Fabric fabric, std::shared_ptr<JobServices> services, std::unique_ptr<Observer> observer);
+  Engine(GroupContext group, std::shared_ptr<JobServices> services,
+         std::unique_ptr<Observer> observer);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();
 
-  [[nodiscard]] const Fabric& fabric() const { return fabric_; }
+  [[nodiscard]] const GroupContext& group() const { return group_; }
   [[nodiscard]] const Health& health() const { return health_; }
   [[nodiscard]] Interrupter* interrupter() const { return interrupter_; }
   [[nodiscard]] bool in_forked_child() const { return fork_generation() != fork_generation_; }
@@ -72,7 +73,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   template <class Done>
   void wait_until(Lock& lock, Done done, TimePoint limit);
 
-  // Takes the wheel and goes through rounds until `stop()` or the deadline.
+  // Becomes the progress owner, and goes through rounds until `stop()` or the deadline.
   void drive(Lock& lock, const std::function<bool()>& stop, TimePoint deadline);
   void drive_rounds(const std::function<bool()>& stop, TimePoint deadline);
   void complete(const OperationPtr& operation);
@@ -87,7 +88,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void run_progress_thread();
   void hold_back(Lock& lock);
 
-  Fabric fabric_;
+  GroupContext group_;
   std::shared_ptr<JobServices> services_;
   std::unique_ptr<Observer> observer_;
   Interrupter* interrupter_;
@@ -102,14 +103,14 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::vector<OperationPtr> publishing_;  // The driver's.
 
   std::mutex mutex_;
-  std::condition_variable changed_;  // The wheel is free, or an operation is done.
+  std::condition_variable changed_;  // Progress has no owner, or an operation is done.
   std::vector<OperationPtr> submitted_;
-  Backlog backlog_{mutex_};
+  PendingOps pending_{mutex_};
   std::array<std::uint64_t, 2 * kKindCount> unnamed_counts_{};
   NameTable names_;
   std::string ending_;       // The message of every error, once `ended_`.
   std::uint64_t calls_ = 0;  // Submissions and waits: tells that a burst is still going on.
-  bool wheel_taken_ = false;
+  bool has_progress_owner_ = false;
   bool polled_ = false;
   bool submitted_for_gpu_ = false;
   bool progress_thread_awake_ = false;
@@ -117,13 +118,13 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::atomic<bool> ended_{false};  // Everything has been failed, and nothing more is accepted.
   std::atomic<bool> has_submitted_{false};
   std::atomic<std::uint64_t> completions_{0};
-  std::atomic<int> passengers_{0};  // Threads that wait while another has the wheel.
+  std::atomic<int> waiters_{0};  // Threads that wait while another owns progress.
   std::atomic<bool> leaving_{false};
   std::atomic<bool> driver_wants_submissions_{false};
 
   ControlPlane control_;
-  StallWatch stall_watch_{fabric_,  services_->settings, health_, control_,
-                          backlog_, services_->inspector};
+  StallWatch stall_watch_{group_,   services_->settings, health_, control_,
+                          pending_, services_->inspector};
   std::thread progress_thread_;
 };
 

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <memory>
 
-#include "bootstrap/fabric.h"
+#include "bootstrap/group_context.h"
 #include "control/control_plane.h"
 #include "core/failure_relay.h"
 #include "core/settings.h"
@@ -12,7 +12,7 @@
 #include "ops/memory_claims.h"
 #include "ringfuse/communicator.h"
 #include "shm/heap.h"
-#include "tracing/stopwatch_observer.h"
+#include "tracing/phase_timer_observer.h"
 #include "tracing/timeline_recorder.h"
 
 namespace ringfuse {
@@ -21,14 +21,14 @@ namespace ringfuse {
 struct JobServices {
   JobServices(Settings job_settings, std::shared_ptr<Interrupter> job_interrupter,
               cuda::ApiLoader load_cuda, std::shared_ptr<MemoryClaims> memory_claims,
-              const Fabric& job)
+              const GroupContext& job)
       : settings(std::move(job_settings)),
         interrupter(std::move(job_interrupter)),
         claims(std::move(memory_claims)),
         heap(job.segment->file() ? std::make_shared<Heap>(job.segment) : nullptr),
         gpus(std::move(load_cuda), failures, job.job_rank()),
-        witness(std::make_shared<Witness>(job)),
-        inspector(*witness, settings) {}
+        rank_state(std::make_shared<RankState>(job)),
+        inspector(*rank_state, settings) {}
 
   const Settings settings;
   const std::shared_ptr<Interrupter> interrupter;
@@ -39,9 +39,9 @@ struct JobServices {
   std::atomic<Origin> failure_origin{Origin::kThisRank};
   std::atomic<bool> has_blamed_peer{false};
   TimelineRecorder recorder;
-  StopwatchSlot stopwatch;
+  PhaseTimerSlot phase_timer;
   cuda::Gpus gpus;
-  const std::shared_ptr<Witness> witness;
+  const std::shared_ptr<RankState> rank_state;
   Inspector inspector;
 };
 

@@ -12,8 +12,8 @@ constexpr int kMostHoldBacks = 10;
 
 }  // namespace
 
-// With the wheel free. Published work needs a driver, since peers may be waiting on it. Work that
-// is only submitted is left for its own wait unless somebody needs it sooner.
+// While progress has no owner. Published work needs a driver, since peers may be waiting on it.
+// Work that is only submitted is left for its own wait unless somebody needs it sooner.
 bool Engine::has_background_work() const {
   if (driver_->busy()) return true;
   const bool round_is_open = host_.mine().summoned_to_round > driver_->published_round();
@@ -22,7 +22,7 @@ bool Engine::has_background_work() const {
 }
 
 void Engine::wake_progress_thread_if_useful() {
-  if (progress_thread_awake_ || wheel_taken_ || !has_background_work()) return;
+  if (progress_thread_awake_ || has_progress_owner_ || !has_background_work()) return;
   progress_thread_awake_ = true;
   host_.mine().progress_bell.ring();
 }
@@ -30,7 +30,7 @@ void Engine::wake_progress_thread_if_useful() {
 void Engine::run_progress_thread() {
   Doorbell& bell = host_.mine().progress_bell;
   const auto useful = [&] {
-    return !leaving_ && !wheel_taken_ && passengers_ == 0 && has_background_work();
+    return !leaving_ && !has_progress_owner_ && waiters_ == 0 && has_background_work();
   };
   Lock lock(mutex_);
   while (!leaving_) {
@@ -48,7 +48,7 @@ void Engine::run_progress_thread() {
     const std::uint64_t first_round = driver_->finished_round();
     const auto stop = [&] {
       const bool caught_up = driver_->finished_round() > first_round && !driver_->busy();
-      return caught_up || passengers_ > 0 || leaving_;
+      return caught_up || waiters_ > 0 || leaving_;
     };
     drive(lock, std::ref(stop), kNever);
   }

@@ -126,14 +126,14 @@ void Executor::shape_outputs(std::span<const OperationPtr> operations) {
   const std::size_t ranks = context_.topology.size();
   std::size_t at = 0;
   for (Operation* operation : shaped) {
-    const bool deals = operation->kind == Kind::kAlltoall;
-    const std::size_t width = deals ? ranks : 1;
+    const bool scatters = operation->kind == Kind::kAlltoall;
+    const std::size_t width = scatters ? ranks : 1;
     for (const TensorView& input : operation->inputs) {
       std::vector<std::int64_t>& rows = operation->rows_by_rank.emplace_back();
       rows.reserve(ranks);
       for (std::size_t rank = 0; rank < ranks; ++rank) {
         const auto counts = std::span(all).subspan(rank * own.size() + at, width);
-        rows.push_back(counts[deals ? context_.topology.rank() : 0]);
+        rows.push_back(counts[scatters ? context_.topology.rank() : 0]);
         operation->longest_split =
             std::max(operation->longest_split, *std::max_element(counts.begin(), counts.end()));
       }

@@ -58,11 +58,11 @@ bool Rounds::tally_host() {
 }
 
 // Dissemination: after k steps a leader has heard from the 2^k hosts up to its own.
-Flight Rounds::tally_hosts() {
+ChunkTask Rounds::tally_hosts() {
   for (int distance = 1; distance < wire_.size(); distance *= 2) {
     wire_.receive(wire_.index() - distance, writable_bytes_of(incoming_));
     wire_.send(wire_.index() + distance, bytes_of(tally_));
-    co_await Settled();
+    co_await WaitAll();
     if (incoming_.unanimous == 0 || incoming_.digest != tally_.digest) tally_.unanimous = 0;
   }
 }

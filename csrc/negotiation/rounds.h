@@ -11,7 +11,7 @@ namespace ringfuse {
 // Stands for a set of operations, whatever their order.
 using Digest = std::array<std::uint64_t, 2>;
 
-// Ranks meet in numbered rounds, in which each publishes one digest and all learn whether the
+// Ranks agree in numbered rounds, in which each publishes one digest and all learn whether the
 // digests were equal. Nothing here blocks, so one thread may publish and another conclude.
 class Rounds {
  public:
@@ -66,7 +66,7 @@ class Rounds {
     return host_.block(peer).headers[round % 2];
   }
   bool tally_host();
-  Flight tally_hosts();
+  ChunkTask tally_hosts();
 
   HostGroup& host_;
   bool spans_hosts_;
@@ -75,7 +75,7 @@ class Rounds {
   int peers_tallied_ = 0;
   Tally tally_{};
   Tally incoming_{};
-  Flight flight_;
+  ChunkTask flight_;
   Wire wire_;
 };
 

@@ -13,7 +13,7 @@ namespace ringfuse {
 // A blocking allreduce of one tensor, in the caller's own arguments. A small one between idle ranks
 // is over in less time than it takes to make an `Operation` of it.
 struct AllreduceCall {
-  static constexpr Terms kTerms{.kind = Kind::kAllreduce, .allows_join = true};
+  static constexpr OpDescriptor kDescriptor{.kind = Kind::kAllreduce, .allows_join = true};
 
   // Whether it is sure to pass the checks of requests.cpp, and needs no conversion.
   [[nodiscard]] bool is_plain() const {
@@ -28,7 +28,7 @@ struct AllreduceCall {
            options.op != ReduceOp::kAdasum && options.op <= ReduceOp::kProduct &&
            options.prescale == 1 && std::isfinite(options.postscale) &&
            options.compression == Compression::kNone &&
-           (input.data == output.data || !extent_of(input).meets(extent_of(output)));
+           (input.data == output.data || !extent_of(input).intersects(extent_of(output)));
   }
 
   const TensorView& input;

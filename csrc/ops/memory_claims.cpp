@@ -53,11 +53,11 @@ void MemoryClaims::for_each_clash(const Use& use, const TensorView& tensor, Visi
     }
   };
   for (auto at = apart_.lower_bound(use.extent.end);
-       at != apart_.begin() && (--at)->second.extent.meets(use.extent);) {
+       at != apart_.begin() && (--at)->second.extent.intersects(use.extent);) {
     look_at(at->second);
   }
   for (const auto& [begin, earlier] : entangled_) {
-    if (earlier.extent.meets(use.extent)) look_at(earlier);
+    if (earlier.extent.intersects(use.extent)) look_at(earlier);
   }
 }
 
@@ -67,7 +67,8 @@ void MemoryClaims::add(Claim& claim, Use use, const TensorView& tensor, Clash on
   use.extent = extent_of(tensor);
   use.strided = tensor.strides.empty() ? nullptr : &tensor;
   const auto next = apart_.lower_bound(use.extent.end);
-  const bool is_apart = next == apart_.begin() || !std::prev(next)->second.extent.meets(use.extent);
+  const bool is_apart =
+      next == apart_.begin() || !std::prev(next)->second.extent.intersects(use.extent);
   if (!is_apart || !entangled_.empty()) {
     for_each_clash(use, tensor, [&](const Use& earlier) { on_clash(use, earlier); });
   }

@@ -69,7 +69,7 @@ class MemoryClaims : public std::enable_shared_from_this<MemoryClaims> {
   static std::string explain(const Use& use, const Use& earlier);
 
   std::mutex mutex_;
-  Uses apart_;      // No two of their extents meet, so a search looks at few of them.
+  Uses apart_;      // No two of their extents intersect, so a search looks at few of them.
   Uses entangled_;  // The rest, which is searched from end to end.
   std::atomic<std::size_t> uses_{0};
   std::atomic<int> engines_{0};

@@ -23,20 +23,22 @@ std::string capital_name_of(Kind kind) {
   return name;
 }
 
-std::uint64_t key_of(int set, const Terms& terms, std::uint64_t number, std::string_view name) {
+std::uint64_t key_of(int set, const OpDescriptor& descriptor, std::uint64_t number,
+                     std::string_view name) {
   Hash hash;
-  hash.add(std::uint64_t(set) << 9 | terms.series() << 1 | (name.empty() ? 1U : 0U));
+  hash.add(std::uint64_t(set) << 9 | descriptor.series() << 1 | (name.empty() ? 1U : 0U));
   return (name.empty() ? hash.add(number) : hash.add(name)).value();
 }
 
 // Whatever is hashed here, mismatch.cpp must be able to name.
-std::uint64_t signature_of(std::uint64_t key, const Terms& terms, const ReduceOptions& options,
-                           std::span<const TensorView> inputs, bool failed) {
+std::uint64_t signature_of(std::uint64_t key, const OpDescriptor& descriptor,
+                           const ReduceOptions& options, std::span<const TensorView> inputs,
+                           bool failed) {
   const bool scaled = options.prescale != 1 || options.postscale != 1;
-  std::uint64_t small = std::uint32_t(terms.root);
-  for (const int field :
-       {terms.gpu_slot + 1, int(options.op) << 4 | int(options.compression),
-        int(scaled) << 3 | int(options.bucket) << 2 | int(terms.allows_join) << 1 | int(failed)}) {
+  std::uint64_t small = std::uint32_t(descriptor.root);
+  for (const int field : {descriptor.gpu_slot + 1, int(options.op) << 4 | int(options.compression),
+                          int(scaled) << 3 | int(options.bucket) << 2 |
+                              int(descriptor.allows_join) << 1 | int(failed)}) {
     small = small << 8 | std::uint64_t(field);
   }
   Hash hash;
@@ -48,7 +50,7 @@ std::uint64_t signature_of(std::uint64_t key, const Terms& terms, const ReduceOp
   for (const TensorView& input : inputs) {
     hash.add(input.shape.size() << 8 | std::uint64_t(input.dtype));
     if (!input.opaque_type.empty()) hash.add(input.opaque_type);
-    for (std::size_t d = terms.allocates_outputs() ? 1 : 0; d < input.shape.size(); ++d) {
+    for (std::size_t d = descriptor.allocates_outputs() ? 1 : 0; d < input.shape.size(); ++d) {
       hash.add(std::uint64_t(input.shape[d]));
     }
   }
@@ -85,20 +87,20 @@ void Operation::release(int party) {
   for (TensorView& output : outputs) output.owner.reset();
 }
 
-std::string Terms::title() const {
+std::string OpDescriptor::title() const {
   return (grouped ? "grouped_" : "") + std::string(name_of(kind));
 }
 
-Terms Terms::titled(std::string_view title) {
+OpDescriptor OpDescriptor::titled(std::string_view title) {
   for (std::size_t series = 0; series < 2 * kKindCount; ++series) {
-    const Terms terms{.kind = Kind(series / 2), .grouped = series % 2 == 1};
-    if (terms.title() == title) return terms;
+    const OpDescriptor descriptor{.kind = Kind(series / 2), .grouped = series % 2 == 1};
+    if (descriptor.title() == title) return descriptor;
   }
   throw std::logic_error("there is no collective called " + std::string(title));
 }
 
-std::string label_of(const Terms& terms, std::uint64_t number, std::string_view name) {
-  return terms.title() + '.' +
+std::string label_of(const OpDescriptor& descriptor, std::uint64_t number, std::string_view name) {
+  return descriptor.title() + '.' +
          (name.empty() ? "noname." + std::to_string(number) : std::string(name));
 }
 

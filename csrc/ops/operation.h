@@ -35,7 +35,7 @@ std::string_view name_of(Kind kind);
 std::string capital_name_of(Kind kind);
 
 // What all ranks must agree on, apart from the tensors and `ReduceOptions`.
-struct Terms {
+struct OpDescriptor {
   Kind kind = Kind::kBarrier;
   bool grouped = false;
   bool allows_join = false;  // Whether it may run without the ranks that have joined.
@@ -50,19 +50,21 @@ struct Terms {
   [[nodiscard]] std::size_t series() const { return 2 * std::size_t(kind) + (grouped ? 1 : 0); }
   // "grouped_allreduce"
   [[nodiscard]] std::string title() const;
-  static Terms titled(std::string_view title);
+  static OpDescriptor titled(std::string_view title);
 };
 
 // Ranks pair operations by key, and require equal signatures. `number` is 0 if there is a name.
-std::uint64_t key_of(int set, const Terms& terms, std::uint64_t number, std::string_view name);
-std::uint64_t signature_of(std::uint64_t key, const Terms& terms, const ReduceOptions& options,
-                           std::span<const TensorView> inputs, bool failed);
+std::uint64_t key_of(int set, const OpDescriptor& descriptor, std::uint64_t number,
+                     std::string_view name);
+std::uint64_t signature_of(std::uint64_t key, const OpDescriptor& descriptor,
+                           const ReduceOptions& options, std::span<const TensorView> inputs,
+                           bool failed);
 
 // As in Horovod: "allreduce.loss", or with no name "allreduce.noname.3".
-std::string label_of(const Terms& terms, std::uint64_t number, std::string_view name);
+std::string label_of(const OpDescriptor& descriptor, std::uint64_t number, std::string_view name);
 
 // One submitted collective.
-struct Operation : Terms, std::enable_shared_from_this<Operation> {  // NOLINT(*-inheritance)
+struct Operation : OpDescriptor, std::enable_shared_from_this<Operation> {  // NOLINT(*-inheritance)
   ReduceOptions options;  // Kinds that do not reduce use only the name.
   std::vector<TensorView> inputs;
   std::vector<TensorView> outputs;   // Filled in when it runs, if `allocates_outputs`.
@@ -92,7 +94,7 @@ struct Operation : Terms, std::enable_shared_from_this<Operation> {  // NOLINT(*
   std::int64_t longest_split = 0;                       // Of an alltoall, over all ranks.
   int last_to_join = 0;
 
-  std::size_t backlog_slot = 0;
+  std::size_t pending_slot = 0;
   std::atomic<bool> agreed{false};  // From then on it waits for no rank's submission.
 
   std::size_t finished_tensors = 0;

@@ -50,10 +50,10 @@ void check_view(const Operation& operation, const TensorView& view) {
 
 // `complete(operation)` adds the rest, and may reject it.
 template <class Complete>
-OperationPtr make(Terms terms, std::string name, std::vector<TensorView> inputs,
+OperationPtr make(OpDescriptor descriptor, std::string name, std::vector<TensorView> inputs,
                   Complete complete) {
   auto operation = std::make_shared<Operation>();
-  static_cast<Terms&>(*operation) = terms;
+  static_cast<OpDescriptor&>(*operation) = descriptor;
   operation->options.name = std::move(name);
   operation->inputs = std::move(inputs);
   if (!operation->inputs.empty()) operation->gpu = operation->inputs[0].gpu;
@@ -155,12 +155,12 @@ void check_splits(Operation& operation, std::int64_t rows, int size) {
 
 }  // namespace
 
-OperationPtr make_reduction(Terms terms, std::vector<TensorView> inputs,
+OperationPtr make_reduction(OpDescriptor descriptor, std::vector<TensorView> inputs,
                             std::vector<TensorView> outputs, ReduceOptions options,
                             const Topology& hosts) {
-  const bool scatters = terms.kind == Kind::kReducescatter;
-  terms.allows_join = !scatters;
-  return make(terms, options.name, std::move(inputs), [&](Operation& operation) {
+  const bool scatters = descriptor.kind == Kind::kReducescatter;
+  descriptor.allows_join = !scatters;
+  return make(descriptor, options.name, std::move(inputs), [&](Operation& operation) {
     operation.options = std::move(options);
     take_outputs(operation, std::move(outputs), [&](std::int64_t rows) {
       return scatters ? std::int64_t(share_of_rows(rows, hosts.rank(), hosts.size()).count) : rows;
@@ -172,8 +172,8 @@ OperationPtr make_reduction(Terms terms, std::vector<TensorView> inputs,
 
 OperationPtr make_broadcast(TensorView input, TensorView output, int root,
                             std::span<const int> job_ranks, std::string name) {
-  const Terms terms{.kind = Kind::kBroadcast, .root = root};
-  return make(terms, std::move(name), only(std::move(input)), [&](Operation& operation) {
+  const OpDescriptor descriptor{.kind = Kind::kBroadcast, .root = root};
+  return make(descriptor, std::move(name), only(std::move(input)), [&](Operation& operation) {
     take_outputs(operation, only(std::move(output)), std::identity());
     if (!std::binary_search(job_ranks.begin(), job_ranks.end(), root)) {
       doom(operation, "invalid root rank ", root, "; it runs on ", format_ranks(job_ranks));
@@ -188,8 +188,8 @@ OperationPtr make_allgather(bool grouped, std::vector<TensorView> inputs, Gather
 
 OperationPtr make_alltoall(TensorView input, std::optional<std::vector<std::int64_t>> splits,
                            int size, std::string name) {
-  const Terms terms{Kind::kAlltoall};
-  return make(terms, std::move(name), only(std::move(input)), [&](Operation& operation) {
+  const OpDescriptor descriptor{Kind::kAlltoall};
+  return make(descriptor, std::move(name), only(std::move(input)), [&](Operation& operation) {
     require_rows<Error>(operation);
     if (operation.error) return;
     const std::int64_t rows = operation.inputs[0].shape[0];
@@ -202,8 +202,8 @@ OperationPtr make_alltoall(TensorView input, std::optional<std::vector<std::int6
 }
 
 OperationPtr make_barrier(std::string name) {
-  const Terms terms{.kind = Kind::kBarrier, .allows_join = name.empty()};
-  return make(terms, std::move(name), {}, [](Operation& /*operation*/) {});
+  const OpDescriptor descriptor{.kind = Kind::kBarrier, .allows_join = name.empty()};
+  return make(descriptor, std::move(name), {}, [](Operation& /*operation*/) {});
 }
 
 OperationPtr make_join(int gpu) {
@@ -213,8 +213,9 @@ OperationPtr make_join(int gpu) {
   });
 }
 
-OperationPtr make_refusal(Terms terms, std::string name, const std::string& reason) {
-  return make(terms, std::move(name), {}, [&](Operation& operation) { operation.refuse(reason); });
+OperationPtr make_refusal(OpDescriptor descriptor, std::string name, const std::string& reason) {
+  return make(descriptor, std::move(name), {},
+              [&](Operation& operation) { operation.refuse(reason); });
 }
 
 std::vector<TensorView> only(TensorView tensor) {

@@ -12,7 +12,7 @@
 // the call reports. An argument that the ranks could disagree on only sets `error`, for the wait.
 namespace ringfuse {
 
-OperationPtr make_reduction(Terms terms, std::vector<TensorView> inputs,
+OperationPtr make_reduction(OpDescriptor descriptor, std::vector<TensorView> inputs,
                             std::vector<TensorView> outputs, ReduceOptions options,
                             const Topology& hosts);
 OperationPtr make_broadcast(TensorView input, TensorView output, int root,
@@ -23,7 +23,7 @@ OperationPtr make_alltoall(TensorView input, std::optional<std::vector<std::int6
 // One with a name is the library's own, and needs every rank.
 OperationPtr make_barrier(std::string name = {});
 OperationPtr make_join(int gpu);
-OperationPtr make_refusal(Terms terms, std::string name, const std::string& reason);
+OperationPtr make_refusal(OpDescriptor descriptor, std::string name, const std::string& reason);
 
 std::vector<TensorView> only(TensorView tensor);
 

@@ -9,28 +9,28 @@ HostGroup::HostGroup(std::shared_ptr<Segment> segment, int index, int size, cons
       blocks_(reinterpret_cast<RankBlock*>(segment_->data() + kPreamble)),
       index_(index),
       size_(size),
-      waiter_(health, blocks_[index].bed, sleepers_, crowded) {}
+      waiter_(health, blocks_[index].wait_slot, sleepers_, crowded) {}
 
-void HostGroup::meet() {
-  signal(mine().meetings, ++meetings_);
+void HostGroup::barrier() {
+  signal(mine().barriers, ++barriers_);
   for (int peer = 0; peer < size_; ++peer) {
     if (peer == index_) continue;
-    waiter_.until([&] { return blocks_[peer].meetings >= meetings_; }, {.peer = peer});
+    waiter_.until([&] { return blocks_[peer].barriers >= barriers_; }, {.peer = peer});
   }
 }
 
-int HostGroup::meet(bool offer) {
-  mine().offers[(meetings_ + 1) % 2] = offer;
-  meet();
+int HostGroup::barrier(bool offer) {
+  mine().offers[(barriers_ + 1) % 2] = offer;
+  barrier();
   int offers = 0;
-  for (int peer = 0; peer < size_; ++peer) offers += blocks_[peer].offers[meetings_ % 2] ? 1 : 0;
+  for (int peer = 0; peer < size_; ++peer) offers += blocks_[peer].offers[barriers_ % 2] ? 1 : 0;
   return offers;
 }
 
-int HostGroup::meet_after_visits(bool offer) {
+int HostGroup::barrier_after_visits(bool offer) {
   int offers = 0;
   try {
-    offers = meet(offer);
+    offers = barrier(offer);
   } catch (const Error&) {
     mine().gave_up = true;
     throw;
@@ -44,11 +44,11 @@ int HostGroup::meet_after_visits(bool offer) {
 
 void HostGroup::wake_peers() {
   for (int peer = 0; peer < size_; ++peer) {
-    Bed& bed = blocks_[peer].bed;
-    if (peer == index_ || !bed.occupied) continue;
-    const int awaited = bed.awaited;
+    WaitSlot& wait_slot = blocks_[peer].wait_slot;
+    if (peer == index_ || !wait_slot.occupied) continue;
+    const int awaited = wait_slot.awaited;
     if (awaited != index_ && awaited != kAnyPeer) continue;
-    bed.bell.ring();
+    wait_slot.bell.ring();
     waiter_.note_woken_peer();
   }
 }

@@ -32,10 +32,10 @@ struct alignas(kApart) RoundHeader {
 // One rank's part of its host's segment. All zeros is its first state. Whatever peers read comes
 // in two copies used by turns, so no step needs a closing barrier.
 struct RankBlock {
-  alignas(kApart) std::atomic<std::uint64_t> meetings;
+  alignas(kApart) std::atomic<std::uint64_t> barriers;
   std::array<bool, 2> offers;  // What it said at each of the last two.
   std::atomic<bool> gave_up;
-  alignas(kApart) Bed bed;
+  alignas(kApart) WaitSlot wait_slot;
   alignas(kApart) Doorbell progress_bell;
   std::atomic<std::uint64_t> summoned_to_round;
   // A leader's news from the other hosts: twice the round, plus one if all digests were equal.
@@ -74,17 +74,17 @@ class HostGroup {
     if (sleepers_ != 0) wake_peers();
   }
 
-  // One step of a transfer: write to `window()`, `meet()`, and then use any `shown_by(peer)` until
-  // the next meeting. After that meeting it is the peer's `window()` again.
-  [[nodiscard]] std::byte* window() const { return mine().windows[(meetings_ + 1) % 2].data(); }
-  void meet();
+  // One step of a transfer: write to `window()`, `barrier()`, and then use any `shown_by(peer)`
+  // until the next barrier. After that barrier it is the peer's `window()` again.
+  [[nodiscard]] std::byte* window() const { return mine().windows[(barriers_ + 1) % 2].data(); }
+  void barrier();
   // The same. Returns how many ranks made an offer.
-  int meet(bool offer);
+  int barrier(bool offer);
   // The same, after the ranks have used each other's tensors. A rank that fails while it waits here
   // lets go of those, so a slower peer must not trust what it read.
-  int meet_after_visits(bool offer = false);
+  int barrier_after_visits(bool offer = false);
   [[nodiscard]] std::byte* shown_by(int peer) const {
-    return blocks_[peer].windows[meetings_ % 2].data();
+    return blocks_[peer].windows[barriers_ % 2].data();
   }
 
  private:
@@ -97,7 +97,7 @@ class HostGroup {
   RankBlock* blocks_;
   int index_;
   int size_;
-  std::uint64_t meetings_ = 0;
+  std::uint64_t barriers_ = 0;
   Waiter waiter_;
 };
 

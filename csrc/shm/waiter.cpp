@@ -31,35 +31,36 @@ constexpr Duration kStalled = 1s;
 // Once a rank has left, news of a death may no longer reach everyone.
 constexpr Duration kStalledAfterLeave = 60s;
 
-class InBed {
+class Asleep {
  public:
-  InBed(Bed& bed, std::atomic<int>& sleepers, int peer) : bed_(bed), sleepers_(sleepers) {
-    bed_.awaited = peer;
-    bed_.occupied = true;
+  Asleep(WaitSlot& wait_slot, std::atomic<int>& sleepers, int peer)
+      : slot_(wait_slot), sleepers_(sleepers) {
+    slot_.awaited = peer;
+    slot_.occupied = true;
     ++sleepers_;
   }
-  InBed(const InBed&) = delete;
-  InBed& operator=(const InBed&) = delete;
-  ~InBed() {
+  Asleep(const Asleep&) = delete;
+  Asleep& operator=(const Asleep&) = delete;
+  ~Asleep() {
     --sleepers_;
-    bed_.occupied = false;
+    slot_.occupied = false;
   }
 
  private:
-  Bed& bed_;
+  WaitSlot& slot_;
   std::atomic<int>& sleepers_;
 };
 
 }  // namespace
 
 Waiter::Waiter(const Health& health, Interrupter* interrupter)
-    : Waiter(health, own_bed_, own_sleepers_, true) {
+    : Waiter(health, own_slot_, own_sleepers_, true) {
   interrupter_ = interrupter;
 }
 
-Waiter::Waiter(const Health& health, Bed& bed, std::atomic<int>& sleepers, bool crowded)
+Waiter::Waiter(const Health& health, WaitSlot& wait_slot, std::atomic<int>& sleepers, bool crowded)
     : health_(health),
-      bed_(bed),
+      slot_(wait_slot),
       sleepers_(sleepers),
       crowded_(crowded),
       quick_spins_(crowded ? 1 : kQuickSpins) {}
@@ -107,9 +108,9 @@ bool Waiter::keep_waiting(const std::function<bool()>& ready, const Awaited& awa
 bool Waiter::sleep_until(const std::function<bool()>& ready, const Awaited& awaited,
                          TimePoint start) {
   if (awaited.before_sleep) awaited.before_sleep();
-  const InBed in_bed(bed_, sleepers_, awaited.peer);
+  const Asleep asleep(slot_, sleepers_, awaited.peer);
   while (true) {
-    const std::uint32_t ticket = bed_.bell.ticket();
+    const std::uint32_t ticket = slot_.bell.ticket();
     // Read first: a rank does its part before it leaves, so `ready` then sees that part.
     const bool hopeless = !health_.allows(round_);
     if (ready()) return true;
@@ -125,7 +126,7 @@ bool Waiter::sleep_until(const std::function<bool()>& ready, const Awaited& awai
     const Duration poll = std::max((now - start) / kPollsPerWait, slack_for(awaited));
     const Duration nap =
         awaited.network || errand_ ? std::clamp(poll, kShortestPoll, kLongestPoll) : kLongestSleep;
-    bed_.bell.sleep(ticket, std::min(nap, awaited.deadline - now));
+    slot_.bell.sleep(ticket, std::min(nap, awaited.deadline - now));
   }
 }
 

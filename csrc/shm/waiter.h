@@ -15,7 +15,7 @@ inline constexpr int kNoPeer = -1;
 inline constexpr int kAnyPeer = -2;
 
 // Where a rank's peers look to see whether it sleeps, and for whom. All zeros is valid.
-struct Bed {
+struct WaitSlot {
   Doorbell bell;
   std::atomic<bool> occupied{false};
   std::atomic<int> awaited{0};
@@ -39,8 +39,9 @@ class Waiter {
  public:
   // One that no peer wakes: for the network alone.
   Waiter(const Health& health, Interrupter* interrupter);
-  // `sleepers` counts the occupied beds of the host. `crowded` says that ranks outnumber cores.
-  Waiter(const Health& health, Bed& bed, std::atomic<int>& sleepers, bool crowded);
+  // `sleepers` counts the occupied wait slots of the host. `crowded` says that ranks outnumber
+  // cores.
+  Waiter(const Health& health, WaitSlot& wait_slot, std::atomic<int>& sleepers, bool crowded);
 
   // Says which thread waits from now on: the program's, or the one that competes with it.
   void serve_program(Interrupter* interrupter);
@@ -101,9 +102,9 @@ class Waiter {
   void check_stalled_transfer(Duration waited) const;
 
   const Health& health_;
-  Bed own_bed_;
+  WaitSlot own_slot_;
   std::atomic<int> own_sleepers_{0};
-  Bed& bed_;
+  WaitSlot& slot_;
   std::atomic<int>& sleepers_;
   bool crowded_;
   int quick_spins_;

@@ -28,7 +28,7 @@ void pause_between_polls() { std::this_thread::sleep_for(std::chrono::millisecon
 
 // A rank in MPI_Finalize waits for the others in silence, so one that calls `init` again would
 // wait for it for ever. Each rank therefore tells the next when it will make no more calls.
-class Farewell {
+class LeaveNotice {
  public:
   [[nodiscard]] bool armed() const { return communicator_ != MPI_COMM_NULL; }
 
@@ -36,14 +36,13 @@ class Farewell {
     communicator_ = communicator;
     MPI_Comm_rank(communicator, &rank_);
     MPI_Comm_size(communicator, &size_);
-    MPI_Irecv(nullptr, 0, MPI_BYTE, (rank_ + size_ - 1) % size_, kFarewellTag, communicator,
-              &heard_);
+    MPI_Irecv(nullptr, 0, MPI_BYTE, (rank_ + size_ - 1) % size_, kLeaveTag, communicator, &heard_);
     // MPI_Finalize begins by deleting MPI_COMM_SELF's attributes, whoever calls it.
     int key = 0;
     MPI_Comm_create_keyval(
         MPI_COMM_NULL_COPY_FN,
         [](MPI_Comm, int, void* self, void*) {
-          static_cast<Farewell*>(self)->finish();
+          static_cast<LeaveNotice*>(self)->finish();
           return MPI_SUCCESS;
         },
         &key, nullptr);
@@ -55,7 +54,7 @@ class Farewell {
   void say() {
     if (said_) return;
     said_ = true;
-    MPI_Send(nullptr, 0, MPI_BYTE, (rank_ + 1) % size_, kFarewellTag, communicator_);
+    MPI_Send(nullptr, 0, MPI_BYTE, (rank_ + 1) % size_, kLeaveTag, communicator_);
   }
 
  private:
@@ -72,7 +71,7 @@ class Farewell {
   bool said_ = false;
 };
 
-Farewell farewell;
+LeaveNotice leave_notice;
 
 // MPI_Finalize waits for every rank. After a failure that could be for ever, whereas an exit
 // without it makes the launcher end the job.
@@ -120,14 +119,14 @@ MPI_Comm duplicate_world() {
   check(MPI_Comm_idup(MPI_COMM_WORLD, &duplicate, &request), "MPI_Comm_idup");
   // A rank that takes part here cannot end before the handshake that follows.
   for (; !is_complete(request); pause_between_polls()) {
-    if (!farewell.heard()) continue;
-    farewell.say();
+    if (!leave_notice.heard()) continue;
+    leave_notice.say();
     note_failure();
     throw ShutdownError(
         "the job cannot start again: another rank has reached the end of its program");
   }
   MPI_Comm_set_errhandler(duplicate, MPI_ERRORS_RETURN);
-  if (!farewell.armed()) farewell.arm(duplicate);
+  if (!leave_notice.armed()) leave_notice.arm(duplicate);
   return duplicate;
 }
 

@@ -42,7 +42,7 @@ class Transport {
 inline constexpr int kSetupTag = 0;
 inline constexpr int kTimelineTag = 1;
 inline constexpr int kRoundTag = 2;
-inline constexpr int kFarewellTag = 3;
+inline constexpr int kLeaveTag = 3;
 inline constexpr int kSubsetTag = 4;
 inline constexpr int kFirstLaneTag = 5;
 inline constexpr int kTagsPerSet = 16;

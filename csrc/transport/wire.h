@@ -40,7 +40,7 @@ class Wire {
   bool probe(int peer) { return transport_.probe(rank_of(peer), tag_); }
 
   // Whether every message has gone or come.
-  bool settled() {
+  bool all_complete() {
     while (!open_.empty() && transport_.test(open_.back())) open_.pop_back();
     return open_.empty();
   }
@@ -59,13 +59,13 @@ class Wire {
   std::vector<Transport::Request> open_;
 };
 
-// A network algorithm as a coroutine. It posts messages on its wire and says `co_await Settled()`,
+// A network algorithm as a coroutine. It posts messages on its wire and says `co_await WaitAll()`,
 // so it reads as straight-line code, and one thread keeps many under way.
-class Flight {
+class ChunkTask {
  public:
   // NOLINTBEGIN(readability-*): the language dictates these names and signatures
   struct promise_type {
-    Flight get_return_object() { return Flight(Coroutine::from_promise(*this)); }
+    ChunkTask get_return_object() { return ChunkTask(Coroutine::from_promise(*this)); }
     std::suspend_always initial_suspend() noexcept { return {}; }
     std::suspend_always final_suspend() noexcept { return {}; }
     void return_void() {}
@@ -73,13 +73,13 @@ class Flight {
   };
   // NOLINTEND(readability-*)
 
-  Flight() = default;  // Nothing to do.
-  Flight(Flight&& other) noexcept : coroutine_(std::exchange(other.coroutine_, {})) {}
-  Flight& operator=(Flight&& other) noexcept {
+  ChunkTask() = default;  // Nothing to do.
+  ChunkTask(ChunkTask&& other) noexcept : coroutine_(std::exchange(other.coroutine_, {})) {}
+  ChunkTask& operator=(ChunkTask&& other) noexcept {
     std::swap(coroutine_, other.coroutine_);
     return *this;
   }
-  ~Flight() {
+  ~ChunkTask() {
     if (coroutine_) coroutine_.destroy();
   }
 
@@ -88,17 +88,17 @@ class Flight {
   // Runs as far as the wire allows. Returns whether it moved at all.
   bool advance(Wire& wire) {
     bool moved = false;
-    for (; !done() && wire.settled(); moved = true) coroutine_.resume();
+    for (; !done() && wire.all_complete(); moved = true) coroutine_.resume();
     return moved;
   }
 
  private:
   using Coroutine = std::coroutine_handle<promise_type>;
-  explicit Flight(Coroutine coroutine) : coroutine_(coroutine) {}
+  explicit ChunkTask(Coroutine coroutine) : coroutine_(coroutine) {}
 
   Coroutine coroutine_;
 };
 
-using Settled = std::suspend_always;
+using WaitAll = std::suspend_always;
 
 }  // namespace ringfuse

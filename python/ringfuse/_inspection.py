@@ -109,7 +109,7 @@ def read_record(folder: Path) -> list[Account]:
         try:
             if path.stat().st_size > _LARGEST_RECORD:
                 raise ValueError("it is larger than 64 MiB")
-            _core.check_account(content := path.read_bytes())
+            _core.check_snapshot(content := path.read_bytes())
             accounts.append(json.loads(content))
         except ValueError as error:
             raise ValueError(f"cannot read {path}: {error}") from None

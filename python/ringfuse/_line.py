@@ -14,7 +14,7 @@ import sys
 import threading
 from typing import Any
 
-from ._core import Communicator, RingfuseError, claim_rank, start_pulse
+from ._core import Communicator, RingfuseError, claim_rank, start_heartbeat
 from ._launch.rank_client import connect, encode
 from ._settings import setting
 
@@ -82,7 +82,7 @@ class _Line:
         with contextlib.suppress(OSError), self._socket.makefile("rb") as lines:
             for kind, detail in map(json.loads, lines):
                 if kind == "pulse":
-                    start_pulse(self._for_pulse, detail)
+                    start_heartbeat(self._for_pulse, detail)
                 elif kind == "hosts updated":
                     self.hosts_updated |= detail
                 elif kind == "broken":
@@ -111,7 +111,7 @@ class _Line:
                 os.environ["RINGFUSE_TIMELINE"] = f"{stem}.reset{resets}{suffix}"
             os.environ.update({f"HOROVOD_{name}": str(value) for name, value in place.items()})
             try:
-                communicator = Communicator.meet(place["RANK"], place["SIZE"], self._allgather)
+                communicator = Communicator.rendezvous(place["RANK"], place["SIZE"], self._allgather)
             except RingfuseError as error:
                 trouble = str(error)[:_LONGEST_REASON]
                 continue

@@ -22,7 +22,7 @@ _DEEPEST_CALLS = 3
 
 
 class Outlook(NamedTuple):
-    """As `Account::Outlook` in csrc/diagnostics/account.h, which says what each part is."""
+    """As `Account::Outlook` in csrc/diagnostics/rank_snapshot.h, which says what each part is."""
 
     conditions: list[tuple[str, str]]
     upcoming: list[str]

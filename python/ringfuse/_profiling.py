@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .profiler._recorder import Recorder
 
 VARIABLE = "RINGFUSE_PROFILE"
-DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER = range(5)  # As in csrc/tracing/stopwatch.h.
+DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER = range(5)  # As in csrc/tracing/phase_timer.h.
 
 recorder: Recorder | None = None
 

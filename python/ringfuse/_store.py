@@ -46,8 +46,8 @@ def join_through_store(
     world = os.environ.get("WORLD_SIZE")
     if world and world == os.environ.get("LOCAL_WORLD_SIZE"):
         with contextlib.closing(LocalRendezvous(rank, size, allgather)) as local:
-            return Communicator.meet(rank, size, local.allgather)
-    return Communicator.meet(rank, size, allgather)
+            return Communicator.rendezvous(rank, size, local.allgather)
+    return Communicator.rendezvous(rank, size, allgather)
 
 
 # A store outlives a job, and may hold the keys of one that died half-way through joining. So rank 0

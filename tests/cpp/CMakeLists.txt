@@ -4,7 +4,6 @@ add_executable(ringfuse_tests
   collectives_test.cpp
   compression_test.cpp
   control_test.cpp
-  dealing_test.cpp
   diagnosis_test.cpp
   failure_test.cpp
   fusion_test.cpp
@@ -21,11 +20,12 @@ add_executable(ringfuse_tests
   numerics_test.cpp
   overlap_test.cpp
   peer_memory_test.cpp
+  phase_timer_test.cpp
   progress_test.cpp
+  scatter_test.cpp
   settings_test.cpp
   small_calls_test.cpp
   stall_test.cpp
-  stopwatch_test.cpp
   statistics_test.cpp
   subsets_test.cpp
   support/job.cpp

@@ -62,7 +62,7 @@ TEST(HalvingDoubling, SumsForAnyNumberOfRanksAndElements) {
           const auto bytes = [](auto& ints) { return reinterpret_cast<std::byte*>(ints.data()); };
           for (std::vector<int>* output : {&separate, &input}) {
             const Chunk chunk{{DType::kInt32}, count, bytes(input), bytes(*output), bytes(inbox)};
-            fly(butterfly_allreduce(wire, chunk, true), wire, waiter);
+            run_task(butterfly_allreduce(wire, chunk, true), wire, waiter);
             expect_sums(*output, ranks);
           }
         }
@@ -84,9 +84,9 @@ TEST(HalvingDoubling, ServesMiddleSizesOnOneLevelAndOnTwo) {
 TEST(Agreement, TakesLogHostsMessagesFromLeadersAndNoneFromOthers) {
   for (Job job : {host_each(2), host_each(5), host_each(16), Job{"aaabbbccc"}}) {
     std::vector<std::shared_ptr<bench::CountingTransport>> sent(job.hosts.size());
-    job.before_start = [&](Fabric& fabric) {
-      sent[fabric.job_rank()] = std::make_shared<bench::CountingTransport>(fabric.transport);
-      fabric.transport = sent[fabric.job_rank()];
+    job.before_start = [&](GroupContext& group) {
+      sent[group.job_rank()] = std::make_shared<bench::CountingTransport>(group.transport);
+      group.transport = sent[group.job_rank()];
     };
     job.run([&](Communicator& communicator) {
       const std::atomic<std::int64_t>& messages = sent[communicator.rank()]->agreement_messages;
@@ -105,7 +105,7 @@ TEST(Autotune, ReportsWhatItMeasuredAndKeepsResultsRight) {
     job.run([](Communicator& communicator) {
       for (const std::size_t count : {1, 2000, 30'001, 700'001}) sum_and_check(communicator, count);
     });
-    EXPECT_EQ(log.count(job.hosts == "aa" ? "autotune: a meeting" : "autotune: a message"), 1);
+    EXPECT_EQ(log.count(job.hosts == "aa" ? "autotune: a barrier" : "autotune: a message"), 1);
     EXPECT_THAT(log.text(), testing::Not(testing::ContainsRegex(" (-|0 |inf |nan )")));
   }
 }

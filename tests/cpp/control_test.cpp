@@ -4,7 +4,7 @@
 #include <semaphore>
 
 #include "control/control_plane.h"
-#include "control/survey.h"
+#include "control/tree_query.h"
 #include "net/local_socket.h"
 
 namespace ringfuse::test {
@@ -93,33 +93,33 @@ class FrozenLeaf : public testing::Test {
   FileDescriptor frozen_end_;
 };
 
-TEST_F(FrozenLeaf, IsLeftOutOfASurveyWhoseOtherAnswersArriveWhole) {
+TEST_F(FrozenLeaf, IsLeftOutOfAQueryWhoseOtherAnswersArriveWhole) {
   std::latch alerted(1);
-  Survey root(
+  TreeQuery root(
       *planes_[0], Mailbox::kStalls, 0, 3, [] { return "own"; }, [&] { alerted.count_down(); });
-  Survey inner(
+  TreeQuery inner(
       *planes_[1], Mailbox::kStalls, 1, 3, [&] { return long_text_; }, nullptr);
   inner.alert();
   alerted.wait();
-  Survey::Answers answers(3);
+  TreeQuery::Answers answers(3);
   for (std::chrono::milliseconds limit(1); !answers[1]; limit *= 2) {
     answers = root.ask(Clock::now() + limit);
   }
-  EXPECT_TRUE(answers == Survey::Answers({"own", long_text_, std::nullopt}));
+  EXPECT_TRUE(answers == TreeQuery::Answers({"own", long_text_, std::nullopt}));
   root.cancel();
   EXPECT_EQ(root.ask(soon())[2], std::nullopt);
 }
 
 TEST_F(FrozenLeaf, ItsParentCanAskTheRoot) {
-  const Survey root(
+  const TreeQuery root(
       *planes_[0], Mailbox::kInspection, 0, 3, [] { return "root"; }, nullptr);
-  Survey inner(
+  TreeQuery inner(
       *planes_[1], Mailbox::kInspection, 1, 3, [] { return "own"; }, nullptr);
-  Survey::Answers answers(3);
+  TreeQuery::Answers answers(3);
   for (std::chrono::milliseconds limit(1); !answers[0]; limit *= 2) {
     answers = inner.ask(Clock::now() + limit);
   }
-  EXPECT_TRUE(answers == Survey::Answers({"root", "own", std::nullopt}));
+  EXPECT_TRUE(answers == TreeQuery::Answers({"root", "own", std::nullopt}));
 }
 
 TEST_F(FrozenLeaf, HoldsUpNoNews) {

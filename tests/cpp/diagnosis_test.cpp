@@ -14,15 +14,15 @@ namespace {
 using namespace std::chrono_literals;
 
 // Each rank has waited a minute for its operation, or for nothing if that is empty.
-std::vector<Account> waiting_for(const std::vector<std::string>& operations) {
-  std::vector<Account> accounts(operations.size());
-  for (std::size_t rank = 0; rank < accounts.size(); ++rank) {
-    accounts[rank].rank = int(rank);
-    accounts[rank].size = int(accounts.size());
-    Account::Set& set = accounts[rank].sets.emplace_back();
+std::vector<RankSnapshot> waiting_for(const std::vector<std::string>& operations) {
+  std::vector<RankSnapshot> snapshots(operations.size());
+  for (std::size_t rank = 0; rank < snapshots.size(); ++rank) {
+    snapshots[rank].rank = int(rank);
+    snapshots[rank].size = int(snapshots.size());
+    RankSnapshot::Set& set = snapshots[rank].sets.emplace_back();
     if (!operations[rank].empty()) set.waits.push_back({operations[rank], 60});
   }
-  return accounts;
+  return snapshots;
 }
 
 TEST(Diagnosis, SpeaksFromTheSideOfTheMajority) {
@@ -32,36 +32,36 @@ TEST(Diagnosis, SpeaksFromTheSideOfTheMajority) {
 }
 
 TEST(Diagnosis, IgnoresShortWaitsAndRanksThatHaveJoined) {
-  std::vector<Account> accounts = waiting_for({"allreduce.x", "", ""});
-  EXPECT_EQ(diagnose(accounts, 61s), "no rank waits for another");
-  accounts[1].sets[0].joined = true;
-  EXPECT_EQ(diagnose(accounts, 1s), "rank 0 waits for allreduce `x`; rank 2 has not submitted it");
+  std::vector<RankSnapshot> snapshots = waiting_for({"allreduce.x", "", ""});
+  EXPECT_EQ(diagnose(snapshots, 61s), "no rank waits for another");
+  snapshots[1].sets[0].joined = true;
+  EXPECT_EQ(diagnose(snapshots, 1s), "rank 0 waits for allreduce `x`; rank 2 has not submitted it");
 }
 
 TEST(Diagnosis, FollowsAChainOfWaitsToItsEnd) {
-  std::vector<Account> accounts = waiting_for({"allreduce.x", "allreduce.x", "", ""});
-  accounts[2].sets.push_back({.ranks = {2, 3}, .waits = {{"broadcast.y", 60}}});
-  accounts[3].sets[0].joined = true;
-  accounts[3].place = "a.py:3 in f";
-  EXPECT_EQ(diagnose(accounts, 1s),
+  std::vector<RankSnapshot> snapshots = waiting_for({"allreduce.x", "allreduce.x", "", ""});
+  snapshots[2].sets.push_back({.ranks = {2, 3}, .waits = {{"broadcast.y", 60}}});
+  snapshots[3].sets[0].joined = true;
+  snapshots[3].place = "a.py:3 in f";
+  EXPECT_EQ(diagnose(snapshots, 1s),
             "rank 2 waits for broadcast `y` in the process set of ranks 2 and 3; rank 3 has not "
             "submitted it, and is busy at a.py:3 in f");
 }
 
 TEST(Diagnosis, BlamesOnlyTheSilentRankThatItCouldHaveHeard) {
-  std::vector<Account> accounts = waiting_for({"allreduce.x", "", ""});
-  accounts[0].neighbours = {1};
-  accounts[0].sets[0].waits[0].transferring = true;
-  EXPECT_EQ(diagnose(std::span(accounts).first(1), 1s),
+  std::vector<RankSnapshot> snapshots = waiting_for({"allreduce.x", "", ""});
+  snapshots[0].neighbours = {1};
+  snapshots[0].sets[0].waits[0].transferring = true;
+  EXPECT_EQ(diagnose(std::span(snapshots).first(1), 1s),
             "rank 0 is in the transfer of allreduce `x`; rank 1 does not answer, so it is frozen "
             "or cut off; rank 2 can be asked only through a rank that does not answer");
 }
 
 TEST(Diagnosis, DrawsNoConclusionFromRanksThatDifferedForAMoment) {
-  std::vector<Account> accounts = waiting_for({"allreduce.x", "allreduce.y", ""});
-  for (const int rank : {0, 1}) accounts[rank].sets[0].waits[0].seconds = 0;
-  accounts[0].ending = "rank 2 died";
-  EXPECT_EQ(diagnose_ending(std::span(accounts).first(2)),
+  std::vector<RankSnapshot> snapshots = waiting_for({"allreduce.x", "allreduce.y", ""});
+  for (const int rank : {0, 1}) snapshots[rank].sets[0].waits[0].seconds = 0;
+  snapshots[0].ending = "rank 2 died";
+  EXPECT_EQ(diagnose_ending(std::span(snapshots).first(2)),
             "rank 2 died. At that moment: rank 0 waits for allreduce `x`; rank 1 submitted `y` "
             "instead; rank 2 gave no account");
 }
@@ -82,10 +82,10 @@ TEST(FailureRecords, TheLatestFiftyStayAndSoDoesWhatIsNoRecord) {
   std::string folder = testing::TempDir() + "records-XXXXXX";
   ASSERT_NE(mkdtemp(folder.data()), nullptr);
   fs::create_directory(folder + "/0 notes");
-  Account account;
+  RankSnapshot snapshot;
   for (int job = 10; job < 70; ++job) {
-    account.job = cat("20300101-1200", job, "-0123abcd");
-    save_failure_record(folder, account);
+    snapshot.job = cat("20300101-1200", job, "-0123abcd");
+    save_failure_record(folder, snapshot);
   }
   EXPECT_TRUE(fs::exists(folder + "/0 notes"));
   EXPECT_FALSE(fs::exists(folder + "/20300101-120019-0123abcd"));

@@ -41,9 +41,9 @@ class HookedTransport final : public Transport {
 };
 
 Job with_hook(Job job, int rank, const std::function<void()>& before_send) {
-  job.before_start = [=](Fabric& fabric) {
-    if (fabric.topology.rank() != rank) return;
-    fabric.transport = std::make_unique<HookedTransport>(std::move(fabric.transport), before_send);
+  job.before_start = [=](GroupContext& group) {
+    if (group.topology.rank() != rank) return;
+    group.transport = std::make_unique<HookedTransport>(std::move(group.transport), before_send);
   };
   return job;
 }

@@ -117,8 +117,8 @@ TEST(Heap, ReturnsPagesAndPlacesAndOutlivesTheJob) {
   std::shared_ptr<Segment> segment;
   TensorView survivor;
   Job job = one_host(2);
-  job.before_start = [&](const Fabric& fabric) {
-    if (fabric.job_rank() == 0) segment = fabric.segment;
+  job.before_start = [&](const GroupContext& group) {
+    if (group.job_rank() == 0) segment = group.segment;
   };
   job.run([&](Communicator& communicator) {
     if (communicator.rank() != 0) return;
@@ -147,8 +147,8 @@ TEST(Heap, ReturnsPagesAndPlacesAndOutlivesTheJob) {
 TEST(Heap, AnUnsharedTensorKeepsItsValuesAndNoPeerReachesIt) {
   std::shared_ptr<Heap> heap;
   Job job = one_host(2);
-  job.before_start = [&](const Fabric& fabric) {
-    if (fabric.job_rank() == 0) heap = std::make_shared<Heap>(fabric.segment);
+  job.before_start = [&](const GroupContext& group) {
+    if (group.job_rank() == 0) heap = std::make_shared<Heap>(group.segment);
   };
   job.run([](Communicator& /*communicator*/) {});
   const std::shared_ptr<void> memory = heap->allocate(3 * sizeof(int));
@@ -188,9 +188,10 @@ void move_blocks(Communicator& communicator) {
   expect_block(ints_of(gathered).first(kCount), 0, 1);
   expect_block(ints_of(gathered).subspan(kCount), 0, 2);
 
-  const TensorView dealt = communicator.alltoall_async(unshared(communicator, 3 * kCount)).result();
+  const TensorView exchanged =
+      communicator.alltoall_async(unshared(communicator, 3 * kCount)).result();
   for (int rank = 0; rank < 3; ++rank) {
-    expect_block(ints_of(dealt).subspan(rank * kCount, kCount), me * kCount, rank);
+    expect_block(ints_of(exchanged).subspan(rank * kCount, kCount), me * kCount, rank);
   }
 }
 
@@ -202,8 +203,8 @@ TEST(SingleCopy, MovesLargeBlocksWhereTheKernelAllows) {
 
 TEST(SingleCopy, AllRanksGiveWayIfOneIsDenied) {
   Job job = one_host(3);
-  job.before_start = [](const Fabric& fabric) {
-    if (fabric.job_rank() == 1) deny_reading_other_processes();
+  job.before_start = [](const GroupContext& group) {
+    if (group.job_rank() == 1) deny_reading_other_processes();
   };
   EXPECT_THAT(algorithms_in(job, move_blocks), ElementsAre("one_shot", "one_shot", "one_shot"));
 }

@@ -185,7 +185,7 @@ TEST(Stalls, LeaveOutWhatEveryRankHas) {
   EXPECT_EQ(Stalls(Standings(3, having({1})), kJobRanks).longest_wait(), 0s);
 }
 
-TEST(Stalls, BlameNoRankThatFinishedDuringASurvey) {
+TEST(Stalls, BlameNoRankThatFinishedDuringAQuery) {
   const Stalls earlier(Standings{having({1}), having({1}), having({})}, kJobRanks);
   Stalls stalls(Standings{having({1, 2}), having({}), having({})}, kJobRanks);
   stalls.confirm(earlier);
@@ -198,23 +198,23 @@ TEST(Stalls, CountARankThatGaveNoAnswerAsMissing) {
   EXPECT_THAT(stalls.silent_ranks(), testing::ElementsAre(5));
 }
 
-TEST(Backlog, HoldsWhatWaitsAndAsksForAWatcherOnce) {
+TEST(PendingOps, HoldsWhatWaitsAndAsksForAWatcherOnce) {
   std::mutex guard;
-  Backlog backlog(guard);
+  PendingOps pending(guard);
   std::array<Operation, 4> operations;
   for (std::size_t i = 0; i < operations.size(); ++i) {
     operations[i].key = i;
-    EXPECT_EQ(backlog.add(operations[i]), i == 0);
+    EXPECT_EQ(pending.add(operations[i]), i == 0);
   }
-  backlog.remove(operations[0]);
-  backlog.remove(operations[3]);
+  pending.remove(operations[0]);
+  pending.remove(operations[3]);
   operations[1].agreed = true;
-  EXPECT_THAT(backlog.standing().items,
+  EXPECT_THAT(pending.standing().items,
               testing::ElementsAre(testing::Field(&Standing::Item::key, 2)));
-  EXPECT_TRUE(backlog.longest_wait());
-  backlog.remove(operations[2]);
-  EXPECT_FALSE(backlog.longest_wait());
-  EXPECT_TRUE(backlog.add(operations[0]));
+  EXPECT_TRUE(pending.longest_wait());
+  pending.remove(operations[2]);
+  EXPECT_FALSE(pending.longest_wait());
+  EXPECT_TRUE(pending.add(operations[0]));
 }
 
 }  // namespace

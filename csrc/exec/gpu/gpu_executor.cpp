@@ -7,7 +7,7 @@
 #include "collectives/collectives.h"
 #include "core/text.h"
 #include "cuda/sequence.h"
-#include "exec/gpu/gpu_meeting.h"
+#include "exec/gpu/gpu_rendezvous.h"
 
 namespace ringfuse {
 namespace {
@@ -99,9 +99,9 @@ void GpuExecutor::run(Context& context, std::span<const Batch> batches,
   for (const Batch& batch : batches) {
     const int slot = batch.first().gpu_slot;
     if (!refusal.empty() || cliques_.contains(slot)) continue;
-    Meeting meeting = meet_on_gpus(context, gpus_, gpu_of(batch), buffer_bytes_);
-    if (meeting.clique) cliques_[slot] = std::move(meeting.clique);
-    refusal = std::move(meeting.refusal);
+    GpuRendezvous rendezvous = rendezvous_on_gpus(context, gpus_, gpu_of(batch), buffer_bytes_);
+    if (rendezvous.clique) cliques_[slot] = std::move(rendezvous.clique);
+    refusal = std::move(rendezvous.refusal);
   }
 
   for (const GpuTransfer& transfer : transfers) {

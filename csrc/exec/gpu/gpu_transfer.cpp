@@ -25,8 +25,8 @@ struct Block {
 
 Sides<Range> ranges_of(const Member& member, int size) {
   const Kind kind = member.operation->kind;
-  const bool deals = kind == Kind::kReducescatter || kind == Kind::kAlltoall;
-  return {deals ? member.outgoing(size) : std::vector{Range{0, member.input().count()}},
+  const bool scatters = kind == Kind::kReducescatter || kind == Kind::kAlltoall;
+  return {scatters ? member.outgoing(size) : std::vector{Range{0, member.input().count()}},
           member.operation->allocates_outputs() ? member.incoming()
                                                 : std::vector{Range{0, member.output().count()}}};
 }

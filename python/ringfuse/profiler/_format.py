@@ -29,7 +29,7 @@ SUMMED = (
     *("transfers", "transferring", "bytes", "network_bytes", "compressible_bytes"),
     *("small_calls", "small_calling", "small_blocked"),
 )
-# `StepTimes` in csrc/tracing/stopwatch.h.
+# `StepTimes` in csrc/tracing/phase_timer.h.
 STEP = np.dtype([(n, "f8") for n in ("number", "trains", "begin", *SUMMED, "round", "agreed")])
 # The sums of the steps of one kind in a stretch of time, and of its threads' time.
 SLICE = np.dtype(

@@ -1,4 +1,4 @@
-"""Turns what the stopwatch has measured into one rank's files. It runs off the training thread."""
+"""Turns what the phase timer has measured into one rank's files. It runs off the training thread."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ _BUSY_SHARE = 0.2  # Of the time, in which a thread that counts as busy wants a 
 
 
 class Journal:
-    def __init__(self, folder: Path, stopwatch: _core.Stopwatch, about: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, phase_timer: _core.PhaseTimer, about: dict[str, Any]) -> None:
         """`about` goes into the rank's header, as it is at each flush."""
         self.folder, self.worker = folder, f"{os.getpid()}-{host_name()}"
         self.epoch = time.time() - time.monotonic()
@@ -56,7 +56,7 @@ class Journal:
             for suffix in (OF_STEPS, OF_OPERATORS, OF_COLLECTIVES)
         }
         self.has_many_spans = False
-        self._stopwatch, self._about = stopwatch, about
+        self._phase_timer, self._about = phase_timer, about
         self._files = {suffix: EventFile(folder, self.worker, suffix) for suffix in self.events}
         self._began = self._sliced = time.monotonic()
         self._name = f"{WORKERS}/{int(time.time())}_{self.worker}"
@@ -69,13 +69,13 @@ class Journal:
 
     def add_starting(self) -> None:
         """What has been measured so far came before the job."""
-        rows = np.frombuffer(self._stopwatch.take_steps(), STEP)
+        rows = np.frombuffer(self._phase_timer.take_steps(), STEP)
         self._add(rows, Kind.STARTING)
 
     def flush(self, settings: Settings, is_last: bool = False) -> None:
         rows, spans = (
-            np.frombuffer(self._stopwatch.take_steps(), STEP),
-            self._stopwatch.take_spans(),
+            np.frombuffer(self._phase_timer.take_steps(), STEP),
+            self._phase_timer.take_spans(),
         )
         if not settings.is_on and not is_last:
             return

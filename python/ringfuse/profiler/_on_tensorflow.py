@@ -1,6 +1,6 @@
 """Finds the phases of TensorFlow's steps, eager or in a `tf.function`.
 
-A graph reads the clock at three places, and tells the stopwatch in one call into Python.
+A graph reads the clock at three places, and tells the phase timer in one call into Python.
 """
 
 from __future__ import annotations
@@ -116,26 +116,26 @@ class Steps:
                 self._end_call(trains, began)
 
     def _end_call(self, trains: bool, began: float) -> None:
-        stopwatch, now = self._recorder.stopwatch, time.monotonic()
+        phase_timer, now = self._recorder.phase_timer, time.monotonic()
         if not self._reports:
             if self._traced is not None:
-                stopwatch.record(OTHER, began)
-            stopwatch.record(FORWARD, now)
+                phase_timer.record(OTHER, began)
+            phase_timer.record(FORWARD, now)
         if trains:
-            stopwatch.record(OPTIMIZER, now)
-        stopwatch.finish()
+            phase_timer.record(OPTIMIZER, now)
+        phase_timer.finish()
         self._enter(OTHER)
 
     def _report(self, *stamps: Any) -> bool:
         """It runs on one of TensorFlow's threads."""
         if self._recorder.is_on:
-            stopwatch, epoch = self._recorder.stopwatch, time.time() - time.monotonic()
+            phase_timer, epoch = self._recorder.phase_timer, time.time() - time.monotonic()
             fetched, forward, backward = (float(stamp) - epoch for stamp in stamps)
             if self._traced is not None and not self._reports:
-                stopwatch.record(OTHER, fetched)  # Tracing.
-            stopwatch.record(OPTIMIZER if self._reports else DATA, fetched)
-            stopwatch.record(FORWARD, forward)
-            stopwatch.record(BACKWARD, backward)
+                phase_timer.record(OTHER, fetched)  # Tracing.
+            phase_timer.record(OPTIMIZER if self._reports else DATA, fetched)
+            phase_timer.record(FORWARD, forward)
+            phase_timer.record(BACKWARD, backward)
             self._reports += 1
         return True
 
@@ -190,7 +190,7 @@ class Steps:
             self._traced = self._traced or False
         elif self.is_eager() and not (thread.tape or thread.models or is_symbolic):
             if self._model == id(model):  # An evaluation's next batch.
-                self._recorder.stopwatch.finish()
+                self._recorder.phase_timer.finish()
             self._model = id(model)
             self._enter(FORWARD)
         thread.models += 1

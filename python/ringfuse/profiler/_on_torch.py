@@ -78,7 +78,7 @@ class _Steps:
         if is_compiling() or self._root not in (None, id(module)) or not self._is_ours():
             return
         if self._root is not None:  # An evaluation's next batch.
-            self._recorder.stopwatch.finish()
+            self._recorder.phase_timer.finish()
         self._root = id(module)
         self._recorder.windows.framework = "pytorch", _trace
         self._recorder.enter(FORWARD)
@@ -91,7 +91,7 @@ class _Steps:
         recorder = self._recorder
         if self._root is None:  # The model is a plain or a compiled function.
             recorder.windows.framework = "pytorch", _trace
-            recorder.stopwatch.record(FORWARD, time.monotonic())
+            recorder.phase_timer.record(FORWARD, time.monotonic())
         self._hooks.pop(self._key, None)
         recorder.enter(BACKWARD)
         self._is_in_backward = True

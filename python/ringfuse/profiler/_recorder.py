@@ -36,7 +36,7 @@ class Recorder:
         atexit.register(self._close)
 
     def _reset(self) -> None:
-        self.stopwatch = _core.Stopwatch()
+        self.phase_timer = _core.PhaseTimer()
         self.is_on = self._orders.settings.is_on
         self.trainer = threading.main_thread().ident
         self.is_loading = self._has_failed = False
@@ -60,7 +60,7 @@ class Recorder:
             self.trainer = get_ident()
         # As `follows_caller`. Between two passes the caches are cold, and each call costs.
         if self.is_on and not self.is_loading and get_ident() == self.trainer:
-            step = self.stopwatch.enter(phase)
+            step = self.phase_timer.enter(phase)
             if step != self.step:
                 self.step = step
                 if step >= self._next_turn:
@@ -70,7 +70,7 @@ class Recorder:
         """For a whole step in one call: where its phases ended. The rest was the optimizer's."""
         if self.follows_caller():
             for phase, end in (*ends, (OPTIMIZER, time.monotonic())):
-                self.stopwatch.record(phase, end)
+                self.phase_timer.record(phase, end)
             self.enter(OTHER)
 
     def load(self, name: str, fetch: Callable[..., _Result], *arguments: Any) -> _Result:
@@ -88,10 +88,10 @@ class Recorder:
 
     def attach(self, communicator: _core.Communicator, began: float) -> None:
         """`began` is when the process set out to join."""
-        self.stopwatch.attach(communicator)
+        self.phase_timer.attach(communicator)
         if self._journal is None:
             self.about["joining"] = time.monotonic() - began
-            self.stopwatch.keep_spans(self.is_on)
+            self.phase_timer.keep_spans(self.is_on)
             self._start()
 
     def _turn(self) -> None:
@@ -102,14 +102,14 @@ class Recorder:
                 self.windows.close()
             elif self.windows.turn(self.step, self._orders.settings, journal):
                 self._next_turn = 0
-            self.stopwatch.keep_spans(self.windows.are_open)
+            self.phase_timer.keep_spans(self.windows.are_open)
 
     def _start(self) -> Journal | None:
         try:
             run = self._orders.run
             self._upload = None if is_local(run) else Upload(run)
             folder = Path(self._upload.folder if self._upload else run)
-            journal = Journal(folder, self.stopwatch, self.about)
+            journal = Journal(folder, self.phase_timer, self.about)
         except OSError as error:
             self.is_on = False
             self._give_up(error)
@@ -124,7 +124,7 @@ class Recorder:
         while not is_last:
             is_last = self._closing.wait(min(2, max(0.5, (time.monotonic() - began) / 3)))
             if self._has_failed:  # The engine still reports, and that must not pile up.
-                self.stopwatch.take_steps()
+                self.phase_timer.take_steps()
                 continue
             try:
                 if self._orders.refresh():
@@ -133,18 +133,18 @@ class Recorder:
                         self.is_on = True
                 journal.flush(self._orders.settings, is_last)
                 if self.step < 0 and journal.has_many_spans:
-                    self.stopwatch.keep_spans(False)
+                    self.phase_timer.keep_spans(False)
             except Exception as error:
                 self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
         self._has_failed, self._next_turn = True, 0
-        self.stopwatch.keep_spans(False)
+        self.phase_timer.keep_spans(False)
         say(f"this rank is no longer profiled, and training goes on: {error}")
 
     def _close(self) -> None:
         if self._journal and not self._closing.is_set():
-            self.stopwatch.stop()
+            self.phase_timer.stop()
             self.is_on = False
             self.windows.close()
             self._closing.set()

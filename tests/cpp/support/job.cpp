@@ -36,15 +36,15 @@ void Job::run(const std::function<void(Communicator&)>& body) const {
       Settings own = settings;
       own.gpu_buffer_bytes = 64 << 10;  // So that short tensors too pass through it in pieces.
       own.host_id = hosts.substr(rank, 1);
-      Fabric fabric = connect_ranks(std::move(transports[rank]), own);
+      GroupContext group = connect_ranks(std::move(transports[rank]), own);
       // ThreadSanitizer knows memory by its address, so a host's ranks must use one mapping.
-      segments[rank] = fabric.segment;
+      segments[rank] = group.segment;
       connected.arrive_and_wait();
-      fabric.segment = segments[fabric.topology.local().ranks[0]];
-      if (before_start) before_start(fabric);
+      group.segment = segments[group.topology.local().ranks[0]];
+      if (before_start) before_start(group);
       try {
         Communicator communicator =
-            CommunicatorFactory::make(std::move(fabric), own, rank == 0 ? interrupter : nullptr,
+            CommunicatorFactory::make(std::move(group), own, rank == 0 ? interrupter : nullptr,
                                       [&] { return used_gpus->api_for(rank); });
         body(communicator);
       } catch (const std::exception& error) {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "bootstrap/fabric.h"
+#include "bootstrap/group_context.h"
 #include "core/settings.h"
 #include "ringfuse/ringfuse.h"
 
@@ -22,8 +22,8 @@ int device_under_test();
 struct Job {
   std::string hosts;  // A letter a rank: "aab" is two ranks on one host and one on another.
   Settings settings{};
-  std::shared_ptr<Interrupter> interrupter{};           // Rank 0's.
-  std::function<void(Fabric&)> before_start = nullptr;  // On each rank.
+  std::shared_ptr<Interrupter> interrupter{};                 // Rank 0's.
+  std::function<void(GroupContext&)> before_start = nullptr;  // On each rank.
 
   std::shared_ptr<GpuDouble> gpus{};  // Each run makes its own, if it needs one and this is null.
 

@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "diagnostics/account.h"
 #include "diagnostics/flight_recorder.h"
+#include "diagnostics/rank_snapshot.h"
 #include "ops/operation.h"
 
 namespace ringfuse {
@@ -30,26 +30,26 @@ struct Standing {
 
 // A rank's unfinished operations, for a watcher on another thread. To keep the clock off the hot
 // path, an operation's wait counts from the first look that finds it.
-class Backlog {
+class PendingOps {
  public:
-  explicit Backlog(std::mutex& guard) : guard_(guard) {}
+  explicit PendingOps(std::mutex& guard) : guard_(guard) {}
 
   // With `guard` held. `add` returns true if the watcher has stopped looking, and must start again.
   bool add(Operation& operation) {
     recorder_.record(operation, operation.number, operation.options.name);
     if (operation.refused) return false;  // Nobody waits for it.
-    operation.backlog_slot = entries_.size();
+    operation.pending_slot = entries_.size();
     entries_.push_back({&operation, kNever});
     return !std::exchange(watched_, true);
   }
   // For a call that is over before it needs an `Operation`.
-  void note_finished(const Terms& terms, std::uint64_t number, std::string_view name) {
-    recorder_.record(terms, number, name);
+  void note_finished(const OpDescriptor& descriptor, std::uint64_t number, std::string_view name) {
+    recorder_.record(descriptor, number, name);
   }
   void remove(const Operation& operation) {
     if (operation.stands_in || operation.refused) return;
-    entries_.back().operation->backlog_slot = operation.backlog_slot;
-    entries_[operation.backlog_slot] = entries_.back();
+    entries_.back().operation->pending_slot = operation.pending_slot;
+    entries_[operation.pending_slot] = entries_.back();
     entries_.pop_back();
   }
 
@@ -57,8 +57,9 @@ class Backlog {
   std::optional<Duration> longest_wait();
   Standing standing();
   // Without the set's ranks.
-  Account::Set account();
-  // Makes `account` stay as it is now, before everything is failed. Returns whether anything waits.
+  RankSnapshot::Set snapshot();
+  // Makes `snapshot` stay as it is now, before everything is failed. Returns whether anything
+  // waits.
   bool seal();
 
  private:
@@ -70,12 +71,12 @@ class Backlog {
   template <class Visit>
   void for_each_waiting(Visit visit);
 
-  Account::Set current_account();
+  RankSnapshot::Set current_snapshot();
 
   std::mutex& guard_;
   std::vector<Entry> entries_;
   bool watched_ = false;
-  std::optional<Account::Set> sealed_;
+  std::optional<RankSnapshot::Set> sealed_;
   FlightRecorder recorder_;
 };
 

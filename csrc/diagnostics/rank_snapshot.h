@@ -10,7 +10,7 @@
 namespace ringfuse {
 
 // What one rank says of itself. Ranks are the job's. docs/hangs.md describes it as JSON.
-struct Account {
+struct RankSnapshot {
   struct Wait {
     std::string operation;
     double seconds = 0;
@@ -42,7 +42,7 @@ struct Account {
 
   [[nodiscard]] std::string to_json() const;
   // Throws `std::invalid_argument`.
-  RINGFUSE_API static Account from_json(std::string_view text);
+  RINGFUSE_API static RankSnapshot from_json(std::string_view text);
 
   std::string job;
   int rank = 0;

@@ -4,45 +4,45 @@
 #include <memory>
 
 #include "ops/observer.h"
-#include "tracing/stopwatch.h"
+#include "tracing/phase_timer.h"
 
 namespace ringfuse {
 
-// The stopwatch of a rank's engines. It is set at most once, while they run.
-class StopwatchSlot {
+// The phase timer of a rank's engines. It is set at most once, while they run.
+class PhaseTimerSlot {
  public:
-  void set(std::shared_ptr<Stopwatch> stopwatch);
-  [[nodiscard]] Stopwatch* get() const { return current_.load(std::memory_order_acquire); }
+  void set(std::shared_ptr<PhaseTimer> phase_timer);
+  [[nodiscard]] PhaseTimer* get() const { return current_.load(std::memory_order_acquire); }
 
  private:
-  std::shared_ptr<Stopwatch> owned_;
-  std::atomic<Stopwatch*> current_{nullptr};
+  std::shared_ptr<PhaseTimer> owned_;
+  std::atomic<PhaseTimer*> current_{nullptr};
 };
 
-// Tells the stopwatch, if there is one, that this thread waits for the engine.
+// Tells the phase timer, if there is one, that this thread waits for the engine.
 class Blocked {
  public:
-  explicit Blocked(Stopwatch* stopwatch) : stopwatch_(stopwatch) {
-    if (stopwatch_ != nullptr) stopwatch_->on_block(Clock::now());
+  explicit Blocked(PhaseTimer* phase_timer) : phase_timer_(phase_timer) {
+    if (phase_timer_ != nullptr) phase_timer_->on_block(Clock::now());
   }
   Blocked(const Blocked&) = delete;
   Blocked& operator=(const Blocked&) = delete;
   ~Blocked() {
-    if (stopwatch_ != nullptr) stopwatch_->on_unblock(Clock::now());
+    if (phase_timer_ != nullptr) phase_timer_->on_unblock(Clock::now());
   }
 
  private:
-  Stopwatch* stopwatch_;
+  PhaseTimer* phase_timer_;
 };
 
 // Tells it of one engine's rounds and transfers, and passes everything on to the timeline.
-class StopwatchObserver final : public Observer {
+class PhaseTimerObserver final : public Observer {
  public:
-  StopwatchObserver(const StopwatchSlot& slot, int set, std::unique_ptr<Observer> next)
+  PhaseTimerObserver(const PhaseTimerSlot& slot, int set, std::unique_ptr<Observer> next)
       : slot_(slot), set_(set), next_(std::move(next)) {}
-  StopwatchObserver(const StopwatchObserver&) = delete;
-  StopwatchObserver& operator=(const StopwatchObserver&) = delete;
-  ~StopwatchObserver() override;
+  PhaseTimerObserver(const PhaseTimerObserver&) = delete;
+  PhaseTimerObserver& operator=(const PhaseTimerObserver&) = delete;
+  ~PhaseTimerObserver() override;
 
   [[nodiscard]] bool listening() const override {
     return slot_.get() != nullptr || next_->listening();
@@ -58,10 +58,10 @@ class StopwatchObserver final : public Observer {
   void on_complete(const OperationPtr& operation) override { next_->on_complete(operation); }
 
  private:
-  const StopwatchSlot& slot_;
+  const PhaseTimerSlot& slot_;
   int set_;
   std::unique_ptr<Observer> next_;
-  TimePoint started_{};  // Of the transfer that the stopwatch knows to be running, if any.
+  TimePoint started_{};  // Of the transfer that the phase timer knows to be running, if any.
 };
 
 }  // namespace ringfuse

@@ -1,4 +1,4 @@
-#include "control/survey.h"
+#include "control/tree_query.h"
 
 #include <utility>
 
@@ -23,8 +23,8 @@ std::string mail_of(Envelope envelope, std::string_view body = {}) {
 
 }  // namespace
 
-Survey::Survey(ControlPlane& control, Mailbox box, int rank, int size,
-               std::function<std::string()> answer, std::function<void()> on_alert)
+TreeQuery::TreeQuery(ControlPlane& control, Mailbox box, int rank, int size,
+                     std::function<std::string()> answer, std::function<void()> on_alert)
     : control_(control),
       box_(box),
       rank_(rank),
@@ -34,12 +34,12 @@ Survey::Survey(ControlPlane& control, Mailbox box, int rank, int size,
   control_.receive_mail(box_, [this](std::string_view mail) { read(mail); });
 }
 
-void Survey::alert() {
+void TreeQuery::alert() {
   if (rank_ == 0) return on_alert_();
   control_.mail_to(0, box_, mail_of({Envelope::Kind::kAlert, rank_, 0}));
 }
 
-Survey::Answers Survey::ask(TimePoint deadline) {
+TreeQuery::Answers TreeQuery::ask(TimePoint deadline) {
   std::string own = answer_();
   std::unique_lock lock(mutex_);
   answers_.resize(size_);
@@ -51,13 +51,13 @@ Survey::Answers Survey::ask(TimePoint deadline) {
   return std::exchange(answers_, {});
 }
 
-void Survey::cancel() {
+void TreeQuery::cancel() {
   const std::lock_guard lock(mutex_);
   cancelled_ = true;
   answered_.notify_all();
 }
 
-void Survey::read(std::string_view mail) {
+void TreeQuery::read(std::string_view mail) {
   const auto envelope = take_record<Envelope>(mail);
   if (envelope.kind == Envelope::Kind::kAlert) {
     on_alert_();

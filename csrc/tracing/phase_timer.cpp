@@ -1,4 +1,4 @@
-#include "tracing/stopwatch.h"
+#include "tracing/phase_timer.h"
 
 #include <algorithm>
 #include <utility>
@@ -18,14 +18,14 @@ double seconds(Duration time) { return std::chrono::duration<double>(time).count
 
 }  // namespace
 
-std::int64_t Stopwatch::enter(Phase phase, TimePoint now) {
+std::int64_t PhaseTimer::enter(Phase phase, TimePoint now) {
   const Lock lock(mutex_);
   charge(phase_, now);
   begin_step_if_due(phase_ = phase);
   return std::int64_t(step_.number);
 }
 
-void Stopwatch::record(Phase phase, TimePoint end) {
+void PhaseTimer::record(Phase phase, TimePoint end) {
   const Lock lock(mutex_);
   begin_step_if_due(phase);
   if (phase == Phase::kBackward) {  // A graph's waits for its buckets run beside the pass.
@@ -35,19 +35,19 @@ void Stopwatch::record(Phase phase, TimePoint end) {
   charge(phase, end);
 }
 
-void Stopwatch::finish() {
+void PhaseTimer::finish() {
   const Lock lock(mutex_);
   is_finished_ = has_forward_;
 }
 
-void Stopwatch::stop() {
+void PhaseTimer::stop() {
   const Lock lock(mutex_);
   if (phase_ != Phase::kOther || step_.number < 0) charge(phase_, Clock::now());
   if (has_forward_ || step_.number < 0) end_step();
   charged_ = TimePoint::max();  // What follows belongs to no step, nor to the start.
 }
 
-void Stopwatch::begin_step_if_due(Phase phase) {
+void PhaseTimer::begin_step_if_due(Phase phase) {
   const bool is_due = phase == Phase::kData ? has_forward_ : is_finished_;
   if (phase <= Phase::kForward && (is_due || step_.number < 0)) {
     const double number = step_.number + 1;
@@ -62,14 +62,14 @@ void Stopwatch::begin_step_if_due(Phase phase) {
   }
 }
 
-void Stopwatch::end_step() {
+void PhaseTimer::end_step() {
   if (step_.begin > 0) steps_.push_back(step_);
   step_ = {};
   has_forward_ = is_finished_ = false;
 }
 
 // Call it before each change in who is blocked, or in what is being transferred.
-void Stopwatch::note_wait(TimePoint now) {
+void PhaseTimer::note_wait(TimePoint now) {
   if (now <= changed_) return;
   if (blocked_ > 0) {
     waits_.push_back(
@@ -78,7 +78,7 @@ void Stopwatch::note_wait(TimePoint now) {
   changed_ = now;
 }
 
-void Stopwatch::charge(Phase phase, TimePoint end) {
+void PhaseTimer::charge(Phase phase, TimePoint end) {
   if (end <= charged_) return;
   note_wait(end);
   if (step_.begin == 0) step_.begin = seconds(charged_.time_since_epoch());
@@ -98,21 +98,21 @@ void Stopwatch::charge(Phase phase, TimePoint end) {
   charged_ = end;
 }
 
-void Stopwatch::keep(TimedSpan span) {
+void PhaseTimer::keep(TimedSpan span) {
   if (keeps_spans_ && spans_.size() < kMostSpans) spans_.push_back(std::move(span));
 }
 
-void Stopwatch::keep_spans(bool keeps) {
+void PhaseTimer::keep_spans(bool keeps) {
   const Lock lock(mutex_);
   keeps_spans_ = keeps;
 }
 
-bool Stopwatch::keeps_spans() const {
+bool PhaseTimer::keeps_spans() const {
   const Lock lock(mutex_);
   return keeps_spans_;
 }
 
-std::vector<StepTimes> Stopwatch::take_steps(TimePoint now) {
+std::vector<StepTimes> PhaseTimer::take_steps(TimePoint now) {
   const Lock lock(mutex_);
   if (step_.number < 0) {  // The program may never have any.
     charge(phase_, now);
@@ -121,21 +121,21 @@ std::vector<StepTimes> Stopwatch::take_steps(TimePoint now) {
   return std::exchange(steps_, {});
 }
 
-std::vector<TimedSpan> Stopwatch::take_spans() {
+std::vector<TimedSpan> PhaseTimer::take_spans() {
   const Lock lock(mutex_);
   return std::exchange(spans_, {});
 }
 
 // A backward pass that submits a bucket was not held up by another thread's wait for an earlier
 // one.
-void Stopwatch::on_submit() {
+void PhaseTimer::on_submit() {
   const Lock lock(mutex_);
   if (phase_ != Phase::kBackward) return;
   note_wait(Clock::now());
   while (!waits_.empty() && waits_.back().thread != std::this_thread::get_id()) waits_.pop_back();
 }
 
-void Stopwatch::on_block(TimePoint now) {
+void PhaseTimer::on_block(TimePoint now) {
   const Lock lock(mutex_);
   note_wait(now);
   blocker_ = std::this_thread::get_id();
@@ -144,7 +144,7 @@ void Stopwatch::on_block(TimePoint now) {
   bytes_while_blocked_ = 0;
 }
 
-void Stopwatch::on_unblock(TimePoint now) {
+void PhaseTimer::on_unblock(TimePoint now) {
   const Lock lock(mutex_);
   note_wait(now);
   if (--blocked_ == 0 && bytes_while_blocked_ > 0 && bytes_while_blocked_ <= kSmallBytes) {
@@ -157,19 +157,19 @@ void Stopwatch::on_unblock(TimePoint now) {
   if (waits_.size() > kMostWaits) charge(phase_, now);
 }
 
-void Stopwatch::on_agreement(std::uint64_t round, TimePoint now) {
+void PhaseTimer::on_agreement(std::uint64_t round, TimePoint now) {
   const Lock lock(mutex_);
   step_.round = double(round);
   step_.agreed = seconds(now.time_since_epoch());
 }
 
-void Stopwatch::on_transfer_begin(TimePoint now) {
+void PhaseTimer::on_transfer_begin(TimePoint now) {
   const Lock lock(mutex_);
   note_wait(now);
   ++transferring_;
 }
 
-void Stopwatch::on_transfer_end(const Traffic& traffic, TimedSpan span) {
+void PhaseTimer::on_transfer_end(const Traffic& traffic, TimedSpan span) {
   const Lock lock(mutex_);
   note_wait(span.end);
   --transferring_;

@@ -1,4 +1,4 @@
-#include "diagnostics/backlog.h"
+#include "diagnostics/pending_ops.h"
 
 #include <algorithm>
 
@@ -32,7 +32,7 @@ Standing Standing::decode(std::string_view text) {
 }
 
 template <class Visit>
-void Backlog::for_each_waiting(Visit visit) {
+void PendingOps::for_each_waiting(Visit visit) {
   const TimePoint now = Clock::now();
   for (Entry& entry : entries_) {
     if (entry.operation->agreed.load(std::memory_order_relaxed)) continue;
@@ -41,7 +41,7 @@ void Backlog::for_each_waiting(Visit visit) {
   }
 }
 
-std::optional<Duration> Backlog::longest_wait() {
+std::optional<Duration> PendingOps::longest_wait() {
   const std::lock_guard lock(guard_);
   std::optional<Duration> longest;
   for_each_waiting([&](const Operation& operation, Duration waited) {
@@ -51,7 +51,7 @@ std::optional<Duration> Backlog::longest_wait() {
   return longest;
 }
 
-Standing Backlog::standing() {
+Standing PendingOps::standing() {
   const std::lock_guard lock(guard_);
   Standing standing;
   for_each_waiting([&](const Operation& operation, Duration waited) {
@@ -64,8 +64,8 @@ Standing Backlog::standing() {
   return standing;
 }
 
-Account::Set Backlog::current_account() {
-  Account::Set set{.submitted = recorder_.count(), .recent = recorder_.labels()};
+RankSnapshot::Set PendingOps::current_snapshot() {
+  RankSnapshot::Set set{.submitted = recorder_.count(), .recent = recorder_.labels()};
   const TimePoint now = Clock::now();
   for (Entry& entry : entries_) {
     const Operation& operation = *entry.operation;
@@ -81,14 +81,14 @@ Account::Set Backlog::current_account() {
   return set;
 }
 
-Account::Set Backlog::account() {
+RankSnapshot::Set PendingOps::snapshot() {
   const std::lock_guard lock(guard_);
-  return sealed_ ? *sealed_ : current_account();
+  return sealed_ ? *sealed_ : current_snapshot();
 }
 
-bool Backlog::seal() {
+bool PendingOps::seal() {
   const std::lock_guard lock(guard_);
-  if (!sealed_) sealed_ = current_account();
+  if (!sealed_) sealed_ = current_snapshot();
   return !sealed_->waits.empty();
 }
 

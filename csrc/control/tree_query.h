@@ -14,17 +14,17 @@ namespace ringfuse {
 
 // Lets a rank ask every rank how it stands. The control threads answer, so a rank does so whatever
 // its program is doing.
-class Survey {
+class TreeQuery {
  public:
   // By rank. Empty for a rank whose answer did not come in time.
   using Answers = std::vector<std::optional<std::string>>;
 
   // The functions run on the control thread, and must be quick. `on_alert` runs on rank 0 only.
-  Survey(ControlPlane& control, Mailbox box, int rank, int size,
-         std::function<std::string()> answer, std::function<void()> on_alert);
-  Survey(const Survey&) = delete;
-  Survey& operator=(const Survey&) = delete;
-  ~Survey() { control_.receive_mail(box_, nullptr); }
+  TreeQuery(ControlPlane& control, Mailbox box, int rank, int size,
+            std::function<std::string()> answer, std::function<void()> on_alert);
+  TreeQuery(const TreeQuery&) = delete;
+  TreeQuery& operator=(const TreeQuery&) = delete;
+  ~TreeQuery() { control_.receive_mail(box_, nullptr); }
 
   // Tells rank 0 that there is a reason to ask.
   void alert();

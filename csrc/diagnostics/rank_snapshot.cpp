@@ -1,4 +1,4 @@
-#include "diagnostics/account.h"
+#include "diagnostics/rank_snapshot.h"
 
 #include <nlohmann/json.hpp>
 #include <stdexcept>
@@ -13,33 +13,33 @@ constexpr int kMostRanks = 1 << 20;
 
 }  // namespace
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Account::Wait, operation, seconds, transferring)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Account::Set, ranks, joined, waits, submitted, recent)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Account::Outlook::Condition, place, branch)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Account::Outlook, read, conditions, upcoming, knows_passes)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Account, job, rank, size, host, pid, ending, left, sets,
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankSnapshot::Wait, operation, seconds, transferring)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankSnapshot::Set, ranks, joined, waits, submitted, recent)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankSnapshot::Outlook::Condition, place, branch)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankSnapshot::Outlook, read, conditions, upcoming, knows_passes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankSnapshot, job, rank, size, host, pid, ending, left, sets,
                                    neighbours, stopped_neighbours, place, stack, interpreter_busy,
                                    outlook)
 
-std::string Account::to_json() const {
+std::string RankSnapshot::to_json() const {
   nlohmann::json json = *this;
   json["version"] = kFormatVersion;
   return json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
-Account Account::from_json(std::string_view text) {
+RankSnapshot RankSnapshot::from_json(std::string_view text) {
   try {
     const auto json = nlohmann::json::parse(text);
     if (json.at("version") != kFormatVersion) {
       throw std::invalid_argument(
           cat("its format is ", json.at("version"), ", which needs a later Ringfuse"));
     }
-    auto account = json.get<Account>();
-    if (account.rank < 0 || account.rank >= account.size || account.size > kMostRanks) {
+    auto snapshot = json.get<RankSnapshot>();
+    if (snapshot.rank < 0 || snapshot.rank >= snapshot.size || snapshot.size > kMostRanks) {
       throw std::invalid_argument(
-          cat("it is of rank ", account.rank, " in a job of ", account.size));
+          cat("it is of rank ", snapshot.rank, " in a job of ", snapshot.size));
     }
-    return account;
+    return snapshot;
   } catch (const nlohmann::json::exception& error) {
     throw std::invalid_argument(error.what());
   }

@@ -30,7 +30,7 @@ Scalars marked_values(int rank, std::int64_t first_row, std::int64_t rows) {
                   [&](std::size_t i) { return Scalar((first_row * kColumns + i) * 8 + rank); });
 }
 
-// How many of `rows` the ranks before `rank` get, if they are dealt like cards.
+// How many of `rows` the ranks before `rank` get, if they are handed out in turn.
 std::int64_t rows_before(int rank, int ranks, std::int64_t rows) {
   std::int64_t count = 0;
   for (std::int64_t row = 0; row < rows; ++row) count += row % ranks < rank ? 1 : 0;
@@ -81,9 +81,9 @@ void check_alltoall(Communicator& communicator, const std::function<std::int64_t
   EXPECT_EQ(handle.rows_by_rank(), received);
 }
 
-class Dealing : public testing::TestWithParam<Job> {};
+class Scattering : public testing::TestWithParam<Job> {};
 
-TEST_P(Dealing, ReducescatterTakesEveryOpDtypeAndNumberOfRows) {
+TEST_P(Scattering, ReducescatterTakesEveryOpDtypeAndNumberOfRows) {
   GetParam().run([](Communicator& communicator) {
     for (const ReduceOp op :
          {ReduceOp::kAverage, ReduceOp::kSum, ReduceOp::kMin, ReduceOp::kMax, ReduceOp::kProduct}) {
@@ -106,7 +106,7 @@ TEST_P(Dealing, ReducescatterTakesEveryOpDtypeAndNumberOfRows) {
   });
 }
 
-TEST_P(Dealing, GroupedReducescatterScalesTensorsOfAnyLayout) {
+TEST_P(Scattering, GroupedReducescatterScalesTensorsOfAnyLayout) {
   GetParam().run([](Communicator& communicator) {
     const ReduceOptions options{.op = ReduceOp::kSum, .prescale = 4, .postscale = 0.125};
     Scatter dense(communicator, DType::kFloat32, 7, options.op, Layout::kRowMajor, 0.5);
@@ -124,7 +124,7 @@ TEST_P(Dealing, GroupedReducescatterScalesTensorsOfAnyLayout) {
   });
 }
 
-TEST_P(Dealing, AlltoallFollowsItsSplits) {
+TEST_P(Scattering, AlltoallFollowsItsSplits) {
   GetParam().run([](Communicator& communicator) {
     const auto uneven = [](int from, int to) { return (2 * from + to + 1) % 4; };
     check_alltoall(communicator, uneven);
@@ -134,7 +134,7 @@ TEST_P(Dealing, AlltoallFollowsItsSplits) {
   });
 }
 
-TEST_P(Dealing, AlltoallWithoutSplitsGivesEqualShares) {
+TEST_P(Scattering, AlltoallWithoutSplitsGivesEqualShares) {
   GetParam().run([](Communicator& communicator) {
     std::vector<int> values(communicator.size());
     std::iota(values.begin(), values.end(), 10 * communicator.rank());
@@ -143,7 +143,7 @@ TEST_P(Dealing, AlltoallWithoutSplitsGivesEqualShares) {
   });
 }
 
-TEST_P(Dealing, GroupedAllgatherHasRowCountsForEachTensor) {
+TEST_P(Scattering, GroupedAllgatherHasRowCountsForEachTensor) {
   constexpr std::array kDtypes{DType::kInt32, DType::kFloat64, DType::kInt32, DType::kInt16};
   const auto rows_of = [](std::size_t tensor, int rank) {
     return std::int64_t(tensor == 3 ? 0 : (rank + tensor) % 3);
@@ -174,7 +174,7 @@ TEST_P(Dealing, GroupedAllgatherHasRowCountsForEachTensor) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(, Dealing,
+INSTANTIATE_TEST_SUITE_P(, Scattering,
                          testing::Values(one_host(1), one_host(2), one_host(5), host_each(3),
                                          Job{"ababb"}, forced_ring(2)),
                          testing::PrintToStringParamName());

@@ -5,46 +5,46 @@
 #include <string>
 #include <vector>
 
-#include "bootstrap/fabric.h"
-#include "diagnostics/account.h"
-#include "diagnostics/backlog.h"
+#include "bootstrap/group_context.h"
+#include "diagnostics/pending_ops.h"
+#include "diagnostics/rank_snapshot.h"
 #include "ringfuse/export.h"
 
 namespace ringfuse {
 
-// Gives this rank's account, over all its process sets, to any thread and without waiting.
-class Witness {
+// Gives this rank's snapshot, over all its process sets, to any thread and without waiting.
+class RankState {
  public:
-  explicit Witness(const Fabric& job);
+  explicit RankState(const GroupContext& job);
 
-  void watch(Backlog& backlog, const Fabric& fabric);
-  void forget(const Backlog& backlog);
+  void watch(PendingOps& pending, const GroupContext& group);
+  void forget(const PendingOps& pending);
   // The first cause stays.
   void note_ending(const std::string& cause);
 
   // Its stack is the one asked for by the previous call, since an interpreter may be slow to
   // answer.
-  Account testify();
+  RankSnapshot snapshot_with_stack();
   // With no stack.
-  Account account();
-  [[nodiscard]] const Account& identity() const { return identity_; }
+  RankSnapshot snapshot();
+  [[nodiscard]] const RankSnapshot& identity() const { return identity_; }
 
   // For a thread of the interpreter's. The first returns false once `dismiss` has been called.
   RINGFUSE_API bool await_stack_request();
   RINGFUSE_API void offer_stack(std::string place, std::string stack);
   // It takes longer to find, and belongs to the latest stack.
-  RINGFUSE_API void offer_outlook(Account::Outlook outlook);
+  RINGFUSE_API void offer_outlook(RankSnapshot::Outlook outlook);
   // Of the operations that this rank waits for.
   RINGFUSE_API std::vector<std::string> awaited_labels();
   void dismiss();
 
  private:
   struct Watched {
-    Backlog* backlog;
+    PendingOps* pending;
     std::vector<int> ranks;
   };
 
-  Account identity_;
+  RankSnapshot identity_;
   std::mutex sets_mutex_;  // Taken before an engine's.
   std::vector<Watched> sets_;
 
@@ -56,7 +56,7 @@ class Witness {
   bool dismissed_ = false;
   std::string place_;
   std::string stack_;
-  Account::Outlook outlook_;
+  RankSnapshot::Outlook outlook_;
 };
 
 }  // namespace ringfuse

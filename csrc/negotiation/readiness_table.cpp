@@ -1,4 +1,4 @@
-#include "negotiation/ledger.h"
+#include "negotiation/readiness_table.h"
 
 #include <algorithm>
 #include <cstring>
@@ -23,7 +23,7 @@ int first_of(const std::vector<bool>& announced) {
 
 }  // namespace
 
-void Ledger::add(std::vector<OperationPtr>& submitted) {
+void ReadinessTable::add(std::vector<OperationPtr>& submitted) {
   for (OperationPtr& operation : submitted) {
     digest_[0] += operation->key;
     digest_[1] += operation->signature;
@@ -32,7 +32,7 @@ void Ledger::add(std::vector<OperationPtr>& submitted) {
   submitted.clear();
 }
 
-void Ledger::take_all(std::vector<OperationPtr>& ready) {
+void ReadinessTable::take_all(std::vector<OperationPtr>& ready) {
   for (OperationPtr& operation : fresh_) ready.push_back(std::move(operation));
   fresh_.clear();
   digest_ = {};
@@ -46,7 +46,7 @@ void Ledger::take_all(std::vector<OperationPtr>& ready) {
   joined_.clear();
 }
 
-void Ledger::reconcile(std::vector<OperationPtr>& ready) {
+void ReadinessTable::reconcile(std::vector<OperationPtr>& ready) {
   // Every rank goes through the same keys in the same order, as the collective steps need.
   std::vector<std::uint64_t> keys = exchange_announcements();
   std::sort(keys.begin(), keys.end());
@@ -68,14 +68,14 @@ void Ledger::reconcile(std::vector<OperationPtr>& ready) {
   if (!joined_.empty() && entries_.at(join_key_).mine) entries_.at(join_key_).mine->joined_at = {};
 }
 
-Ledger::Entry& Ledger::entry_for(std::uint64_t key, std::uint64_t signature) {
+ReadinessTable::Entry& ReadinessTable::entry_for(std::uint64_t key, std::uint64_t signature) {
   const auto [found, is_new] = entries_.try_emplace(key, Entry{signature});
   if (is_new) found->second.announced.resize(context_.topology.size());
   return found->second;
 }
 
 // Returns the keys that may have become ready.
-std::vector<std::uint64_t> Ledger::exchange_announcements() {
+std::vector<std::uint64_t> ReadinessTable::exchange_announcements() {
   std::vector<Announcement> own;
   for (OperationPtr& operation : fresh_) {
     own.push_back({operation->key, operation->signature, operation->kind == Kind::kJoin ? 1U : 0U});
@@ -108,7 +108,7 @@ std::vector<std::uint64_t> Ledger::exchange_announcements() {
   return keys;
 }
 
-bool Ledger::is_ready(std::uint64_t key) const {
+bool ReadinessTable::is_ready(std::uint64_t key) const {
   const Entry& entry = entries_.at(key);
   const auto excused = std::count_if(joined_.begin(), joined_.end(), [&](int rank) {
     return key != join_key_ && !entry.announced[rank];
@@ -117,7 +117,7 @@ bool Ledger::is_ready(std::uint64_t key) const {
 }
 
 // The first rank that has an operation describes it to those that lack it.
-void Ledger::stand_in_where_missing(std::span<const std::uint64_t> keys) {
+void ReadinessTable::stand_in_where_missing(std::span<const std::uint64_t> keys) {
   bool any_missing = false;
   std::string descriptions;
   for (const std::uint64_t key : keys) {
@@ -136,7 +136,7 @@ void Ledger::stand_in_where_missing(std::span<const std::uint64_t> keys) {
   }
 }
 
-void Ledger::check(Entry& entry) {
+void ReadinessTable::check(Entry& entry) {
   Operation& operation = *entry.mine;
   if (entry.mismatched) {
     operation.error = std::make_exception_ptr(MismatchError(explain_mismatch(context_, operation)));

@@ -1,4 +1,4 @@
-#include "bootstrap/fabric.h"
+#include "bootstrap/group_context.h"
 
 #include <sched.h>
 
@@ -20,8 +20,8 @@
 namespace ringfuse {
 namespace {
 
-struct Christening {
-  static Christening now() { return {std::time(nullptr), make_secret()[0]}; }
+struct JobStart {
+  static JobStart now() { return {std::time(nullptr), make_secret()[0]}; }
 
   [[nodiscard]] std::string name() const {
     std::tm parts{};
@@ -41,7 +41,7 @@ struct Card {
   std::uint64_t force_ring;
   std::uint64_t autotune;
   std::int64_t heartbeat_seconds;
-  Christening christening;
+  JobStart christening;
   std::uint64_t host_id;
   std::uint64_t network_stack;
   Secret local_address;
@@ -52,13 +52,13 @@ struct Card {
 
 class Handshake {
  public:
-  Handshake(const Fabric& fabric, const Settings& settings, const Health& health,
+  Handshake(const GroupContext& group, const Settings& settings, const Health& health,
             Interrupter* interrupter, std::optional<Duration> patience)
       : settings_(settings),
-        job_ranks_(fabric.job_ranks),
-        log_{settings.log_level, fabric.job_rank()},
-        channel_(*fabric.transport, kSetupTag, health, interrupter, patience),
-        rank_(fabric.transport->rank()) {}
+        job_ranks_(group.job_ranks),
+        log_{settings.log_level, group.job_rank()},
+        channel_(*group.transport, kSetupTag, health, interrupter, patience),
+        rank_(group.transport->rank()) {}
 
   // A host is the ranks that can reach each other's Unix sockets. Each calls the lowest.
   Topology find_hosts() {
@@ -67,7 +67,7 @@ class Handshake {
               settings_.force_ring ? 1U : 0U,
               settings_.autotune ? 1U : 0U,
               whole_seconds(settings_.heartbeat_timeout),
-              Christening::now(),
+              JobStart::now(),
               Hash().add(settings_.host_id).value(),
               network_stack_id(),
               make_secret(),
@@ -235,61 +235,62 @@ std::vector<int> all_ranks_of(const Transport& transport) {
   return ranks;
 }
 
-Fabric connect(std::shared_ptr<Transport> transport, std::vector<int> job_ranks,
-               const Settings& settings, const Health& health, Interrupter* interrupter,
-               std::optional<Duration> patience) {
+GroupContext connect(std::shared_ptr<Transport> transport, std::vector<int> job_ranks,
+                     const Settings& settings, const Health& health, Interrupter* interrupter,
+                     std::optional<Duration> patience) {
   const Topology apart(transport->rank(), all_ranks_of(*transport));
-  Fabric fabric{std::move(transport), std::move(job_ranks), apart, apart, nullptr, {}, 1};
+  GroupContext group{std::move(transport), std::move(job_ranks), apart, apart, nullptr, {}, 1};
   try {
     if (apart.size() > 1) {
-      Handshake handshake(fabric, settings, health, interrupter, patience);
-      fabric.hosts = handshake.find_hosts();
-      if (!settings.force_ring) fabric.segment = handshake.share_segment(fabric.hosts.local());
-      if (fabric.segment) fabric.topology = fabric.hosts;
-      handshake.link_hosts(fabric.hosts.leaders());
-      fabric.links = handshake.take_links();
-      fabric.name = handshake.name();
-      fabric.host_cores = handshake.cores_of(fabric.hosts.local());
+      Handshake handshake(group, settings, health, interrupter, patience);
+      group.hosts = handshake.find_hosts();
+      if (!settings.force_ring) group.segment = handshake.share_segment(group.hosts.local());
+      if (group.segment) group.topology = group.hosts;
+      handshake.link_hosts(group.hosts.leaders());
+      group.links = handshake.take_links();
+      group.name = handshake.name();
+      group.host_cores = handshake.cores_of(group.hosts.local());
     } else {
-      fabric.name = Christening::now().name();
+      group.name = JobStart::now().name();
     }
   } catch (const Error&) {
-    fabric.transport->note_failure();  // The peers may still be waiting for this rank.
+    group.transport->note_failure();  // The peers may still be waiting for this rank.
     throw;
   }
-  if (!fabric.segment) {
-    fabric.segment = std::make_shared<Segment>(FileDescriptor(), HostGroup::segment_bytes(1));
+  if (!group.segment) {
+    group.segment = std::make_shared<Segment>(FileDescriptor(), HostGroup::segment_bytes(1));
   }
-  return fabric;
+  return group;
 }
 
 }  // namespace
 
-Fabric connect_ranks(std::unique_ptr<Transport> transport, const Settings& settings) {
+GroupContext connect_ranks(std::unique_ptr<Transport> transport, const Settings& settings) {
   const Health health;  // Stays whole: until the links exist, only a deadline shows a death.
   const std::vector<int> ranks = all_ranks_of(*transport);
   // Twice the limit, so that a rank whose own step ran out is heard to say why.
-  Fabric fabric = connect(std::move(transport), ranks, settings, health, nullptr,
-                          2 * settings.handshake_limit());
-  Log{settings.log_level, fabric.job_rank()}(
-      LogLevel::kInfo, "one of ", ranks.size(), " ranks, ", fabric.hosts.local().size(),
-      " of them on this host, which gives them ", fabric.host_cores, " cores; shares memory with ",
-      format_ranks(fabric.topology.local().ranks));
-  return fabric;
+  GroupContext group = connect(std::move(transport), ranks, settings, health, nullptr,
+                               2 * settings.handshake_limit());
+  Log{settings.log_level, group.job_rank()}(
+      LogLevel::kInfo, "one of ", ranks.size(), " ranks, ", group.hosts.local().size(),
+      " of them on this host, which gives them ", group.host_cores, " cores; shares memory with ",
+      format_ranks(group.topology.local().ranks));
+  return group;
 }
 
-Fabric connect_subset(const Fabric& job, const std::vector<int>& ranks, int last_set,
-                      const Settings& settings, const Health& health, Interrupter* interrupter) {
+GroupContext connect_subset(const GroupContext& job, const std::vector<int>& ranks, int last_set,
+                            const Settings& settings, const Health& health,
+                            Interrupter* interrupter) {
   SubsetTransport members(job.transport, ranks, 0);
   const std::vector<int> used =
       SideChannel(members, kSubsetTag, health, interrupter).allgather(last_set);
   const int set = *std::max_element(used.begin(), used.end()) + 1;
-  Fabric fabric = connect(std::make_shared<SubsetTransport>(job.transport, ranks, set), ranks,
-                          settings, health, interrupter, {});
-  fabric.set = set;
+  GroupContext group = connect(std::make_shared<SubsetTransport>(job.transport, ranks, set), ranks,
+                               settings, health, interrupter, {});
+  group.set = set;
   // The ranks outside the subset use their cores too.
-  fabric.host_cores = job.host_cores * fabric.hosts.local().size() / job.hosts.local().size();
-  return fabric;
+  group.host_cores = job.host_cores * group.hosts.local().size() / job.hosts.local().size();
+  return group;
 }
 
 }  // namespace ringfuse

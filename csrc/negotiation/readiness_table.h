@@ -11,10 +11,10 @@
 namespace ringfuse {
 
 // The operations that this rank has published, and those that other ranks have announced. Every
-// rank keeps the same account, so each finds the same ones ready with no coordinator.
-class Ledger {
+// rank keeps the same table, so each finds the same ones ready with no coordinator.
+class ReadinessTable {
  public:
-  explicit Ledger(Context& context) : context_(context) {}
+  explicit ReadinessTable(Context& context) : context_(context) {}
 
   // Takes all of `submitted`, leaving it empty.
   void add(std::vector<OperationPtr>& submitted);

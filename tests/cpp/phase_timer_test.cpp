@@ -1,5 +1,5 @@
 // The clock here is the test's own, so every time is exact.
-#include "tracing/stopwatch.h"
+#include "tracing/phase_timer.h"
 
 #include <gmock/gmock.h>
 
@@ -12,18 +12,18 @@ namespace {
 using testing::DoubleNear;
 using testing::Pointwise;
 
-class StopwatchTest : public testing::Test {
+class PhaseTimerTest : public testing::Test {
  protected:
   [[nodiscard]] TimePoint at(int seconds) const { return zero_ + std::chrono::seconds(seconds); }
 
   void transfer(int begin, int end, std::size_t bytes) {
-    stopwatch_.on_transfer_begin(at(begin));
-    stopwatch_.on_transfer_end({bytes, true, false}, {Phase::kTransfer, at(begin), at(end)});
+    phase_timer_.on_transfer_begin(at(begin));
+    phase_timer_.on_transfer_end({bytes, true, false}, {Phase::kTransfer, at(begin), at(end)});
   }
 
   // Without the time before the first.
   std::vector<StepTimes> steps() {
-    std::vector<StepTimes> all = stopwatch_.take_steps();
+    std::vector<StepTimes> all = phase_timer_.take_steps();
     std::erase_if(all, [](const StepTimes& step) { return step.number < 0; });
     return all;
   }
@@ -32,23 +32,23 @@ class StopwatchTest : public testing::Test {
     return Pointwise(DoubleNear(1e-9), seconds);
   }
 
-  Stopwatch stopwatch_;
+  PhaseTimer phase_timer_;
 
  private:
   TimePoint zero_ = Clock::now() + std::chrono::hours(1);
 };
 
-TEST_F(StopwatchTest, WaitsComeOutOfThePhaseThatTheyFallIn) {
-  stopwatch_.enter(Phase::kData, at(0));
-  stopwatch_.enter(Phase::kForward, at(1));
-  stopwatch_.enter(Phase::kBackward, at(3));
+TEST_F(PhaseTimerTest, WaitsComeOutOfThePhaseThatTheyFallIn) {
+  phase_timer_.enter(Phase::kData, at(0));
+  phase_timer_.enter(Phase::kForward, at(1));
+  phase_timer_.enter(Phase::kBackward, at(3));
   transfer(4, 5, 1 << 20);  // Hidden behind the pass.
-  stopwatch_.enter(Phase::kOptimizer, at(6));
-  stopwatch_.on_block(at(7));
+  phase_timer_.enter(Phase::kOptimizer, at(6));
+  phase_timer_.on_block(at(7));
   transfer(13, 20, 1 << 20);
-  stopwatch_.on_unblock(at(20));
-  stopwatch_.enter(Phase::kOther, at(23));
-  EXPECT_EQ(stopwatch_.enter(Phase::kData, at(28)), 1);
+  phase_timer_.on_unblock(at(20));
+  phase_timer_.enter(Phase::kOther, at(23));
+  EXPECT_EQ(phase_timer_.enter(Phase::kData, at(28)), 1);
 
   const std::vector<StepTimes> all = steps();
   ASSERT_EQ(all.size(), 1);
@@ -59,13 +59,13 @@ TEST_F(StopwatchTest, WaitsComeOutOfThePhaseThatTheyFallIn) {
   EXPECT_EQ(all[0].small_calls, 0);
 }
 
-TEST_F(StopwatchTest, AWaitThatSpansTwoStepsIsSplitBetweenThem) {
-  stopwatch_.enter(Phase::kForward, at(0));
-  stopwatch_.finish();
-  stopwatch_.on_block(at(1));
-  stopwatch_.enter(Phase::kForward, at(3));
-  stopwatch_.on_unblock(at(7));
-  stopwatch_.enter(Phase::kData, at(15));
+TEST_F(PhaseTimerTest, AWaitThatSpansTwoStepsIsSplitBetweenThem) {
+  phase_timer_.enter(Phase::kForward, at(0));
+  phase_timer_.finish();
+  phase_timer_.on_block(at(1));
+  phase_timer_.enter(Phase::kForward, at(3));
+  phase_timer_.on_unblock(at(7));
+  phase_timer_.enter(Phase::kData, at(15));
 
   const std::vector<StepTimes> all = steps();
   ASSERT_EQ(all.size(), 2);
@@ -74,24 +74,24 @@ TEST_F(StopwatchTest, AWaitThatSpansTwoStepsIsSplitBetweenThem) {
   EXPECT_EQ(all[0].trains + all[1].trains, 0);
 }
 
-TEST_F(StopwatchTest, TwoLoadersAndTwoModelsMakeOneStep) {
+TEST_F(PhaseTimerTest, TwoLoadersAndTwoModelsMakeOneStep) {
   for (const Phase phase : {Phase::kData, Phase::kOther, Phase::kData, Phase::kForward,
                             Phase::kForward, Phase::kBackward, Phase::kOptimizer}) {
-    EXPECT_EQ(stopwatch_.enter(phase, at(0)), 0);
+    EXPECT_EQ(phase_timer_.enter(phase, at(0)), 0);
   }
-  EXPECT_EQ(stopwatch_.enter(Phase::kForward, at(1)), 1);
+  EXPECT_EQ(phase_timer_.enter(Phase::kForward, at(1)), 1);
 }
 
-TEST(Stopwatch, CountsWhatEveryRouteTransfers) {
+TEST(PhaseTimer, CountsWhatEveryRouteTransfers) {
   for (const Job& job : every_route()) {
     job.run([](Communicator& communicator) {
-      const auto stopwatch = std::make_shared<Stopwatch>();
-      CommunicatorFactory::attach(communicator, stopwatch);
-      stopwatch->enter(Phase::kForward);
+      const auto phase_timer = std::make_shared<PhaseTimer>();
+      CommunicatorFactory::attach(communicator, phase_timer);
+      phase_timer->enter(Phase::kForward);
       for (int call = 0; call < 5; ++call) sum_of(communicator, 1);
-      stopwatch->stop();
+      phase_timer->stop();
       if (communicator.size() == 1 || device_under_test() != kHost) return;
-      const StepTimes step = stopwatch->take_steps().back();
+      const StepTimes step = phase_timer->take_steps().back();
       EXPECT_EQ(step.transfers, 5);
       EXPECT_EQ(step.bytes, 5 * sizeof(int));
     });

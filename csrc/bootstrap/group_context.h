@@ -14,7 +14,7 @@
 namespace ringfuse {
 
 // Everything that connects one rank to the others.
-struct Fabric {
+struct GroupContext {
   std::shared_ptr<Transport> transport;
   std::vector<int> job_ranks;  // Each rank's number in the whole job, in ascending order.
   Topology hosts;
@@ -33,11 +33,12 @@ struct Fabric {
 };
 
 // Finds the hosts, shares their segments, and links the ranks in a tree. Collective.
-Fabric connect_ranks(std::unique_ptr<Transport> transport, const Settings& settings);
+GroupContext connect_ranks(std::unique_ptr<Transport> transport, const Settings& settings);
 
 // The same for some of `job`'s ranks, who alone call it. `health` is the job's, and `last_set` is
 // the highest set number that this rank has used.
-Fabric connect_subset(const Fabric& job, const std::vector<int>& ranks, int last_set,
-                      const Settings& settings, const Health& health, Interrupter* interrupter);
+GroupContext connect_subset(const GroupContext& job, const std::vector<int>& ranks, int last_set,
+                            const Settings& settings, const Health& health,
+                            Interrupter* interrupter);
 
 }  // namespace ringfuse

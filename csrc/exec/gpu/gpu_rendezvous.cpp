@@ -1,4 +1,4 @@
-#include "exec/gpu/gpu_meeting.h"
+#include "exec/gpu/gpu_rendezvous.h"
 
 #include <algorithm>
 #include <cstdlib>
@@ -59,7 +59,8 @@ std::string share_problems(Context& context, const std::string& own) {
   return {};
 }
 
-Meeting meet_on_gpus(Context& context, cuda::Gpus& gpus, int gpu, std::size_t buffer_bytes) {
+GpuRendezvous rendezvous_on_gpus(Context& context, cuda::Gpus& gpus, int gpu,
+                                 std::size_t buffer_bytes) {
   std::shared_ptr<cuda::Clique> clique;
   int version = 0;
   std::string identity;

@@ -48,7 +48,7 @@ struct TimedSpan {
 };
 
 // Divides a process's time into steps and their phases, for the profiler. Any thread may call it.
-class RINGFUSE_API Stopwatch {
+class RINGFUSE_API PhaseTimer {
  public:
   struct Traffic {
     std::size_t bytes;

@@ -7,24 +7,24 @@
 #include <vector>
 
 #include "control/control_plane.h"
-#include "diagnostics/account.h"
+#include "diagnostics/rank_snapshot.h"
 
 namespace ringfuse {
 
-// The accounts that ranks give as a job fails. Each sends its own to all, unasked, since it may
+// The snapshots that ranks give as a job fails. Each sends its own to all, unasked, since it may
 // have exited by the time that another wants it.
-class LastWords {
+class FailureSnapshots {
  public:
   // `control` is the whole job's, and must live until `stop`.
-  explicit LastWords(ControlPlane& control);
+  explicit FailureSnapshots(ControlPlane& control);
   void stop();
 
   // For `ControlPlane::announce_leave`, from a rank that cannot know whether the others need it.
-  static std::string farewell(Account own);
+  static std::string for_leave(RankSnapshot own);
   // Only the first call sends anything.
-  void say(const Account& own);
+  void say(const RankSnapshot& own);
   // Those of other ranks. It waits only while some may still come.
-  std::vector<Account> hear(TimePoint deadline);
+  std::vector<RankSnapshot> hear(TimePoint deadline);
 
  private:
   ControlPlane& control_;
