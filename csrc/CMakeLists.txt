@@ -43,7 +43,6 @@ add_library(ringfuse_objects OBJECT
   cuda/watchdog.cpp
   diagnostics/call.cpp
   diagnostics/diagnosis.cpp
-  diagnostics/divergence.cpp
   diagnostics/failure_record.cpp
   diagnostics/failure_snapshots.cpp
   diagnostics/inspector.cpp

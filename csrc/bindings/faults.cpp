@@ -31,17 +31,7 @@ void bind_faults(py::module_& module, CommunicatorClass& communicator) {
   py::class_<RankState, std::shared_ptr<RankState>>(module, "RankState")
       .def("await_stack_request",
            [](RankState& self) { return without_gil([&] { return self.await_stack_request(); }); })
-      .def("awaited_labels",
-           [](RankState& self) { return without_gil([&] { return self.awaited_labels(); }); })
-      .def("offer_stack", &RankState::offer_stack)
-      .def("offer_outlook",
-           [](RankState& self, const std::vector<std::pair<std::string, std::string>>& conditions,
-              std::vector<std::string> upcoming, bool knows_passes) {
-             RankSnapshot::Outlook outlook{true, {}, std::move(upcoming), knows_passes};
-             for (const auto& [place, branch] : conditions)
-               outlook.conditions.push_back({place, branch});
-             self.offer_outlook(std::move(outlook));
-           });
+      .def("offer_stack", &RankState::offer_stack);
   communicator.def("rank_state", &CommunicatorFactory::rank_state_of)
       .def("ended_by_stall", &CommunicatorFactory::ended_by_stall)
       .def("abort", [](Communicator& self, const std::string& reason) {

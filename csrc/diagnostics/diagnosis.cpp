@@ -5,27 +5,33 @@
 #include <numeric>
 #include <set>
 #include <tuple>
+#include <utility>
 
 #include "core/text.h"
-#include "diagnostics/divergence.h"
+#include "diagnostics/stalls.h"
 
 namespace ringfuse {
 namespace {
 
 constexpr std::size_t kMostClauses = 4;
+constexpr std::size_t kLatestShown = 4;
 // Ranks that are busy with many operations differ all the time, but not for this long.
 constexpr double kSecondsOfADeadlock = 0.25;
 
-struct Stall {
-  Call call;
-  std::vector<int> waiting{};
-  std::vector<int> missing{};
-  double seconds = 0;
-  bool transferring = false;
-};
-
 // What follows "rank 2", and what follows "ranks 2 and 3".
 using Predicate = std::pair<std::string, std::string>;
+
+// Where a rank waits, and what led it there. Beside another's, it shows where their calls part.
+std::string side_of(const RankSnapshot& snapshot, const Call& call) {
+  std::string text = cat(snapshot.rank, snapshot.place.empty() ? "" : " is at ", snapshot.place,
+                         snapshot.place.empty() ? "" : ", and", " last submitted ");
+  const std::span<const std::string> recent = call.set_in(snapshot)->recent;
+  const char* separator = "";
+  for (const std::string& label : recent.last(std::min(recent.size(), kLatestShown))) {
+    text += std::exchange(separator, ", ") + label;
+  }
+  return text;
+}
 
 class Diagnosis {
  public:
@@ -38,7 +44,10 @@ class Diagnosis {
       stopped_.insert(snapshot.stopped_neighbours.begin(), snapshot.stopped_neighbours.end());
       if (ending_.empty()) ending_ = snapshot.ending;
     }
-    find_stalls(std::chrono::duration<double>(at_least).count());
+    stalls_ = find_stalls(snapshots);
+    std::erase_if(stalls_,
+                  [&](const Stall& stall) { return stall.seconds < in_seconds(at_least); });
+    find_blocked_ranks();
   }
 
   [[nodiscard]] std::string text() const {
@@ -51,26 +60,7 @@ class Diagnosis {
   }
 
  private:
-  void find_stalls(double at_least) {
-    std::map<Call, Stall> by_call;
-    for (const auto& [rank, snapshot] : snapshots_) {
-      for (const RankSnapshot::Set& set : snapshot->sets) {
-        for (const RankSnapshot::Wait& wait : set.waits) {
-          const Call call{set.ranks, wait.operation};
-          Stall& stall = by_call.try_emplace(call, Stall{call}).first->second;
-          stall.waiting.push_back(rank);
-          stall.seconds = std::max(stall.seconds, wait.seconds);
-          stall.transferring |= wait.transferring;
-        }
-      }
-    }
-    for (auto& [call, stall] : by_call) {
-      if (stall.seconds < at_least) continue;
-      for (const int rank : call.set.empty() ? everyone_ : call.set) {
-        if (is_missing(rank, stall)) stall.missing.push_back(rank);
-      }
-      stalls_.push_back(std::move(stall));
-    }
+  void find_blocked_ranks() {
     std::ranges::stable_sort(stalls_, std::greater(), [](const Stall& stall) {
       return std::tuple(stall.waiting.size(), -stall.waiting.front());
     });
@@ -79,13 +69,6 @@ class Diagnosis {
         if (stall.transferring || !stall.missing.empty()) blocked_by_.try_emplace(rank, &stall);
       }
     }
-  }
-
-  [[nodiscard]] bool is_missing(int rank, const Stall& stall) const {
-    if (!snapshots_.contains(rank)) return true;
-    const RankSnapshot::Set* set = stall.call.set_in(*snapshots_.at(rank));
-    return !stall.transferring && !(set != nullptr && set->joined) &&
-           !std::ranges::binary_search(stall.waiting, rank);
   }
 
   // Where waits form a chain, the one at its end: it lacks a rank that itself waits for nothing.
@@ -107,7 +90,7 @@ class Diagnosis {
       const bool goes_on = !stall.transferring && ending_.empty();
       return goes_on ? text + ", which no rank lacks, so nothing is stuck" : text;
     }
-    return text + clauses(stall.missing, &stall) + hint(stall);
+    return text + clauses(stall.missing, &stall) + sides(stall);
   }
 
   [[nodiscard]] std::string silence() const {
@@ -140,7 +123,7 @@ class Diagnosis {
       return {"is stopped, and goes on if its process gets SIGCONT",
               "are stopped, and go on if their processes get SIGCONT"};
     }
-    if (!ending_.empty()) return {"gave no account", "gave no account"};
+    if (!ending_.empty()) return {"sent no state", "sent no state"};
     if (linked_.contains(rank)) {
       return {"does not answer, so it is frozen or cut off",
               "do not answer, so they are frozen or cut off"};
@@ -171,13 +154,13 @@ class Diagnosis {
     return {"has not submitted it, and is" + busy, "have not submitted it, and are" + busy};
   }
 
-  [[nodiscard]] std::string hint(const Stall& stall) const {
+  [[nodiscard]] std::string sides(const Stall& stall) const {
     const auto rank = std::ranges::find_if(stall.missing, [&](int each) {
       return blocked_by_.contains(each) && !blocked_by_.at(each)->transferring;
     });
     if (rank == stall.missing.end() || stall.seconds < kSecondsOfADeadlock) return {};
-    return ". " + explain_divergence({*snapshots_.at(stall.waiting.front()), stall.call},
-                                     {*snapshots_.at(*rank), blocked_by_.at(*rank)->call});
+    return cat(". Rank ", side_of(*snapshots_.at(stall.waiting.front()), stall.call), "; rank ",
+               side_of(*snapshots_.at(*rank), blocked_by_.at(*rank)->call));
   }
 
   std::vector<int> everyone_;

@@ -13,9 +13,6 @@ namespace ringfuse {
 // A rank's latest submissions to one process set. Recording allocates nothing, and reads no clock.
 class FlightRecorder {
  public:
-  // Ends a label whose name was too long to keep.
-  static constexpr std::string_view kCutShort = "...";
-
   void record(const OpDescriptor& descriptor, std::uint64_t number, std::string_view name) {
     Entry& entry = entries_[count_++ % entries_.size()];
     entry.number = number;
@@ -34,7 +31,7 @@ class FlightRecorder {
       const Entry& entry = entries_[i % entries_.size()];
       labels.push_back(label_of({.kind = entry.kind, .grouped = entry.grouped}, entry.number,
                                 {entry.name.data(), entry.length}));
-      if (entry.cut_short) labels.back() += kCutShort;
+      if (entry.cut_short) labels.back() += "...";
     }
     return labels;
   }

@@ -32,6 +32,8 @@ class Inspector {
   // wait, and has the stacks taken.
   std::vector<RankSnapshot> collect(Duration gap);
 
+  [[nodiscard]] const RankState& rank_state() const { return rank_state_; }
+
   void note_ending(const std::string& cause);
   // After `note_ending`: its cause, with what the ranks were doing. It waits a moment for theirs.
   std::string post_mortem(const std::string& cause);

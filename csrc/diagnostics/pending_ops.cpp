@@ -2,66 +2,21 @@
 
 #include <algorithm>
 
-#include "core/bytes.h"
-
 namespace ringfuse {
-
-std::string Standing::encode() const {
-  std::string text;
-  append_record(text, joined);
-  for (const Item& item : items) {
-    append_record(text, item.key);
-    append_record(text, item.waited);
-    append_record(text, item.label.size());
-    text += item.label;
-  }
-  return text;
-}
-
-Standing Standing::decode(std::string_view text) {
-  Standing standing{take_record<bool>(text), {}};
-  while (!text.empty()) {
-    Item& item = standing.items.emplace_back();
-    item.key = take_record<std::uint64_t>(text);
-    item.waited = take_record<Duration>(text);
-    const auto length = take_record<std::size_t>(text);
-    item.label = text.substr(0, length);
-    text.remove_prefix(item.label.size());
-  }
-  return standing;
-}
-
-template <class Visit>
-void PendingOps::for_each_waiting(Visit visit) {
-  const TimePoint now = Clock::now();
-  for (Entry& entry : entries_) {
-    if (entry.operation->agreed.load(std::memory_order_relaxed)) continue;
-    entry.first_seen = std::min(entry.first_seen, now);
-    visit(*entry.operation, now - entry.first_seen);
-  }
-}
 
 std::optional<Duration> PendingOps::longest_wait() {
   const std::lock_guard lock(guard_);
-  std::optional<Duration> longest;
-  for_each_waiting([&](const Operation& operation, Duration waited) {
-    if (operation.kind != Kind::kJoin) longest = std::max(longest.value_or(waited), waited);
-  });
-  watched_ = longest.has_value();
-  return longest;
-}
-
-Standing PendingOps::standing() {
-  const std::lock_guard lock(guard_);
-  Standing standing;
-  for_each_waiting([&](const Operation& operation, Duration waited) {
-    if (operation.kind == Kind::kJoin) {
-      standing.joined = true;
-    } else {
-      standing.items.push_back({operation.key, waited, operation.label()});
-    }
-  });
-  return standing;
+  const TimePoint now = Clock::now();
+  TimePoint earliest = kNever;
+  for (Entry& entry : entries_) {
+    const Operation& operation = *entry.operation;
+    // A rank may rightly wait in a join for any time.
+    if (operation.agreed.load(std::memory_order_relaxed) || operation.kind == Kind::kJoin) continue;
+    entry.first_seen = std::min(entry.first_seen, now);
+    earliest = std::min(earliest, entry.first_seen);
+  }
+  watched_ = earliest != kNever;
+  return watched_ ? std::optional(now - earliest) : std::nullopt;
 }
 
 RankSnapshot::Set PendingOps::current_snapshot() {
@@ -73,8 +28,7 @@ RankSnapshot::Set PendingOps::current_snapshot() {
     if (operation.kind == Kind::kJoin) {
       set.joined = true;
     } else {
-      set.waits.push_back({operation.label(),
-                           std::chrono::duration<double>(now - entry.first_seen).count(),
+      set.waits.push_back({operation.label(), in_seconds(now - entry.first_seen),
                            operation.agreed.load(std::memory_order_relaxed)});
     }
   }

@@ -13,21 +13,6 @@
 
 namespace ringfuse {
 
-// What one rank has submitted, and the ranks have not yet agreed to run.
-struct Standing {
-  struct Item {
-    std::uint64_t key;
-    Duration waited;
-    std::string label;
-  };
-
-  [[nodiscard]] std::string encode() const;
-  static Standing decode(std::string_view text);
-
-  bool joined = false;
-  std::vector<Item> items;  // Without the join: a rank may rightly wait in that for any time.
-};
-
 // A rank's unfinished operations, for a watcher on another thread. To keep the clock off the hot
 // path, an operation's wait counts from the first look that finds it.
 class PendingOps {
@@ -55,7 +40,6 @@ class PendingOps {
 
   // These take `guard`. Nothing from `longest_wait` means that the watcher may stop looking.
   std::optional<Duration> longest_wait();
-  Standing standing();
   // Without the set's ranks.
   RankSnapshot::Set snapshot();
   // Makes `snapshot` stay as it is now, before everything is failed. Returns whether anything
@@ -67,9 +51,6 @@ class PendingOps {
     Operation* operation;
     TimePoint first_seen;
   };
-
-  template <class Visit>
-  void for_each_waiting(Visit visit);
 
   RankSnapshot::Set current_snapshot();
 

@@ -15,11 +15,8 @@ constexpr int kMostRanks = 1 << 20;
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankSnapshot::Wait, operation, seconds, transferring)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankSnapshot::Set, ranks, joined, waits, submitted, recent)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankSnapshot::Outlook::Condition, place, branch)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankSnapshot::Outlook, read, conditions, upcoming, knows_passes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankSnapshot, job, rank, size, host, pid, ending, left, sets,
-                                   neighbours, stopped_neighbours, place, stack, interpreter_busy,
-                                   outlook)
+                                   neighbours, stopped_neighbours, place, stack, interpreter_busy)
 
 std::string RankSnapshot::to_json() const {
   nlohmann::json json = *this;

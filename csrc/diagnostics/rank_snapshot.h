@@ -25,21 +25,6 @@ struct RankSnapshot {
     std::vector<std::string> recent{};
   };
 
-  // What the source of a program says around the call that it waits in.
-  struct Outlook {
-    struct Condition {
-      bool operator==(const Condition&) const = default;
-
-      std::string place;
-      std::string branch;  // "if", "else", "case N" or "loop".
-    };
-
-    bool read = false;
-    std::vector<Condition> conditions{};  // That the call stands under, the innermost first.
-    std::vector<std::string> upcoming{};  // Later calls' names, or for unnamed ones "barrier()".
-    bool knows_passes = false;  // `upcoming` has every name that this line would use next.
-  };
-
   [[nodiscard]] std::string to_json() const;
   // Throws `std::invalid_argument`.
   RINGFUSE_API static RankSnapshot from_json(std::string_view text);
@@ -57,7 +42,6 @@ struct RankSnapshot {
   std::string place;  // The innermost line of the program's own, if it is in Python.
   std::string stack;
   bool interpreter_busy = false;  // Something holds the GIL, so there is neither.
-  Outlook outlook;
 };
 
 }  // namespace ringfuse

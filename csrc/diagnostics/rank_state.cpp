@@ -4,6 +4,13 @@
 #include <unistd.h>
 
 namespace ringfuse {
+namespace {
+
+std::vector<int> ranks_of(const GroupContext& group) {
+  return group.set == 0 ? std::vector<int>() : group.job_ranks;
+}
+
+}  // namespace
 
 RankState::RankState(const GroupContext& job) {
   utsname system{};
@@ -17,7 +24,7 @@ RankState::RankState(const GroupContext& job) {
 
 void RankState::watch(PendingOps& pending, const GroupContext& group) {
   const std::lock_guard lock(sets_mutex_);
-  sets_.push_back({&pending, group.set == 0 ? std::vector<int>() : group.job_ranks});
+  sets_.push_back({&pending, ranks_of(group)});
 }
 
 void RankState::forget(const PendingOps& pending) {
@@ -42,6 +49,12 @@ RankSnapshot RankState::snapshot() {
   return snapshot;
 }
 
+RankSnapshot RankState::snapshot_of(PendingOps& pending, const GroupContext& group) const {
+  RankSnapshot snapshot = identity_;
+  snapshot.sets.emplace_back(pending.snapshot()).ranks = ranks_of(group);
+  return snapshot;
+}
+
 RankSnapshot RankState::snapshot_with_stack() {
   RankSnapshot taken = snapshot();
   const std::lock_guard lock(mutex_);
@@ -50,7 +63,6 @@ RankSnapshot RankState::snapshot_with_stack() {
   if (!taken.interpreter_busy) {
     taken.place = place_;
     taken.stack = stack_;
-    taken.outlook = outlook_;
   }
   changed_.notify_all();
   return taken;
@@ -63,25 +75,11 @@ bool RankState::await_stack_request() {
   return !dismissed_;
 }
 
-std::vector<std::string> RankState::awaited_labels() {
-  std::vector<std::string> labels;
-  for (const RankSnapshot::Set& set : snapshot().sets) {
-    for (const RankSnapshot::Wait& wait : set.waits) labels.push_back(wait.operation);
-  }
-  return labels;
-}
-
 void RankState::offer_stack(std::string place, std::string stack) {
   const std::lock_guard lock(mutex_);
-  if (stack != stack_) outlook_ = {};
   place_ = std::move(place);
   stack_ = std::move(stack);
   stack_wanted_ = false;
-}
-
-void RankState::offer_outlook(RankSnapshot::Outlook outlook) {
-  const std::lock_guard lock(mutex_);
-  outlook_ = std::move(outlook);
 }
 
 void RankState::dismiss() {

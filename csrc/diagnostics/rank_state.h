@@ -27,15 +27,13 @@ class RankState {
   RankSnapshot snapshot_with_stack();
   // With no stack.
   RankSnapshot snapshot();
+  // The same, of one process set alone.
+  [[nodiscard]] RankSnapshot snapshot_of(PendingOps& pending, const GroupContext& group) const;
   [[nodiscard]] const RankSnapshot& identity() const { return identity_; }
 
   // For a thread of the interpreter's. The first returns false once `dismiss` has been called.
   RINGFUSE_API bool await_stack_request();
   RINGFUSE_API void offer_stack(std::string place, std::string stack);
-  // It takes longer to find, and belongs to the latest stack.
-  RINGFUSE_API void offer_outlook(RankSnapshot::Outlook outlook);
-  // Of the operations that this rank waits for.
-  RINGFUSE_API std::vector<std::string> awaited_labels();
   void dismiss();
 
  private:
@@ -56,7 +54,6 @@ class RankState {
   bool dismissed_ = false;
   std::string place_;
   std::string stack_;
-  RankSnapshot::Outlook outlook_;
 };
 
 }  // namespace ringfuse

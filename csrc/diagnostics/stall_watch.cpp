@@ -15,6 +15,11 @@ constexpr int kTicksPerWarning = 10;
 constexpr Duration kAnswerLimit = 3s;
 constexpr std::string_view kVerdict = ", and STALL_SHUTDOWN_TIME_SECONDS ends the job";
 
+Duration longest_of(std::span<const Stall> confirmed) {
+  const std::chrono::duration<double> seconds(confirmed.empty() ? 0 : confirmed.front().seconds);
+  return std::chrono::ceil<Duration>(seconds);
+}
+
 }  // namespace
 
 StallWatch::StallWatch(const GroupContext& group, const Settings& settings, const Health& health,
@@ -30,7 +35,8 @@ StallWatch::StallWatch(const GroupContext& group, const Settings& settings, cons
       tick_(std::min(kLongestTick, warn_after_ / kTicksPerWarning)),
       query_(
           control, Mailbox::kStalls, group.hosts.rank(), group.hosts.size(),
-          [this] { return pending_.standing().encode(); }, [this] { raise(alerted_); }) {
+          [this] { return inspector_.rank_state().snapshot_of(pending_, group_).to_json(); },
+          [this] { raise(alerted_); }) {
   if (settings.stall_check_disable || group.hosts.size() == 1) return;
   if (end_after_ != settings.stall_shutdown && group.set == 0 && group.job_rank() == 0) {
     log_(LogLevel::kWarning, "STALL_SHUTDOWN_TIME_SECONDS is ignored, because it is less than ",
@@ -84,19 +90,19 @@ bool StallWatch::look_at_pending() {
 
 // Returns whether there is a stall to come back to.
 bool StallWatch::inspect() {
-  const Stalls first = query();
-  if (first.longest_wait() < warn_after_) return false;
+  std::vector<int> silent = group_.job_ranks;
+  const std::vector<Stall> first = query(silent);
+  if (longest_of(confirm_stalls(first, first)) < warn_after_) return false;
   const std::string diagnosis = diagnose(inspector_.collect(tick_), warn_after_ / 2);
-  Stalls stalls = query();
-  stalls.confirm(first);
-  const Duration waited = stalls.longest_wait();
+  const std::vector<Stall> stalls = confirm_stalls(first, query(silent));
+  const Duration waited = longest_of(stalls);
   if (waited < warn_after_ || !health_.whole()) return false;
 
   const bool may_end = end_after_ > Duration();
   const bool ending = may_end && waited >= end_after_;
-  report(stalls, diagnosis, ending);
+  report(stalls, silent, diagnosis, ending);
   if (ending) {
-    control_.relay_failure(cat(stalls.headline(), " (", diagnosis, ')', kVerdict));
+    control_.relay_failure(cat(headline_of(stalls.front()), " (", diagnosis, ')', kVerdict));
     return false;
   }
   next_inspection_ =
@@ -104,24 +110,24 @@ bool StallWatch::inspect() {
   return true;
 }
 
-Stalls StallWatch::query() {
-  std::vector<std::optional<Standing>> standings;
+// Takes the ranks that answer out of `silent`.
+std::vector<Stall> StallWatch::query(std::vector<int>& silent) {
+  std::vector<RankSnapshot> snapshots;
   for (const std::optional<std::string>& answer : query_.ask(Clock::now() + kAnswerLimit)) {
-    standings.push_back(answer ? std::optional(Standing::decode(*answer)) : std::nullopt);
+    if (answer) std::erase(silent, snapshots.emplace_back(RankSnapshot::from_json(*answer)).rank);
   }
-  return {standings, group_.job_ranks};
+  return find_stalls(snapshots);
 }
 
-void StallWatch::report(const Stalls& stalls, const std::string& diagnosis, bool ending) const {
-  std::string text = cat("stall: ", stalls.headline());
+void StallWatch::report(std::span<const Stall> stalls, std::span<const int> silent,
+                        const std::string& diagnosis, bool ending) const {
+  std::string text = cat("stall: ", headline_of(stalls.front()));
   if (group_.set != 0) text += cat(", in the process set of ", format_ranks(group_.job_ranks));
   text += ending ? ". Ending the job." : ".";
-  if (!stalls.silent_ranks().empty()) {
-    text += cat(" No answer came from ", format_ranks(stalls.silent_ranks()), '.');
-  }
+  if (!silent.empty()) text += cat(" No answer came from ", format_ranks(silent), '.');
   // Ranks whose calls differ do not make them at quite the same time, and both sides should show.
   log_(ending ? LogLevel::kError : LogLevel::kWarning, text, '\n', diagnosis, '\n',
-       stalls.missing_ranks(warn_after_ / 2, ending));
+       list_missing_ranks(stalls, in_seconds(warn_after_) / 2, ending));
 }
 
 }  // namespace ringfuse

@@ -37,8 +37,9 @@ class StallWatch {
   void run();
   bool look_at_pending();
   bool inspect();
-  Stalls query();
-  void report(const Stalls& stalls, const std::string& diagnosis, bool ending) const;
+  std::vector<Stall> query(std::vector<int>& silent);
+  void report(std::span<const Stall> stalls, std::span<const int> silent,
+              const std::string& diagnosis, bool ending) const;
 
   const GroupContext& group_;
   const Health& health_;

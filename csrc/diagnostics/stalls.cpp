@@ -1,6 +1,8 @@
 #include "diagnostics/stalls.h"
 
 #include <algorithm>
+#include <map>
+#include <numeric>
 #include <set>
 
 #include "core/text.h"
@@ -10,68 +12,66 @@ namespace {
 
 constexpr std::size_t kNamesPerRank = 6;
 
-void keep_common(std::vector<int>& ranks, const std::vector<int>& others) {
-  std::erase_if(ranks,
-                [&](int rank) { return !std::binary_search(others.begin(), others.end(), rank); });
+// `snapshot` is null if the rank gave none.
+bool is_missing(int rank, const RankSnapshot* snapshot, const Stall& stall) {
+  if (snapshot == nullptr) return true;
+  const RankSnapshot::Set* set = stall.call.set_in(*snapshot);
+  return !stall.transferring && !(set != nullptr && set->joined) &&
+         !std::ranges::binary_search(stall.waiting, rank);
 }
 
 }  // namespace
 
-Stalls::Stalls(std::span<const std::optional<Standing>> standings, std::span<const int> job_ranks) {
-  std::map<std::uint64_t, std::vector<bool>> submitted;
-  for (std::size_t rank = 0; rank < standings.size(); ++rank) {
-    const std::optional<Standing>& standing = standings[rank];
-    if (!standing) {
-      silent_.push_back(job_ranks[rank]);
-      continue;
-    }
-    for (const Standing::Item& item : standing->items) {
-      Stall& stall = by_key_[item.key];
-      stall.label = item.label;
-      stall.waited = std::max(stall.waited, item.waited);
-      submitted.try_emplace(item.key, standings.size()).first->second[rank] = true;
+std::vector<Stall> find_stalls(std::span<const RankSnapshot> snapshots) {
+  std::map<int, const RankSnapshot*> by_rank;
+  for (const RankSnapshot& snapshot : snapshots) by_rank[snapshot.rank] = &snapshot;
+  std::map<Call, Stall> by_call;
+  for (const auto& [rank, snapshot] : by_rank) {
+    for (const RankSnapshot::Set& set : snapshot->sets) {
+      for (const RankSnapshot::Wait& wait : set.waits) {
+        const Call call{set.ranks, wait.operation};
+        Stall& stall = by_call.try_emplace(call, Stall{call}).first->second;
+        stall.waiting.push_back(rank);
+        stall.seconds = std::max(stall.seconds, wait.seconds);
+        stall.transferring |= wait.transferring;
+      }
     }
   }
-  for (const auto& [key, has_it] : submitted) {
-    std::vector<int>& missing = by_key_[key].missing;
-    for (std::size_t rank = 0; rank < standings.size(); ++rank) {
-      const std::optional<Standing>& standing = standings[rank];
-      if (!has_it[rank] && !(standing && standing->joined)) missing.push_back(job_ranks[rank]);
+  std::vector<int> everyone(snapshots.empty() ? 0 : snapshots.front().size);
+  std::iota(everyone.begin(), everyone.end(), 0);
+  std::vector<Stall> stalls;
+  for (auto& [call, stall] : by_call) {
+    for (const int rank : call.set.empty() ? everyone : call.set) {
+      if (is_missing(rank, by_rank[rank], stall)) stall.missing.push_back(rank);
     }
-    if (missing.empty()) by_key_.erase(key);
+    stalls.push_back(std::move(stall));
   }
+  return stalls;
 }
 
-void Stalls::confirm(const Stalls& earlier) {
-  keep_common(silent_, earlier.silent_);
-  for (auto& [key, stall] : by_key_) {
-    const auto before = earlier.by_key_.find(key);
-    keep_common(stall.missing,
-                before == earlier.by_key_.end() ? std::vector<int>() : before->second.missing);
+std::vector<Stall> confirm_stalls(std::span<const Stall> earlier, std::vector<Stall> later) {
+  for (Stall& stall : later) {
+    const auto before = std::ranges::lower_bound(earlier, stall.call, {}, &Stall::call);
+    const bool was_there = before != earlier.end() && before->call == stall.call;
+    std::erase_if(stall.missing, [&](int rank) {
+      return !was_there || !std::ranges::binary_search(before->missing, rank);
+    });
   }
-  std::erase_if(by_key_, [](const auto& entry) { return entry.second.missing.empty(); });
+  std::erase_if(later, [](const Stall& each) { return each.transferring || each.missing.empty(); });
+  std::ranges::stable_sort(later, std::greater(), &Stall::seconds);
+  return later;
 }
 
-const Stalls::Stall& Stalls::longest() const {
-  const auto shorter = [](const auto& a, const auto& b) {
-    return a.second.waited < b.second.waited;
-  };
-  return std::max_element(by_key_.begin(), by_key_.end(), shorter)->second;
-}
-
-Duration Stalls::longest_wait() const { return by_key_.empty() ? Duration() : longest().waited; }
-
-std::string Stalls::headline() const {
-  const Stall& stall = longest();
-  return cat(stall.label, " has waited ", whole_seconds(stall.waited), " s for ",
+std::string headline_of(const Stall& stall) {
+  return cat(stall.call.label, " has waited ", std::int64_t(stall.seconds), " s for ",
              format_ranks(stall.missing));
 }
 
-std::string Stalls::missing_ranks(Duration at_least, bool ending) const {
+std::string list_missing_ranks(std::span<const Stall> stalls, double seconds, bool ending) {
   std::map<int, std::set<std::string_view>> lacked;
-  for (const auto& [key, stall] : by_key_) {
-    if (stall.waited < at_least) continue;
-    for (const int rank : stall.missing) lacked[rank].insert(stall.label);
+  for (const Stall& stall : stalls) {
+    if (stall.seconds < seconds) continue;
+    for (const int rank : stall.missing) lacked[rank].insert(stall.call.label);
   }
   std::string text = "Missing ranks:";
   for (const auto& [rank, labels] : lacked) {

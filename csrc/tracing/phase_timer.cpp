@@ -14,8 +14,6 @@ constexpr Duration kGapInBurst = 100us;
 constexpr std::size_t kMostWaits = 1 << 14;
 constexpr std::size_t kMostSpans = 1 << 17;
 
-double seconds(Duration time) { return std::chrono::duration<double>(time).count(); }
-
 }  // namespace
 
 std::int64_t PhaseTimer::enter(Phase phase, TimePoint now) {
@@ -81,20 +79,20 @@ void PhaseTimer::note_wait(TimePoint now) {
 void PhaseTimer::charge(Phase phase, TimePoint end) {
   if (end <= charged_) return;
   note_wait(end);
-  if (step_.begin == 0) step_.begin = seconds(charged_.time_since_epoch());
+  if (step_.begin == 0) step_.begin = in_seconds(charged_.time_since_epoch());
   keep({phase, charged_, end});
   Duration own = end - charged_;
   while (!waits_.empty() && waits_.front().begin < end) {
     Wait& wait = waits_.front();
     const TimePoint from = std::max(wait.begin, charged_);
     const TimePoint to = std::clamp(wait.end, from, end);
-    step_.phases[std::size_t(wait.phase)] += seconds(to - from);
+    step_.phases[std::size_t(wait.phase)] += in_seconds(to - from);
     own -= to - from;
     keep({wait.phase, from, to});
     if (wait.end > end) break;
     waits_.pop_front();
   }
-  step_.phases[std::size_t(phase)] += seconds(own);
+  step_.phases[std::size_t(phase)] += in_seconds(own);
   charged_ = end;
 }
 
@@ -150,8 +148,8 @@ void PhaseTimer::on_unblock(TimePoint now) {
   if (--blocked_ == 0 && bytes_while_blocked_ > 0 && bytes_while_blocked_ <= kSmallBytes) {
     const bool in_burst = blocked_since_ - last_small_call_ < kGapInBurst;
     ++step_.small_calls;
-    step_.small_calling += seconds(now - (in_burst ? last_small_call_ : blocked_since_));
-    step_.small_blocked += seconds(now - blocked_since_);
+    step_.small_calling += in_seconds(now - (in_burst ? last_small_call_ : blocked_since_));
+    step_.small_blocked += in_seconds(now - blocked_since_);
     last_small_call_ = now;
   }
   if (waits_.size() > kMostWaits) charge(phase_, now);
@@ -160,7 +158,7 @@ void PhaseTimer::on_unblock(TimePoint now) {
 void PhaseTimer::on_agreement(std::uint64_t round, TimePoint now) {
   const Lock lock(mutex_);
   step_.round = double(round);
-  step_.agreed = seconds(now.time_since_epoch());
+  step_.agreed = in_seconds(now.time_since_epoch());
 }
 
 void PhaseTimer::on_transfer_begin(TimePoint now) {
@@ -175,7 +173,7 @@ void PhaseTimer::on_transfer_end(const Traffic& traffic, TimedSpan span) {
   --transferring_;
   bytes_while_blocked_ += traffic.bytes;
   ++step_.transfers;
-  step_.transferring += seconds(span.end - span.begin);
+  step_.transferring += in_seconds(span.end - span.begin);
   step_.bytes += double(traffic.bytes);
   if (traffic.uses_network) step_.network_bytes += double(traffic.bytes);
   if (traffic.is_compressible) step_.compressible_bytes += double(traffic.bytes);

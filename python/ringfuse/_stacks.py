@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import sysconfig
 import threading
@@ -11,7 +10,6 @@ from pathlib import Path
 from types import FrameType
 
 from ._core import Communicator, RankState
-from ._outlook import outlook_of
 
 _PACKAGE = str(Path(__file__).parent)
 _MOST_FRAMES = 40
@@ -25,22 +23,10 @@ def offer_stacks(communicator: Communicator) -> None:
 
 def _serve(rank_state: RankState) -> None:
     while rank_state.await_stack_request():
-        _answer(rank_state)
-
-
-def _answer(rank_state: RankState) -> None:
-    labels = rank_state.awaited_labels()
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    if frame is None:
-        return rank_state.offer_stack(b"", b"")
-    rank_state.offer_stack(*(text.encode(errors="replace") for text in _place_and_stack(frame)))
-    if labels and frame.f_code.co_filename.startswith(_PACKAGE):
-        frames = [each for each, _ in traceback.walk_stack(frame)]
-        own = [each for each in frames if _is_own(each.f_code.co_filename)][:_MOST_FRAMES]
-        # Source may be missing, edited or strange, and the diagnosis does without it.
-        with contextlib.suppress(Exception):
-            conditions, upcoming, knows_passes = outlook_of(own, labels[0].partition(".")[2])
-            rank_state.offer_outlook(conditions, upcoming, knows_passes and len(labels) == 1)
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        texts = ("", "") if frame is None else _place_and_stack(frame)
+        del frame  # It would keep the program's variables alive.
+        rank_state.offer_stack(*(text.encode(errors="replace") for text in texts))
 
 
 def _place_and_stack(frame: FrameType) -> tuple[str, str]:

@@ -26,9 +26,15 @@ std::vector<RankSnapshot> waiting_for(const std::vector<std::string>& operations
 }
 
 TEST(Diagnosis, SpeaksFromTheSideOfTheMajority) {
-  EXPECT_THAT(diagnose(waiting_for({"barrier.noname.4", "allreduce.x", "allreduce.x"}), 1s),
-              testing::StartsWith("ranks 1 and 2 wait for allreduce `x`; rank 0 submitted unnamed "
-                                  "barrier 4 instead. Rank 0 skipped a call"));
+  std::vector<RankSnapshot> snapshots =
+      waiting_for({"barrier.noname.4", "allreduce.x", "allreduce.x"});
+  snapshots[0].sets[0].recent = {"a.1", "a.2", "a.3", "a.4", "barrier.noname.4"};
+  snapshots[1].sets[0].recent = {"a.4", "allreduce.x"};
+  snapshots[1].place = "a.py:3 in f";
+  EXPECT_EQ(diagnose(snapshots, 1s),
+            "ranks 1 and 2 wait for allreduce `x`; rank 0 submitted unnamed barrier 4 instead. "
+            "Rank 1 is at a.py:3 in f, and last submitted a.4, allreduce.x; "
+            "rank 0 last submitted a.2, a.3, a.4, barrier.noname.4");
 }
 
 TEST(Diagnosis, IgnoresShortWaitsAndRanksThatHaveJoined) {
@@ -63,7 +69,7 @@ TEST(Diagnosis, DrawsNoConclusionFromRanksThatDifferedForAMoment) {
   snapshots[0].ending = "rank 2 died";
   EXPECT_EQ(diagnose_ending(std::span(snapshots).first(2)),
             "rank 2 died. At that moment: rank 0 waits for allreduce `x`; rank 1 submitted `y` "
-            "instead; rank 2 gave no account");
+            "instead; rank 2 sent no state");
 }
 
 TEST(FlightRecorder, KeepsTheLatestAndCutsLongNames) {

@@ -4,6 +4,7 @@
 #include <latch>
 
 #include "core/text.h"
+#include "diagnostics/pending_ops.h"
 #include "diagnostics/stalls.h"
 #include "support/captured_log.h"
 #include "support/job.h"
@@ -21,14 +22,14 @@ Job impatient(Job job) {
   return job;
 }
 
-class Stall : public testing::TestWithParam<Job> {
+class StallReport : public testing::TestWithParam<Job> {
  protected:
   static Job job() { return impatient(GetParam()); }
 
   CapturedLog log_;
 };
 
-TEST_P(Stall, NamesARankThatIsOutsideTheLibraryAndFailsNothing) {
+TEST_P(StallReport, NamesARankThatIsOutsideTheLibraryAndFailsNothing) {
   for (const int late : {0, 1, 4}) {
     const std::string name = cat("x", late);
     job().run([&](Communicator& communicator) {
@@ -41,7 +42,7 @@ TEST_P(Stall, NamesARankThatIsOutsideTheLibraryAndFailsNothing) {
   EXPECT_EQ(log_.count("ringfuse: rank 0: warning: stall: "), log_.count("Missing ranks:"));
 }
 
-TEST_P(Stall, ShowsBothSidesWhenNamesDiffer) {
+TEST_P(StallReport, ShowsBothSidesWhenNamesDiffer) {
   job().run([&](Communicator& communicator) {
     const bool odd = communicator.rank() % 2 == 1;
     std::vector<int> value{1};
@@ -56,7 +57,7 @@ TEST_P(Stall, ShowsBothSidesWhenNamesDiffer) {
   });
 }
 
-TEST_P(Stall, OfWorkThatOneRankSubmittedAndNeverWaitedFor) {
+TEST_P(StallReport, OfWorkThatOneRankSubmittedAndNeverWaitedFor) {
   job().run([&](Communicator& communicator) {
     const auto await_report = [&] {
       log_.await("0: [barrier.noname.0]\n1: [barrier.noname.0]\n2: [barrier.noname.0]\n3: [");
@@ -68,7 +69,7 @@ TEST_P(Stall, OfWorkThatOneRankSubmittedAndNeverWaitedFor) {
   });
 }
 
-TEST_P(Stall, InASubsetComesFromItsFirstRankWithTheJobsNumbers) {
+TEST_P(StallReport, InASubsetComesFromItsFirstRankWithTheJobsNumbers) {
   job().run([&](Communicator& communicator) {
     if (communicator.rank() == 0 || communicator.rank() == 2) return;
     Communicator subset = communicator.subset({1, 3, 4});
@@ -79,7 +80,7 @@ TEST_P(Stall, InASubsetComesFromItsFirstRankWithTheJobsNumbers) {
   EXPECT_EQ(log_.count("ringfuse: rank 1: warning: stall: "), log_.count("Missing ranks:"));
 }
 
-TEST_P(Stall, BlamesNoRankThatHasJoined) {
+TEST_P(StallReport, BlamesNoRankThatHasJoined) {
   job().run([&](Communicator& communicator) {
     if (communicator.rank() == 3) log_.await("Missing ranks:\n3: [allreduce.x]\n");
     if (communicator.rank() % 2 == 1) {
@@ -90,7 +91,7 @@ TEST_P(Stall, BlamesNoRankThatHasJoined) {
   EXPECT_EQ(log_.count("join."), 0);
 }
 
-TEST_P(Stall, EndsTheJobAtTheShutdownTime) {
+TEST_P(StallReport, EndsTheJobAtTheShutdownTime) {
   Job strict = job();
   strict.settings.stall_shutdown = 3 * kPatience;
   std::latch started(5);
@@ -111,7 +112,7 @@ TEST_P(Stall, EndsTheJobAtTheShutdownTime) {
   EXPECT_EQ(log_.count("\n2!: [allreduce.x]\n"), 1);
 }
 
-INSTANTIATE_TEST_SUITE_P(, Stall,
+INSTANTIATE_TEST_SUITE_P(, StallReport,
                          testing::Values(one_host(5), host_each(5), Job{"abbcc"}, forced_ring(5)),
                          testing::PrintToStringParamName());
 
@@ -164,38 +165,36 @@ TEST(NoStallReport, ForALongWaitInJoin) {
   });
 }
 
-using Standings = std::vector<std::optional<Standing>>;
-
-Standing having(const std::vector<int>& keys, Duration waited = 60s) {
-  Standing standing;
-  for (const int key : keys) standing.items.push_back({std::uint64_t(key), waited, cat('t', key)});
-  return Standing::decode(standing.encode());
+// What ranks 2, 5 and 7 of a process set wait for, and for how long. The last may give no answer.
+std::vector<Stall> stalls_of(const std::vector<std::pair<std::string, double>>& waits) {
+  const std::vector members{2, 5, 7};
+  std::vector<RankSnapshot> snapshots;
+  for (const auto& [names, seconds] : waits) {
+    RankSnapshot snapshot{.rank = members[snapshots.size()], .size = 8, .sets = {{members}}};
+    for (const char name : names) snapshot.sets[0].waits.push_back({{name}, seconds});
+    snapshots.push_back(RankSnapshot::from_json(snapshot.to_json()));
+  }
+  return find_stalls(snapshots);
 }
 
-const std::vector kJobRanks{2, 5, 7};
-
 TEST(Stalls, ListSixNamesARankAndNoneThatAreRecent) {
-  const Stalls stalls(Standings{having({1, 2, 3, 4, 5, 6, 7}), having({1, 8}, 1s), having({})},
-                      kJobRanks);
-  EXPECT_EQ(stalls.missing_ranks(30s, false),
-            "Missing ranks:\n5: [t2, t3, t4, t5, t6, t7]\n7: [t1, t2, t3, t4, t5, t6, ...]");
+  EXPECT_EQ(list_missing_ranks(stalls_of({{"abcdefg", 60}, {"ah", 1}, {"", 0}}), 30, false),
+            "Missing ranks:\n5: [b, c, d, e, f, g]\n7: [a, b, c, d, e, f, ...]");
 }
 
 TEST(Stalls, LeaveOutWhatEveryRankHas) {
-  EXPECT_EQ(Stalls(Standings(3, having({1})), kJobRanks).longest_wait(), 0s);
+  const std::vector<Stall> stalls = stalls_of({{"a", 60}, {"a", 60}, {"a", 60}});
+  EXPECT_TRUE(confirm_stalls(stalls, stalls).empty());
 }
 
 TEST(Stalls, BlameNoRankThatFinishedDuringAQuery) {
-  const Stalls earlier(Standings{having({1}), having({1}), having({})}, kJobRanks);
-  Stalls stalls(Standings{having({1, 2}), having({}), having({})}, kJobRanks);
-  stalls.confirm(earlier);
-  EXPECT_EQ(stalls.missing_ranks(0s, true), "Missing ranks:\n7!: [t1]");
+  const std::vector<Stall> stalls = confirm_stalls(stalls_of({{"a", 60}, {"a", 60}, {"", 0}}),
+                                                   stalls_of({{"ab", 60}, {"", 0}, {"", 0}}));
+  EXPECT_EQ(list_missing_ranks(stalls, 0, true), "Missing ranks:\n7!: [a]");
 }
 
 TEST(Stalls, CountARankThatGaveNoAnswerAsMissing) {
-  const Stalls stalls(Standings{having({1}), std::nullopt, having({1}, 61s)}, kJobRanks);
-  EXPECT_EQ(stalls.headline(), "t1 has waited 61 s for rank 5");
-  EXPECT_THAT(stalls.silent_ranks(), testing::ElementsAre(5));
+  EXPECT_EQ(headline_of(stalls_of({{"a", 60}, {"a", 61}}).at(0)), "a has waited 61 s for rank 7");
 }
 
 TEST(PendingOps, HoldsWhatWaitsAndAsksForAWatcherOnce) {
@@ -203,14 +202,16 @@ TEST(PendingOps, HoldsWhatWaitsAndAsksForAWatcherOnce) {
   PendingOps pending(guard);
   std::array<Operation, 4> operations;
   for (std::size_t i = 0; i < operations.size(); ++i) {
-    operations[i].key = i;
+    operations[i].number = i;
     EXPECT_EQ(pending.add(operations[i]), i == 0);
   }
   pending.remove(operations[0]);
   pending.remove(operations[3]);
   operations[1].agreed = true;
-  EXPECT_THAT(pending.standing().items,
-              testing::ElementsAre(testing::Field(&Standing::Item::key, 2)));
+  using Wait = RankSnapshot::Wait;
+  EXPECT_THAT(pending.snapshot().waits,
+              testing::UnorderedElementsAre(testing::Field(&Wait::transferring, true),
+                                            testing::Field(&Wait::operation, "barrier.noname.2")));
   EXPECT_TRUE(pending.longest_wait());
   pending.remove(operations[2]);
   EXPECT_FALSE(pending.longest_wait());

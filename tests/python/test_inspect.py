@@ -61,24 +61,30 @@ def change_the_order(rank):
 
 
 @pytest.mark.parametrize(
-    ("program", "instead", "cause"),
+    ("program", "instead", "lines"),
     [
-        (skip_a_call, "accuracy", "Rank 2 skipped `loss`, which stands under the condition at"),
-        (give_another_name, "val_loss", "The names differ: both calls come from test_inspect.py"),
-        (change_the_order, "accuracy", "The order differs: "),
+        (skip_a_call, "accuracy", (2, 3)),
+        (give_another_name, "val_loss", (1, 1)),
+        (change_the_order, "accuracy", (3, 3)),
     ],
     ids=["skipped", "name", "order"],
 )
-def test_calls_that_differ_are_named(program, instead, cause):
+def test_calls_that_differ_are_shown_side_by_side(program, instead, lines):
+    usual, odd = (
+        f"is at test_inspect.py:{program.__code__.co_firstlineno + line} in {program.__name__}, "
+        "and last submitted allreduce.first, allreduce."
+        for line in lines
+    )
     with Job("aabb") as job:
         job.run(calls("first"))
         job.start(program)
         waits = f"ranks 0, 1 and 3 wait for allreduce `loss`; rank 2 submitted `{instead}` instead"
-        assert f", in {program.__name__}\n" in await_report(job.process.pid, f"{waits}. {cause}")
+        report = await_report(job.process.pid, f"{waits}. Rank 0 {usual}loss; rank 2 {odd}{instead}")
+        assert f", in {program.__name__}\n" in report
         job.process.terminate()
 
 
-def test_a_rank_that_is_busy_beside_its_operation_gets_no_verdict_from_its_source(four, tmp_path):
+def test_a_rank_that_is_busy_beside_its_operation_is_shown_where_it_is(four, tmp_path):
     def overlap(rank):
         names = ["b", "a"] if rank == 2 else ["a", "b"]
         handles = []
@@ -88,7 +94,7 @@ def test_a_rank_that_is_busy_beside_its_operation_gets_no_verdict_from_its_sourc
         return [int(rf.synchronize(handle)) for handle in handles]
 
     four.start(overlap)
-    await_report(four.pids[0], "instead. Rank 2 skipped a call, or")
+    await_report(four.pids[0], " in load_a_batch, and last submitted ")
     (tmp_path / "go").touch()
     assert four.results() == [[1, 1]] * 4
 
@@ -215,8 +221,9 @@ def test_a_death_that_ends_a_hang_has_the_hang_in_its_error():
         for error in job.results([0, 1, 2]):
             assert (
                 "rank 3 died, or rank 0 lost the connection to it. At that moment: ranks 0 and 1 "
-                "wait for allreduce `loss`; rank 2 submitted `val_loss` instead; rank 3 gave no "
-                "account. Rank 0 has not used `val_loss` lately"
+                "wait for allreduce `loss`; rank 2 submitted `val_loss` instead; rank 3 sent no "
+                "state. Rank 0 last submitted allreduce.loss, allreduce.loss; rank 2 last "
+                "submitted allreduce.loss, allreduce.val_loss"
             ) in error
 
 

@@ -140,7 +140,7 @@ except rf.ShutdownError as error:
 """
     ended = run(*launch(controller, 3, sys.executable, "-c", program))
     assert ended.returncode == 137
-    assert ended.stdout.count("for allreduce `loss`; rank 2 gave no account") == 2, ended.stdout
+    assert ended.stdout.count("for allreduce `loss`; rank 2 sent no state") == 2, ended.stdout
 
 
 def test_a_stopped_rank_is_named_and_woken_to_take_its_sigterm():
