@@ -87,7 +87,7 @@ void Executor::run(std::vector<OperationPtr>& operations) {
     observer_.on_transfer_begin();
     for (const auto& [operation, index] : batch.members) {
       TensorView& output = operation->outputs[index];
-      if (operation->allocates_outputs()) output = TensorView::allocate(output.dtype, output.shape);
+      if (operation->traits().gathers) output = TensorView::allocate(output.dtype, output.shape);
     }
     finish(batch, transfer_on_host(context_, batch));
   }
@@ -114,10 +114,10 @@ void Executor::shape_outputs(std::span<const OperationPtr> operations) {
   std::vector<Operation*> shaped;
   std::vector<std::int64_t> own;
   for (const OperationPtr& operation : operations) {
-    if (!operation->allocates_outputs() || operation->error) continue;
+    if (!operation->traits().gathers || operation->error) continue;
     shaped.push_back(operation.get());
     own.insert(own.end(), operation->splits.begin(), operation->splits.end());
-    if (operation->kind == Kind::kAlltoall) continue;
+    if (operation->traits().has_splits) continue;
     for (const TensorView& input : operation->inputs) own.push_back(input.shape[0]);
   }
   if (own.empty()) return;
@@ -126,7 +126,7 @@ void Executor::shape_outputs(std::span<const OperationPtr> operations) {
   const std::size_t ranks = context_.topology.size();
   std::size_t at = 0;
   for (Operation* operation : shaped) {
-    const bool scatters = operation->kind == Kind::kAlltoall;
+    const bool scatters = operation->traits().scatters;
     const std::size_t width = scatters ? ranks : 1;
     for (const TensorView& input : operation->inputs) {
       std::vector<std::int64_t>& rows = operation->rows_by_rank.emplace_back();

@@ -1,5 +1,7 @@
 #include "exec/host_transfer.h"
 
+#include <stdexcept>
+
 #include "collectives/collectives.h"
 
 namespace ringfuse {
@@ -55,6 +57,9 @@ Route transfer_on_host(Context& context, const Batch& batch) {
   const Operation& first = batch.first();
   const int size = context.topology.size();
   switch (first.kind) {
+    case Kind::kAllreduce:
+      if (first.options.op == ReduceOp::kAdasum) return run_adasum(context, batch);
+      return allreduce(context, batch.reduction(size), inputs_of(batch), outputs_of(batch));
     case Kind::kReducescatter:
       return reducescatter(context, batch.reduction(size), outgoing_blocks(batch, size),
                            outputs_of(batch));
@@ -66,10 +71,11 @@ Route transfer_on_host(Context& context, const Batch& batch) {
     case Kind::kBroadcast:
       return broadcast(context, batch.root_in(context.job_ranks), inputs_of(batch),
                        outputs_of(batch));
-    default:
-      if (first.options.op == ReduceOp::kAdasum) return run_adasum(context, batch);
-      return allreduce(context, batch.reduction(size), inputs_of(batch), outputs_of(batch));
+    case Kind::kBarrier:
+    case Kind::kJoin:
+      break;
   }
+  throw std::logic_error(first.title() + " has no tensors to transfer");
 }
 
 }  // namespace ringfuse

@@ -24,7 +24,7 @@ std::string exactly(double value) {
 
 std::string shared_shape(const Operation& operation, const TensorView& input) {
   std::string shape = format_shape(input.shape);
-  if (!operation.allocates_outputs() || input.shape.empty()) return shape;
+  if (!operation.traits().gathers || input.shape.empty()) return shape;
   return shape.replace(1, shape.find_first_of(",]") - 1, "any");
 }
 

@@ -65,9 +65,9 @@ OperationPtr make_stand_in(std::string_view& text) {
   visit(Reader{text}, *operation, error);
   operation->stands_in = true;
   if (!error.empty()) operation->error = std::make_exception_ptr(Error(error));
-  if (!operation->allocates_outputs()) operation->outputs = operation->inputs;
+  if (!operation->traits().gathers) operation->outputs = operation->inputs;
   for (TensorView& input : operation->inputs) {
-    if (operation->allocates_outputs() && !input.shape.empty()) input.shape[0] = 0;
+    if (operation->traits().gathers && !input.shape.empty()) input.shape[0] = 0;
   }
   return operation;
 }

@@ -1,7 +1,6 @@
 #include "ops/operation.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cctype>
 #include <stdexcept>
@@ -11,14 +10,8 @@
 
 namespace ringfuse {
 
-std::string_view name_of(Kind kind) {
-  constexpr std::array<std::string_view, kKindCount> kNames{
-      "allreduce", "reducescatter", "allgather", "alltoall", "broadcast", "barrier", "join"};
-  return kNames.at(std::size_t(kind));
-}
-
 std::string capital_name_of(Kind kind) {
-  std::string name(name_of(kind));
+  std::string name(traits_of(kind).name);
   for (char& letter : name) letter = char(std::toupper(letter));
   return name;
 }
@@ -50,7 +43,7 @@ std::uint64_t signature_of(std::uint64_t key, const OpDescriptor& descriptor,
   for (const TensorView& input : inputs) {
     hash.add(input.shape.size() << 8 | std::uint64_t(input.dtype));
     if (!input.opaque_type.empty()) hash.add(input.opaque_type);
-    for (std::size_t d = descriptor.allocates_outputs() ? 1 : 0; d < input.shape.size(); ++d) {
+    for (std::size_t d = descriptor.traits().gathers ? 1 : 0; d < input.shape.size(); ++d) {
       hash.add(std::uint64_t(input.shape[d]));
     }
   }
@@ -83,12 +76,12 @@ void Operation::release(int party) {
   if ((released_by_.fetch_or(party) ^ party) != kBoth) return;
   claim = {};
   for (TensorView& input : inputs) input.owner.reset();
-  if (allocates_outputs() && !error) return;
+  if (traits().gathers && !error) return;
   for (TensorView& output : outputs) output.owner.reset();
 }
 
 std::string OpDescriptor::title() const {
-  return (grouped ? "grouped_" : "") + std::string(name_of(kind));
+  return (grouped ? "grouped_" : "") + std::string(traits_of(kind).name);
 }
 
 OpDescriptor OpDescriptor::titled(std::string_view title) {

@@ -11,6 +11,7 @@
 
 #include "core/clock.h"
 #include "core/range.h"
+#include "ops/kind.h"
 #include "ops/memory_claims.h"
 #include "ringfuse/communicator.h"
 
@@ -20,18 +21,6 @@ namespace cuda {
 class Ordering;
 }
 
-enum class Kind : std::uint8_t {
-  kAllreduce,
-  kReducescatter,
-  kAllgather,
-  kAlltoall,
-  kBroadcast,
-  kBarrier,
-  kJoin,
-};
-inline constexpr std::size_t kKindCount = 7;
-
-std::string_view name_of(Kind kind);
 std::string capital_name_of(Kind kind);
 
 // What all ranks must agree on, apart from the tensors and `ReduceOptions`.
@@ -42,10 +31,7 @@ struct OpDescriptor {
   int root = 0;              // A rank of the job.
   int gpu_slot = kHost;      // Which of a rank's GPUs, in the order of their first use in the set.
 
-  // These are also the kinds whose inputs may differ in their number of rows.
-  [[nodiscard]] bool allocates_outputs() const {
-    return kind == Kind::kAllgather || kind == Kind::kAlltoall;
-  }
+  [[nodiscard]] const KindTraits& traits() const { return traits_of(kind); }
   // Unnamed operations are numbered apart for each value of this.
   [[nodiscard]] std::size_t series() const { return 2 * std::size_t(kind) + (grouped ? 1 : 0); }
   // "grouped_allreduce"
@@ -67,7 +53,7 @@ std::string label_of(const OpDescriptor& descriptor, std::uint64_t number, std::
 struct Operation : OpDescriptor, std::enable_shared_from_this<Operation> {  // NOLINT(*-inheritance)
   ReduceOptions options;  // Kinds that do not reduce use only the name.
   std::vector<TensorView> inputs;
-  std::vector<TensorView> outputs;   // Filled in when it runs, if `allocates_outputs`.
+  std::vector<TensorView> outputs;   // Filled in when it runs, if its kind gathers.
   std::vector<std::int64_t> splits;  // An alltoall's rows for each rank.
   int gpu = kHost;
   std::shared_ptr<cuda::Ordering> ordering;  // On a GPU, once it is submitted.
@@ -100,8 +86,6 @@ struct Operation : OpDescriptor, std::enable_shared_from_this<Operation> {  // N
   std::size_t finished_tensors = 0;
   std::exception_ptr error;
   std::atomic<bool> done{false};
-
-  [[nodiscard]] bool reduces() const { return kind <= Kind::kReducescatter; }
 
   // `unnamed_number` counts the series' unnamed operations, and matters only without a name.
   void identify(int in_set, std::uint64_t unnamed_number);

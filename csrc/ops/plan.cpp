@@ -8,7 +8,7 @@ namespace {
 bool same_transfer(const Operation& a, const Operation& b) {
   const ReduceOptions& x = a.options;
   const ReduceOptions& y = b.options;
-  if (x.bucket || y.bucket || a.kind == Kind::kAlltoall) return &a == &b;
+  if (x.bucket || y.bucket || a.traits().has_splits) return &a == &b;
   return a.kind == b.kind && a.root == b.root && a.gpu_slot == b.gpu_slot && x.op == y.op &&
          x.prescale == y.prescale && x.postscale == y.postscale && x.compression == y.compression;
 }

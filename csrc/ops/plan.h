@@ -17,7 +17,7 @@ struct Member {
   [[nodiscard]] const TensorView& output() const { return operation->outputs[index]; }
   // Of the larger of the two. Only an alltoall's differs between ranks.
   [[nodiscard]] std::size_t bytes() const {
-    return (operation->allocates_outputs() ? output() : input()).bytes();
+    return (operation->traits().gathers ? output() : input()).bytes();
   }
 
   // By rank: the input's elements that go there in a reducescatter or alltoall, and the output's

@@ -158,7 +158,7 @@ void check_splits(Operation& operation, std::int64_t rows, int size) {
 OperationPtr make_reduction(OpDescriptor descriptor, std::vector<TensorView> inputs,
                             std::vector<TensorView> outputs, ReduceOptions options,
                             const Topology& hosts) {
-  const bool scatters = descriptor.kind == Kind::kReducescatter;
+  const bool scatters = descriptor.traits().scatters;
   descriptor.allows_join = !scatters;
   return make(descriptor, options.name, std::move(inputs), [&](Operation& operation) {
     operation.options = std::move(options);

@@ -21,7 +21,8 @@ std::string span_name(const Operation& operation) {
 }
 
 std::string activity_name(const char* prefix, const Operation& operation) {
-  return prefix + (operation.kind == Kind::kBroadcast ? "BCAST" : span_name(operation));
+  const bool is_adasum = operation.options.op == ReduceOp::kAdasum;
+  return prefix + std::string(is_adasum ? "ADASUM" : operation.traits().activity);
 }
 
 timeline::Args args_of(const Batch& batch, const std::string& algorithm) {

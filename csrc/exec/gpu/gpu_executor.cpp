@@ -131,7 +131,7 @@ void GpuExecutor::allocate_for(GpuTransfer& transfer) {
   for (const auto& [operation, tensor] : transfer.batch.members) {
     if (operation->stands_in) continue;
     if (operation->gpu != index) throw Error("the GPU changed after an error; submit it again");
-    if (!operation->allocates_outputs()) continue;
+    if (!operation->traits().gathers) continue;
     const cuda::OnGpu on_gpu(gpu->api(), index);
     gpu->allocate(operation->outputs[tensor], gpu->stream());
   }

@@ -1,6 +1,7 @@
 #include "exec/gpu/gpu_transfer.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 #include "core/strided.h"
 #include "cuda/sequence.h"
@@ -24,11 +25,9 @@ struct Block {
 };
 
 Sides<Range> ranges_of(const Member& member, int size) {
-  const Kind kind = member.operation->kind;
-  const bool scatters = kind == Kind::kReducescatter || kind == Kind::kAlltoall;
-  return {scatters ? member.outgoing(size) : std::vector{Range{0, member.input().count()}},
-          member.operation->allocates_outputs() ? member.incoming()
-                                                : std::vector{Range{0, member.output().count()}}};
+  const KindTraits& traits = member.operation->traits();
+  return {traits.scatters ? member.outgoing(size) : std::vector{Range{0, member.input().count()}},
+          traits.gathers ? member.incoming() : std::vector{Range{0, member.output().count()}}};
 }
 
 // All ranks skip the same empty messages.
@@ -38,33 +37,37 @@ void call_nccl(const GpuTransfer& transfer, cuda::NcclReduction reduction,
   const Block& to = blocks.incoming[0];
   const std::size_t width = transfer.format.wire_bytes();
   const std::size_t count = to.scalars * transfer.format.words();
-  const Kind kind = transfer.batch.first().kind;
   const bool even = std::all_of(blocks.incoming.begin(), blocks.incoming.end(),
                                 [&](const Block& block) { return block.scalars == to.scalars; });
-  if (kind != Kind::kAlltoall && even) {
-    if (count == 0) return;
-    switch (kind) {
-      case Kind::kAllreduce:
-        return api.allreduce(from.data, to.data, count, reduction, comm, stream);
-      case Kind::kReducescatter:
-        return api.reducescatter(from.data, to.data, count, reduction, comm, stream);
-      case Kind::kAllgather:
-        return api.allgather(from.data, to.data, to.scalars * width, comm, stream);
-      default:
-        return api.broadcast(from.data, to.data, to.scalars * width, transfer.root, comm, stream);
-    }
-  }
-  for (int peer = 0; peer < transfer.hosts.size(); ++peer) {
-    const Block& theirs = blocks.incoming[peer];
-    if (kind == Kind::kAllgather) {
-      const void* source = peer == transfer.hosts.rank() ? from.data : theirs.data;
-      if (theirs.scalars > 0)
-        api.broadcast(source, theirs.data, theirs.scalars * width, peer, comm, stream);
-      continue;
-    }
-    const Block& mine = blocks.outgoing[peer];
-    if (mine.scalars > 0) api.send(mine.data, mine.scalars * width, peer, comm, stream);
-    if (theirs.scalars > 0) api.receive(theirs.data, theirs.scalars * width, peer, comm, stream);
+  const Operation& first = transfer.batch.first();
+  if (even && count == 0 && !first.traits().has_splits) return;
+  switch (first.kind) {
+    case Kind::kAllreduce:
+      return api.allreduce(from.data, to.data, count, reduction, comm, stream);
+    case Kind::kReducescatter:
+      return api.reducescatter(from.data, to.data, count, reduction, comm, stream);
+    case Kind::kAllgather:
+      if (even) return api.allgather(from.data, to.data, to.scalars * width, comm, stream);
+      for (int peer = 0; peer < transfer.hosts.size(); ++peer) {
+        const auto [data, scalars] = blocks.incoming[peer];
+        const void* source = peer == transfer.hosts.rank() ? from.data : data;
+        if (scalars > 0) api.broadcast(source, data, scalars * width, peer, comm, stream);
+      }
+      return;
+    case Kind::kAlltoall:
+      for (int peer = 0; peer < transfer.hosts.size(); ++peer) {
+        const Block& mine = blocks.outgoing[peer];
+        const Block& theirs = blocks.incoming[peer];
+        if (mine.scalars > 0) api.send(mine.data, mine.scalars * width, peer, comm, stream);
+        if (theirs.scalars > 0)
+          api.receive(theirs.data, theirs.scalars * width, peer, comm, stream);
+      }
+      return;
+    case Kind::kBroadcast:
+      return api.broadcast(from.data, to.data, to.scalars * width, transfer.root, comm, stream);
+    case Kind::kBarrier:
+    case Kind::kJoin:
+      throw std::logic_error(first.title() + " has no tensors to transfer");
   }
 }
 
@@ -108,7 +111,7 @@ Sides<Sequence> sequences_of(const GpuTransfer& transfer) {
 std::size_t longest_of(const GpuTransfer& transfer, const Sides<Sequence>& sequences) {
   const Operation& first = transfer.batch.first();
   std::size_t longest = 0;
-  if (first.kind == Kind::kAlltoall) {
+  if (first.traits().has_splits) {
     longest = std::size_t(first.longest_split) * row_length(first.inputs[0]) *
               (is_complex(first.inputs[0].dtype) ? 2 : 1);
   }
@@ -122,7 +125,7 @@ std::size_t longest_of(const GpuTransfer& transfer, const Sides<Sequence>& seque
 void launch_fused(const GpuTransfer& transfer, cuda::Clique& clique, Waiter& waiter) {
   const Sides<Sequence> sequences = sequences_of(transfer);
   const Kind kind = transfer.batch.first().kind;
-  const bool shares_a_slot = kind == Kind::kAllreduce || kind == Kind::kBroadcast;
+  const bool shares_a_slot = !traits_of(kind).scatters && !traits_of(kind).gathers;
   const std::size_t first_incoming = shares_a_slot ? 0 : sequences.outgoing.size();
   const std::size_t slots = first_incoming + sequences.incoming.size();
   const std::size_t width = transfer.format.wire_bytes();
@@ -137,7 +140,7 @@ void launch_fused(const GpuTransfer& transfer, cuda::Clique& clique, Waiter& wai
       for (const Sequence& sequence : side) {
         const std::size_t exact = sequence.all().slice(piece.begin / most, most).count;
         blocks.push_back({clique.buffer().data() + (first_slot + blocks.size()) * slot * width,
-                          kind == Kind::kAlltoall ? exact : slot});
+                          traits_of(kind).has_splits ? exact : slot});
       }
       return blocks;
     };
@@ -160,7 +163,7 @@ void launch_fused(const GpuTransfer& transfer, cuda::Clique& clique, Waiter& wai
 }
 
 cuda::Format format_of(const Batch& batch, int ranks) {
-  if (!batch.first().reduces()) return cuda::Format::for_moving(batch.dtype());
+  if (!batch.first().traits().reduces) return cuda::Format::for_moving(batch.dtype());
   return cuda::Format::for_reducing(batch.dtype(), batch.wire_dtype(), batch.first().options,
                                     ranks);
 }
