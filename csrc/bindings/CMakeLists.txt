@@ -11,15 +11,15 @@ function(ringfuse_add_extension name)
 endfunction()
 
 ringfuse_add_extension(_core
-  SOURCES arrays.cpp collectives.cpp core_module.cpp dlpack.cpp faults.cpp interpreter.cpp
+  SOURCES arrays.cpp call_site.cpp collectives.cpp modules/core.cpp dlpack.cpp faults.cpp interpreter.cpp
           joining.cpp numbered.cpp options.cpp pending.cpp pins.cpp profiling.cpp refusals.cpp)
 target_compile_definitions(_core PRIVATE RINGFUSE_VERSION="${PROJECT_VERSION}")
 if(TARGET ringfuse_cnn)
-  ringfuse_add_extension(_cnn SOURCES cnn_module.cpp LIBRARIES ringfuse_cnn)
+  ringfuse_add_extension(_cnn SOURCES modules/cnn.cpp LIBRARIES ringfuse_cnn)
 endif()
 if(TARGET ringfuse_bench)
-  ringfuse_add_extension(_bench SOURCES bench_module.cpp LIBRARIES ringfuse_bench)
+  ringfuse_add_extension(_bench SOURCES modules/bench.cpp LIBRARIES ringfuse_bench)
 endif()
 if(TARGET ringfuse_gpu_bench)
-  ringfuse_add_extension(_gpu_bench SOURCES gpu_bench_module.cpp LIBRARIES ringfuse_gpu_bench)
+  ringfuse_add_extension(_gpu_bench SOURCES modules/gpu_bench.cpp LIBRARIES ringfuse_gpu_bench)
 endif()

@@ -21,11 +21,18 @@ void add_memory(std::vector<Pin>& memories, py::handle array) {
     memories.push_back({std::move(memory)});
 }
 
+CallSite site_unless(bool is_named) { return is_named ? CallSite() : CallSite::current(); }
+
+template <class Run>
+void run_blocking(bool is_named, Run run) {
+  naming_call_site([=] { return site_unless(is_named); }, [&] { without_gil(run); });
+}
+
 // The tensors of one call.
 class Operands {
  public:
-  explicit Operands(Communicator& communicator, bool scatters = false)
-      : communicator_(communicator), scatters_(scatters) {}
+  Operands(Communicator& communicator, const std::string& name, bool scatters = false)
+      : communicator_(communicator), is_named_(!name.empty()), scatters_(scatters) {}
 
   const TensorView& add_input(py::handle source, bool writable = false) {
     placement.add(source, inputs.emplace_back(import_array(source, writable)));
@@ -56,9 +63,9 @@ class Operands {
       if (!blocking) return py::cast(start(submit));
       note_submission();
       if (placement.blocks_host()) {
-        Pending{submit(), placement}.wait();
+        Pending{submit(), placement, {}, site_unless(is_named_)}.wait();
       } else {
-        without_gil(run);
+        run_blocking(is_named_, run);
       }
       return py::none();
     });
@@ -73,7 +80,7 @@ class Operands {
   template <class Async>
   Pending start(Async submit) {
     note_submission();
-    return {submit(), placement, std::move(memories)};
+    return {submit(), placement, std::move(memories), site_unless(is_named_)};
   }
 
   std::vector<TensorView> inputs;
@@ -83,6 +90,7 @@ class Operands {
 
  private:
   Communicator& communicator_;
+  bool is_named_;
   bool scatters_;
 };
 
@@ -125,13 +133,16 @@ py::object allreduce(Arguments arguments) {
     Placement placement;
     placement.add(source, from);
     note_submission();
+    const bool is_named = !options.name.empty();
     if (blocking && !placement.blocks_host()) {
-      without_gil([&] { self.allreduce(from, in_place ? from : to, options); });
+      run_blocking(is_named, [&] { self.allreduce(from, in_place ? from : to, options); });
       return output.get();
     }
     if (in_place) to = from;
     Pending pending{self.allreduce_async(std::move(from), std::move(to), std::move(options)),
-                    std::move(placement)};
+                    std::move(placement),
+                    {},
+                    site_unless(is_named)};
     if (!blocking) {
       add_memory(pending.memories, source);
       if (!in_place) add_memory(pending.memories, target);
@@ -145,7 +156,7 @@ py::object allreduce(Arguments arguments) {
 py::tuple reducescatter(Communicator& self, py::handle source, py::handle target, bool blocking,
                         const py::tuple& packed) {
   ReduceOptions options = unpack(packed);
-  Operands operands(self, true);
+  Operands operands(self, options.name, true);
   const py::object result = operands.add(source, target);
   const auto call = [&](auto method) {
     return (self.*method)(std::move(operands.inputs[0]), std::move(operands.outputs[0]),
@@ -161,7 +172,7 @@ template <bool kScatters>
 py::tuple reduce_group(Communicator& self, const py::list& sources, const py::list& targets,
                        bool blocking, const py::tuple& packed) {
   ReduceOptions options = unpack(packed);
-  Operands operands(self, kScatters);
+  Operands operands(self, options.name, kScatters);
   py::list results;
   for (std::size_t i = 0; i < sources.size(); ++i) {
     results.append(operands.add(sources[i], targets[i]));
@@ -177,7 +188,7 @@ py::tuple reduce_group(Communicator& self, const py::list& sources, const py::li
 
 py::tuple broadcast(Communicator& self, py::handle source, py::handle target, bool blocking,
                     std::string name, int root) {
-  Operands operands(self);
+  Operands operands(self, name);
   const py::object result = operands.add(source, target);
   const auto call = [&](auto method) {
     return (self.*method)(std::move(operands.inputs[0]), std::move(operands.outputs[0]), root,
@@ -190,14 +201,14 @@ py::tuple broadcast(Communicator& self, py::handle source, py::handle target, bo
 }
 
 Pending allgather(Communicator& self, py::handle source, std::string name) {
-  Operands operands(self);
+  Operands operands(self, name);
   const TensorView& input = operands.add_input(source);
   return operands.start([&] { return self.allgather_async(input, std::move(name)); });
 }
 
 Pending grouped_allgather(Communicator& self, const py::list& sources, std::string name,
                           bool allow_join) {
-  Operands operands(self);
+  Operands operands(self, name);
   for (const py::handle source : sources) operands.add_input(source);
   return operands.start([&] {
     return self.grouped_allgather_async(std::move(operands.inputs), {std::move(name), allow_join});
@@ -206,7 +217,7 @@ Pending grouped_allgather(Communicator& self, const py::list& sources, std::stri
 
 Pending alltoall(Communicator& self, py::handle source,
                  std::optional<std::vector<std::int64_t>> splits, std::string name) {
-  Operands operands(self);
+  Operands operands(self, name);
   const TensorView& input = operands.add_input(source);
   return operands.start(
       [&] { return self.alltoall_async(input, std::move(splits), std::move(name)); });
@@ -232,7 +243,7 @@ void bind_collectives(py::module_& module, CommunicatorClass& communicator) {
       .def("allgather", &allgather)
       .def("grouped_allgather", &grouped_allgather)
       .def("alltoall", &alltoall)
-      .def("barrier", [](Communicator& self) { without_gil([&] { self.barrier(); }); })
+      .def("barrier", [](Communicator& self) { run_blocking(false, [&] { self.barrier(); }); })
       .def("barrier_async", [](Communicator& self) { return Pending{self.barrier_async()}; })
       .def("await_completions", &await_completions)
       .def("join",

@@ -238,6 +238,13 @@ py::object storage_through_table(py::handle array) {
   return access.table == nullptr ? py::none() : storage_of(access, array);
 }
 
+void relabel_bytes(py::handle capsule, bool as_bools) {
+  auto* managed = contents<LegacyTensor>(capsule.ptr());
+  if (managed == nullptr || managed->tensor.bits != 8)
+    throw py::type_error("expected a capsule of bytes");
+  managed->tensor.code = as_bools ? TypeCode::kBool : TypeCode::kUInt;
+}
+
 py::capsule export_dlpack(const TensorView& tensor, bool versioned) {
   return versioned ? make_capsule<VersionedTensor>(tensor) : make_capsule<LegacyTensor>(tensor);
 }

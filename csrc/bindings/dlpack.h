@@ -35,6 +35,9 @@ TensorView import_capsule(py::handle capsule, bool writable, py::handle keeper);
 // A capsule for a dense tensor that owns its memory.
 py::capsule export_dlpack(const TensorView& tensor, bool versioned);
 
+// Makes a legacy capsule of bytes say that they are bools, or the other way round.
+void relabel_bytes(py::handle capsule, bool as_bools);
+
 // Views a torch tensor of real numbers on the host through `__dlpack_c_exchange_api__`, with no
 // capsule. Nothing if this release of torch lacks that, or if `array` is anything else.
 std::optional<TensorView> import_through_table(py::handle array);

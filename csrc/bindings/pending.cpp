@@ -20,9 +20,13 @@ bool Pending::poll() const {
 }
 
 void Pending::wait() const {
-  if (!placement.knows_streams()) return without_gil([&] { handle.synchronize(); });
-  Stream stream = current_stream(placement.streams, placement.gpu);
-  without_gil([&] { handle.wait(stream); });
+  naming_call_site([&] { return site; },
+                   [&] {
+                     if (!placement.knows_streams())
+                       return without_gil([&] { handle.synchronize(); });
+                     Stream stream = current_stream(placement.streams, placement.gpu);
+                     without_gil([&] { handle.wait(stream); });
+                   });
 }
 
 void bind_pending(py::module_& module) {

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "bindings/call_site.h"
 #include "bindings/pins.h"
 #include "ringfuse/communicator.h"
 
@@ -31,6 +32,7 @@ struct Pending {
   Handle handle;
   Placement placement;
   std::vector<Pin> memories;  // For `Pins`, if it gets a number.
+  CallSite site;              // Only if it has no name.
 };
 
 void bind_pending(py::module_& module);

@@ -146,7 +146,7 @@ void ReadinessTable::check(Entry& entry) {
       if (!entry.announced[rank]) absent.push_back(context_.job_ranks[rank]);
     }
     operation.error = std::make_exception_ptr(
-        MismatchError(cat(operation.label(), ": ", name_of(operation.kind),
+        MismatchError(cat(operation.label(), ": ", operation.traits().name,
                           " is not supported with Join, and ", format_ranks(absent), " joined")));
   }
 }

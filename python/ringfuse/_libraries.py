@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import sys
 from typing import Any, Callable
 
 import numpy as np
 
-from ._core import Result, check_readable
+from ._core import Result, check_readable, relabel_bytes
 
 _DLPACK_CPU = 1
 _INTEGERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}  # By their size.
@@ -192,28 +191,17 @@ class _Torch(Library):
 class _TorchWithoutBool(_Torch):
     """torch 2.1 lets no bool through DLPack, so its bytes cross in a capsule that is relabelled."""
 
-    _UINT, _BOOL = 1, 6
-    _CODE_OFFSET = 20  # Of `dtype.code` in a DLTensor, after the data, the device and `ndim`.
-    _address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-
-    def _relabel(self, capsule: Any, code: int) -> Any:
-        address = self._address(capsule, b"dltensor") + self._CODE_OFFSET
-        ctypes.c_uint8.from_address(address).value = code
-        return capsule
-
     def export_output(self, array: Any) -> Any:
         if array.dtype is not self.module.bool or array.layout is not self.module.strided:
             return super().export_output(array)
         exported = super().export_output(array.view(self.module.uint8))
-        self._relabel(exported[0], self._BOOL)
+        relabel_bytes(exported[0], True)
         return exported
 
     def _view(self, result: Result, like: Any) -> Any:
         if like.dtype is not self.module.bool:
             return super()._view(result, like)
-        capsule = self._relabel(result.__dlpack__(), self._UINT)
+        relabel_bytes(capsule := result.__dlpack__(), False)
         return self.module.from_dlpack(capsule).view(like.dtype)
 
 

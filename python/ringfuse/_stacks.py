@@ -32,11 +32,11 @@ def _serve(rank_state: RankState) -> None:
 def _place_and_stack(frame: FrameType) -> tuple[str, str]:
     stack = traceback.extract_stack(frame, _MOST_FRAMES)
     shown = [each for each in stack if not each.filename.startswith(_PACKAGE)] or stack
-    own = [each for each in shown if _is_own(each.filename)] or shown
+    own = [each for each in shown if is_programs_own(each.filename)] or shown
     place = f"{Path(own[-1].filename).name}:{own[-1].lineno} in {own[-1].name}"
     return place, "".join(traceback.format_list(shown))
 
 
-def _is_own(path: str) -> bool:
+def is_programs_own(path: str) -> bool:
     libraries = _PACKAGE, sysconfig.get_path("stdlib"), "<frozen"
     return not path.startswith(libraries) and "-packages/" not in path

@@ -5,6 +5,7 @@
 
 #include "bindings/arrays.h"
 #include "bindings/collectives.h"
+#include "bindings/dlpack.h"
 #include "bindings/faults.h"
 #include "bindings/gil.h"
 #include "bindings/interpreter.h"
@@ -133,6 +134,7 @@ PYBIND11_MODULE(_core, module) {
   module.attr("__version__") = RINGFUSE_VERSION;
   bind_errors(module);
   bind_result(module);
+  module.def("relabel_bytes", &relabel_bytes);
   bind_pending(module);
   bind_numbered(module);
   bind_gpu_status(module);
