@@ -17,7 +17,7 @@ from torch import nn
 import ringfuse
 from racing import gloo, race, report, small_cnn
 from ringfuse import cnn
-from ringfuse._process_sets import communicator_of
+from ringfuse._comm.process_sets import communicator_of
 
 BATCH_SIZE = 128
 LEARNING_RATE = 0.01

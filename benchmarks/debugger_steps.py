@@ -23,8 +23,9 @@ import torch
 from torch.nn.modules import module
 
 from racing import report
-from ringfuse import _operations
-from ringfuse.debugger import _automatic, _config, _on_torch, _sessions, create_trial
+from ringfuse._comm import operations
+from ringfuse.debugger import _config, create_trial
+from ringfuse.debugger._record import automatic, on_torch, sessions
 from training_steps import trainer
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -37,7 +38,7 @@ CASES = {
 }
 TURNS = {"ordinary": 600, "saving": 30, "comparing": 30, "reductions": 150, "control": 300}
 # All the ways in which a session is reached.
-LISTS = _sessions.running, _operations.watchers, _on_torch._feeds
+LISTS = sessions.running, operations.watchers, on_torch._feeds
 DICTS = module._global_forward_hooks, module._global_forward_pre_hooks
 
 
@@ -49,9 +50,9 @@ class Contestant:
         if case in CASES:
             config = _config.for_runner({"HookParameters": CASES[case]}, f"{folder}/{case}")
             os.environ[_config.VARIABLE] = config
-            self.recorder = _sessions.begin(_config.parse(_config.from_runner())).recorder
+            self.recorder = sessions.begin(_config.parse(_config.from_runner())).recorder
             for name in frameworks:
-                _automatic.on_import(name)
+                automatic.on_import(name)
             del os.environ[_config.VARIABLE]
         self._step = make_step()
         for _ in range(5):

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from ringfuse.profiler import _format as form
-from ringfuse.profiler._sampler import HostFiles
+from ringfuse.profiler._record.sampler import HostFiles
 from ringfuse.profiler._samples import (
     CPU,
     GPU,

@@ -26,12 +26,12 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from debugger_steps import BATCH, EXAMPLES, on_tensorflow
 from racing import report
-from ringfuse import _job, _profiling
-from ringfuse._threads import in_thread
-from ringfuse.debugger import _patching
+from ringfuse._base.threads import in_thread
+from ringfuse._capture import patching
+from ringfuse._comm import observers, world
 from ringfuse.profiler._config import Orders
 from ringfuse.profiler._profile import Profile
-from ringfuse.profiler._sampler import sample
+from ringfuse.profiler._record.sampler import sample
 from training_steps import trainer
 
 TURNS, WARM_UP = 1000, 30
@@ -87,17 +87,17 @@ def cpu_seconds(threads):
 
 
 def measure(folder, frameworks, make_step):
-    _patching.wrap = functools.partial(note_wrap, _patching.wrap)
-    from ringfuse.profiler import _automatic
+    patching.wrap = functools.partial(note_wrap, patching.wrap)
+    from ringfuse.profiler._record import automatic
 
     before = seconds_of_a_small_sum()
-    os.environ[_profiling.VARIABLE] = _profiling.orders(folder, {}, None)
-    _automatic.on_join(_job.communicator(), time.monotonic())
-    _profiling.recorder.phase_timer.keep_spans(False)
+    os.environ[observers.VARIABLE] = observers.orders(folder, {}, None)
+    automatic.on_join(world.communicator(), time.monotonic())
+    observers.recorder.phase_timer.keep_spans(False)
     engine = max(0, seconds_of_a_small_sum() - before)
     for name in frameworks:
-        _automatic.on_import(name, time.monotonic())
-    stop, threads = threading.Event(), [_profiling.recorder._writer]
+        automatic.on_import(name, time.monotonic())
+    stop, threads = threading.Event(), [observers.recorder._writer]
     if hvd.rank() == 0:
         threads.append(in_thread(sample, Orders(), Path(folder), "host", stop.wait))
 
@@ -112,7 +112,7 @@ def measure(folder, frameworks, make_step):
         ratios[case].append(seconds / np.mean(plain[-2:]))
     background = (cpu_seconds(threads) - used) / (time.perf_counter() - start)
     stop.set()
-    _profiling.recorder._close()
+    observers.recorder._close()
     hvd.barrier()
 
     own = Profile(folder).ranks[hvd.rank()]

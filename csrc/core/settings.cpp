@@ -114,7 +114,7 @@ constexpr std::array kVariables{
              }},
 };
 
-// As in python/ringfuse/_home.py.
+// As in python/ringfuse/_base/environment.py.
 std::string folder_in_home(const Environment& environment, std::string_view name) {
   const char* given = environment("RINGFUSE_HOME");
   const std::string_view home = given != nullptr && *given != '\0' ? given : "~/.ringfuse";

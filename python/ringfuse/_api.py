@@ -1,6 +1,6 @@
 """The names that `import ringfuse` gives."""
 
-from ._collectives import (
+from ._comm.collectives import (
     allgather,
     allgather_async,
     alltoall,
@@ -13,9 +13,8 @@ from ._collectives import (
     grouped_allgather,
     grouped_allgather_async,
 )
-from ._compression import Compression
-from ._core import MismatchError, RingfuseError, ShutdownError, __version__
-from ._features import (
+from ._comm.compression import Compression
+from ._comm.features import (
     ccl_built,
     cuda_built,
     ddl_built,
@@ -27,16 +26,14 @@ from ._features import (
     nccl_built,
     rocm_built,
 )
-from ._handles import poll, synchronize
-from ._job import init, is_homogeneous, is_initialized, shutdown
-from ._join import join
-from ._launch.function import run
-from ._memory import empty
-from ._objects import allgather_object, broadcast_object
-from ._place import cross_rank, cross_size, local_rank, local_size, rank, size
-from ._process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
-from ._reduce_ops import Adasum, Average, Max, Min, Product, Sum
-from ._reductions import (
+from ._comm.handles import poll, synchronize
+from ._comm.join import join
+from ._comm.memory import empty
+from ._comm.objects import allgather_object, broadcast_object
+from ._comm.place import cross_rank, cross_size, local_rank, local_size, rank, size
+from ._comm.process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
+from ._comm.reduce_ops import Adasum, Average, Max, Min, Product, Sum
+from ._comm.reductions import (
     allreduce,
     allreduce_,
     allreduce_async,
@@ -50,7 +47,10 @@ from ._reductions import (
     reducescatter,
     reducescatter_async,
 )
-from ._timeline.recording import span, start_timeline, stop_timeline
+from ._comm.timeline import span, start_timeline, stop_timeline
+from ._comm.world import init, is_homogeneous, is_initialized, shutdown
+from ._core import MismatchError, RingfuseError, ShutdownError, __version__
+from ._launch.function import run
 
 __all__ = [
     "Adasum",

@@ -30,7 +30,7 @@ class Finder:
                 return spec
         ringfuse = find_spec("ringfuse")
         roots = ringfuse.submodule_search_locations if ringfuse else ()
-        return PathFinder.find_spec(name, [f"{root}/_aliases" for root in roots])
+        return PathFinder.find_spec(name, [f"{root}/_compat/aliases" for root in roots])
 
 
 sys.meta_path.insert(0, Finder)

@@ -51,11 +51,11 @@ class _Loader:
 
 def _tell(name: str, began: float) -> None:
     if os.environ.get("RINGFUSE_DEBUG"):
-        from ringfuse.debugger._automatic import on_import
+        from ringfuse.debugger._record.automatic import on_import
 
         on_import(name)
     if os.environ.get("RINGFUSE_PROFILE"):
-        from ringfuse.profiler._automatic import on_import
+        from ringfuse.profiler._record.automatic import on_import
 
         on_import(name, began)
 

@@ -15,8 +15,8 @@ def _report(
     kind: "type[BaseException]", error: BaseException, trace: "TracebackType | None"
 ) -> None:
     _print(kind, error, trace)
+    from ringfuse._base.procfs import is_shell
     from ringfuse._launch.rank_client import report_exception
-    from ringfuse._procfs import is_shell
 
     if os.getsid(0) == os.getpid() or is_shell(os.getppid()):  # A script hears of its own children.
         report_exception(error)

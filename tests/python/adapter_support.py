@@ -12,7 +12,7 @@ import numpy as np
 
 import ringfuse as rf
 from jobs import HERE
-from ringfuse import _buckets, _operations
+from ringfuse._comm import operations
 
 
 @contextlib.contextmanager
@@ -26,7 +26,7 @@ def process_set_of(ranks):
 
 def small_buckets():
     """Even a tiny model then has buckets in flight while backward runs."""
-    return mock.patch.object(_buckets, "BUCKET_BYTES", 150)
+    return mock.patch("ringfuse._adapter.buckets.BUCKET_BYTES", 150)
 
 
 @contextlib.contextmanager
@@ -39,14 +39,14 @@ def shared_directory():
 @contextlib.contextmanager
 def counting_reductions():
     """Gives a list, which gets the number of elements of each allreduce that a gradient is in."""
-    counts, original = [], _operations.grouped_allreduce
+    counts, original = [], operations.grouped_allreduce
 
     def counted(tensors, *arguments):
         counts.append(sum(int(np.prod(tensor.shape)) for tensor in tensors))
         return original(tensors, *arguments)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(_operations, "grouped_allreduce", counted))
+        stack.enter_context(mock.patch.object(operations, "grouped_allreduce", counted))
         if buckets := sys.modules.get("ringfuse.torch._buckets"):
             stack.enter_context(mock.patch.object(buckets, "grouped_allreduce", counted))
         yield counts

@@ -16,7 +16,7 @@ STOP = json.dumps({"name": "stoptraining"})
 # It needs no framework, and so starts at once.
 SCALARS = """
     import sys, time
-    from ringfuse.debugger._hook import BaseHook
+    from ringfuse.debugger._record.hook import BaseHook
     hook = BaseHook.create_from_json_file()
     for step in range(30):
         hook.save_scalar("loss", 30 - step, sm_metric=True)

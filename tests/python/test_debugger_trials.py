@@ -19,7 +19,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from debugger_support import REDUCTIONS, config_of, verdict
 from job_support import eventually
 from jobs import HERE, environment, needs_root, run, succeed, unused_port
-from ringfuse.debugger import _files, _format, _tensors
+from ringfuse.debugger import _format, _tensors
+from ringfuse.debugger._record import files
 
 EVERY_STEP = smd.SaveConfig(save_interval=1)
 
@@ -199,8 +200,8 @@ def test_a_hook_that_is_off_writes_nothing(tmp_path, monkeypatch):
 
 
 def test_a_run_goes_on_in_new_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(_files, "_INDEX_BYTES", 500)
-    monkeypatch.setattr(_files, "_EVENTS_BYTES", 100)
+    monkeypatch.setattr(files, "_INDEX_BYTES", 500)
+    monkeypatch.setattr(files, "_EVENTS_BYTES", 100)
     values = write(tmp_path, 50).tensor("x").values()
     assert [value[0] for value in values.values()] == list(range(50))
     assert min(len(list(tmp_path.glob(f"{kind}/*/*/*"))) for kind in ("index", "events")) > 5
@@ -234,7 +235,7 @@ def test_a_stored_run_of_format_1_opens(tmp_path):
 # It needs no framework, and so starts at once. It takes a step for each line that it reads.
 WRITER = """
 import sys, numpy, smdebug
-from ringfuse.debugger._hook import BaseHook
+from ringfuse.debugger._record.hook import BaseHook
 hook = BaseHook(sys.argv[1], save_config=smdebug.SaveConfig(save_interval=1))
 for step, line in enumerate(sys.stdin):
     hook.save_tensor("x", numpy.full(int(line), step))

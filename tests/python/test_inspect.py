@@ -14,7 +14,7 @@ import pytest
 
 import ringfuse as rf
 from jobs import HERE, RINGFUSE, SPARING_SURVIVORS, TIMEOUT, Job, needs_root, run, succeed
-from ringfuse._inspection import find_doors
+from ringfuse._cli.inspect.snapshots import find_doors
 
 LAUNCHERS = {"aaaa": {}, "aabb": {"launcher": [RINGFUSE, "run", "--gloo"]}}
 
@@ -79,7 +79,9 @@ def test_calls_that_differ_are_shown_side_by_side(program, instead, lines):
         job.run(calls("first"))
         job.start(program)
         waits = f"ranks 0, 1 and 3 wait for allreduce `loss`; rank 2 submitted `{instead}` instead"
-        report = await_report(job.process.pid, f"{waits}. Rank 0 {usual}loss; rank 2 {odd}{instead}")
+        report = await_report(
+            job.process.pid, f"{waits}. Rank 0 {usual}loss; rank 2 {odd}{instead}"
+        )
         assert f", in {program.__name__}\n" in report
         job.process.terminate()
 

@@ -13,40 +13,40 @@ import yaml
 from job_support import channel, tar_of
 from jobs import succeed
 from ringfuse._cli import main
-from ringfuse.jobs import _fields, _schema
-from ringfuse.jobs._request import check_request, read_request
+from ringfuse._job_store import fields, schema
+from ringfuse._job_store.request import check_request, read_request
 
 API = botocore.session.get_session().get_service_model("sagemaker")
 
 
 def compare(kind, shape, where):
     limit = shape.metadata.get("max")
-    if isinstance(kind, _fields.Fields):
+    if isinstance(kind, fields.Fields):
         # A later botocore may have more, which Ringfuse refuses by name.
         assert kind.members.keys() <= shape.members.keys(), where
         assert set(shape.required_members) <= kind.members.keys(), where
         assert set(kind.required) <= set(shape.required_members), where
         for name, member in kind.members.items():
             compare(member, shape.members[name], f"{where}.{name}")
-    elif isinstance(kind, (_fields.Items, _fields.Map)):
+    elif isinstance(kind, (fields.Items, fields.Map)):
         assert kind.most == limit, where
         pairs = (
             {"kind": "member"} if shape.type_name == "list" else {"keys": "key", "values": "value"}
         )
         for ours, theirs in pairs.items():
             compare(getattr(kind, ours), getattr(shape, theirs), where)
-    elif isinstance(kind, _fields.Text):
+    elif isinstance(kind, fields.Text):
         assert kind.longest == limit, where
-    elif isinstance(kind, _fields.Choice) and shape.type_name == "string":
+    elif isinstance(kind, fields.Choice) and shape.type_name == "string":
         assert set(kind.values) <= set(shape.enum), where
-    elif isinstance(kind, (_fields.Number, _fields.Flag)):
-        assert (shape.type_name == "boolean") == isinstance(kind, _fields.Flag), where
+    elif isinstance(kind, (fields.Number, fields.Flag)):
+        assert (shape.type_name == "boolean") == isinstance(kind, fields.Flag), where
 
 
 @pytest.mark.parametrize("call", ["Create", "Update"])
 def test_the_schema_is_the_apis(call):
     compare(
-        getattr(_schema, call.upper()), API.operation_model(f"{call}TrainingJob").input_shape, call
+        getattr(schema, call.upper()), API.operation_model(f"{call}TrainingJob").input_shape, call
     )
 
 

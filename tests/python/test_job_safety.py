@@ -12,7 +12,7 @@ from failing_stores import cutting_proxy
 from job_support import channel, reporting, untar, write_files
 from jobs import needs_root
 from ringfuse._storage.store import Store
-from ringfuse.jobs._host_access import HostAccess
+from ringfuse.jobs._controller.host_access import HostAccess
 from s3_server import settings_for
 
 WRITES_MODEL = "import sys; open('/opt/ml/model/m', 'w').write(sys.argv[2])"

@@ -12,9 +12,10 @@ import pytest
 
 from jobs import HERE, RINGFUSE, run
 from profiler_support import PLANTED, events, profile, report
-from ringfuse.profiler import SystemMetricsReader, _probe
-from ringfuse.profiler._cgroup import Cgroup
+from ringfuse._base.cgroup import Cgroup
+from ringfuse.profiler import SystemMetricsReader
 from ringfuse.profiler._config import parse
+from ringfuse.profiler._record import probe
 
 WINDOWS = {
     "DetailedProfilingConfig": '{"StartStep": 1, "NumSteps": 2, }',
@@ -198,7 +199,7 @@ def test_a_cgroups_limits_stand_for_the_hosts(tmp_path, monkeypatch, files):
         (path := tmp_path / "sys/fs/cgroup" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text + "\n")
     assert (Cgroup(tmp_path).cores, Cgroup(tmp_path).used_seconds()) == pytest.approx((0.5, 3))
-    monkeypatch.setattr(_probe, "Cgroup", lambda _: Cgroup(tmp_path))
-    readings = {(each.name, each.dimension): each.value for each in _probe.Probe([]).read()}
+    monkeypatch.setattr(probe, "Cgroup", lambda _: Cgroup(tmp_path))
+    readings = {(each.name, each.dimension): each.value for each in probe.Probe([]).read()}
     assert readings["MemoryUsedPercent", ""] == 25
     assert [name for name, dimension in readings if dimension == "CPUUtilization"] == ["cpu0"]

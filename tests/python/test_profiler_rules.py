@@ -10,7 +10,7 @@ import pytest
 from profiler_support import START, findings, profile, report, write_samples
 from ringfuse.profiler import SystemMetricsReader
 from ringfuse.profiler._profile import Profile
-from ringfuse.profiler._sampler import HostFiles
+from ringfuse.profiler._record.sampler import HostFiles
 from ringfuse.profiler._samples import Reading
 
 WITH_GPUS = {"cpu0": 80, "cpu1": 80, "wait0": 0, "gpu0": 99, "gpu1": 99, "held0": 80, "held1": 80}

@@ -14,13 +14,13 @@ import pytest
 from job_support import MPI, Jobs, channel, eventually, write_files
 from jobs import RINGFUSE, TIMEOUT, needs_root, succeed
 from namespaces import NAME, TESTHOSTS, captured_traffic, real_ssh, stand_in_for_ssh
+from ringfuse._comm.local_rendezvous import LocalRendezvous
 from ringfuse._launch import tls
 from ringfuse._launch.channel import Channel
 from ringfuse._launch.hosts import Host
 from ringfuse._launch.plan import Plan
 from ringfuse._launch.server import AgentServer
-from ringfuse._launch.starters import mpirun_starter
-from ringfuse._local_rendezvous import LocalRendezvous
+from ringfuse._launch.spawn_commands import mpirun_starter
 from test_hosts import launch  # noqa: F401 - the fixture that makes the hosts
 
 KINDS = "environment", "exported", "argument", "code", "data", "output", "checkpoint", "model"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ringfuse._cli._verdicts import chosen_rules
-from ringfuse.debugger._hook import BaseHook
+from ringfuse.debugger._record.hook import BaseHook
 from ringfuse.debugger.rules._actions import parse_actions
 from ringfuse.debugger.trials import create_trial
 from ringfuse.profiler._config import parse as parse_profiler_config

@@ -13,7 +13,7 @@ import tensorflow as tf
 import ringfuse as rf
 from adapter_support import shared_directory
 from jobs import on_ranks
-from ringfuse import _operations
+from ringfuse._comm import operations
 from ringfuse.tensorflow import _execution
 from tensorflow_support import assert_close, draw, evaluate, of_all, v1
 
@@ -57,7 +57,7 @@ def test_chains_may_pass_through_variables(rank):
 @on_ranks("tf_pair")
 def test_small_independent_operations_start_in_the_programs_order(rank):
     names = [f"tensor{k}" for k in range(20)]
-    with mock.patch.object(_operations, "allreduce", wraps=_operations.allreduce) as started:
+    with mock.patch.object(operations, "allreduce", wraps=operations.allreduce) as started:
         tf.function(lambda x: [total(x + k, name) * 2 for k, name in enumerate(names)])(tf.ones(2))
     assert [call.args[3] for call in started.call_args_list] == names
 

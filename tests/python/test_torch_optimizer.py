@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from adapter_support import process_set_of, small_buckets
-from ringfuse._operations import grouped_allreduce
+from ringfuse._comm.operations import grouped_allreduce
 from ringfuse.torch import _buckets
 from torch_support import (
     DEVICE,

@@ -9,7 +9,7 @@ import pytest
 
 import ringfuse as rf
 from jobs import Job, torchrun
-from ringfuse._store import join_through_store
+from ringfuse._comm.store_rendezvous import join_through_store
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ import shutil
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from .._documents import refuse_repeats
+from .._base.documents import refuse_repeats
 from ..debugger._evaluation import Parameters, Verdict
 
 

@@ -10,7 +10,8 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
-from .. import _core, _job
+from .. import _core
+from .._comm import world
 
 if TYPE_CHECKING:
     from .._bench import Timings
@@ -29,11 +30,11 @@ class _Contest(NamedTuple):
 
 
 def _against_mpi() -> _Contest:
-    if _job.size() == 1:
+    if world.size() == 1:
         raise ValueError("the benchmark needs several ranks: mpirun -np 2 ringfuse bench")
     from .. import _bench  # Loads MPI, which the other commands do without.
 
-    communicator = _job.communicator()
+    communicator = world.communicator()
     one = functools.partial(_bench.time_allreduce, communicator)
     many = functools.partial(_bench.time_gradients, communicator)
     return _Contest("mpi", _bench.mpi_library(), one, {"resnet50": many})
@@ -43,7 +44,7 @@ def _against_nccl() -> _Contest:
     _core.find_gpus()  # It says what is missing.
     from .._gpu_bench import GpuBench
 
-    bench = GpuBench(_job.communicator())
+    bench = GpuBench(world.communicator())
     many = {"resnet50": bench.time_gradients, "packing": bench.time_packing}
     return _Contest("nccl", bench.describe(), bench.time_allreduce, many)
 
@@ -145,12 +146,12 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError(f"--max-bytes is below --min-bytes, which is {options.min_bytes}")
     # MPI_THREAD_MULTIPLE would slow the peer down, and blocking calls have no use for it.
     os.environ.setdefault("RINGFUSE_MPI_THREADS_DISABLE", "1")
-    _job.init()
+    world.init()
     contest = _against_nccl() if options.device == "cuda" else _against_mpi()
-    peer, ranks = contest.peer, _job.size()
+    peer, ranks = contest.peer, world.size()
 
     def say(text: str) -> None:
-        if _job.rank() == 0 and not options.json:
+        if world.rank() == 0 and not options.json:
             print(text, flush=True)
 
     report: dict[str, Any] = {"ranks": ranks, peer: contest.description, "allreduce": []}
@@ -174,7 +175,7 @@ def run(options: argparse.Namespace) -> int:
         listed = ", ".join(f"{name} {time:.0f}" for name, (time, _) in timings.items())
         heading = f"# ResNet-50's {len(counts)} gradients, {size} B"
         say(f"{heading}, in us: {listed}; {_wrong(timings)} wrong")
-    if _job.rank() == 0 and options.json:
+    if world.rank() == 0 and options.json:
         print(json.dumps(report))
     if wrong:
         raise ValueError(f"{wrong} elements were wrong")

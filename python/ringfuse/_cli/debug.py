@@ -6,7 +6,7 @@ import argparse
 
 from ..debugger._evaluation import Verdict, evaluate, make_rule, survey
 from ..debugger.trials import Trial
-from ..jobs._viewing import synced_uri
+from ..jobs._api.viewing import synced_uri
 from ._verdicts import add_arguments, chosen_rules, print_json, print_rest, say
 
 

@@ -18,10 +18,12 @@ from typing import Callable, NamedTuple
 
 import numpy as np
 
-from .. import _core, _features, _job, _modules, allreduce
+from .. import _core, allreduce
+from .._base import modules
+from .._comm import features, world
 from .._core import __version__
 from .._launch.function import run
-from .._launch.starters import find_open_mpi
+from .._launch.spawn_commands import find_open_mpi
 
 HOROVOD_VERSION = "0.28.1"
 _SELF_TEST_SECONDS = 60
@@ -67,7 +69,7 @@ def _examine() -> Iterator[Check]:
     )
     yield _found(
         "mpi module",
-        _features.mpi_built() and str(_modules.MPI_MODULE),
+        features.mpi_built() and str(modules.MPI_MODULE),
         "not built, so jobs run over TCP only",
         f"install Open MPI with its headers (libopenmpi-dev), {_REINSTALL}",
     )
@@ -83,18 +85,18 @@ def _examine() -> Iterator[Check]:
         "ssh", shutil.which("ssh"), "not on the PATH, so jobs stay on one host", "install OpenSSH"
     )
     yield _self_test(use_mpi=False)
-    if _features.mpi_built() and mpirun:
+    if features.mpi_built() and mpirun:
         yield _self_test(use_mpi=True)
 
 
 def _examine_gpus() -> Iterator[Check]:
     yield _found(
         "cuda module",
-        _features.cuda_built() and str(_modules.CUDA_MODULE),
+        features.cuda_built() and str(modules.CUDA_MODULE),
         "not built, so tensors must be on the CPU",
         f"install the CUDA toolkit, put nvcc on the PATH, {_REINSTALL}",
     )
-    if not _features.cuda_built():
+    if not features.cuda_built():
         return
     probes: dict[str, Callable[[], str]] = {
         "gpus": lambda: "; ".join(_core.find_gpus()),
@@ -127,9 +129,9 @@ def _exchange() -> None:
     values = np.arange(100_000, dtype=np.float32)
     for algorithm in ("auto", "ring"):
         os.environ["RINGFUSE_ALGORITHM"] = algorithm
-        _job.init()
-        average = allreduce(values + 2 * _job.rank())
-        _job.shutdown()
+        world.init()
+        average = allreduce(values + 2 * world.rank())
+        world.shutdown()
         if not np.array_equal(average, values + 1):
             raise ArithmeticError(f"the {algorithm} allreduce gave a wrong result")
 
@@ -166,7 +168,7 @@ def format_build() -> str:
     def adapts(framework: str) -> bool:
         return all(importlib.util.find_spec(name) for name in (framework, f"ringfuse.{framework}"))
 
-    transports = {"MPI": _features.mpi_built(), "Gloo": _features.gloo_built()}
+    transports = {"MPI": features.mpi_built(), "Gloo": features.gloo_built()}
     sections = {
         "Frameworks": {
             "TensorFlow": adapts("tensorflow"),
@@ -175,9 +177,9 @@ def format_build() -> str:
         },
         "Controllers": transports,
         "Tensor Operations": {
-            "NCCL": bool(_features.nccl_built()),
-            "DDL": _features.ddl_built(),
-            "CCL": _features.ccl_built(),
+            "NCCL": bool(features.nccl_built()),
+            "DDL": features.ddl_built(),
+            "CCL": features.ccl_built(),
             **transports,
         },
     }

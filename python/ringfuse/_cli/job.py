@@ -9,9 +9,9 @@ import sys
 from datetime import datetime
 from pathlib import Path
 
+from .._job_store.request import read_request
 from .._launch.grace import WARNING_SIGNALS
-from ..jobs import _service
-from ..jobs._request import read_request
+from ..jobs._api import service
 
 _EXIT_STATUSES = {"Completed": 0, "Failed": 1, "Stopped": 3}
 
@@ -39,23 +39,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _run(options: argparse.Namespace) -> int:
     folder = options.request.absolute().parent
-    name = _service.create(read_request(options.request), folder, options.hostfile).name
+    name = service.create(read_request(options.request), folder, options.hostfile).name
     if options.detach:
         print(name)
         return 0
     for number in WARNING_SIGNALS:
-        signal.signal(number, lambda number, _: _service.forward_signal(name, number))
+        signal.signal(number, lambda number, _: service.forward_signal(name, number))
     try:
-        _service.follow(name, _service.print_at_once)
+        service.follow(name, service.print_at_once)
     except KeyboardInterrupt:
         sys.stderr.write(f"\nThe job goes on. To end it: ringfuse job stop {name}\n")
         raise
-    return _EXIT_STATUSES[_service.describe(name)["TrainingJobStatus"]]
+    return _EXIT_STATUSES[service.describe(name)["TrainingJobStatus"]]
 
 
 def _list(_: argparse.Namespace) -> int:
     rows = [("NAME", "STATUS", "SECONDARY", "CREATED")]
-    for job in _service.summaries():
+    for job in service.summaries():
         created = f"{job['CreationTime'].astimezone():%Y-%m-%d %H:%M:%S}"
         rows.append(
             (job["TrainingJobName"], job["TrainingJobStatus"], job["SecondaryStatus"], created)
@@ -67,15 +67,15 @@ def _list(_: argparse.Namespace) -> int:
 
 
 def _describe(options: argparse.Namespace) -> int:
-    print(json.dumps(_service.describe(options.name), indent=2, default=datetime.isoformat))
+    print(json.dumps(service.describe(options.name), indent=2, default=datetime.isoformat))
     return 0
 
 
 def _logs(options: argparse.Namespace) -> int:
-    _service.follow(options.name, _service.print_at_once, to_the_end=options.follow)
+    service.follow(options.name, service.print_at_once, to_the_end=options.follow)
     return 0
 
 
 def _stop(options: argparse.Namespace) -> int:
-    _service.stop(options.name)
+    service.stop(options.name)
     return 0

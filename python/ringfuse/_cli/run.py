@@ -16,7 +16,7 @@ from .._launch.elasticity import choose_elasticity
 from .._launch.grace import ENDING_SIGNALS, SECONDS_TO_END, WARNING_SIGNALS, grace_seconds
 from .._launch.launcher import JobFailed, Terminated
 from .._launch.plan import Plan, choose_hosts, split_interfaces
-from .._launch.starters import choose_mpi
+from .._launch.spawn_commands import choose_mpi
 from .._launch.tuning import SETTINGS, read_config, value_of
 from .doctor import HOROVOD_VERSION, format_build
 
@@ -121,7 +121,7 @@ def _debugging(options: argparse.Namespace) -> contextlib.AbstractContextManager
         if options.debug_config:
             raise ValueError("--debug-config needs --debug DIR")
         return contextlib.nullcontext({})
-    from ..debugger._launching import capturing
+    from ..debugger._record.launching import capturing
 
     return capturing(options.debug, options.debug_config)
 
@@ -131,7 +131,7 @@ def _profiling(options: argparse.Namespace, plan: Plan) -> contextlib.AbstractCo
         if options.profile_config:
             raise ValueError("--profile-config needs --profile DIR")
         return contextlib.nullcontext(plan)
-    from ..profiler._launching import profiling
+    from ..profiler._record.launching import profiling
 
     return profiling(plan, options.profile, options.profile_config, options.debug)
 

@@ -8,7 +8,7 @@ import os
 import socket
 import struct
 
-from .._procfs import read_text
+from .._base.procfs import read_text
 
 _SIOCGIFCONF = 0x8912
 _IFREQ_BYTES = 40

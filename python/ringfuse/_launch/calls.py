@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from .._threads import in_thread
+from .._base.threads import in_thread
 from .channel import Channel
 
 

@@ -14,8 +14,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .._line import ADDED, REMOVED
-from .._threads import in_thread
+from .._base.threads import in_thread
+from .._comm.elastic_client import ADDED, REMOVED
 from .command import CommandLauncher
 from .discovery import discover
 from .elasticity import HEARTBEAT_VARIABLE, Elasticity
@@ -24,7 +24,7 @@ from .plan import Plan
 from .ranks import Agent, Rank
 from .rendezvous import Rendezvous, Reply
 from .roster import Roster, Worker
-from .starters import starter_name
+from .spawn_commands import starter_name
 
 _TICK_SECONDS = 0.1
 _SECONDS_BETWEEN_DISCOVERIES = 1

@@ -10,7 +10,7 @@ from .hosts import Host
 from .launcher import JobFailed
 from .plan import Plan
 from .ranks import Agent
-from .starters import mpirun_starter, new_slot_socket, starter_name
+from .spawn_commands import mpirun_starter, new_slot_socket, starter_name
 
 
 class FixedLauncher(CommandLauncher):

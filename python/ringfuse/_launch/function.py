@@ -55,7 +55,7 @@ def run(
     from .grace import SECONDS_TO_END, grace_seconds
     from .launcher import JobFailed
     from .plan import Plan, choose_hosts, split_interfaces
-    from .starters import choose_mpi
+    from .spawn_commands import choose_mpi
 
     if use_gloo and use_mpi:
         raise ValueError("give either use_gloo or use_mpi, not both")

@@ -22,8 +22,8 @@ from .rank_client import encode
 from .ranks import Agent, Rank, find_culprit
 from .rendezvous import Rendezvous, Reply
 from .server import AgentServer
-from .starter_process import StarterProcess
-from .starters import Starter, agent_starter
+from .spawn_commands import Starter, agent_starter
+from .spawned_process import StarterProcess
 
 _SECONDS_FOR_THE_BLAMED = 10.0
 _SECONDS_FOR_AN_EXIT = 2.0

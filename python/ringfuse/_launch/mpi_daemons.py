@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from .._port_guard import DAEMONS_VARIABLE, PEERS_VARIABLE, guard_variables
+from .._base.port_guard import DAEMONS_VARIABLE, PEERS_VARIABLE, guard_variables
 from .addresses import addresses_of, own_addresses
 
 SHIELDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)

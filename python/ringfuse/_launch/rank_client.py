@@ -10,7 +10,7 @@ way, is a line of JSON: `[kind, detail]`. csrc/control/agent_client.cpp speaks t
 | `failure` | `cause`, and its `text` or `status` | `noted` |
 
 A cause is `exception`, `exit`, `peer` or `silent peer`. An elastic job's worker keeps one
-connection open, for the further kinds in `_line.py`.
+connection open, for the further kinds in `_comm/elastic_client.py`.
 """
 
 from __future__ import annotations

@@ -16,8 +16,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from .._procfs import listen_locally
-from .._threads import in_thread
+from .._base.procfs import listen_locally
+from .._base.threads import in_thread
 from .addresses import address_towards
 from .channel import HANDSHAKE_SECONDS, TOKEN_BYTES, Channel, Stream, receive_exactly
 from .hosts import Host

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from .._documents import UniqueKeys, refuse_repeats
-from .._spelling import misspelling_of
+from .._base.documents import UniqueKeys, refuse_repeats
+from .._base.spelling import misspelling_of
 
 _LARGEST_CONFIG = 1 << 16
 _LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL")

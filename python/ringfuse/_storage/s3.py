@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .._frameworks import require
+from .._base.optional import require
 from .disk import CHUNK_BYTES, PARALLEL_FILES, Stamp
 
 KMS_VARIABLE = "RINGFUSE_S3_KMS_KEY_ID"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from .._event_file import EventFile
+from .._storage.event_file import EventFile
 
 _SECONDS_BETWEEN_POINTS = 0.5
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .. import _job, _profiling
+from .._comm import observers, world
 from ._data import as_images, as_labels
 
 try:
@@ -31,7 +31,7 @@ def _thread_count() -> int:
     """This rank's share of the cores, or 0 if the user has chosen."""
     if os.environ.get("OMP_NUM_THREADS"):
         return 0
-    neighbours = _job.local_size() if _job.is_initialized() else 1
+    neighbours = world.local_size() if world.is_initialized() else 1
     return max(1, len(os.sched_getaffinity(0)) // neighbours)
 
 
@@ -46,7 +46,7 @@ class Model:
         if not 0 <= seed < 2**64:
             raise ValueError(f"the seed is {seed}, but it must be from 0 to 2**64 - 1")
         self._batch_size = batch_size
-        self._native = _cnn.Model(batch_size, seed, _thread_count(), _job.current)
+        self._native = _cnn.Model(batch_size, seed, _thread_count(), world.current)
 
     @property
     def parameters(self) -> dict[str, NDArray[np.float32]]:
@@ -86,13 +86,11 @@ class Model:
         if not (math.isfinite(learning_rate) and math.isfinite(momentum)):
             raise ValueError("learning_rate and momentum must be finite")
         batch = as_images(images), as_labels(labels)
-        if recorder := _profiling.recorder:
-            recorder.enter(_profiling.FORWARD)
+        if recorder := observers.recorder:
+            recorder.enter(observers.FORWARD)
         loss, seconds, forward_end, backward_end = self._native.train_step(
-            _job.communicator(), *batch, global_batch_size, learning_rate, momentum
+            world.communicator(), *batch, global_batch_size, learning_rate, momentum
         )
         if recorder:
-            recorder.end_call(
-                (_profiling.FORWARD, forward_end), (_profiling.BACKWARD, backward_end)
-            )
+            recorder.end_call((observers.FORWARD, forward_end), (observers.BACKWARD, backward_end))
         return Step(loss, seconds)

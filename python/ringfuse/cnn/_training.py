@@ -12,11 +12,11 @@ from typing import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _job
-from .._collectives import barrier
-from .._reduce_ops import Sum
-from .._reductions import allreduce
-from .._timeline.recording import span
+from .._comm import world
+from .._comm.collectives import barrier
+from .._comm.reduce_ops import Sum
+from .._comm.reductions import allreduce
+from .._comm.timeline import span
 from ._data import Dataset, check_split
 from ._events import Events
 from ._model import Model
@@ -53,7 +53,7 @@ def batches(examples: int, batch_size: int, epochs: int, seed: int) -> Iterator[
 
 
 def _accuracy(model: Model, dataset: Dataset) -> float:
-    mine = slice(_job.rank(), None, _job.size())
+    mine = slice(world.rank(), None, world.size())
     guesses = model.predict(dataset.test_images[mine]).argmax(axis=1)
     right = np.count_nonzero(guesses == dataset.test_labels[mine])
     return int(allreduce(right, name="correct", op=Sum)) / len(dataset.test_labels)
@@ -73,7 +73,7 @@ def train(
     step, with the mean loss of this rank's share. Rank 0 writes event files to `tensorboard`, for
     which the model is also tested after each epoch.
     """
-    rank, ranks, examples = _job.rank(), _job.size(), len(dataset.train_labels)
+    rank, ranks, examples = world.rank(), world.size(), len(dataset.train_labels)
     check_split(*dataset[:2], *dataset._fields[:2])
     check_split(*dataset[2:], *dataset._fields[2:])
     if epochs < 1:

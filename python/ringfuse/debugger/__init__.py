@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ._hook import del_hook, set_hook
+from ._record.hook import del_hook, set_hook
 from ._settings import (
     Collection,
     CollectionKeys,

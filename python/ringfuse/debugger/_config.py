@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .._documents import load_json
-from .._spelling import nearest
+from .._base.documents import load_json
+from .._base.spelling import nearest
 from .._storage.store import checked_uri, join
 from ._selection import BUILT_IN, Selection
 from ._settings import (

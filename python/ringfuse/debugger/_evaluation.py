@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .._spelling import nearest
+from .._base.spelling import nearest
 from .._storage.store import Store
 from . import rules
 from ._config import location

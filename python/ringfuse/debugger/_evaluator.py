@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .._threads import in_thread
+from .._base.threads import in_thread
 from ._evaluation import Verdict, evaluate, make_rule
 from .trials import Trial
 

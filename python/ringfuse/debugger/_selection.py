@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from .._spelling import misspelling_of
+from .._base.spelling import misspelling_of
 from ._settings import (
     SCALAR_COLLECTIONS,
     Collection,

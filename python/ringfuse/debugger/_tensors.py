@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
-from .._libraries import library_of
+from .._comm.arrays import library_of
 from ._format import STATISTICS
 
 _NUMBERS = "biufc"

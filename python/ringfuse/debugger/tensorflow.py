@@ -6,17 +6,17 @@ import functools
 import os
 from typing import Any, TypeVar
 
-from .._frameworks import require
+from .._base.optional import require
 
 _tf = require("tensorflow", "ringfuse.debugger.tensorflow")
 
 from . import *
 from . import __all__ as _common
-from ._hook import BaseHook, current_hook
-from ._on_fit import FitCallback
-from ._on_tensorflow import feed_of, mark, watch
+from ._record.hook import BaseHook, current_hook
+from ._record.on_fit import FitCallback
+from ._record.on_tensorflow import feed_of, mark, watch
+from ._record.sessions import Session
 from ._selection import Label
-from ._sessions import Session
 
 __all__ = [*_common, "KerasHook", "get_hook"]
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from .._frameworks import require
+from .._base.optional import require
 
 _torch = require("torch", "ringfuse.debugger.torch")
 
 from . import *
 from . import __all__ as _common
-from ._hook import BaseHook, current_hook
-from ._on_torch import feed_of
+from ._record.hook import BaseHook, current_hook
+from ._record.on_torch import feed_of
 
 __all__ = [*_common, "Hook", "get_hook"]
 

@@ -13,11 +13,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from .._spelling import nearest
-from . import _sessions
+from .._base.spelling import nearest
 from ._config import location
 from ._reader import Record, Run, Saved, Worker
-from ._recorder import say
+from ._record import sessions
+from ._record.recorder import say
 from ._settings import (
     NORMS,
     OPERATIONS,
@@ -181,7 +181,7 @@ class Trial:
 
     def _refreshed(self, at_once: bool = False) -> Run:
         if not self._is_still:
-            for session in _sessions.running:  # A notebook reads what it has just trained.
+            for session in sessions.running:  # A notebook reads what it has just trained.
                 if session.recorder.config.out_dir == self.path:
                     session.recorder.flush()
                     at_once = True

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .. import _job, _line
+from .._adapter.names import remember_scopes
+from .._comm import elastic_client, world
+from .._comm.process_sets import on_reset
+from .._comm.reduce_ops import Max
+from .._comm.reductions import allreduce
 from .._core import RingfuseError, ShutdownError
-from .._names import remember_scopes
-from .._process_sets import on_reset
-from .._reduce_ops import Max
-from .._reductions import allreduce
 from ._state import HostsUpdatedInterrupt, State
 
 _Result = TypeVar("_Result")
@@ -28,7 +28,7 @@ def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
     def wrapper(state: State, *args: Any, **kwargs: Any) -> _Result:
         rewind_scopes = remember_scopes()
         was_reset, must_restore, must_sync = False, False, True
-        _line.tell_launcher("training", True)
+        elastic_client.tell_launcher("training", True)
         while True:
             try:
                 if must_restore:
@@ -39,22 +39,22 @@ def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
                 if allreduce(int(must_sync), name="elastic.sync", op=Max):
                     state.sync()
                     state.save()
-                    _line.tell_launcher("has state")
+                    elastic_client.tell_launcher("has state")
                 result = func(state, *args, **kwargs)
-                _line.tell_launcher("training", False)
+                elastic_client.tell_launcher("training", False)
                 return result
             except HostsUpdatedInterrupt as interrupt:
                 state.save()  # A script may check for hosts between its commits.
                 must_restore, must_sync = False, not interrupt.skip_sync
             except Exception as error:
-                if not (_line.is_elastic() and _is_a_loss_of_ranks(error)):
+                if not (elastic_client.is_elastic() and _is_a_loss_of_ranks(error)):
                     raise
-                if _job.current is not None and _job.current.ended_by_stall():
-                    _line.end_the_job(error)
+                if world.current is not None and world.current.ended_by_stall():
+                    elastic_client.end_the_job(error)
                     raise
                 must_restore = must_sync = True
-            _job.shutdown()
-            _job.init()
+            world.shutdown()
+            world.init()
             rewind_scopes()
             for callback in list(on_reset):
                 callback()

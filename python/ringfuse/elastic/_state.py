@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import _line
-from .._job import rank
-from .._objects import broadcast_object
-from .._reduce_ops import Max
-from .._reductions import allreduce_
+from .._comm import elastic_client
+from .._comm.objects import broadcast_object
+from .._comm.reduce_ops import Max
+from .._comm.reductions import allreduce_
+from .._comm.world import rank
 from ._snapshot import Snapshot, load
 
 
@@ -57,8 +57,8 @@ class State:
 
     def check_host_updates(self) -> None:
         """Every rank calls it. Raises `HostsUpdatedInterrupt` if any has heard of a change."""
-        heard, self._hosts_updated = self._hosts_updated | _line.hosts_updated(), 0
-        changes = np.array([heard & _line.REMOVED, heard & _line.ADDED], np.int8)
+        heard, self._hosts_updated = self._hosts_updated | elastic_client.hosts_updated(), 0
+        changes = np.array([heard & elastic_client.REMOVED, heard & elastic_client.ADDED], np.int8)
         removed, added = allreduce_(changes, name="elastic.commit", op=Max).tolist()
         if removed or added:
             raise HostsUpdatedInterrupt(skip_sync=not added)

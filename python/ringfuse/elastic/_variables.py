@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from .._comm.objects import allgather_object
 from .._core import MismatchError
-from .._objects import allgather_object
 from ._snapshot import parts_of
 from ._state import ObjectState
 

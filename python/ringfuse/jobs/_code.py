@@ -10,11 +10,11 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from .._spelling import nearest
+from .._base.spelling import nearest
+from .._job_store.errors import BadRequest
+from .._job_store.request import Request
 from .._storage.store import Store, is_local
 from ._archives import names_in, unpack
-from ._errors import BadRequest
-from ._request import Request
 
 _ARCHIVE = re.compile(r".*\.(tar|tar\.(gz|bz2|xz)|tgz)", re.IGNORECASE)
 _FIELD = "HyperParameters.sagemaker_"

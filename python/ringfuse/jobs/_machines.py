@@ -7,9 +7,9 @@ import os
 import shutil
 import subprocess
 
+from .._job_store.errors import BadRequest
 from .._launch.hosts import place_ranks, read_hostfile
-from .._launch.starters import in_slurm
-from ._errors import BadRequest
+from .._launch.spawn_commands import in_slurm
 
 
 def choose_machines(count: int, hostfile: str | os.PathLike[str] | None) -> list[str]:

@@ -1,8 +1,8 @@
 """Ringfuse for Keras, with the interface of `horovod.tensorflow.keras`."""
 
-from .. import _common
-from .._common import *
-from .._objects import allgather_object, broadcast_object
+from .._adapter import exports
+from .._adapter.exports import *
+from .._comm.objects import allgather_object, broadcast_object
 from . import callbacks, elastic
 from ._collectives import allgather, allreduce, broadcast, broadcast_global_variables, reducescatter
 from ._framework import prepare as _prepare
@@ -26,4 +26,4 @@ __all__ = [
     "load_model",
     "reducescatter",
 ]
-__all__ += _common.__all__
+__all__ += exports.__all__

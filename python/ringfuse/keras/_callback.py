@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._patching import wrap
+from .._capture.patching import wrap
 from ._framework import is_keras_3, keras
 from ._replica_check import ReplicaCheck
 

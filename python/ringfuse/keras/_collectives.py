@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Callable, TypeVar
 
-from .._compression import Compression, Compressor
-from .._reduce_ops import Average, resolve_op
-from .._refusals import keeps_place, place_of
+from .._comm.compression import Compression, Compressor
+from .._comm.reduce_ops import Average, resolve_op
+from .._comm.refusals import keeps_place, place_of
 from ._framework import backend
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

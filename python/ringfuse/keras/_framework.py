@@ -7,8 +7,8 @@ import importlib
 import os
 from typing import Any
 
-from .._frameworks import require
-from .._keras_models import remember_compiled_models
+from .._adapter.keras_models import remember_compiled_models
+from .._base.optional import require
 
 _WANTS_LEGACY = os.environ.get("TF_USE_LEGACY_KERAS") in ("true", "True", "1")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any, Callable
 
-from .._job import rank, size
+from .._comm.world import rank, size
 from ._callback import Callback
 from ._framework import backend, number_in
 from ._wrapping import variables_of

@@ -11,11 +11,11 @@ from torch._compile import _disable_dynamo as uncompiled
 
 import ringfuse.torch as adapter
 
-from .._buckets import divide
-from .._gradients import Options, check_registered, is_shared, second_sum_message
-from .._names import gradients_scope
-from .._process_sets import call_on_reset, size_of
-from .._reduction_log import ReductionLog, bulk_of
+from .._adapter.buckets import divide
+from .._adapter.gradients import Options, check_registered, is_shared, second_sum_message
+from .._adapter.names import gradients_scope
+from .._adapter.reduction_log import ReductionLog, bulk_of
+from .._comm.process_sets import call_on_reset, size_of
 from ..torch._buckets import bytes_of, start_in_place
 from ._framework import keras
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from .._compression import Compression, Compressor
-from .._gradients import (
+from .._adapter.gradients import (
     Options,
     check_groups,
     checked_passes,
     checked_reduction,
     variables_of_layers,
 )
-from .._process_sets import ProcessSet, global_process_set
-from .._reduce_ops import Average
+from .._comm.compression import Compression, Compressor
+from .._comm.process_sets import ProcessSet, global_process_set
+from .._comm.reduce_ops import Average
 from ._framework import keras
 from ._wrapping import distribute, wrap
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import weakref
 from typing import Any, TypeVar
 
-from .. import _gradients
-from .._job import is_initialized, size
-from .._reduction_log import SCALAR, ReductionLog
+from .._adapter import gradients
+from .._adapter.reduction_log import SCALAR, ReductionLog
+from .._comm.world import is_initialized, size
 from ._framework import keras, number_in
 from ._wrapping import has_reduced, optimizers_of
 
@@ -38,7 +38,7 @@ class ReplicaCheck(keras.callbacks.Callback):
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if not self._is_settled:
-            self._log, self._tapes_before = ReductionLog(), _gradients.tapes_used
+            self._log, self._tapes_before = ReductionLog(), gradients.tapes_used
             self._counts = [(each, _iterations(each)) for each in optimizers_of(self.model)]
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -49,7 +49,7 @@ class ReplicaCheck(keras.callbacks.Callback):
         by_optimizers = any(has_reduced(each) for each, _ in self._counts)
         # Beside a wrapped optimizer, the gradients in the log may be that one's alone.
         by_script = not is_stock and (
-            _gradients.tapes_used > self._tapes_before
+            gradients.tapes_used > self._tapes_before
             or log.take_largest() > SCALAR
             or (log.has_gradients and not by_optimizers)
         )

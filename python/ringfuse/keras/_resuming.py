@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from .._patching import wrap
+from .._capture.patching import wrap
 from ._framework import keras
 
 _IS_KERAS_3 = hasattr(keras, "ops")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._compression import Compression, Compressor
-from .._reduce_ops import Average
+from .._comm.compression import Compression, Compressor
+from .._comm.reduce_ops import Average
 from . import _optimizer, callbacks
 
 

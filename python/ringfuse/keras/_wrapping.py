@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any, Callable
 
-from .._gradients import Options, check_sums
-from .._keras_models import compiled_models
+from .._adapter.gradients import Options, check_sums
+from .._adapter.keras_models import compiled_models
 from ._framework import backend, is_keras_3, keras
 
 

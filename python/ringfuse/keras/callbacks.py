@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .._job import rank, size
-from .._objects import allgather_object
-from .._process_sets import call_on_reset
+from .._comm.objects import allgather_object
+from .._comm.process_sets import call_on_reset
+from .._comm.world import rank, size
 from ._callback import Callback
 from ._framework import backend, is_keras_3, keras
 from ._learning_rate import LearningRateScheduleCallback, LearningRateWarmupCallback

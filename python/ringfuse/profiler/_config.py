@@ -11,9 +11,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._documents import load_json, refuse_repeats
-from .._profiling import VARIABLE
-from .._spelling import nearest
+from .._base.documents import load_json, refuse_repeats
+from .._base.spelling import nearest
+from .._comm.observers import VARIABLE
 from ..debugger._config import flag, read_json
 from ..debugger._settings import checked_patterns, whole_number
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .._frameworks import require
+from .._base.optional import require
 from ..debugger._settings import as_list
 from . import _charts as charts
 from ._analysis import thinned

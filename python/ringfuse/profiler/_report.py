@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .._frameworks import require
+from .._base.optional import require
 from ..debugger._evaluation import Verdict, evaluate, make_rule, survey
 from ..debugger.trials import Trial
 from . import _charts as charts

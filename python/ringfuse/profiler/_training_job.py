@@ -14,14 +14,14 @@ class TrainingJob:
     """`region` means nothing here."""
 
     def __init__(self, training_job_name: str, region: str | None = None) -> None:
-        from ..jobs._viewing import synced_uri  # Here, since jobs use the profiler.
+        from ..jobs._api.viewing import synced_uri  # Here, since jobs use the profiler.
 
         self.training_job_name = training_job_name
         self.profiler_config = self.describe_training_job().get("ProfilerConfig", {})
         self.profiler_s3_output_path = synced_uri(training_job_name, "profiler")
 
     def describe_training_job(self) -> dict[str, Any]:
-        from ..jobs._service import describe
+        from ..jobs._api.service import describe
 
         return describe(self.training_job_name)
 

@@ -1,11 +1,11 @@
 """Ringfuse for TensorFlow, with the interface of `horovod.tensorflow`."""
 
-from ringfuse._frameworks import require
+from ringfuse._base.optional import require
 
 require("tensorflow", __name__)
 
-from .. import _common
-from .._common import *
+from .._adapter import exports
+from .._adapter.exports import *
 from . import elastic
 from ._batch_norm import SyncBatchNormalization
 from ._broadcast import (
@@ -66,4 +66,4 @@ __all__ = [
     "size_op",
     "strategy",
 ]
-__all__ += _common.__all__
+__all__ += exports.__all__

@@ -7,13 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._compression import Compression
-from .._gradients import Reduction
-from .._job import size
-from .._line import is_elastic
-from .._names import BATCH_NORM
-from .._process_sets import global_process_set
-from .._reduce_ops import Sum
+from .._adapter.gradients import Reduction
+from .._adapter.names import BATCH_NORM
+from .._comm.compression import Compression
+from .._comm.elastic_client import is_elastic
+from .._comm.process_sets import global_process_set
+from .._comm.reduce_ops import Sum
+from .._comm.world import size
 from . import _primitives
 from ._execution import Node
 from ._tracing import operation_name, unconverted

@@ -8,9 +8,9 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from .. import _objects
-from .._buckets import divide
-from .._process_sets import ProcessSet, global_process_set
+from .._adapter.buckets import divide
+from .._comm import objects
+from .._comm.process_sets import ProcessSet, global_process_set
 from . import _errors, _primitives
 from ._execution import Node
 from ._tensors import bytes_of, underlying
@@ -95,7 +95,7 @@ def broadcast_object(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Returns the root's object. It runs at once, so it needs no session."""
-    return _objects.broadcast_object(obj, root_rank, name, process_set)
+    return objects.broadcast_object(obj, root_rank, name, process_set)
 
 
 def broadcast_object_fn(
@@ -118,4 +118,4 @@ def allgather_object(
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
     """Returns every rank's object, in rank order. It runs at once, so it needs no session."""
-    return _objects.allgather_object(obj, name, process_set)
+    return objects.allgather_object(obj, name, process_set)

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from .._compression import Compression, Compressor
-from .._gradients import Reduction, check_sums
-from .._process_sets import ProcessSet, global_process_set
-from .._reduce_ops import Average, resolve_op
-from .._refusals import Arguments, Place, keeps_place, place_of
+from .._adapter.gradients import Reduction, check_sums
+from .._comm.compression import Compression, Compressor
+from .._comm.process_sets import ProcessSet, global_process_set
+from .._comm.reduce_ops import Average, resolve_op
+from .._comm.refusals import Arguments, Place, keeps_place, place_of
 from . import _primitives, _sparse
 from ._execution import Node
 from ._provenance import note_allreduce

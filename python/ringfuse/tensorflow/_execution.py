@@ -16,12 +16,12 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from .._completions import end_within, is_watching, when_ended
-from .._graphs import unorder
-from .._handles import synchronize
-from .._libraries import library_of
-from .._operations import Contents
-from .._process_sets import ProcessSet, communicator_of, on_reset
+from .._capture.graphs import unorder
+from .._comm.arrays import library_of
+from .._comm.completions import end_within, is_watching, when_ended
+from .._comm.handles import synchronize
+from .._comm.operations import Contents
+from .._comm.process_sets import ProcessSet, communicator_of, on_reset
 from . import _errors, _ordering
 from ._xla import refuse_xla
 

@@ -6,9 +6,10 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from .. import _job, _join
-from .._line import is_elastic
-from .._process_sets import ProcessSet, communicator_of, ids_and_ranks, size_of
+from .._comm import world
+from .._comm.elastic_client import is_elastic
+from .._comm.join import join as join_now
+from .._comm.process_sets import ProcessSet, communicator_of, ids_and_ranks, size_of
 from . import _errors, _ordering
 from ._tracing import unconverted
 from ._xla import refuse_xla
@@ -51,7 +52,7 @@ def size_op(process_set_id: int = 0, name: str | None = None) -> Any:
     """The number of ranks in a process set."""
 
     def size() -> int:
-        _job.size()  # It raises outside a job.
+        world.size()  # It raises outside a job.
         if process_set_id not in ids_and_ranks():
             raise ValueError(f"the process set with the id {process_set_id} does not exist")
         return len(ids_and_ranks()[process_set_id])
@@ -62,19 +63,19 @@ def size_op(process_set_id: int = 0, name: str | None = None) -> Any:
 @unconverted
 def rank_op(name: str | None = None) -> Any:
     """`rank()` as a tensor."""
-    return _scalar(_job.rank, name)
+    return _scalar(world.rank, name)
 
 
 @unconverted
 def local_rank_op(name: str | None = None) -> Any:
     """`local_rank()` as a tensor."""
-    return _scalar(_job.local_rank, name)
+    return _scalar(world.local_rank, name)
 
 
 @unconverted
 def local_size_op(name: str | None = None) -> Any:
     """`local_size()` as a tensor."""
-    return _scalar(_job.local_size, name)
+    return _scalar(world.local_size, name)
 
 
 @unconverted
@@ -82,10 +83,10 @@ def process_set_included_op(process_set_id: int = 0, name: str | None = None) ->
     """1 if this rank is a member, or else 0; -1 before `init`, and -3 for an unknown set."""
 
     def included() -> int:
-        if not _job.is_initialized():
+        if not world.is_initialized():
             return _NOT_INITIALIZED
         ranks = ids_and_ranks().get(process_set_id)
-        return _UNKNOWN_SET if ranks is None else int(_job.rank() in ranks)
+        return _UNKNOWN_SET if ranks is None else int(world.rank() in ranks)
 
     return _scalar(included, name)
 
@@ -93,4 +94,4 @@ def process_set_included_op(process_set_id: int = 0, name: str | None = None) ->
 @unconverted
 def join() -> Any:
     """Says that this rank has run out of data, and returns the last rank to say so."""
-    return _ordering.join(lambda: _scalar(_join.join, None))
+    return _ordering.join(lambda: _scalar(join_now, None))

@@ -8,10 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._compression import Compression, Compressor
-from .._gradients import Options, check_groups, checked_passes, checked_reduction
-from .._process_sets import ProcessSet, global_process_set
-from .._reduce_ops import Adasum, Average
+from .._adapter.gradients import Options, check_groups, checked_passes, checked_reduction
+from .._comm.compression import Compression, Compressor
+from .._comm.process_sets import ProcessSet, global_process_set
+from .._comm.reduce_ops import Adasum, Average
 from ._reducer import Reducer
 from ._stepper import Stepper, unzip
 from ._tensors import is_variable

@@ -13,7 +13,7 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from .._graphs import unorder
+from .._capture.graphs import unorder
 from ._tensors import bytes_of
 from ._variables import zeros
 

@@ -13,16 +13,16 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from .. import _operations
-from .._collectives import broadcast_async
-from .._compression import Compression, all_compressed
-from .._gradients import Reduction, check_differentiable, extreme_of_inputs
-from .._handles import synchronize
-from .._names import backward_name
-from .._operations import ASYNC, NEW
-from .._process_sets import ProcessSet, global_process_set
-from .._reduce_ops import NONLINEAR, Average, Product, Sum
-from .._refusals import Place, keeping_place
+from .._adapter.gradients import Reduction, check_differentiable, extreme_of_inputs
+from .._adapter.names import backward_name
+from .._comm import operations
+from .._comm.collectives import broadcast_async
+from .._comm.compression import Compression, all_compressed
+from .._comm.handles import synchronize
+from .._comm.operations import ASYNC, NEW
+from .._comm.process_sets import ProcessSet, global_process_set
+from .._comm.reduce_ops import NONLINEAR, Average, Product, Sum
+from .._comm.refusals import Place, keeping_place
 from ._execution import Node, Start, execute
 from ._job_ops import rank_in, size_in
 from ._tracing import operation_name
@@ -109,8 +109,8 @@ def allreduce(node: Node, tensors: Tensors, reduction: Reduction, bucket: bool =
         def start(inputs: Sequence[Any]) -> list[int]:
             options = NEW, ASYNC, node.name, *terms, wire, bucket
             if len(inputs) == 1 and not bucket:
-                return [_operations.allreduce(inputs[0], *options)]
-            return [_operations.grouped_allreduce(list(inputs), *options, spares, node.contents)]
+                return [operations.allreduce(inputs[0], *options)]
+            return [operations.grouped_allreduce(list(inputs), *options, spares, node.contents)]
 
         def backward(back: Node, gradients: Tensors, inputs: Tensors) -> Tensors:
             check_differentiable(reduction.op)
@@ -160,8 +160,8 @@ def allgather(node: Node, tensors: Tensors, allow_join: bool = False) -> Tensors
     def start(inputs: Sequence[Any]) -> list[int]:
         options = ASYNC, node.name, process_set
         if len(inputs) == 1 and not allow_join:
-            return [_operations.allgather(inputs[0], *options)]
-        return [_operations.grouped_allgather(list(inputs), *options, allow_join)]
+            return [operations.allgather(inputs[0], *options)]
+        return [operations.grouped_allgather(list(inputs), *options, allow_join)]
 
     def backward(back: Node, gradients: Tensors, inputs: Tensors) -> Tensors:
         rows = tf.stack([tf.shape(tensor, tf.int64)[0] for tensor in inputs])
@@ -208,7 +208,7 @@ def alltoall(node: Node, tensor: Any, splits: Any) -> tuple[Any, Any]:
 
     def start(inputs: Sequence[Any]) -> list[int]:
         counts = inputs[1].numpy() if extra else None
-        return [_operations.alltoall(inputs[0], counts, ASYNC, node.name, node.process_set)]
+        return [operations.alltoall(inputs[0], counts, ASYNC, node.name, node.process_set)]
 
     def forward(rows: Any) -> tuple[Tensors, Callable[..., Any]]:
         specs = _any_rows(tensor), tf.TensorSpec([None], tf.int32)
@@ -250,8 +250,8 @@ def reducescatter(node: Node, tensors: Tensors, reduction: Reduction) -> Tensors
         def start(inputs: Sequence[Any]) -> list[int]:
             options = ASYNC, node.name, *reduction.terms, wire
             if len(inputs) == 1:
-                return [_operations.reducescatter(inputs[0], *options)]
-            return [_operations.grouped_reducescatter(list(inputs), *options)]
+                return [operations.reducescatter(inputs[0], *options)]
+            return [operations.grouped_reducescatter(list(inputs), *options)]
 
         placed = _placed(node, "reducescatter", len(packed) != 1, start)
         return _differentiable(node, placed, packed, _any_rows, backward)

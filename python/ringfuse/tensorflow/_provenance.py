@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from .._gradients import two_routes_message
-from .._patching import wrap
-from .._process_sets import ProcessSet
+from .._adapter.gradients import two_routes_message
+from .._capture.patching import wrap
+from .._comm.process_sets import ProcessSet
 from ._sparse import is_sparse
 from ._tensors import is_variable, underlying
 from ._tracing import outermost_graph

@@ -10,19 +10,13 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from .._buckets import divide
-from .._compression import Compression, wire_of
-from .._gradients import (
-    Options,
-    Reduction,
-    check_registered,
-    check_sums,
-    is_shared,
-)
-from .._names import gradients_scope
-from .._operations import watchers
-from .._process_sets import ProcessSet
-from .._reduce_ops import Adasum, Average, Sum
+from .._adapter.buckets import divide
+from .._adapter.gradients import Options, Reduction, check_registered, check_sums, is_shared
+from .._adapter.names import gradients_scope
+from .._comm.compression import Compression, wire_of
+from .._comm.operations import watchers
+from .._comm.process_sets import ProcessSet
+from .._comm.reduce_ops import Adasum, Average, Sum
 from . import _primitives, _sparse
 from ._execution import Node
 from ._job_ops import size_in

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._reduce_ops import Average
+from .._comm.reduce_ops import Average
 from . import _primitives
 from ._execution import Node
 from ._job_ops import size_in

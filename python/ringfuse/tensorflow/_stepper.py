@@ -7,8 +7,8 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from .._gradients import Options
-from .._process_sets import call_on_reset
+from .._adapter.gradients import Options
+from .._comm.process_sets import call_on_reset
 from ._reducer import Reducer, Route
 from ._sparse import divided, is_sparse
 from ._tensors import underlying

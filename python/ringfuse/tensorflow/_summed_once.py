@@ -10,12 +10,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._compression import Compression
-from .._gradients import Reduction, mixed_sum_message, second_sum_message
-from .._names import gradients_scope
-from .._process_sets import ProcessSet
-from .._reduce_ops import Max
-from .._reduction_log import ReductionLog, bulk_of
+from .._adapter.gradients import Reduction, mixed_sum_message, second_sum_message
+from .._adapter.names import gradients_scope
+from .._adapter.reduction_log import ReductionLog, bulk_of
+from .._comm.compression import Compression
+from .._comm.process_sets import ProcessSet
+from .._comm.reduce_ops import Max
 from . import _ordering, _primitives
 from ._execution import Node
 from ._sparse import is_sparse

@@ -6,10 +6,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._compression import Compression, Compressor
-from .._gradients import Options, check_groups, checked_reduction, note_tape, variables_of_layers
-from .._process_sets import ProcessSet, global_process_set
-from .._reduce_ops import Average
+from .._adapter.gradients import (
+    Options,
+    check_groups,
+    checked_reduction,
+    note_tape,
+    variables_of_layers,
+)
+from .._comm.compression import Compression, Compressor
+from .._comm.process_sets import ProcessSet, global_process_set
+from .._comm.reduce_ops import Average
 from ._reducer import Reducer
 from ._tensors import is_variable
 from ._tracing import unconverted

@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from .. import _job
-from .._line import is_elastic
-from .._process_sets import on_read, on_reset
+from .._comm import world
+from .._comm.elastic_client import is_elastic
+from .._comm.process_sets import on_read, on_reset
 from ._tracing import unconverted
 from ._variables import zeros
 
@@ -19,7 +19,7 @@ _current: dict[str, Any] = {}  # Variables, by the name of the function whose va
 def _guard(fact: str) -> None:
     if not (tf.inside_function() and tf.compat.v1.executing_eagerly_outside_functions()):
         return
-    traced = getattr(_job, fact)()
+    traced = getattr(world, fact)()
     as_tensor = f"{fact}_op() or " if not fact.startswith("cross") else ""
     advice = f"Use {as_tensor}an argument, or define the function inside the one that `run` wraps"
     if tf.__internal__.get_enclosing_xla_context() is not None:  # XLA drops assertions.
@@ -37,7 +37,7 @@ def _guard(fact: str) -> None:
 
 def _update() -> None:
     for fact, variable in _current.items():
-        variable.assign(getattr(_job, fact)())
+        variable.assign(getattr(world, fact)())
 
 
 def guard_traced_facts() -> None:

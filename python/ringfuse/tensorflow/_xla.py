@@ -8,9 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._gradients import is_shared
-from .._keras_models import owner_of_compile, remember_compiled_models
-from .._process_sets import global_process_set
+from .._adapter.gradients import is_shared
+from .._adapter.keras_models import owner_of_compile, remember_compiled_models
+from .._comm.process_sets import global_process_set
 
 _WHY = "XLA cannot compile Ringfuse's collectives, which call back into Python"
 

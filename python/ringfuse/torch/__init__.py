@@ -1,6 +1,6 @@
 """Ringfuse for PyTorch, with the interface of `horovod.torch`."""
 
-from ringfuse._frameworks import require
+from ringfuse._base.optional import require
 
 require("torch", __name__)
 
@@ -31,8 +31,8 @@ from ringfuse import (
 )
 from ringfuse import RingfuseError as HorovodInternalError
 
-from .. import _common
-from .._common import *
+from .._adapter import exports
+from .._adapter.exports import *
 from . import _distributed, elastic
 from ._batch_norm import SyncBatchNorm
 from ._broadcast import broadcast_optimizer_state, broadcast_parameters
@@ -91,4 +91,4 @@ __all__ = [
     "sparse_allreduce_async",
     "synchronize",
 ]
-__all__ += _common.__all__
+__all__ += exports.__all__

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import ringfuse as rf
 
-from .._gradients import Reduction
+from .._adapter.gradients import Reduction
 from ._buckets import start_in_place
 
 

@@ -12,9 +12,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 import ringfuse as rf
 
-from .._names import BATCH_NORM
-from .._operations import grouped_allgather
-from .._refusals import Place, keeps_place
+from .._adapter.names import BATCH_NORM
+from .._comm.operations import grouped_allgather
+from .._comm.refusals import Place, keeps_place
 
 
 def _other_dimensions(values: Tensor) -> list[int]:

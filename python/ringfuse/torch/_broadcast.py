@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 import ringfuse as rf
 
-from .._refusals import Place, keeps_place
+from .._comm.refusals import Place, keeps_place
 from ._lazy import broadcast_later
 from ._parameters import list_parameters, shape_of
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ringfuse import synchronize
 
-from .._buckets import divide
-from .._compression import wire_of
-from .._gradients import Reduction
-from .._operations import grouped_allreduce
-from .._refusals import Arguments, Place, keeps_place
+from .._adapter.buckets import divide
+from .._adapter.gradients import Reduction
+from .._comm.compression import wire_of
+from .._comm.operations import grouped_allreduce
+from .._comm.refusals import Arguments, Place, keeps_place
 
 # What the ranks hold as a parameter's gradient; between these, the number of sparse dimensions.
 # The largest value over the ranks is what they all end up with.

@@ -15,11 +15,11 @@ from torch import Tensor
 import ringfuse as rf
 from ringfuse import Average, Compression, ProcessSet, global_process_set
 
-from .._compression import Compressor, all_compressed, wire_of
-from .._gradients import check_differentiable
-from .._names import backward_name
-from .._reduce_ops import NONLINEAR, resolve_op
-from .._refusals import keeps_place
+from .._adapter.gradients import check_differentiable
+from .._adapter.names import backward_name
+from .._comm.compression import Compressor, all_compressed, wire_of
+from .._comm.reduce_ops import NONLINEAR, resolve_op
+from .._comm.refusals import keeps_place
 from ._derivatives import through_reduction
 
 _Many = Callable[[Sequence[Tensor]], Sequence[Tensor]]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ringfuse import ProcessSet, Product, Sum
 
-from .._gradients import extreme_of_inputs
+from .._adapter.gradients import extreme_of_inputs
 
 
 def through_reduction(

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 import ringfuse as rf
 
-from .._gradients import Reduction
+from .._adapter.gradients import Reduction
 from ._buckets import DENSE, MISSING, Bucket, Slot, fill_buckets, is_channels_last
 from ._sparse import no_entries, sparse_allreduce_async
 

@@ -18,12 +18,12 @@ from torch.optim import Optimizer
 import ringfuse as rf
 from ringfuse import Average, Compression, ProcessSet, global_process_set
 
-from .. import _gradients as options
-from .._compression import Compressor
-from .._gradients import Reduction, is_shared
-from .._join import replicas
-from .._names import new_scope
-from .._process_sets import registered_set
+from .._adapter import gradients as options
+from .._adapter.gradients import Reduction, is_shared
+from .._adapter.names import new_scope
+from .._comm.compression import Compressor
+from .._comm.join import replicas
+from .._comm.process_sets import registered_set
 from . import _adasum
 from ._broadcast import broadcast_parameters, send_optimizer_state
 from ._parameters import given_names, list_parameters, name_parameters

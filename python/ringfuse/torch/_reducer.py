@@ -16,15 +16,15 @@ from torch import Tensor
 
 import ringfuse as rf
 
+from .._adapter.gradients import Reduction, is_shared
+from .._comm.arrays import library_of
+from .._comm.process_sets import call_on_reset, on_regroup
 from .._core import sample_digest
-from .._gradients import Reduction, is_shared
-from .._libraries import library_of
-from .._process_sets import call_on_reset, on_regroup
 from . import _totals
 from ._backward import call_after_hooks, call_at_end, current_task
 from ._buckets import MISSING, Bucket, Slot
 from ._exchange import Exchange
-from ._roll_call import roll_call
+from ._step_state import roll_call
 
 _reducers: weakref.WeakSet[Reducer] = weakref.WeakSet()
 _reached: weakref.WeakSet[Reducer] = weakref.WeakSet()  # By the backward pass that is running.

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ringfuse import Average, ProcessSet, Sum, global_process_set, synchronize
 
-from .._operations import grouped_allgather
-from .._refusals import keeps_place
+from .._comm.operations import grouped_allgather
+from .._comm.refusals import keeps_place
 
 
 @keeps_place("grouped_allgather")

@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 
-from ..._procfs import is_same_user
+from ..._base.procfs import is_same_user
 from ..channel import HANDSHAKE_SECONDS, TOKEN_BYTES, Channel
 
 

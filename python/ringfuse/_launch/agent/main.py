@@ -26,8 +26,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NoReturn
 
-from ... import _procfs
-from ..._threads import in_thread
+from ..._base import procfs
+from ..._base.threads import in_thread
 from ..channel import Channel
 from ..grace import ENDING_SIGNALS, SECONDS_TO_END, WARNING_SIGNALS
 from . import signalling
@@ -131,12 +131,12 @@ class Agent:
     # Slots.
 
     def _expect_slot(self, name: str, number: int) -> None:
-        in_thread(self._take_slots, _procfs.listen_locally(f"{name}-{number}"))
+        in_thread(self._take_slots, procfs.listen_locally(f"{name}-{number}"))
 
     def _take_slots(self, listener: socket.socket) -> None:
         while True:
             link = listener.accept()[0]
-            in_thread(self._watch_slot, link) if _procfs.is_same_user(link) else link.close()
+            in_thread(self._watch_slot, link) if procfs.is_same_user(link) else link.close()
 
     def _watch_slot(self, link: socket.socket) -> None:
         self._slots.append(slot := Slot.receive(link))
@@ -168,7 +168,7 @@ class Agent:
             if rank.pid == pid and rank.status is None:
                 rank.on_exit(os.waitstatus_to_exitcode(wait_status))
 
-    def _roots_of(self, rank: RankProcess, children: Children) -> list[_procfs.Process]:
+    def _roots_of(self, rank: RankProcess, children: Children) -> list[procfs.Process]:
         """Its process and its orphans. Those that left their session count for the last rank."""
         sessions = {each.pid for each in self._ranks.values()}
         is_last = len(self._ranks) == 1
@@ -181,13 +181,13 @@ class Agent:
         ]
 
     def _signal(self, number: int) -> None:
-        children = _procfs.children_by_parent()
+        children = procfs.children_by_parent()
         for rank in self._ranks.values():
             roots = [each for each in children.get(os.getpid(), []) if each.pid == rank.pid]
             rank.signal(roots, children, number)
 
     def _stop(self, numbers: Iterable[int], number: int, seconds: float) -> None:
-        children = _procfs.children_by_parent()
+        children = procfs.children_by_parent()
         for rank in filter(None, map(self._ranks.get, numbers)):
             rank.stop(self._roots_of(rank, children), children, number, seconds)
 
@@ -205,7 +205,7 @@ class Agent:
 
     def _advance_stops(self) -> None:
         if stopping := [rank for rank in self._ranks.values() if rank.is_stopping]:
-            children = _procfs.children_by_parent()
+            children = procfs.children_by_parent()
             for rank in stopping:
                 if rank.advance_stop(self._roots_of(rank, children), children):
                     del self._ranks[rank.number]
@@ -215,8 +215,8 @@ class Agent:
 def _end_descendants(reaping: threading.Event) -> None:
     """The companion, and whatever a training job was running before its ranks."""
     number, deadline = signal.SIGTERM, time.monotonic() + SECONDS_TO_END
-    while left := _procfs.with_descendants(
-        (children := _procfs.children_by_parent()).get(os.getpid(), []), children
+    while left := procfs.with_descendants(
+        (children := procfs.children_by_parent()).get(os.getpid(), []), children
     ):
         reaping.set()
         signalling.send((each.pid for each in left), number)

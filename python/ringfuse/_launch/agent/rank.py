@@ -13,8 +13,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import IO, Any
 
-from ..._procfs import Process, with_descendants
-from ..._threads import in_thread
+from ..._base.procfs import Process, with_descendants
+from ..._base.threads import in_thread
 from ..channel import Channel
 from . import signalling
 from .relays import PARTIAL_LINE_SECONDS, RankSocket, pump

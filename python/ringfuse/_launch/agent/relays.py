@@ -9,8 +9,8 @@ import select
 import socket
 from collections.abc import Callable
 
-from ..._procfs import descends_from, listen_locally, peer_of
-from ..._threads import in_thread
+from ..._base.procfs import descends_from, listen_locally, peer_of
+from ..._base.threads import in_thread
 
 PARTIAL_LINE_SECONDS = 0.5
 _CHUNK = 1 << 16

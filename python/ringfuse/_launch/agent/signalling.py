@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ... import _procfs
-from ..._procfs import Process
+from ..._base import procfs
+from ..._base.procfs import Process
 
 
 class Recipients(NamedTuple):
@@ -33,7 +33,7 @@ def find_recipients(
     passed: list[tuple[Process, bool, bool]] = []  # Whether it is a shell, and is above a script.
 
     def visit(process: Process, depth: int) -> bool:
-        is_shell = _procfs.is_shell(process.pid)
+        is_shell = procfs.is_shell(process.pid)
         # Helpers such as multiprocessing's ignore signals, which does not make them the script.
         handled = process.caught | (process.blocked | process.ignored if depth == 0 else 0)
         if handled & bit and not is_shell:

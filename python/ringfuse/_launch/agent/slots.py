@@ -15,7 +15,7 @@ import sys
 import time
 from typing import NamedTuple
 
-from ..._procfs import is_same_user, listen_locally
+from ..._base.procfs import is_same_user, listen_locally
 from ..channel import Channel
 from ..grace import ENDING_SIGNALS, WARNING_SIGNALS
 

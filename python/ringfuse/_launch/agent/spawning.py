@@ -15,8 +15,8 @@ import subprocess
 from collections.abc import Collection, Mapping
 from typing import IO, Any
 
-from ..._port_guard import DAEMONS_VARIABLE, PEERS_VARIABLE
-from ..._procfs import read_text
+from ..._base.port_guard import DAEMONS_VARIABLE, PEERS_VARIABLE
+from ..._base.procfs import read_text
 from ..grace import ENDING_SIGNALS, WARNING_SIGNALS
 from .slots import Slot
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from ..._documents import load_json
-from ..._spelling import nearest
+from ..._base.documents import load_json
+from ..._base.spelling import nearest
 
 _STOP = "stoptraining"
 _MESSAGES = ("email", "sms")
@@ -39,7 +39,7 @@ def stop_action(prefix: str | None) -> dict[str, Any]:
 
 def take(action: dict[str, Any], reason: str) -> str:
     """Returns a sentence about what was done."""
-    from ...jobs import _service
+    from ...jobs._api import service
 
     if action["name"] != _STOP:
         return f"No {action['name']} was sent, since Ringfuse sends none."
@@ -47,10 +47,10 @@ def take(action: dict[str, Any], reason: str) -> str:
     if not (prefix := action.get("training_job_prefix") or own):
         return "Nothing was stopped, since the action has no training_job_prefix."
     try:
-        names = [prefix] if prefix == own else _service.running_jobs(prefix)
+        names = [prefix] if prefix == own else service.running_jobs(prefix)
         if len(names) != 1:
             return f"Nothing was stopped, since {len(names)} running jobs start with {prefix}."
-        _service.stop(names[0], reason)
+        service.stop(names[0], reason)
     except (OSError, ValueError) as error:
         return f"Nothing was stopped: {error}."
     return f"The job {names[0]} was told to stop."

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._rules.parameters import Count, Patterns
 from .._reader import Saved, Worker
 from .._settings import modes
 from ._built_in import EachTensor, Selecting, matches
 from ._losses import curves_of
-from ._parameters import Count, Patterns
 from ._rule import Finding
 from ._trend import fall
 

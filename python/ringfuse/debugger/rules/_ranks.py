@@ -7,10 +7,10 @@ import json
 import time
 from typing import Any
 
+from ..._rules.parameters import Patterns
 from .._reader import Worker
 from ._actions import stop_action
 from ._built_in import BuiltIn, matches
-from ._parameters import Patterns
 from ._rule import Finding
 
 _SECONDS_FOR_PEERS = 10

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ..._rules.parameters import Count
 from .._reader import Saved, Worker
 from .._settings import modes
 from ..trials import Trial
 from ._built_in import EachTensor, Selecting, earliest
-from ._parameters import Count
 from ._rule import Finding
 
 _STEPS_TO_FIND_SCALE = 30

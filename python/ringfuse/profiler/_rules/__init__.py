@@ -6,8 +6,8 @@ import ast
 from collections.abc import Mapping
 from typing import Any
 
-from ..._spelling import nearest
-from ...debugger.rules._parameters import kinds_of
+from ..._base.spelling import nearest
+from ..._rules.parameters import kinds_of
 from ._hosts import (
     BatchSize,
     CPUBottleneck,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...debugger.rules._parameters import Count
+from ..._rules.parameters import Count
 from .._format import Table
 from .._profile import Host, Profile
 from .._samples import BUSIEST_CORE, CPU, GPU, GPU_MEMORY, IO_WAIT, MEMORY

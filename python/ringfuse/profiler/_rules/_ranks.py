@@ -7,7 +7,7 @@ import statistics
 
 import numpy as np
 
-from ...debugger.rules._parameters import Count
+from ..._rules.parameters import Count
 from .._profile import Profile, listed
 from .._ranks import EVALUATION, OWN_PHASES, Rank
 from ._rule import Finding, NoData, Rule, percent

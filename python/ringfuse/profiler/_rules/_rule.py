@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
+from ..._rules.parameters import Count, kinds_of, set_parameters
 from ...debugger._evaluation import Verdict
-from ...debugger.rules._parameters import Count, kinds_of, set_parameters
 from .._profile import Host, Profile
 from .._ranks import Rank
 

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..._comm.handles import conclude
+from ..._comm.process_sets import PrivateSet
+from ..._comm.refusals import Arguments, Place, keeps_place
 from ..._core import Communicator
-from ..._handles import conclude
-from ..._process_sets import PrivateSet
-from ..._refusals import Arguments, Place, keeps_place
 from . import steps
 from .steps import Step, flatten
 from .work import Tracker, Work

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 from torch.distributed.rendezvous import _rendezvous_handlers
 
+from ..._comm.bootstrap import watched
+from ..._comm.store_rendezvous import join_through_store
 from ..._core import Communicator
-from ..._joining import watched
-from ..._store import join_through_store
 from .group import Group
 
 _RANKS_GIVEN = {"rank", "world_size", "RANK", "WORLD_SIZE"}

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ringfuse import Average, Max, Min, ProcessSet, Product, Sum
 
-from ... import _operations
-from ..._operations import ASYNC, IN_PLACE
+from ..._comm import operations
+from ..._comm.operations import ASYNC, IN_PLACE
 from .._sparse import start_sparse_allreduce
 
 _NATIVE = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
@@ -88,13 +88,13 @@ def _fold_bits(op: Any, tensor: Tensor) -> Callable[[Tensor], Tensor] | None:
 def allreduce(ranks: ProcessSet, tensor: Tensor, op: Any, alone: bool = True) -> Step:
     """In place. One that is `alone` fuses with no other, so its rounding repeats."""
     if fold := _fold_bits(op, tensor):
-        handle = _operations.allgather(tensor.detach()[None], ASYNC, None, ranks)
+        handle = operations.allgather(tensor.detach()[None], ASYNC, None, ranks)
         return Step(handle, lambda rows: _write(tensor, fold(rows)))
     operand, native = _as_native(tensor, op)
     if tensor.is_sparse:
         handle, reduce = start_sparse_allreduce(operand, None, native, ranks)
         return Step(handle, lambda entries: _write(tensor, reduce(*entries).coalesce()))
-    handle = _operations.allreduce(operand, IN_PLACE, ASYNC, None, native, 1, 1, ranks, 0, alone)
+    handle = operations.allreduce(operand, IN_PLACE, ASYNC, None, native, 1, 1, ranks, 0, alone)
     if operand is tensor:
         return Step(handle)
     return Step(handle, lambda result: _write(tensor, result.view(tensor.dtype)))
@@ -109,15 +109,15 @@ def reducescatter(ranks: ProcessSet, output: Tensor, flat: Tensor, op: Any) -> S
         )
     rows = flat.view(size, output.numel())
     if fold := _fold_bits(op, rows):
-        handle = _operations.alltoall(rows, None, ASYNC, None, ranks)
+        handle = operations.alltoall(rows, None, ASYNC, None, ranks)
         return Step(handle, lambda pair: _deal([output], fold(pair[0])))
     operand, native = _as_native(rows, op)
-    handle = _operations.reducescatter(operand, ASYNC, None, native, 1, 1, ranks)
+    handle = operations.reducescatter(operand, ASYNC, None, native, 1, 1, ranks)
     return Step(handle, lambda share: _deal([output], share[0].view(output.dtype)))
 
 
 def broadcast(ranks: ProcessSet, tensor: Tensor, root: int) -> Step:
-    return Step(_operations.broadcast(tensor, IN_PLACE, ASYNC, root, None, ranks))
+    return Step(operations.broadcast(tensor, IN_PLACE, ASYNC, root, None, ranks))
 
 
 def allgather(
@@ -126,7 +126,7 @@ def allgather(
     """The ranks' elements, which `expected` counts, fill the outputs one after another."""
     if any(output.dtype != tensor.dtype for output in outputs):
         raise ValueError(f"the output must have the input's dtype, {tensor.dtype}")
-    handle = _operations.counted_allgather(flatten([tensor]), ranks)
+    handle = operations.counted_allgather(flatten([tensor]), ranks)
     return Step(handle, functools.partial(_deal_counted, outputs, expected))
 
 
@@ -134,5 +134,5 @@ def alltoall(
     ranks: ProcessSet, outputs: Sequence[Tensor], expected: list[int], flat: Tensor, sent: list[int]
 ) -> Step:
     """`sent` and `expected` count the elements for and from each rank."""
-    handle = _operations.alltoall(flat, sent, ASYNC, None, ranks)
+    handle = operations.alltoall(flat, sent, ASYNC, None, ranks)
     return Step(handle, functools.partial(_deal_counted, outputs, expected))

@@ -1,0 +1,42 @@
+"""Divides tensors into buckets, which each travel as one operation. All adapters share this."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Callable, TypeVar
+
+from .._comm.world import local_size, size
+
+BUCKET_BYTES = 16 << 20
+_SMALL_BUCKET_BYTES = 2 << 20
+_BUCKETS_BETWEEN_HOSTS = 16
+
+_Item = TypeVar("_Item")
+
+
+def _bucket_bytes(total: int) -> int:
+    """A network is idle until the first bucket is full, so between hosts they are smaller."""
+    if local_size() == size():
+        return BUCKET_BYTES
+    return min(BUCKET_BYTES, max(_SMALL_BUCKET_BYTES, total // _BUCKETS_BETWEEN_HOSTS))
+
+
+def divide(
+    items: Sequence[_Item],
+    bytes_of: Callable[[_Item], int],
+    device_of: Callable[[_Item], Hashable],
+    limit: int | None = None,
+) -> list[list[_Item]]:
+    """Fills buckets in order, each from one device, until they hold `limit` bytes or more."""
+    limit = limit or _bucket_bytes(sum(map(bytes_of, items)))
+    buckets: list[list[_Item]] = []
+    filling: dict[Hashable, tuple[list[_Item], int]] = {}
+    for item in items:
+        device = device_of(item)
+        bucket, filled = filling.get(device, ([], limit))
+        if filled >= limit:
+            bucket, filled = [], 0
+            buckets.append(bucket)
+        bucket.append(item)
+        filling[device] = bucket, filled + bytes_of(item)
+    return buckets

@@ -1,3 +1,0 @@
-from ringfuse._horovod import get_env_rank_and_size
-
-__all__ = ["get_env_rank_and_size"]

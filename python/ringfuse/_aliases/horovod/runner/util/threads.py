@@ -1,3 +1,0 @@
-from ringfuse._horovod import in_thread
-
-__all__ = ["in_thread"]

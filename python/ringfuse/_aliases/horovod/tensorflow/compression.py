@@ -1,9 +1,0 @@
-from ringfuse._compression import (
-    BF16Compressor,
-    Compression,
-    Compressor,
-    FP16Compressor,
-    NoneCompressor,
-)
-
-__all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]

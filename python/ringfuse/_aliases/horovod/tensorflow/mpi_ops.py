@@ -1,2 +1,0 @@
-from ringfuse._horovod import basics as _basics  # noqa: F401
-from ringfuse.tensorflow import *  # noqa: F403

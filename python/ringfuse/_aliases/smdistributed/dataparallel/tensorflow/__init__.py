@@ -1,1 +1,0 @@
-from ringfuse._smddp.tensorflow import *  # noqa: F403

@@ -1,2 +1,0 @@
-from ringfuse._smddp.tensorflow import *  # noqa: F403
-from ringfuse.keras import callbacks, load_model  # noqa: F401

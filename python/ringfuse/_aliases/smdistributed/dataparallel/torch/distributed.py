@@ -1,1 +1,0 @@
-from ringfuse._smddp.torch import *  # noqa: F403

@@ -1,3 +1,0 @@
-from ringfuse._smddp.torch import DistributedDataParallel
-
-__all__ = ["DistributedDataParallel"]

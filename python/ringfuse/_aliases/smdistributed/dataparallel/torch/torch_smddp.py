@@ -1,1 +1,0 @@
-import ringfuse._smddp.torch  # noqa: F401 - It registers the back end.

@@ -1,0 +1,1 @@
+"""The communicator, the collectives, and the arrays that they take."""

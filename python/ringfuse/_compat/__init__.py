@@ -1,0 +1,1 @@
+"""The names of Horovod, smdebug and smdistributed."""

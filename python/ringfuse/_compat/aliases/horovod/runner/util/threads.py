@@ -1,0 +1,3 @@
+from ringfuse._compat.horovod import in_thread
+
+__all__ = ["in_thread"]

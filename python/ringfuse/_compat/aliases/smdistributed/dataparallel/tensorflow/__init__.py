@@ -1,0 +1,1 @@
+from ringfuse._compat.smddp.tensorflow import *  # noqa: F403

@@ -1,0 +1,1 @@
+from ringfuse._compat.smddp.torch import *  # noqa: F403

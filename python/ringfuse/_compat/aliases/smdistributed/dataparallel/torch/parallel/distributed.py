@@ -1,0 +1,3 @@
+from ringfuse._compat.smddp.torch import DistributedDataParallel
+
+__all__ = ["DistributedDataParallel"]

@@ -1,0 +1,1 @@
+"""Training jobs' requests and records, which are files under RINGFUSE_HOME."""

@@ -1,1 +1,0 @@
-"""Recording timelines, and reading them back."""

@@ -1,0 +1,1 @@
+"""Saves tensors, inside the training process."""

@@ -1,0 +1,1 @@
+"""What a job's agent does on each host."""

@@ -1,0 +1,1 @@
+"""Measures phases and samples hosts, while training runs."""

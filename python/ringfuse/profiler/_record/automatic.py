@@ -1,0 +1,39 @@
+"""Profiling with no script change. It begins when a process imports a framework or joins a job."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import time
+
+from ..._comm import observers
+from ..._core import Communicator
+from .._config import Orders, say
+from .recorder import Recorder
+
+_imported_by = 0.0
+
+
+def _recorder() -> Recorder:
+    if observers.recorder is None:
+        observers.recorder = Recorder(Orders())
+    return observers.recorder
+
+
+def on_import(name: str, began: float) -> None:
+    """`name` is a framework's module, whose import `began` at that monotonic time."""
+    global _imported_by
+    try:
+        recorder, now = _recorder(), time.monotonic()
+        recorder.about["imports"] += now - max(began, _imported_by)
+        _imported_by = now
+        if name in ("torch", "tensorflow"):
+            importlib.import_module(f".on_{name}", __package__).watch(recorder)
+        else:
+            importlib.import_module(".on_keras", __package__).watch(recorder, sys.modules[name])
+    except Exception as error:
+        say(f"the steps of {name} are not profiled, and training goes on: {error!r}")
+
+
+def on_join(communicator: Communicator, began: float) -> None:
+    _recorder().attach(communicator, began)
