@@ -29,7 +29,7 @@ from racing import report
 from ringfuse._base.threads import in_thread
 from ringfuse._capture import patching
 from ringfuse._comm import observers, world
-from ringfuse.profiler._config import Orders
+from ringfuse.profiler._config import LaunchSpec
 from ringfuse.profiler._profile import Profile
 from ringfuse.profiler._record.sampler import sample
 from training_steps import trainer
@@ -91,7 +91,7 @@ def measure(folder, frameworks, make_step):
     from ringfuse.profiler._record import automatic
 
     before = seconds_of_a_small_sum()
-    os.environ[observers.VARIABLE] = observers.orders(folder, {}, None)
+    os.environ[observers.VARIABLE] = observers.launch_spec(folder, {}, None)
     automatic.on_join(world.communicator(), time.monotonic())
     observers.recorder.phase_timer.keep_spans(False)
     engine = max(0, seconds_of_a_small_sum() - before)
@@ -99,7 +99,7 @@ def measure(folder, frameworks, make_step):
         automatic.on_import(name, time.monotonic())
     stop, threads = threading.Event(), [observers.recorder._writer]
     if hvd.rank() == 0:
-        threads.append(in_thread(sample, Orders(), Path(folder), "host", stop.wait))
+        threads.append(in_thread(sample, LaunchSpec(), Path(folder), "host", stop.wait))
 
     steps = {"on": make_step(), "off": make_step(), "control": make_step()}
     for case, _ in itertools.product(steps, range(WARM_UP)):

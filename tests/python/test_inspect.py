@@ -14,7 +14,7 @@ import pytest
 
 import ringfuse as rf
 from jobs import HERE, RINGFUSE, SPARING_SURVIVORS, TIMEOUT, Job, needs_root, run, succeed
-from ringfuse._cli.inspect.snapshots import find_doors
+from ringfuse._cli.inspect.snapshots import find_endpoints
 
 LAUNCHERS = {"aaaa": {}, "aabb": {"launcher": [RINGFUSE, "run", "--gloo"]}}
 
@@ -162,15 +162,15 @@ def test_a_wait_in_a_process_set_is_named_and_a_name_cannot_steer_the_terminal(f
 
 def test_another_user_is_told_nothing(four):
     def listen(_):
-        door = find_doors(str(os.getpid()))[1]
+        endpoint = find_endpoints(str(os.getpid()))[1]
         if (child := os.fork()) == 0:
             try:
                 os.setuid(65534)
                 with socket.socket(socket.AF_UNIX) as link:
-                    link.connect(f"\0{door.address}")
+                    link.connect(f"\0{endpoint.address}")
                     assert link.recv(100) == b""
                 with pytest.raises(PermissionError, match="only its owner"):
-                    find_doors(str(door.pid))
+                    find_endpoints(str(endpoint.pid))
                 os._exit(0)
             finally:
                 os._exit(1)

@@ -6,7 +6,7 @@ import pytest
 
 from ringfuse._cli import run as cli
 from ringfuse._launch.hosts import parse_hosts, place_ranks, read_hostfile
-from ringfuse._launch.spawn_commands import mpirun_starter
+from ringfuse._launch.spawn_commands import mpirun_command
 
 CONFIG = """\
 controller: gloo
@@ -190,4 +190,4 @@ def test_elastic_flags_that_cannot_work_are_refused(flags, message):
 def test_open_mpi_gets_nothing_that_a_remote_shell_would_read(flags):
     plan = dataclasses.replace(plan_of("--gloo", *flags), use_mpi=True)
     with pytest.raises(ValueError, match="Open MPI cannot pass on"):
-        mpirun_starter(plan, "slots", "contact")
+        mpirun_command(plan, "slots", "contact")

@@ -20,7 +20,7 @@ from ringfuse._launch.channel import Channel
 from ringfuse._launch.hosts import Host
 from ringfuse._launch.plan import Plan
 from ringfuse._launch.server import AgentServer
-from ringfuse._launch.spawn_commands import mpirun_starter
+from ringfuse._launch.spawn_commands import mpirun_command
 from test_hosts import launch  # noqa: F401 - the fixture that makes the hosts
 
 KINDS = "environment", "exported", "argument", "code", "data", "output", "checkpoint", "model"
@@ -112,16 +112,16 @@ def test_srun_is_given_none_of_the_users_variables(monkeypatch):
         True,
         mpi_arguments=["-x", "A=private"],
     )
-    starter = mpirun_starter(plan, "slots", "contact")
-    assert "private" not in repr(starter)
-    assert starter.environment["SLURM_JOB_NODELIST"] == "nodes"
+    spawner = mpirun_command(plan, "slots", "contact")
+    assert "private" not in repr(spawner)
+    assert spawner.environment["SLURM_JOB_NODELIST"] == "nodes"
     assert {b"WANDB_API_KEY", b"A"} < plan.setup()["environment"].keys()
 
 
 def test_the_launcher_and_an_agent_each_refuse_an_impostor(monkeypatch):
     monkeypatch.setattr("ringfuse._launch.server._SECONDS_FOR_AN_ANNOUNCEMENT", 0.2)
     monkeypatch.setattr("ringfuse._launch.server.address_towards", lambda _: "127.0.0.1")
-    server = AgentServer(lambda channel, starter: channel.send("orders for", starter))
+    server = AgentServer(lambda channel, spawner: channel.send("orders for", spawner))
     fingerprint, port, *_ = server.contact_for([Host("far", range(1), False)]).split(",")
 
     def call(token, pinned=fingerprint):

@@ -134,7 +134,7 @@ def _heading(ranks: int, peer: str, description: str) -> str:
     )
 
 
-def _line(row: dict[str, Any], peer: str) -> str:
+def _client(row: dict[str, Any], peer: str) -> str:
     cells = " {time_us:10.2f} {algbw:6.2f} {busbw:6.2f} {wrong:6} {0:10.2f} {speedup:6.2f}x"
     return f"{row['size']:11} {row['count']:9} float   sum   -1" + "".join(
         cells.format(row[place][f"{peer}_time_us"], **row[place]) for place in _PLACES
@@ -163,7 +163,7 @@ def run(options: argparse.Namespace) -> int:
             row[place] = _figures(size, ranks, peer, contest.time_allreduce(row["count"], in_place))
             wrong += row[place]["wrong"]
         report["allreduce"].append(row)
-        say(_line(row, peer))
+        say(_client(row, peer))
 
     counts = resnet50_gradient_counts()
     size = _FLOAT_BYTES * sum(counts)

@@ -1,4 +1,4 @@
-"""A worker's line to the launcher of an elastic job, who alone decides which workers form a group.
+"""A worker's connection to the launcher of an elastic job, who alone decides which workers form a group.
 
 It is a connection of `_launch/rank_client.py`'s that stays open, on which an empty line is a
 heartbeat. The other end is in `_launch/elastic.py`.
@@ -23,14 +23,14 @@ _LONGEST_REASON = 2000
 
 # What the launcher said of this rank's place, without HOROVOD_. Empty if the job is not elastic.
 place: dict[str, int] = {}
-_line: _Line | None = None
+_client: _ElasticClient | None = None
 
 
 class LauncherLost(RuntimeError):
     """No `RingfuseError`, since no reset can mend it."""
 
 
-class _Line:
+class _ElasticClient:
     def __init__(self) -> None:
         self.owner = os.getpid()
         self.communicator: Communicator | None = None
@@ -44,16 +44,16 @@ class _Line:
         except OSError as error:
             raise LauncherLost(f"cannot reach the launcher of this elastic job: {error}") from None
         # A descriptor of its own, which Python does not close as it exits.
-        self._for_pulse = os.dup(self._socket.fileno())
-        self._descriptors = [self._for_pulse, self._socket.fileno()]
+        self._for_heartbeat = os.dup(self._socket.fileno())
+        self._descriptors = [self._for_heartbeat, self._socket.fileno()]
         os.register_at_fork(after_in_child=self._let_go)
         self._earlier_hook, sys.excepthook = sys.excepthook, self._on_uncaught
-        threading.Thread(target=self._listen, name="ringfuse-line", daemon=True).start()
+        threading.Thread(target=self._listen, name="ringfuse-elastic", daemon=True).start()
 
     def _on_uncaught(self, *exception: Any) -> None:
         """A thread that is no daemon may keep this process, and its heartbeats, going for ever."""
         self._earlier_hook(*exception)
-        self.say("failure", {"cause": "exception"})
+        self.send("failure", {"cause": "exception"})
 
     def _let_go(self) -> None:
         """A data loader's worker must not hide its parent's death."""
@@ -62,12 +62,12 @@ class _Line:
         while self._descriptors:
             os.close(self._descriptors.pop())
 
-    def say(self, kind: str, detail: object) -> None:
+    def send(self, kind: str, detail: object) -> None:
         with contextlib.suppress(OSError):  # `_listen` hears of it too.
             self._socket.sendall(encode(kind, detail))
 
     def _ask(self, question: str, detail: object) -> Any:
-        self.say(question, detail)
+        self.send(question, detail)
         kind, answer = reply = self._replies.get()
         if kind == "lost":
             self._replies.put(reply)
@@ -81,8 +81,8 @@ class _Line:
     def _listen(self) -> None:
         with contextlib.suppress(OSError), self._socket.makefile("rb") as lines:
             for kind, detail in map(json.loads, lines):
-                if kind == "pulse":
-                    start_heartbeat(self._for_pulse, detail)
+                if kind == "heartbeat":
+                    start_heartbeat(self._for_heartbeat, detail)
                 elif kind == "hosts updated":
                     self.hosts_updated |= detail
                 elif kind == "broken":
@@ -133,27 +133,27 @@ def is_elastic() -> bool:
 
 
 def join() -> Communicator:
-    global _line
+    global _client
     claim_rank()
-    _line = _line or _Line()
-    return _line.join()
+    _client = _client or _ElasticClient()
+    return _client.join()
 
 
 def leave() -> None:
-    if _line is not None:
-        _line.communicator = None
+    if _client is not None:
+        _client.communicator = None
 
 
-def tell_launcher(kind: str, detail: object = None) -> None:
-    if _line is not None and _line.owner == os.getpid():
-        _line.say(kind, detail)
+def send_to_launcher(kind: str, detail: object = None) -> None:
+    if _client is not None and _client.owner == os.getpid():
+        _client.send(kind, detail)
 
 
 def end_the_job(error: Exception) -> None:
     # TensorFlow puts a long preamble before the cause.
-    tell_launcher("end the job", str(error)[-_LONGEST_REASON:])
+    send_to_launcher("end the job", str(error)[-_LONGEST_REASON:])
 
 
 def hosts_updated() -> int:
     """The changes that the launcher has announced for this group, as bits."""
-    return 0 if _line is None else _line.hosts_updated
+    return 0 if _client is None else _client.hosts_updated

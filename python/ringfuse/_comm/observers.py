@@ -18,7 +18,7 @@ DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER = range(5)  # As in csrc/tracing/phase
 recorder: Recorder | None = None
 
 
-def orders(run: str, config: object, path: str | None) -> str:
+def launch_spec(run: str, config: object, path: str | None) -> str:
     """The value of `VARIABLE`. `config` holds where the file at `path` cannot be read."""
     return json.dumps({"run": run, "config": config, "path": path})
 

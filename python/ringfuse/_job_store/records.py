@@ -71,7 +71,7 @@ class Record:
         self.code = folder / "code"
         self.lock = folder / "lock"
         self.reserve = folder / "reserve"  # Room for the last status, should the disk fill up.
-        self.stop_wish = folder / "stop"
+        self.stop_request = folder / "stop"
         self.request_file = folder / "request.json"
 
     def request(self) -> Request:
@@ -105,7 +105,7 @@ class Record:
             advance(
                 status, "Failed", reason, max(status["LastModifiedTime"], self.log.stat().st_mtime)
             )
-        elif self.stop_wish.exists():
+        elif self.stop_request.exists():
             status["TrainingJobStatus"] = "Stopping"
         return status
 

@@ -18,7 +18,7 @@ class CommandLauncher(Launcher, abc.ABC):
     def _results(self) -> list[bytes]: ...
 
     @abc.abstractmethod
-    def _starters_end_unaided(self) -> bool: ...
+    def _spawners_end_unaided(self) -> bool: ...
 
     def run(self) -> list[bytes]:
         """Returns each rank's result, if the plan is a call. No process is left, come what may."""
@@ -53,4 +53,4 @@ class CommandLauncher(Launcher, abc.ABC):
             self.stop_ranks(self.ranks.values(), signal.SIGKILL, 0)
             raise
         finally:
-            self.close(self._starters_end_unaided())
+            self.close(self._spawners_end_unaided())

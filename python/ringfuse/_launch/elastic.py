@@ -24,7 +24,7 @@ from .plan import Plan
 from .ranks import Agent, Rank
 from .rendezvous import Rendezvous, Reply
 from .roster import Roster, Worker
-from .spawn_commands import starter_name
+from .spawn_commands import spawner_name
 
 _TICK_SECONDS = 0.1
 _SECONDS_BETWEEN_DISCOVERIES = 1
@@ -44,7 +44,7 @@ class ElasticLauncher(CommandLauncher):
         super().__init__(dataclasses.replace(plan, variables={**plan.variables, **variables}))
         self._limits = limits
         self._roster = Roster(limits)
-        self._starter_of: dict[str, str] = {}  # By host, while it has workers.
+        self._spawner_of: dict[str, str] = {}  # By host, while it has workers.
         self._connections: dict[int, int] = {}  # The one that each worker keeps open.
         self._returned: dict[int, bytes] = {}  # The results of the workers that ended well.
         self._lost: set[int] = set()  # Workers that failed by no fault of their script.
@@ -97,11 +97,11 @@ class ElasticLauncher(CommandLauncher):
         numbers = [worker.number for worker in self._roster.group] or sorted(self._returned)
         return [self._returned[number] for number in numbers if number in self._returned]
 
-    def _starters_end_unaided(self) -> bool:
+    def _spawners_end_unaided(self) -> bool:
         return False  # One may lead to a host that is cut off.
 
     def _note(self, text: str) -> None:
-        self._output.from_starter("", f"ringfuse: {text}\n".encode(errors="replace"))
+        self._output.from_spawner("", f"ringfuse: {text}\n".encode(errors="replace"))
 
     def _give_up(self, reason: str) -> None:
         last = next(reversed(self._failures.values()), None)
@@ -138,16 +138,16 @@ class ElasticLauncher(CommandLauncher):
             self._start_worker(roster.hire(host, slot))
 
     def _agent_on(self, host: str) -> Agent | None:
-        return next((a for a in self._agents if a.starter == self._starter_of.get(host)), None)
+        return next((a for a in self._agents if a.spawner == self._spawner_of.get(host)), None)
 
     def _start_worker(self, worker: Worker) -> None:
         self._output.open_files(worker.number)
         if agent := self._agent_on(worker.host):
             self._spawn_worker(agent, worker)
-        elif worker.host not in self._starter_of:
+        elif worker.host not in self._spawner_of:
             host = self._roster.hosts[worker.host]
-            name = self._starter_of[host.name] = (
-                f"{starter_name(host)}, for worker {worker.number},"
+            name = self._spawner_of[host.name] = (
+                f"{spawner_name(host)}, for worker {worker.number},"
             )
             self._start_agent(name, host, [host], self._plan.gives_stdin and worker.number == 0)
 
@@ -156,9 +156,9 @@ class ElasticLauncher(CommandLauncher):
         local_size = max(1, min(self._roster.slots_of(worker.host), self._limits.max_size))
         self._spawn(agent, worker.number, self._plan.spec(worker.number, variables, local_size))
 
-    def _workers_of(self, starter: str) -> list[Worker]:
+    def _workers_of(self, spawner: str) -> list[Worker]:
         workers = self._roster.workers.values()
-        return [worker for worker in workers if self._starter_of.get(worker.host) == starter]
+        return [worker for worker in workers if self._spawner_of.get(worker.host) == spawner]
 
     def _check_deadlines(self, elapsed: float) -> None:
         deadline, timeout = self._limits.heartbeat_timeout, self._limits.timeout
@@ -194,7 +194,7 @@ class ElasticLauncher(CommandLauncher):
             return None
         if agent := self._agent_on(worker.host):
             agent.channel.send("quit")
-        del self._starter_of[worker.host]
+        del self._spawner_of[worker.host]
         return agent
 
     def _drop(
@@ -209,7 +209,7 @@ class ElasticLauncher(CommandLauncher):
         self._note(f"{worker} {what}")
         if worker in self._roster.group:  # The news of it may have no other way to some.
             for member in self._roster.members():
-                self._say(member, "broken", f"{worker} {what}")
+                self._send(member, "broken", f"{worker} {what}")
 
     # Groups.
 
@@ -217,7 +217,7 @@ class ElasticLauncher(CommandLauncher):
         roster = self._roster
         for worker in roster.leavers():
             if worker.waiting:
-                self._say(worker, "dismissed", None)
+                self._send(worker, "dismissed", None)
                 worker.hung_up = worker.dismissed = True
                 roster.group.remove(worker)
         members = roster.members()
@@ -255,7 +255,7 @@ class ElasticLauncher(CommandLauncher):
         if changes & ~self._announced:
             self._announced |= changes
             for member in roster.members():
-                self._say(member, "hosts updated", changes)
+                self._send(member, "hosts updated", changes)
 
     def _end_without_state(self) -> None:
         roster = self._roster
@@ -294,20 +294,20 @@ class ElasticLauncher(CommandLauncher):
         self._rendezvous, self._troubles = Rendezvous(), []
         self._announced, self._seconds_held_back, self._seconds_short = 0, 0, 0
         for worker, place in self._roster.form_group(workers):
-            self._say(worker, "place", [place, self._groups - 1])
+            self._send(worker, "place", [place, self._groups - 1])
         self._expected = tuple(worker.number for worker in self._roster.group)
         if self._groups > 1:
             numbers = ", ".join(map(str, self._expected))
             self._note(f"reset {self._groups - 1}: size {len(workers)}; by rank, workers {numbers}")
 
-    # What the agents and their workers say. The workers' end is in _line.py.
+    # What the agents and their workers say. The workers' end is in _client.py.
 
-    def _say(self, worker: Worker, kind: str, detail: Any) -> None:
+    def _send(self, worker: Worker, kind: str, detail: Any) -> None:
         if (connection := self._connections.get(worker.number)) is not None:
             self._reply_to(self.ranks[worker.number], connection)(kind, detail)
 
     def _on_agent(self, agent: Agent) -> None:
-        if not (workers := self._workers_of(agent.starter)):  # Too late.
+        if not (workers := self._workers_of(agent.spawner)):  # Too late.
             return agent.channel.send("quit")
         super()._on_agent(agent)
         for worker in workers:
@@ -315,14 +315,14 @@ class ElasticLauncher(CommandLauncher):
 
     def _on_agent_end(self, agent: Agent) -> None:
         super()._on_agent_end(agent)
-        for worker in () if self._is_ending else self._workers_of(agent.starter):
+        for worker in () if self._is_ending else self._workers_of(agent.spawner):
             self._drop(worker, "has lost its agent")
 
-    def _on_starter_exit(self, name: str, status: int) -> None:
+    def _on_spawner_exit(self, name: str, status: int) -> None:
         failure = partial(self._failure_of, name, name, status)
         for worker in () if self._is_ending else self._workers_of(name):
             if worker.number not in self.ranks:
-                self._drop(worker, f"did not start: its starter {how_it_ended(status)}", failure)
+                self._drop(worker, f"did not start: its spawner {how_it_ended(status)}", failure)
 
     def _on_line(self, rank: Rank, connection: int, is_own: bool, line: bytes) -> None:
         worker = self._roster.workers.get(rank.number)
@@ -341,7 +341,7 @@ class ElasticLauncher(CommandLauncher):
     def _on_heartbeat(self, worker: Worker) -> None:
         if (timeout := self._limits.heartbeat_timeout) and not worker.raised:
             if worker.silence is None:
-                self._say(worker, "pulse", timeout / _BEATS_PER_TIMEOUT)
+                self._send(worker, "heartbeat", timeout / _BEATS_PER_TIMEOUT)
             worker.silence = 0
 
     def _on_news(self, worker: Worker, kind: str, detail: Any, reply: Reply) -> None:

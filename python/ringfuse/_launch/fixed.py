@@ -10,22 +10,22 @@ from .hosts import Host
 from .launcher import JobFailed
 from .plan import Plan
 from .ranks import Agent
-from .spawn_commands import mpirun_starter, new_slot_socket, starter_name
+from .spawn_commands import mpirun_command, new_slot_socket, spawner_name
 
 
 class FixedLauncher(CommandLauncher):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self._hosts: dict[str, Host] = {}  # By the name of its starter.
+        self._hosts: dict[str, Host] = {}  # By the name of its spawner.
         self._loss: JobFailed | None = None
 
     def _watch(self) -> Callable[[], BaseException] | None:
         plan = self._plan
         if plan.use_mpi:
             contact = self._server.contact_for(plan.hosts)
-            self._start("mpirun", mpirun_starter(plan, new_slot_socket(), contact))
+            self._start("mpirun", mpirun_command(plan, new_slot_socket(), contact))
         else:
-            self._hosts = {starter_name(host): host for host in plan.hosts}
+            self._hosts = {spawner_name(host): host for host in plan.hosts}
             for name, host in self._hosts.items():
                 self._start_agent(name, host, plan.hosts, plan.gives_stdin and 0 in host.ranks)
         if not self.until(lambda: self._all_placed() or self._troubled(), self._seconds_to_start):
@@ -52,21 +52,21 @@ class FixedLauncher(CommandLauncher):
     def _results(self) -> list[bytes]:
         return [self.ranks[number].result for number in range(self._plan.size)]
 
-    def _starters_end_unaided(self) -> bool:
+    def _spawners_end_unaided(self) -> bool:
         return self._all_placed()
 
-    def _on_starter_exit(self, name: str, status: int) -> None:
+    def _on_spawner_exit(self, name: str, status: int) -> None:
         # An agent that has called no longer needs its ssh.
-        has_called = name in self._hosts and any(agent.starter == name for agent in self._agents)
+        has_called = name in self._hosts and any(agent.spawner == name for agent in self._agents)
         too_soon = not self._all_placed()
         if not has_called and (status or too_soon):
             self._on_fault(self._failure_of(name, name, status))
 
     def _on_agent(self, agent: Agent) -> None:
         super()._on_agent(agent)
-        for number in self._hosts[agent.starter].ranks if self._hosts else ():
+        for number in self._hosts[agent.spawner].ranks if self._hosts else ():
             variables = self._plan.variables_of(number)
-            local_size = len(self._hosts[agent.starter].ranks)
+            local_size = len(self._hosts[agent.spawner].ranks)
             self._spawn(agent, number, self._plan.spec(number, variables, local_size))
 
     def _on_slot(self, agent: Agent, number: int) -> None:

@@ -22,8 +22,8 @@ from .rank_client import encode
 from .ranks import Agent, Rank, find_culprit
 from .rendezvous import Rendezvous, Reply
 from .server import AgentServer
-from .spawn_commands import Starter, agent_starter
-from .spawned_process import StarterProcess
+from .spawn_commands import SpawnCommand, agent_command
+from .spawned_process import SpawnedProcess
 
 _SECONDS_FOR_THE_BLAMED = 10.0
 _SECONDS_FOR_AN_EXIT = 2.0
@@ -62,7 +62,7 @@ class Launcher:
         self._server = AgentServer(self._serve)
         self._secret = secrets.token_hex(32)
         self._rendezvous = Rendezvous()
-        self._starters: dict[str, StarterProcess] = {}
+        self._spawners: dict[str, SpawnedProcess] = {}
         self._agents: list[Agent] = []  # While connected.
         self.ranks: dict[int, Rank] = {}
         self._failed: list[Rank] = []  # In the order of failing.
@@ -97,41 +97,41 @@ class Launcher:
         event()
         return True
 
-    # Starters and agents.
+    # Spawners and agents.
 
     def _start_agent(self, name: str, host: Host, among: Sequence[Host], has_stdin: bool) -> None:
-        starter = agent_starter(self._plan, host, self._server.contact_for(among))
-        self._start(name, starter._replace(reads_stdin=has_stdin and host.is_local))
+        spawner = agent_command(self._plan, host, self._server.contact_for(among))
+        self._start(name, spawner._replace(reads_stdin=has_stdin and host.is_local))
 
-    def _start(self, name: str, starter: Starter) -> None:
+    def _start(self, name: str, spawner: SpawnCommand) -> None:
         def on_line(line: bytes) -> None:
-            if starter.guard is not None and starter.guard.take_announcement(line):
+            if spawner.guard is not None and spawner.guard.take_announcement(line):
                 return
             # mpirun has much to say about ranks that it did not expect to be stopped.
             is_wanted = not self._is_ending or self._plan.verbose
             if not self._server.take_announcement(name, line) and is_wanted:
-                self._output.from_starter(name, line)
+                self._output.from_spawner(name, line)
 
         def on_exit(status: int) -> None:
-            del self._starters[name]
-            self._on_starter_exit(name, status)
+            del self._spawners[name]
+            self._on_spawner_exit(name, status)
 
         if self._plan.verbose:
-            self._output.from_starter("", starter.as_line())
-        self._starters[name] = StarterProcess(
-            starter, on_line, lambda status: self._events.put(partial(on_exit, status))
+            self._output.from_spawner("", spawner.as_line())
+        self._spawners[name] = SpawnedProcess(
+            spawner, on_line, lambda status: self._events.put(partial(on_exit, status))
         )
 
-    def _on_starter_exit(self, name: str, status: int) -> None:
+    def _on_spawner_exit(self, name: str, status: int) -> None:
         if status:
             self._on_fault(self._failure_of(name, name, status))
 
-    def _serve(self, channel: Channel, starter: str) -> None:
+    def _serve(self, channel: Channel, spawner: str) -> None:
         """On a thread for each agent."""
         messages = channel.messages()
         if (hello := next(messages, None)) is None:
             return
-        agent = Agent(channel, starter, *hello)
+        agent = Agent(channel, spawner, *hello)
         agent.calls = calls = self._calls_for(agent)
         self._events.put(partial(self._on_agent, agent))
         try:
@@ -160,7 +160,7 @@ class Launcher:
     def _on_output(self, agent: Agent, rank: int | None, stream: str, text: bytes) -> None:
         try:
             if rank is None:
-                self._output.from_starter(agent.starter, text)
+                self._output.from_spawner(agent.spawner, text)
             else:
                 self._output.from_rank(rank, stream, text)
         except OSError as error:  # Nobody reads the output any more.
@@ -233,7 +233,7 @@ class Launcher:
     @staticmethod
     def _reply_to(rank: Rank, connection: int) -> Reply:
         send = rank.agent.channel.send
-        return lambda kind, detail: send("tell", rank.number, connection, encode(kind, detail))
+        return lambda kind, detail: send("send", rank.number, connection, encode(kind, detail))
 
     def _on_request(self, rank: Rank, is_own: bool, kind: str, detail: Any, reply: Reply) -> None:
         if kind == "secret":
@@ -297,20 +297,20 @@ class Launcher:
             seconds + SECONDS_TO_END,
         )
 
-    def close(self, await_starters: bool) -> None:
+    def close(self, await_spawners: bool) -> None:
         """Ends the agents, and whatever they still run."""
         self._is_ending = True
         self._server.stop_listening()
         try:
             self._broadcast("quit")
             self._until_despite_output(lambda: not self._agents, 2 * SECONDS_TO_END)
-            if await_starters:  # Open MPI 4.1's mpirun can deadlock after its last rank has gone.
-                self.until(lambda: not self._starters, SECONDS_TO_END)
+            if await_spawners:  # Open MPI 4.1's mpirun can deadlock after its last rank has gone.
+                self.until(lambda: not self._spawners, SECONDS_TO_END)
         finally:
             self._server.disconnect()
-            for process in self._starters.values():
+            for process in self._spawners.values():
                 process.terminate()
-            self.until(lambda: not self._starters, SECONDS_TO_END)
-            for process in self._starters.values():
+            self.until(lambda: not self._spawners, SECONDS_TO_END)
+            for process in self._spawners.values():
                 process.kill()
         self._output.finish()

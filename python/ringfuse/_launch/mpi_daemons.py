@@ -1,7 +1,7 @@
 """Protects mpirun and its daemons, which obey any caller and end the job at any signal.
 
 The port guard admits only the job's hosts. A host may call from an address that its name does not
-lead to, so it announces all of them, through its starter's output, before its daemon runs.
+lead to, so it announces all of them, through its spawner's output, before its daemon runs.
 """
 
 from __future__ import annotations

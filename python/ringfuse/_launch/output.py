@@ -22,7 +22,7 @@ _LINE = re.compile(rb"[^\r\n]*(?:\r?\n|\r)|[^\r\n]+")
 
 
 class Listener(Protocol):
-    """Takes all output in place of the terminal. The source is a rank, or a starter's name."""
+    """Takes all output in place of the terminal. The source is a rank, or a spawner's name."""
 
     def on_output(self, source: int | str, stream: str, text: bytes) -> None: ...
 
@@ -87,7 +87,7 @@ class Output:
                 self._append(path, self._lines[path].format(rank, tag, text))
             self._print(stream, self._lines[stream].format(rank, tag, text))
 
-    def from_starter(self, name: str, text: bytes) -> None:
+    def from_spawner(self, name: str, text: bytes) -> None:
         with self._lock:
             self._remember(name, text)
             if self._listener is not None:
@@ -100,7 +100,7 @@ class Output:
                 self._print(stream, self._lines[stream].finish())
 
     def last_words(self, source: int | str) -> str:
-        """The end of a rank's or a starter's standard error."""
+        """The end of a rank's or a spawner's standard error."""
         lines = self._tails[source].decode(errors="replace").rstrip().split("\n")
         return "\n".join(lines[-_TAIL_LINES:])
 

@@ -44,7 +44,7 @@ class Plan:
     output_directory: str | None = None
     timestamps: bool = False
     verbose: bool = False
-    companion: Sequence[str] = ()  # A command that runs once on each host, beside the ranks.
+    sidecar: Sequence[str] = ()  # A command that runs once on each host, beside the ranks.
     service: str = ""  # The module that serves a training job in each agent.
     call: bytes | None = None  # For `call.py`, if that is the command.
     elastic: Elasticity | None = None  # Then `hosts` has every slot that was given, if any.
@@ -106,7 +106,7 @@ class Plan:
             "environment": {os.fsencode(k): os.fsencode(v) for k, v in forwarded.items()},
             "directory": os.getcwdb(),
             "grace_seconds": self.grace_seconds,
-            "companion": list(self.companion),
+            "sidecar": list(self.sidecar),
             "service": self.service,
             "path": sys.path if self.service else [],
         }

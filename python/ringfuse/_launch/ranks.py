@@ -13,7 +13,7 @@ from .channel import Channel
 @dataclass(eq=False)
 class Agent:
     channel: Channel
-    starter: str
+    spawner: str
     hostname: str
     calls: Calls | None = None
     is_connected: bool = True

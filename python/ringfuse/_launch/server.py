@@ -1,7 +1,7 @@
 """Where a job's agents call the launcher.
 
 Nothing secret passes through ssh's or mpirun's hands. An agent is told the fingerprint of the
-launcher's certificate. It makes up a token, prints the token's hash, which its starter carries
+launcher's certificate. It makes up a token, prints the token's hash, which its spawner carries
 back, and gives the token itself only inside the channel.
 """
 
@@ -30,11 +30,11 @@ _SECONDS_FOR_AN_ANNOUNCEMENT = 30
 
 
 class AgentServer:
-    """Runs `serve(channel, starter's name)`, on a thread of its own, for each agent."""
+    """Runs `serve(channel, spawner's name)`, on a thread of its own, for each agent."""
 
     def __init__(self, serve: Callable[[Channel, str], None]) -> None:
         self._serve = serve
-        self._announced: dict[str, str] = {}  # The starter's name, by the hash of a token.
+        self._announced: dict[str, str] = {}  # The spawner's name, by the hash of a token.
         self._changed = threading.Condition()
         self._links: set[socket.socket] = set()
         self._listeners: list[tuple[socket.socket, threading.Thread]] = []
@@ -58,11 +58,11 @@ class AgentServer:
         routes = [*filter(None, map(address_towards, remote)), socket.gethostname()]
         return ",".join([self._fingerprint, str(self._port), *dict.fromkeys(routes)])
 
-    def take_announcement(self, starter: str, line: bytes) -> bool:
-        """Returns whether this line of a starter's output was one."""
+    def take_announcement(self, spawner: str, line: bytes) -> bool:
+        """Returns whether this line of a spawner's output was one."""
         if found := _ANNOUNCEMENT.search(line):
             with self._changed:
-                self._announced[found[1].decode()] = starter
+                self._announced[found[1].decode()] = spawner
                 self._changed.notify_all()
         return found is not None
 
@@ -101,7 +101,7 @@ class AgentServer:
                 self._changed.wait_for(
                     lambda: digest in self._announced, _SECONDS_FOR_AN_ANNOUNCEMENT
                 )
-                starter = self._announced.pop(digest, None)
-            if starter is not None:
-                self._serve(Channel(link, stream), starter)
+                spawner = self._announced.pop(digest, None)
+            if spawner is not None:
+                self._serve(Channel(link, stream), spawner)
         self._links.discard(link)

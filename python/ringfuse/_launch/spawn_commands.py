@@ -34,7 +34,7 @@ _FOR_SRUN = re.compile(
 _PRIVATE = re.compile(r"BASH_FUNC_.*|SLURM_JWT|.*SECRET.*")
 
 
-class Starter(NamedTuple):
+class SpawnCommand(NamedTuple):
     command: Sequence[str]
     environment: dict[str, str]
     ending_signal: int
@@ -62,16 +62,16 @@ def find_open_mpi() -> tuple[str, str] | None:
 
 
 def choose_mpi(controller: str | None, is_elastic: bool = False) -> bool:
-    """Whether to use MPI, given "mpi", "gloo" or no wish."""
-    wish = (controller or os.environ.get("HOROVOD_CONTROLLER", "")).strip().lower()
-    if wish not in ("", "mpi", "gloo"):
-        raise ValueError(f"HOROVOD_CONTROLLER is {wish!r}, but it must be mpi or gloo")
-    if is_elastic and wish == "mpi":
+    """Whether to use MPI, given "mpi", "gloo" or None."""
+    request = (controller or os.environ.get("HOROVOD_CONTROLLER", "")).strip().lower()
+    if request not in ("", "mpi", "gloo"):
+        raise ValueError(f"HOROVOD_CONTROLLER is {request!r}, but it must be mpi or gloo")
+    if is_elastic and request == "mpi":
         raise ValueError("an elastic job cannot use MPI, which cannot outlive a rank; use --gloo")
     possible = (
-        not is_elastic and wish != "gloo" and MPI_MODULE.exists() and find_open_mpi() is not None
+        not is_elastic and request != "gloo" and MPI_MODULE.exists() and find_open_mpi() is not None
     )
-    if wish == "mpi" and not possible:
+    if request == "mpi" and not possible:
         lack = (
             "Open MPI's mpirun is not on the PATH" if MPI_MODULE.exists() else "this build has none"
         )
@@ -79,15 +79,15 @@ def choose_mpi(controller: str | None, is_elastic: bool = False) -> bool:
     return possible
 
 
-def starter_name(host: Host) -> str:
+def spawner_name(host: Host) -> str:
     return f"the agent on {host.name}" if host.is_local else f"ssh to {host.name}"
 
 
-def agent_starter(plan: Plan, host: Host, contact: str) -> Starter:
+def agent_command(plan: Plan, host: Host, contact: str) -> SpawnCommand:
     if host.is_local:
-        return Starter([*_AGENT, contact], plan.local_environment(), signal.SIGTERM)
+        return SpawnCommand([*_AGENT, contact], plan.local_environment(), signal.SIGTERM)
     ssh = ["ssh", *_ssh_options(plan), host.name, shlex.join([*_AGENT, contact])]
-    return Starter(ssh, plan.local_environment(), signal.SIGKILL)
+    return SpawnCommand(ssh, plan.local_environment(), signal.SIGKILL)
 
 
 def new_slot_socket() -> str:
@@ -103,7 +103,7 @@ def _ssh_options(plan: Plan) -> list[str]:
     return options
 
 
-def mpirun_starter(plan: Plan, slot_socket: str, contact: str) -> Starter:
+def mpirun_command(plan: Plan, slot_socket: str, contact: str) -> SpawnCommand:
     """mpirun and srun encrypt nothing, so they are given nothing that is the user's."""
     for text in (plan.ssh_identity_file or "", *plan.interfaces):
         if unsafe := _UNSAFE_FOR_MPI.search(text):
@@ -143,7 +143,7 @@ def mpirun_starter(plan: Plan, slot_socket: str, contact: str) -> Starter:
     mpirun = [shutil.which("mpirun") or "mpirun", *options, *arguments]
     command = [*mpirun, *_AGENT, contact, slot_socket]
     environment = {**defaults, **environment, **guard.variables}
-    return Starter(command, environment, signal.SIGINT, plan.gives_stdin, guard)
+    return SpawnCommand(command, environment, signal.SIGINT, plan.gives_stdin, guard)
 
 
 def _daemon_settings(guard: MpirunGuard, given: dict[str, str], daemons: int) -> dict[str, str]:

@@ -12,27 +12,30 @@ from collections.abc import Callable
 
 from .._base.threads import in_thread
 from .mpi_daemons import SHIELDED
-from .spawn_commands import Starter
+from .spawn_commands import SpawnCommand
 
 _SECONDS_BETWEEN_LOOKS = 0.2
 
 
-class StarterProcess:
+class SpawnedProcess:
     def __init__(
-        self, starter: Starter, on_line: Callable[[bytes], None], on_exit: Callable[[int], None]
+        self,
+        spawner: SpawnCommand,
+        on_line: Callable[[bytes], None],
+        on_exit: Callable[[int], None],
     ) -> None:
         """Both callbacks run on other threads."""
-        self._ending_signal = starter.ending_signal
+        self._ending_signal = spawner.ending_signal
         # mpirun reads a terminal only from its foreground, which a new session never is.
-        is_relayed = starter.reads_stdin and starter.guard is not None and os.isatty(0)
+        is_relayed = spawner.reads_stdin and spawner.guard is not None and os.isatty(0)
         stdin = subprocess.PIPE if is_relayed else None
         # A scheduler may signal every process. mpirun would then end the job at once.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED)
         try:
             self._process = subprocess.Popen(
-                starter.command,
-                env=starter.environment,
-                stdin=stdin if starter.reads_stdin else subprocess.DEVNULL,
+                spawner.command,
+                env=spawner.environment,
+                stdin=stdin if spawner.reads_stdin else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,  # Ctrl-C comes only to the launcher, which passes it on.

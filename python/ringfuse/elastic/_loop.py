@@ -28,7 +28,7 @@ def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
     def wrapper(state: State, *args: Any, **kwargs: Any) -> _Result:
         rewind_scopes = remember_scopes()
         was_reset, must_restore, must_sync = False, False, True
-        elastic_client.tell_launcher("training", True)
+        elastic_client.send_to_launcher("training", True)
         while True:
             try:
                 if must_restore:
@@ -39,9 +39,9 @@ def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
                 if allreduce(int(must_sync), name="elastic.sync", op=Max):
                     state.sync()
                     state.save()
-                    elastic_client.tell_launcher("has state")
+                    elastic_client.send_to_launcher("has state")
                 result = func(state, *args, **kwargs)
-                elastic_client.tell_launcher("training", False)
+                elastic_client.send_to_launcher("training", False)
                 return result
             except HostsUpdatedInterrupt as interrupt:
                 state.save()  # A script may check for hosts between its commits.

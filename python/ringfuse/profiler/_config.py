@@ -149,7 +149,7 @@ def parse(given: Any) -> Settings:
     )
 
 
-class Orders:
+class LaunchSpec:
     """Where to write, and the settings as they are now."""
 
     def __init__(self, text: str | None = None, warns: bool = False) -> None:

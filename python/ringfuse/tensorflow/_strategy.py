@@ -58,10 +58,10 @@ def _serve_while_open(endpoint: str) -> NoReturn:
 
 def _on_this_host() -> Any:
     gpus = len(tf.config.list_physical_devices("GPU"))
-    wished = os.environ.get("RINGFUSE_MIRRORED_DEVICES")
-    if not wished and gpus < 2:
+    requested = os.environ.get("RINGFUSE_MIRRORED_DEVICES")
+    if not requested and gpus < 2:
         return tf.distribute.get_strategy()
-    count = int(wished or gpus)
+    count = int(requested or gpus)
     if 0 < gpus < count:
         raise ValueError(f"mirrored asks for {count} devices, but this host has {gpus} GPU(s)")
     if gpus:

@@ -24,7 +24,7 @@ from . import _totals
 from ._backward import call_after_hooks, call_at_end, current_task
 from ._buckets import MISSING, Bucket, Slot
 from ._exchange import Exchange
-from ._step_state import roll_call
+from ._step_state import sync_step_state
 
 _reducers: weakref.WeakSet[Reducer] = weakref.WeakSet()
 _reached: weakref.WeakSet[Reducer] = weakref.WeakSet()  # By the backward pass that is running.
@@ -180,10 +180,10 @@ class Reducer:
         dense = [each for each in gradients if each is not None and not each.is_sparse]
         return sample_digest(dense, lambda tensor: library_of(tensor).export(tensor))
 
-    def _meet(self, until_reduced: bool) -> None:
-        """Answers roll calls, and does what they show to be needed."""
+    def _sync_step(self, until_reduced: bool) -> None:
+        """StepState roll calls, and does what they show to be needed."""
         while True:
-            answers = roll_call(
+            answers = sync_step_state(
                 self._process_set,
                 [self._exchange.scope],
                 in_backward=False,
@@ -211,7 +211,7 @@ class Reducer:
     def synchronize(self) -> None:
         """Leaves every rank with the same, reduced gradients."""
         if is_shared(self._process_set):
-            self._meet(until_reduced=False)
+            self._sync_step(until_reduced=False)
         self.synchronized = True
 
     def expect_new_gradients(self) -> None:
@@ -224,7 +224,7 @@ class Reducer:
     def finish_passes(self) -> None:
         """Reduces what backward has accumulated since the last reduction, if anything."""
         if (self._due or self._passes) and is_shared(self._process_set):
-            self._meet(until_reduced=True)
+            self._sync_step(until_reduced=True)
 
     def restart(self, gradients_dropped: bool = False) -> None:
         """Counts passes from 0. A reduction that the other ranks may have begun ends first."""
@@ -278,7 +278,7 @@ def _end_pass() -> None:
     for process_set, members in itertools.groupby(due, lambda reducer: reducer._process_set):
         reducers = list(members)
         scopes = [reducer._exchange.scope for reducer in reducers]
-        if roll_call(process_set, scopes, in_backward=True, unreduced=True).same_optimizers:
+        if sync_step_state(process_set, scopes, in_backward=True, unreduced=True).same_optimizers:
             _reduce(reducers)
 
 

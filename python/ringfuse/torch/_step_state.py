@@ -16,7 +16,7 @@ import numpy as np
 import ringfuse as rf
 
 
-class Answers(NamedTuple):
+class StepState(NamedTuple):
     same_optimizers: bool  # On all ranks. The others are true if they are on any rank.
     in_backward: bool
     unreduced: bool
@@ -24,7 +24,7 @@ class Answers(NamedTuple):
     replaced: bool
 
 
-def roll_call(
+def sync_step_state(
     process_set: rf.ProcessSet,
     scopes: Iterable[str],
     *,
@@ -33,15 +33,15 @@ def roll_call(
     edited: bool = False,
     replaced: bool = False,
     sample: int = 0,
-) -> Answers:
+) -> StepState:
     """Ranks whose `sample` of the gradients differs have edited them, whether they know or not."""
     digest = zlib.crc32(" ".join(scopes).encode())
     answer = np.array(
         [digest, -digest, sample, -sample, in_backward, unreduced, edited, replaced], np.int64
     )
-    rf.allreduce_(answer, name="optimizer.roll_call", op=rf.Max, process_set=process_set)
+    rf.allreduce_(answer, name="optimizer.step_state", op=rf.Max, process_set=process_set)
     digests, samples, flags = answer[:2], answer[2:4], map(bool, answer[4:].tolist())
-    answers = Answers(digests[0] == -digests[1], *flags)
+    answers = StepState(digests[0] == -digests[1], *flags)
     if samples[0] != -samples[1]:
         answers = answers._replace(edited=True)
     if not answers.same_optimizers and not answers.in_backward:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ... import _core
 from ..._base.environment import home
-from .snapshots import Account, ask, failure_records, find_doors, read_record
+from .snapshots import Snapshot, ask, failure_records, find_endpoints, read_record
 
 # Most of the time between the two looks that an inspection takes.
 _SECONDS_OF_A_REAL_WAIT = 0.4
@@ -33,10 +33,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
 
 
-def _find_jobs(target: str | None) -> list[list[Account]]:
+def _find_jobs(target: str | None) -> list[list[Snapshot]]:
     by_job = collections.defaultdict(list)
-    for door in find_doors(target):
-        by_job[door.job].append(door)
+    for endpoint in find_endpoints(target):
+        by_job[endpoint.job].append(endpoint)
     if by_job:
         if jobs := list(filter(None, map(ask, by_job.values()))):
             return jobs
@@ -55,9 +55,9 @@ def _find_jobs(target: str | None) -> list[list[Account]]:
     )
 
 
-def _diagnose(accounts: list[Account]) -> str:
-    at_least = 0.0 if any(account["ending"] for account in accounts) else _SECONDS_OF_A_REAL_WAIT
-    return _core.diagnose([json.dumps(each).encode() for each in accounts], at_least).decode()
+def _diagnose(snapshots: list[Snapshot]) -> str:
+    at_least = 0.0 if any(snapshot["ending"] for snapshot in snapshots) else _SECONDS_OF_A_REAL_WAIT
+    return _core.diagnose([json.dumps(each).encode() for each in snapshots], at_least).decode()
 
 
 def _some(items: list[str]) -> str:
@@ -65,8 +65,8 @@ def _some(items: list[str]) -> str:
     return ", ".join(items[:_MOST_SHOWN]) + more
 
 
-def _details(account: Account) -> Iterator[str]:
-    for each in account["sets"]:
+def _details(snapshot: Snapshot) -> Iterator[str]:
+    for each in snapshot["sets"]:
         where = f" to the process set {each['ranks']}" if each["ranks"] else ""
         latest = ", most recently " + ", ".join(each["recent"][-_MOST_SHOWN:])
         yield f"submitted {each['submitted']}{where}{latest if each['recent'] else ''}"
@@ -77,16 +77,16 @@ def _details(account: Account) -> Iterator[str]:
                 yield f"{verb} {_some(waits)}"
         if each["joined"]:
             yield "has joined"
-    if account["interpreter_busy"]:
+    if snapshot["interpreter_busy"]:
         yield "has no stack to show, since native code holds the GIL"
-    yield textwrap.dedent(account["stack"]).rstrip()
+    yield textwrap.dedent(snapshot["stack"]).rstrip()
 
 
-def _describe(accounts: list[Account]) -> str:
-    first = accounts[0]
-    parts = [f"Job {first['job']}, of size {first['size']}\n{_diagnose(accounts)}"]
+def _describe(snapshots: list[Snapshot]) -> str:
+    first = snapshots[0]
+    parts = [f"Job {first['job']}, of size {first['size']}\n{_diagnose(snapshots)}"]
     alike = collections.defaultdict(list)
-    for each in accounts:
+    for each in snapshots:
         details = textwrap.indent("\n".join(filter(None, _details(each))), "  ")
         alike[details].append(f"rank {each['rank']} (process {each['pid']} on {each['host']})")
     parts += [f"{_some(ranks)}\n{details}" for details, ranks in alike.items()]

@@ -1,4 +1,4 @@
-"""Finds the accounts that a job's ranks give of themselves: live, or as saved when it failed."""
+"""Finds the snapshots that a job's ranks give of themselves: live, or as saved when it failed."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from ..._base.environment import home
 from ..._base.procfs import descends_from, is_same_user, process
 
 # The other end is in csrc/diagnostics/inspector.cpp.
-_DOOR = re.compile(r"@(ringfuse-inspect/([\w-]+)/(\d+)/(\d+))$", re.MULTILINE)
+_ENDPOINT = re.compile(r"@(ringfuse-inspect/([\w-]+)/(\d+)/(\d+))$", re.MULTILINE)
 _SECONDS_FOR_AN_ANSWER = 15
 _LARGEST_RECORD = 64 << 20
 
-Account = dict[str, Any]
+Snapshot = dict[str, Any]
 
 
-class Door(NamedTuple):
+class Endpoint(NamedTuple):
     address: str
     job: str
     rank: int
@@ -48,49 +48,49 @@ class Door(NamedTuple):
         return False
 
 
-def find_doors(target: str | None) -> list[Door]:
+def find_endpoints(target: str | None) -> list[Endpoint]:
     """Of the ranks on this host that `target` means: a process, a job's name, or all."""
     table = Path("/proc/net/unix").read_text("latin-1")
-    every = {Door(m[1], m[2], int(m[3]), int(m[4])) for m in _DOOR.finditer(table)}
+    every = {Endpoint(m[1], m[2], int(m[3]), int(m[4])) for m in _ENDPOINT.finditer(table)}
     if target is None:
-        return sorted(filter(Door.is_own, every))
+        return sorted(filter(Endpoint.is_own, every))
     jobs = {
-        door.job
-        for door in every
-        if door.job == target
-        or door.is_of_training_job(target)
-        or (target.isascii() and target.isdigit() and descends_from(door.pid, int(target)))
+        endpoint.job
+        for endpoint in every
+        if endpoint.job == target
+        or endpoint.is_of_training_job(target)
+        or (target.isascii() and target.isdigit() and descends_from(endpoint.pid, int(target)))
     }
-    doors = sorted(door for door in every if door.job in jobs and door.is_own())
-    if jobs and not doors:
+    endpoints = sorted(endpoint for endpoint in every if endpoint.job in jobs and endpoint.is_own())
+    if jobs and not endpoints:
         raise PermissionError(f"the job of {target} is another user's, and only its owner can ask")
-    return doors
+    return endpoints
 
 
-def ask(doors: list[Door]) -> list[Account]:
+def ask(endpoints: list[Endpoint]) -> list[Snapshot]:
     """Any rank speaks for all that it can reach, which is not all if one between is frozen."""
-    accounts: dict[int, Account] = {}
-    stopped = [door.rank for door in doors if door.is_stopped()]
-    running = [door for door in doors if door.rank not in stopped]
-    with ThreadPoolExecutor(len(doors)) as pool:
+    snapshots: dict[int, Snapshot] = {}
+    stopped = [endpoint.rank for endpoint in endpoints if endpoint.is_stopped()]
+    running = [endpoint for endpoint in endpoints if endpoint.rank not in stopped]
+    with ThreadPoolExecutor(len(endpoints)) as pool:
         for some in running[:1], running[1:]:
-            unheard = [door for door in some if door.rank not in accounts]
-            for answer in pool.map(lambda door: list(_call(door)), unheard):
-                accounts.update({account["rank"]: account for account in answer})
-    if not accounts and stopped:
+            unheard = [endpoint for endpoint in some if endpoint.rank not in snapshots]
+            for answer in pool.map(lambda endpoint: list(_call(endpoint)), unheard):
+                snapshots.update({snapshot["rank"]: snapshot for snapshot in answer})
+    if not snapshots and stopped:
         raise ValueError(
             f"every rank on this host is stopped (rank {', '.join(map(str, stopped))}), and goes "
             "on if its process gets SIGCONT"
         )
-    for account in accounts.values():
-        account["stopped_neighbours"] = sorted({*account["stopped_neighbours"], *stopped})
-    return [accounts[rank] for rank in sorted(accounts)]
+    for snapshot in snapshots.values():
+        snapshot["stopped_neighbours"] = sorted({*snapshot["stopped_neighbours"], *stopped})
+    return [snapshots[rank] for rank in sorted(snapshots)]
 
 
-def _call(door: Door) -> Iterator[Account]:
+def _call(endpoint: Endpoint) -> Iterator[Snapshot]:
     with socket.socket(socket.AF_UNIX) as link, contextlib.suppress(OSError):
         link.settimeout(_SECONDS_FOR_AN_ANSWER)
-        link.connect(f"\0{door.address}")
+        link.connect(f"\0{endpoint.address}")
         # Anyone may take any name for a socket.
         if is_same_user(link):
             with link.makefile("rb") as lines:
@@ -103,16 +103,16 @@ def failure_records() -> list[Path]:
     return sorted(folders, key=os.path.getmtime)
 
 
-def read_record(folder: Path) -> list[Account]:
-    accounts = []
+def read_record(folder: Path) -> list[Snapshot]:
+    snapshots = []
     for path in folder.glob("rank-*.json"):
         try:
             if path.stat().st_size > _LARGEST_RECORD:
                 raise ValueError("it is larger than 64 MiB")
             _core.check_snapshot(content := path.read_bytes())
-            accounts.append(json.loads(content))
+            snapshots.append(json.loads(content))
         except ValueError as error:
             raise ValueError(f"cannot read {path}: {error}") from None
-    if len({(account["job"], account["size"]) for account in accounts}) != 1:
+    if len({(snapshot["job"], snapshot["size"]) for snapshot in snapshots}) != 1:
         raise ValueError(f"{folder} must hold the rank-N.json files of one failed job")
-    return sorted(accounts, key=lambda account: account["rank"])
+    return sorted(snapshots, key=lambda snapshot: snapshot["rank"])

@@ -4,7 +4,7 @@
 |---|---|
 | `setup`, once | `slot` and `slot lost`, under mpirun |
 | `expect slot`, `spawn` | `started`, `output`, and `exit` for the rank's own process |
-| `tell`: a line for a rank | `said`: a line from it |
+| `send`: a line for a rank | `said`: a line from it |
 | `signal`, `stop` | `stopping`, and `gone` when nothing is left of the rank |
 | `quit`, which its loss implies | `signalled`, if it is told to end by a signal |
 """
@@ -35,7 +35,7 @@ from .calling import call_launcher
 from .rank import Children, RankProcess
 from .relays import PARTIAL_LINE_SECONDS, pump
 from .slots import Slot
-from .spawning import adopt_orphans, start_companion
+from .spawning import adopt_orphans, start_sidecar
 
 _SECONDS_BETWEEN_LOOKS = 0.05
 
@@ -52,7 +52,7 @@ class Agent:
         self._finishing: list[threading.Thread] = []
         self._slots: list[Slot] = []
         self._free_slots: dict[int, Slot] = {}
-        self._companion: subprocess.Popen[bytes] | None = None
+        self._sidecar: subprocess.Popen[bytes] | None = None
         self._has_children = threading.Event()
         self._is_quitting = False
 
@@ -92,7 +92,7 @@ class Agent:
         environment: dict[bytes, bytes],
         directory: bytes,
         grace_seconds: float,
-        companion: list[str],
+        sidecar: list[str],
         service: str,
         path: list[str],
     ) -> Any:
@@ -101,8 +101,8 @@ class Agent:
         os.environb.update(environment)
         with contextlib.suppress(OSError):  # Like Horovod's, a job may start where it has none.
             os.chdir(directory)
-        if companion:
-            self._companion = start_companion(companion)
+        if sidecar:
+            self._sidecar = start_sidecar(sidecar)
         if not service:
             return None
         sys.path[:] = dict.fromkeys([*path, *sys.path])
@@ -117,9 +117,9 @@ class Agent:
             "quit": self._quit,
         }
         for kind, *details in messages:
-            if kind == "tell":
+            if kind == "send":
                 if rank := self._ranks.get(details[0]):
-                    rank.socket.tell(*details[1:])
+                    rank.socket.send(*details[1:])
             elif kind in handlers:
                 self._events.put(partial(handlers[kind], *details))
             else:
@@ -172,12 +172,12 @@ class Agent:
         """Its process and its orphans. Those that left their session count for the last rank."""
         sessions = {each.pid for each in self._ranks.values()}
         is_last = len(self._ranks) == 1
-        companion = self._companion.pid if self._companion else None
+        sidecar = self._sidecar.pid if self._sidecar else None
         return [
             child
             for child in children.get(os.getpid(), [])
             if child.session == rank.pid
-            or (is_last and child.session not in sessions and child.pid != companion)
+            or (is_last and child.session not in sessions and child.pid != sidecar)
         ]
 
     def _signal(self, number: int) -> None:
@@ -213,7 +213,7 @@ class Agent:
 
 
 def _end_descendants(reaping: threading.Event) -> None:
-    """The companion, and whatever a training job was running before its ranks."""
+    """The sidecar, and whatever a training job was running before its ranks."""
     number, deadline = signal.SIGTERM, time.monotonic() + SECONDS_TO_END
     while left := procfs.with_descendants(
         (children := procfs.children_by_parent()).get(os.getpid(), []), children

@@ -48,7 +48,7 @@ class RankSocket:
             for number in itertools.count():
                 in_thread(self._relay, number, self._listener.accept()[0])
 
-    def tell(self, connection: int, line: bytes) -> None:
+    def send(self, connection: int, line: bytes) -> None:
         with contextlib.suppress(KeyError, OSError):
             self._links[connection].sendall(line)
 

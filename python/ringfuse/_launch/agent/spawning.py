@@ -1,4 +1,4 @@
-"""Starts a rank's process, or the host's companion.
+"""Starts a rank's process, or the host's sidecar.
 
 A rank's spec has its `command`, its `variables` and the `local_size` among which the cores are
 shared. It may have `has_stdin`, `takes_slot`, a `call` for `call.py`, a `directory`, the prefixes
@@ -64,7 +64,7 @@ def start_rank(
     )
 
 
-def start_companion(command: list[str]) -> subprocess.Popen[bytes]:
+def start_sidecar(command: list[str]) -> subprocess.Popen[bytes]:
     """It must itself wait for the signals that end it."""
 
     def prepare() -> None:

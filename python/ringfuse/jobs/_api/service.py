@@ -206,8 +206,8 @@ def running_jobs(prefix: str) -> list[str]:
 
 
 def stop(name: object, reason: str = "") -> None:
-    if not (wish := _running(name).stop_wish).exists():
-        Store().write(str(wish), [reason.encode(errors="replace")])
+    if not (request := _running(name).stop_request).exists():
+        Store().write(str(request), [reason.encode(errors="replace")])
 
 
 def forward_signal(name: object, number: int) -> None:

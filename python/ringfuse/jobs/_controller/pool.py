@@ -19,9 +19,9 @@ from ..._launch.rendezvous import Reply
 from ..._launch.spawn_commands import (
     choose_mpi,
     in_slurm,
-    mpirun_starter,
+    mpirun_command,
     new_slot_socket,
-    starter_name,
+    spawner_name,
 )
 from .log import Log
 
@@ -46,7 +46,7 @@ class HostPool(Launcher):
         self, machine_of: Mapping[str, str], grace_seconds: float, log: Log, observer: Observer
     ) -> None:
         self.names = sorted(machine_of)
-        self.tags: dict[int | str, str] = {}  # For the log, by rank or by starter.
+        self.tags: dict[int | str, str] = {}  # For the log, by rank or by spawner.
         self.grace_seconds = grace_seconds
         self.preempted = ""  # A host whose agent has had a signal, as when its node is taken away.
         self.loss: str | None = None  # Why a host is gone.
@@ -64,7 +64,7 @@ class HostPool(Launcher):
             service="ringfuse.jobs._host.worker",
         )
         super().__init__(plan, self)
-        self._name_of: dict[str, str] = {}  # By starter.
+        self._name_of: dict[str, str] = {}  # By spawner.
         self._agent_of: dict[str, Agent] = {}
         self._awaited: dict[int, Mapping[str, Any]] = {}  # The specs of ranks that need a slot.
         self._is_interrupted = False
@@ -76,11 +76,11 @@ class HostPool(Launcher):
         plan = self._plan
         if plan.use_mpi:
             contact = self._server.contact_for(plan.hosts)
-            return self._start("mpirun", mpirun_starter(plan, new_slot_socket(), contact))
+            return self._start("mpirun", mpirun_command(plan, new_slot_socket(), contact))
         for name in self.names:
-            starter = f"{starter_name(self._machine(name))}, for {name},"
-            self._name_of[starter] = self.tags[starter] = name
-            self._start_agent(starter, self._machine(name), plan.hosts, has_stdin=False)
+            spawner = f"{spawner_name(self._machine(name))}, for {name},"
+            self._name_of[spawner] = self.tags[spawner] = name
+            self._start_agent(spawner, self._machine(name), plan.hosts, has_stdin=False)
 
     def await_hosts(self) -> None:
         def missing() -> list[str]:
@@ -170,7 +170,7 @@ class HostPool(Launcher):
         plan = dataclasses.replace(
             self._plan, hosts=self.place(hosts), use_mpi=True, mpi_arguments=arguments
         )
-        self._start(_RANKS_MPIRUN, mpirun_starter(plan, socket, NO_CONTACT))
+        self._start(_RANKS_MPIRUN, mpirun_command(plan, socket, NO_CONTACT))
         if not self.until(lambda: not self._awaited or self.is_troubled(), self._seconds_to_start):
             self._on_fault(
                 PlatformFault(f"mpirun did not start within {self._seconds_to_start:g} s")
@@ -201,8 +201,8 @@ class HostPool(Launcher):
 
     def _on_agent(self, agent: Agent) -> None:
         super()._on_agent(agent)
-        if agent.starter in self._name_of:
-            self._name(agent, self._name_of[agent.starter])
+        if agent.spawner in self._name_of:
+            self._name(agent, self._name_of[agent.spawner])
 
     def _on_slot(self, agent: Agent, number: int) -> None:
         if number in self._awaited:
@@ -213,21 +213,21 @@ class HostPool(Launcher):
     def _name(self, agent: Agent, name: str) -> None:
         assert agent.calls is not None
         agent.calls.target = self._observer.access_for(name, self.is_local(name))
-        agent.starter = f"the agent of {name}"
-        self._agent_of[name], self.tags[agent.starter] = agent, name
+        agent.spawner = f"the agent of {name}"
+        self._agent_of[name], self.tags[agent.spawner] = agent, name
 
     def _on_signalled(self, agent: Agent) -> None:
-        self.preempted = self.preempted or self.tags.get(agent.starter, agent.hostname)
+        self.preempted = self.preempted or self.tags.get(agent.spawner, agent.hostname)
 
     def _on_agent_end(self, agent: Agent) -> None:
         super()._on_agent_end(agent)
         if not self._is_ending and not self._is_interrupted:
-            words = self._output.last_words(agent.starter)[-500:]
-            name = self.tags.get(agent.starter, agent.hostname)
+            words = self._output.last_words(agent.spawner)[-500:]
+            name = self.tags.get(agent.spawner, agent.hostname)
             self.loss = self.loss or f"lost the host {name}, whose agent ended. {words}".strip()
             self._observer.on_failure()
 
-    def _on_starter_exit(self, name: str, status: int) -> None:
+    def _on_spawner_exit(self, name: str, status: int) -> None:
         # An agent that has called no longer needs its ssh.
         is_early = name == _RANKS_MPIRUN and bool(self._awaited)
         if self._name_of.get(name) not in self._agent_of and (status or is_early):

@@ -148,7 +148,7 @@ class _Job:
                 model = self._request.output_uri("model")
                 self._status.set(ModelArtifacts={"S3ModelArtifacts": model})
             self._enter_phase(None)
-            pool.close(await_starters=not pool.loss)
+            pool.close(await_spawners=not pool.loss)
 
     def _claim_the_name(self) -> None:
         """If the store does not answer, the name is claimed before anything is written there."""
@@ -184,20 +184,20 @@ class _Job:
         while True:
             with contextlib.suppress(queue.Empty):
                 is_signalled = bool(self._signals.get(timeout=_SECONDS_BETWEEN_LOOKS))
-            reason = self._wish_to_stop()
-            wish = "Stopped" if is_signalled or reason is not None else None
+            reason = self._requested_stop()
+            request = "Stopped" if is_signalled or reason is not None else None
             with self._lock:
                 # Once training has ended by itself, there is nothing left to stop.
-                if not self._stop and self._interrupt and (wish or time.monotonic() > deadline):
-                    self._stop = wish or "MaxRuntimeExceeded"
+                if not self._stop and self._interrupt and (request or time.monotonic() > deadline):
+                    self._stop = request or "MaxRuntimeExceeded"
                     self._why_stopped = reason or _STOP_MESSAGES[self._stop]
                     self._interrupt()
                     self._advance("Stopping", self._why_stopped)
             self._status.save()
 
-    def _wish_to_stop(self) -> str | None:
+    def _requested_stop(self) -> str | None:
         with contextlib.suppress(OSError):
-            return self._record.stop_wish.read_text(errors="replace")
+            return self._record.stop_request.read_text(errors="replace")
         return None
 
     def _pass_on_updates(self) -> None:

@@ -101,7 +101,7 @@ class ScriptMode:
             return {}
         path = f"{root}/input/config/profilerconfig.json"
         config = self.request.profiler_config
-        return {observers.VARIABLE: observers.orders(str(locate(synced.path)), config, path)}
+        return {observers.VARIABLE: observers.launch_spec(str(locate(synced.path)), config, path)}
 
     def _debugger_variables(self) -> dict[str, str]:
         if not (synced := self.request.synced_folders().get("debug")):

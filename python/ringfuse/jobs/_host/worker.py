@@ -33,7 +33,7 @@ from .log_folders import LogFolders
 from .script_mode import ScriptMode
 
 _PORTS = 8
-# A process that is no rank of an MPI job must not take the agent's starter for its own.
+# A process that is no rank of an MPI job must not take the agent's spawner for its own.
 _OF_THE_LAUNCHER = ("OMPI_COMM_WORLD_", "PMIX_", "PMI_", "SLURM_STEP_NUM_TASKS")
 
 
@@ -127,8 +127,8 @@ class HostWorker:
         self._guard = peers, loopback_ports
         self._logs.start()
         base = str(self._folder.base)
-        for orders in self._mode.profiler_variables(base, self._folder.real).values():
-            self._sampling.append(in_thread(self._sample, orders))
+        for spec in self._mode.profiler_variables(base, self._folder.real).values():
+            self._sampling.append(in_thread(self._sample, spec))
 
     def spec(
         self, command: list[str] | None, shared: dict[str, str], own: dict[str, str], is_rank: bool
@@ -316,11 +316,11 @@ class HostWorker:
                     self._supervisor.fail(f"{what} on {self._name} failed: {error}")
 
     def _sample(self, text: str) -> None:
-        from ...profiler._config import Orders  # Here, since these load NumPy.
+        from ...profiler._config import LaunchSpec  # Here, since these load NumPy.
         from ...profiler._record.sampler import sample
 
-        orders = Orders(text)
-        sample(orders, Path(orders.run), self._name, self._finishing.wait, self._gpus)
+        spec = LaunchSpec(text)
+        sample(spec, Path(spec.run), self._name, self._finishing.wait, self._gpus)
 
 
 def _share(gpus: list[str], index: int, hosts: int) -> list[str]:

@@ -8,7 +8,7 @@ import time
 
 from ..._comm import observers
 from ..._core import Communicator
-from .._config import Orders, say
+from .._config import LaunchSpec, say
 from .recorder import Recorder
 
 _imported_by = 0.0
@@ -16,7 +16,7 @@ _imported_by = 0.0
 
 def _recorder() -> Recorder:
     if observers.recorder is None:
-        observers.recorder = Recorder(Orders())
+        observers.recorder = Recorder(LaunchSpec())
     return observers.recorder
 
 

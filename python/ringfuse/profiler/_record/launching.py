@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..._base.optional import require
-from ..._comm.observers import VARIABLE, orders
+from ..._comm.observers import VARIABLE, launch_spec
 from ..._launch.plan import Plan
 from ..._storage.store import Store, StoreError, join
 from ...debugger._config import location, read_json
@@ -51,14 +51,17 @@ def profiling(
     with contextlib.suppress(StoreError):  # The hosts warn of it, and training goes on.
         refuse_if_finished(run)
         write_manifest(run, hosts, debug and location("--debug", debug))
-    variables = {**plan.variables, VARIABLE: orders(run, config, path and os.path.abspath(path))}
+    variables = {
+        **plan.variables,
+        VARIABLE: launch_spec(run, config, path and os.path.abspath(path)),
+    }
     # Not `-m`, which would let a file in the user's directory stand in for a module.
     sampler = (
         "import sys; del sys.path[0]; from ringfuse.profiler._record.sampler import main; main()"
     )
     try:
         yield dataclasses.replace(
-            plan, variables=variables, companion=[sys.executable, "-c", sampler]
+            plan, variables=variables, sidecar=[sys.executable, "-c", sampler]
         )
     finally:
         with contextlib.suppress(OSError):

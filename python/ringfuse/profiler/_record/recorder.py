@@ -17,7 +17,7 @@ from ..._base.threads import in_thread
 from ..._comm.observers import BACKWARD, DATA, OPTIMIZER, OTHER
 from ..._storage.store import is_local
 from ..._storage.uploader import Upload
-from .._config import Orders, host_name, say
+from .._config import LaunchSpec, host_name, say
 from .journal import Journal
 from .windows import Windows
 
@@ -27,8 +27,8 @@ _Result = TypeVar("_Result")
 class Recorder:
     """It writes nothing before the process joins a job or takes a step: it may be a mere helper."""
 
-    def __init__(self, orders: Orders) -> None:
-        self._orders = orders
+    def __init__(self, spec: LaunchSpec) -> None:
+        self._spec = spec
         self.about: dict[str, Any] = {"host": host_name(), "imports": 0, "joining": 0, "notes": []}
         self.windows = Windows(self.about, self.note)
         self._reset()
@@ -37,7 +37,7 @@ class Recorder:
 
     def _reset(self) -> None:
         self.phase_timer = _core.PhaseTimer()
-        self.is_on = self._orders.settings.is_on
+        self.is_on = self._spec.settings.is_on
         self.trainer = threading.main_thread().ident
         self.is_loading = self._has_failed = False
         self.step = -1
@@ -97,16 +97,16 @@ class Recorder:
     def _turn(self) -> None:
         if journal := self._journal or self._start():
             self._next_turn = math.inf
-            if self._has_failed or not self._orders.settings.is_on:
+            if self._has_failed or not self._spec.settings.is_on:
                 self.is_on = False  # Here, since only this thread can close its windows.
                 self.windows.close()
-            elif self.windows.turn(self.step, self._orders.settings, journal):
+            elif self.windows.turn(self.step, self._spec.settings, journal):
                 self._next_turn = 0
             self.phase_timer.keep_spans(self.windows.are_open)
 
     def _start(self) -> Journal | None:
         try:
-            run = self._orders.run
+            run = self._spec.run
             self._upload = None if is_local(run) else Upload(run)
             folder = Path(self._upload.folder if self._upload else run)
             journal = Journal(folder, self.phase_timer, self.about)
@@ -127,11 +127,11 @@ class Recorder:
                 self.phase_timer.take_steps()
                 continue
             try:
-                if self._orders.refresh():
+                if self._spec.refresh():
                     self._next_turn = 0
-                    if self._orders.settings.is_on:
+                    if self._spec.settings.is_on:
                         self.is_on = True
-                journal.flush(self._orders.settings, is_last)
+                journal.flush(self._spec.settings, is_last)
                 if self.step < 0 and journal.has_many_spans:
                     self.phase_timer.keep_spans(False)
             except Exception as error:

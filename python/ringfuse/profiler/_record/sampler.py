@@ -12,7 +12,7 @@ from pathlib import Path
 from ..._launch.grace import ENDING_SIGNALS
 from ..._storage.store import is_local
 from ..._storage.uploader import Upload
-from .._config import Orders, host_name, say
+from .._config import LaunchSpec, host_name, say
 from .._format import SAMPLES, TABLES, Table, append, append_rows, hour_of
 from .._samples import Reading, SystemEvent, as_lines, table_of
 
@@ -46,7 +46,7 @@ class HostFiles:
 
 
 def sample(
-    orders: Orders,
+    spec: LaunchSpec,
     folder: Path,
     host: str,
     wait: Callable[[float], object],
@@ -56,8 +56,8 @@ def sample(
     try:
         files, probe, last = HostFiles(folder, host), None, time.monotonic()
         while True:
-            orders.refresh()
-            settings, now = orders.settings, time.monotonic()
+            spec.refresh()
+            settings, now = spec.settings, time.monotonic()
             if not settings.is_on:
                 probe, last = None, now
             elif probe is None:
@@ -76,11 +76,11 @@ def sample(
 
 def main() -> None:
     """The agent has blocked the ending signals, so that one that comes early is not lost."""
-    orders = Orders(warns=True)
-    upload = None if is_local(orders.run) else Upload(orders.run)
-    folder = Path(upload.folder if upload else orders.run)
+    spec = LaunchSpec(warns=True)
+    upload = None if is_local(spec.run) else Upload(spec.run)
+    folder = Path(upload.folder if upload else spec.run)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = None if visible is None else visible.split(",")
-    sample(orders, folder, host_name(), partial(signal.sigtimedwait, ENDING_SIGNALS), gpus)
+    sample(spec, folder, host_name(), partial(signal.sigtimedwait, ENDING_SIGNALS), gpus)
     if upload:
         upload.finish(None)

@@ -1,4 +1,4 @@
-"""Deals what is left of an epoch among the ranks that there are now."""
+"""Divides what is left of an epoch among the ranks that there are now."""
 
 from __future__ import annotations
 
