@@ -23,6 +23,7 @@ import torch
 from torch.nn.modules import module
 
 from racing import report
+from ringfuse._base.environment import DEBUG_VARIABLE
 from ringfuse._comm import operations
 from ringfuse.debugger import _config, create_trial
 from ringfuse.debugger._record import automatic, on_torch, sessions
@@ -49,11 +50,11 @@ class Contestant:
         self._flushes, self.recorder = bool(CASES.get(case)), None
         if case in CASES:
             config = _config.for_runner({"HookParameters": CASES[case]}, f"{folder}/{case}")
-            os.environ[_config.VARIABLE] = config
+            os.environ[DEBUG_VARIABLE] = config
             self.recorder = sessions.begin(_config.parse(_config.from_runner())).recorder
             for name in frameworks:
                 automatic.on_import(name)
-            del os.environ[_config.VARIABLE]
+            del os.environ[DEBUG_VARIABLE]
         self._step = make_step()
         for _ in range(5):
             self._step()

@@ -26,6 +26,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from debugger_steps import BATCH, EXAMPLES, on_tensorflow
 from racing import report
+from ringfuse._base.environment import PROFILE_VARIABLE, profile_spec
 from ringfuse._base.threads import in_thread
 from ringfuse._capture import patching
 from ringfuse._comm import observers, world
@@ -91,8 +92,8 @@ def measure(folder, frameworks, make_step):
     from ringfuse.profiler._record import automatic
 
     before = seconds_of_a_small_sum()
-    os.environ[observers.VARIABLE] = observers.launch_spec(folder, {}, None)
-    automatic.on_join(world.communicator(), time.monotonic())
+    os.environ[PROFILE_VARIABLE] = profile_spec(folder, {}, None)
+    automatic.on_init(world.communicator(), time.monotonic())
     observers.recorder.phase_timer.keep_spans(False)
     engine = max(0, seconds_of_a_small_sum() - before)
     for name in frameworks:

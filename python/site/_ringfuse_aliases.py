@@ -2,7 +2,7 @@
 
 Under `ringfuse run`, which sets RINGFUSE_ALIASES_FIRST, they win even then.
 
-Every start of Python runs this, through `ringfuse-aliases.pth`, so it loads no new module.
+Every start of Python runs this, through `ringfuse.pth`, so it loads no new module.
 """
 
 import os

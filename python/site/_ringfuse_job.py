@@ -1,6 +1,6 @@
 """Reports the exception that ends a training job's script, whose exit may then hang on its peers.
 
-`ringfuse-jobs.pth` imports this, only in a job's processes.
+`ringfuse.pth` imports this, only in a job's processes.
 """
 
 import os

@@ -1,10 +1,48 @@
-"""Where Ringfuse keeps its records."""
+"""The environment variables that several parts of Ringfuse read."""
 
+from __future__ import annotations
+
+import json
 import os
 from pathlib import Path
 
+# The launcher or a job puts a whole config in these. That turns on capture with no script change.
+DEBUG_VARIABLE, PROFILE_VARIABLE = "RINGFUSE_DEBUG", "RINGFUSE_PROFILE"
+
+TORCHRUNS_VARIABLES = "RANK", "WORLD_SIZE", "LOCAL_RANK"
+# The same three, as other launchers give them.
+LAUNCHERS_VARIABLES = (
+    ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+)
+
+
+def launched_rank_and_size() -> tuple[int, int] | None:
+    """What a launcher says, before `init`. Under `srun torchrun`, torchrun's word counts."""
+    *ours, of_slurm = LAUNCHERS_VARIABLES
+    for rank, size, _ in (*ours, TORCHRUNS_VARIABLES, of_slurm):
+        if os.environ.get(rank, "").isdecimal() and os.environ.get(size, "").isdecimal():
+            return int(os.environ[rank]), int(os.environ[size])
+    return None
+
+
+# As in csrc/core/settings.cpp.
+def setting(name: str) -> tuple[str, str]:
+    """The variable that sets it and its text, both empty if none does."""
+    for variable in f"RINGFUSE_{name}", f"HOROVOD_{name}":
+        if text := os.environ.get(variable, "").strip():
+            return variable, text
+    return "", ""
+
 
 def home() -> Path:
-    """As in csrc/core/settings.cpp."""
+    """Where Ringfuse keeps its records."""
     folder = os.path.expanduser(os.environ.get("RINGFUSE_HOME") or "~/.ringfuse")
     return Path(os.path.abspath(folder))
+
+
+def profile_spec(run: str, config: object, path: str | None) -> str:
+    """The value of `PROFILE_VARIABLE`. `config` holds where the file at `path` cannot be read."""
+    return json.dumps({"run": run, "config": config, "path": path})

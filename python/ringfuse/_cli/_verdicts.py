@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 from .._base.documents import refuse_repeats
-from ..debugger._evaluation import Parameters, Verdict
+from .._rules.verdict import Parameters, Verdict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 
-from ..debugger._evaluation import Verdict, evaluate, make_rule, survey
+from .._job_store.queries import synced_uri
+from .._rules.verdict import Verdict
+from ..debugger._evaluation import evaluate, make_rule, survey
 from ..debugger.trials import Trial
-from ..jobs._api.viewing import synced_uri
 from ._verdicts import add_arguments, chosen_rules, print_json, print_rest, say
 
 

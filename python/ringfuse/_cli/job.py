@@ -9,6 +9,7 @@ import sys
 from datetime import datetime
 from pathlib import Path
 
+from .._job_store import queries
 from .._job_store.request import read_request
 from .._launch.grace import WARNING_SIGNALS
 from ..jobs._api import service
@@ -50,12 +51,12 @@ def _run(options: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         sys.stderr.write(f"\nThe job goes on. To end it: ringfuse job stop {name}\n")
         raise
-    return _EXIT_STATUSES[service.describe(name)["TrainingJobStatus"]]
+    return _EXIT_STATUSES[queries.describe(name)["TrainingJobStatus"]]
 
 
 def _list(_: argparse.Namespace) -> int:
     rows = [("NAME", "STATUS", "SECONDARY", "CREATED")]
-    for job in service.summaries():
+    for job in queries.summaries():
         created = f"{job['CreationTime'].astimezone():%Y-%m-%d %H:%M:%S}"
         rows.append(
             (job["TrainingJobName"], job["TrainingJobStatus"], job["SecondaryStatus"], created)
@@ -67,7 +68,7 @@ def _list(_: argparse.Namespace) -> int:
 
 
 def _describe(options: argparse.Namespace) -> int:
-    print(json.dumps(service.describe(options.name), indent=2, default=datetime.isoformat))
+    print(json.dumps(queries.describe(options.name), indent=2, default=datetime.isoformat))
     return 0
 
 
@@ -77,5 +78,5 @@ def _logs(options: argparse.Namespace) -> int:
 
 
 def _stop(options: argparse.Namespace) -> int:
-    service.stop(options.name)
+    queries.stop(options.name)
     return 0

@@ -7,9 +7,9 @@ import math
 import os
 import sys
 
+from .._job_store.queries import synced_uri
+from .._storage.runs import location
 from .._storage.store import Store, is_local, join
-from ..debugger._config import location
-from ..jobs._api.viewing import synced_uri
 from ..profiler._analysis import Analysis, ranked
 from ..profiler._ranks import in_words
 from ..profiler._report import NAME, render

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import numbers
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
 from .._core import Communicator, RingfuseError, claim_rank, has_torch_launcher
-from .observers import profiled
+from .observers import on_init
 from .process_sets import _is_mpi_communicator
 from .stacks import offer_stacks
 from .store_rendezvous import Store, join_through_store
@@ -28,9 +29,11 @@ def join(comm: Any = None) -> Communicator:
 
 
 def watched(make: Callable[[], Communicator]) -> Communicator:
-    """Makes a communicator that the profiler and `ringfuse inspect` can see into."""
-    communicator = profiled(make)
+    """Makes a communicator that `ringfuse inspect` and the observers can see into."""
+    began, communicator = time.monotonic(), make()
     offer_stacks(communicator)
+    for observer in on_init:
+        observer(communicator, began)
     return communicator
 
 

@@ -1,4 +1,4 @@
-"""A worker's connection to the launcher of an elastic job, who alone decides which workers form a group.
+"""A worker's connection to an elastic job's launcher, which alone decides who forms a group.
 
 It is a connection of `_launch/rank_client.py`'s that stays open, on which an empty line is a
 heartbeat. The other end is in `_launch/elastic.py`.
@@ -14,11 +14,10 @@ import sys
 import threading
 from typing import Any
 
+from .._base.environment import setting
 from .._core import Communicator, RingfuseError, claim_rank, start_heartbeat
 from .._launch.rank_client import connect, encode
-from .._settings import setting
 
-REMOVED, ADDED = 1, 2  # The bits of Horovod's `HostUpdateResult`.
 _LONGEST_REASON = 2000
 
 # What the launcher said of this rank's place, without HOROVOD_. Empty if the job is not elastic.

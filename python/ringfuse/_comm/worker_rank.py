@@ -6,13 +6,8 @@ import json
 import os
 import sys
 
+from .._base.environment import launched_rank_and_size
 from . import world
-
-_VARIABLES = (
-    ("HOROVOD_RANK", "HOROVOD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("RANK", "WORLD_SIZE"),
-)
 
 
 def find_place() -> tuple[int, int]:
@@ -21,9 +16,8 @@ def find_place() -> tuple[int, int]:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
-    for rank, size in _VARIABLES:
-        if os.environ.get(rank, "").isdigit() and os.environ.get(size, "").isdigit():
-            return int(os.environ[rank]), int(os.environ[size])
+    if launched := launched_rank_and_size():
+        return launched
     hosts = json.loads(os.environ.get("SM_HOSTS", "[]"))
     if (host := os.environ.get("SM_CURRENT_HOST")) in hosts:
         return hosts.index(host), len(hosts)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import importlib
 import os
 import threading
 from typing import Any
@@ -33,24 +32,22 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     with _lock:
         if current is not None:
             return
-        if elastic_client.is_elastic() and (
-            comm or (process_sets and not isinstance(process_sets, str))
-        ):
+        is_elastic = elastic_client.is_elastic()
+        if is_elastic and (comm or (process_sets and not isinstance(process_sets, str))):
             raise ValueError(
                 "the ranks of an elastic job change, so its init takes no comm and no process "
                 "sets; call add_process_set inside the function that `run` wraps"
             )
-        join = elastic_client.join if elastic_client.is_elastic() else lambda: bootstrap.join(comm)
         _joined_in = os.getpid()
-        current = bootstrap.watched(join)
+        current = bootstrap.watched(
+            elastic_client.join if is_elastic else lambda: bootstrap.join(comm)
+        )
         atexit.register(shutdown)
         try:
             start_process_sets(current, process_sets, comm)
         except BaseException:
             shutdown()
             raise
-        if os.environ.get("RINGFUSE_DEBUG"):  # A script may use no framework that would start it.
-            importlib.import_module("ringfuse.debugger._record.automatic").on_import(__name__)
 
 
 def shutdown() -> None:

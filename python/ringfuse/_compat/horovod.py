@@ -13,6 +13,7 @@ from typing import Any, Callable, TypeVar
 
 from packaging.version import Version
 
+from .._base.environment import LAUNCHERS_VARIABLES
 from .._comm import features
 from .._comm.process_sets import ids_and_ranks
 
@@ -125,10 +126,9 @@ def in_thread(
 
 def get_env_rank_and_size() -> tuple[int, int]:
     """What the launcher says, before `init`."""
-    for launcher in "HOROVOD", "OMPI_COMM_WORLD", "PMI":
-        rank, size = os.environ.get(f"{launcher}_RANK"), os.environ.get(f"{launcher}_SIZE")
-        if rank and size:
-            return int(rank), int(size)
-        if rank or size:
-            raise RuntimeError(f"only one of {launcher}_RANK and {launcher}_SIZE is set")
+    for rank, size, _ in LAUNCHERS_VARIABLES[:3]:
+        if bool(os.environ.get(rank)) != bool(os.environ.get(size)):
+            raise RuntimeError(f"only one of {rank} and {size} is set")
+        if os.environ.get(rank):
+            return int(os.environ[rank]), int(os.environ[size])
     return 0, 1

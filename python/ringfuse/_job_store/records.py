@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .._base.documents import dump_stored, load_stored
 from .._base.environment import home
 from .._base.spelling import nearest
 from .._storage.store import Store
@@ -18,7 +18,6 @@ from .fields import Place
 from .request import Request
 from .schema import JOB_NAME
 
-FORMAT_VERSION = 1
 ENDINGS = ("Completed", "Failed", "Stopped")
 _REASON_LENGTH = 1024
 
@@ -122,16 +121,8 @@ class Record:
 
     @staticmethod
     def _read(path: Path) -> Any:
-        try:
-            stored = json.loads(path.read_bytes())
-            version = stored["version"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{path} is damaged: {error}") from None
-        if version != FORMAT_VERSION:
-            raise ValueError(f"{path} has format {version}, which needs a later Ringfuse")
-        return stored
+        return load_stored(path, path.read_bytes())
 
     @staticmethod
     def _write(path: Path, **content: Any) -> None:
-        text = json.dumps({"version": FORMAT_VERSION, **content}, indent=1)
-        Store().write(str(path), [text.encode()])
+        Store().write(str(path), [dump_stored(content, indent=1)])

@@ -15,12 +15,12 @@ from functools import partial
 from typing import Any
 
 from .._base.threads import in_thread
-from .._comm.elastic_client import ADDED, REMOVED
 from .command import CommandLauncher
 from .discovery import discover
 from .elasticity import HEARTBEAT_VARIABLE, Elasticity
 from .launcher import JobFailed, how_it_ended
 from .plan import Plan
+from .rank_client import ADDED, REMOVED
 from .ranks import Agent, Rank
 from .rendezvous import Rendezvous, Reply
 from .roster import Roster, Worker

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .._settings import setting
+from .._base.environment import setting
 
 HEARTBEAT_VARIABLE = "HEARTBEAT_TIMEOUT_SECONDS"
 

@@ -21,6 +21,7 @@ import os
 import socket
 import traceback
 
+REMOVED, ADDED = 1, 2  # The bits of `hosts updated`, as in Horovod's `HostUpdateResult`.
 _SECONDS_TO_REPORT = 2
 _LONGEST_TEXT = 1 << 14
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .._base.spelling import nearest
-from ..debugger._config import flag
-from ..debugger._settings import as_list, checked_patterns, modes, whole_number
+from .._base.values import as_list, checked_patterns, flag, whole_number
+from .modes import modes
 
 Count = int
 Axis = int

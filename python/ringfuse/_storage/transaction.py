@@ -9,16 +9,15 @@ its writer's own, so several jobs may share a folder.
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 import time
 from collections.abc import Collection, Sequence
 from pathlib import PurePosixPath
 
+from .._base.documents import dump_stored, load_stored
 from .store import PENDING, Store, in_parallel, join
 
-FORMAT_VERSION = 1
 _STAGE = re.compile(r"((\d+)-[0-9a-f]+)(\.json$|/)")
 _SECONDS_TO_ABANDON = 24 * 3600  # A younger stage may be a running job's.
 
@@ -33,8 +32,7 @@ def stage_uri(uri: str, stage: str) -> str:
 
 def commit(store: Store, uri: str, stage: str, removals: Collection[str]) -> None:
     """It may be called again after a failure."""
-    manifest = {"version": FORMAT_VERSION, "remove": sorted(removals)}
-    store.write(f"{stage_uri(uri, stage)}.json", [json.dumps(manifest).encode()])
+    store.write(f"{stage_uri(uri, stage)}.json", [dump_stored({"remove": sorted(removals)})])
     _apply(store, uri, stage, sorted(removals))
 
 
@@ -67,15 +65,10 @@ def in_the_way(old: Collection[str], new: Collection[str]) -> set[str]:
 
 
 def _removals_in(store: Store, path: str) -> list[str]:
-    try:
-        manifest = json.loads(store.read_at_once(path))
-        if manifest["version"] != FORMAT_VERSION:
-            raise ValueError(f"it has format {manifest['version']}, which needs a later Ringfuse")
-        if not all(map(is_plain_name, manifest["remove"])):
-            raise ValueError("it names a file outside its folder")
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"cannot read the manifest {path}: {error}") from None
-    return list(manifest["remove"])
+    names = load_stored(path, store.read_at_once(path)).get("remove")
+    if not isinstance(names, list) or not all(map(is_plain_name, names)):
+        raise ValueError(f"the manifest {path} is damaged, or names a file outside its folder")
+    return names
 
 
 def _apply(store: Store, uri: str, stage: str, removals: Sequence[str]) -> None:

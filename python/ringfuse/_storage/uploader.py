@@ -9,28 +9,28 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
-from .._comm import observers
-from ..debugger._config import VARIABLE
-from ..debugger._format import close_worker
+from .._base.environment import DEBUG_VARIABLE, PROFILE_VARIABLE
 from .mirror import Mirror
 from .store import Store
 
 _SECONDS_BETWEEN_SYNCS = 1
 _SECONDS_TO_FINISH = 120
-_PROGRAM = f"import sys, {__name__} as uploader; uploader.main(*sys.argv[1:])"
 
 
 class Upload:
     """What is written to `folder` goes to the URI."""
 
-    def __init__(self, uri: str) -> None:
+    def __init__(self, uri: str, module: str = __name__) -> None:
+        """The process runs the `run_uploader` of `module`."""
         self.folder = tempfile.mkdtemp(prefix="ringfuse-upload-")
+        program = f"import sys; from {module} import run_uploader; run_uploader(*sys.argv[1:])"
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM, self.folder, uri, str(os.getpid())],
+            [sys.executable, "-c", program, self.folder, uri, str(os.getpid())],
             cwd="/",
-            env={**os.environ, VARIABLE: "", observers.VARIABLE: ""},
+            env={**os.environ, DEBUG_VARIABLE: "", PROFILE_VARIABLE: ""},
             stdin=subprocess.PIPE,
             start_new_session=True,
         )
@@ -41,7 +41,9 @@ class Upload:
             self._process.communicate(f"{word}\n".encode(), _SECONDS_TO_FINISH)
 
 
-def main(folder: str, uri: str, parent: str) -> None:
+def run_uploader(
+    folder: str, uri: str, parent: str, close: Callable[[str, int], None] | None = None
+) -> None:
     mirror, has_warned = Mirror(Store(), Path(folder), uri), False
     while True:
         is_told = bool(select.select([sys.stdin], [], [], _SECONDS_BETWEEN_SYNCS)[0])
@@ -49,8 +51,8 @@ def main(folder: str, uri: str, parent: str) -> None:
         is_last = is_told or os.getppid() != int(parent)
         try:
             mirror.sync(final=is_last)
-            if is_told and (word := sys.stdin.readline().strip()).isdigit():
-                close_worker(uri, int(word))
+            if close and is_told and (word := sys.stdin.readline().strip()).isdigit():
+                close(uri, int(word))
             if is_last:
                 return shutil.rmtree(folder)
         except (OSError, ValueError) as error:

@@ -2,15 +2,9 @@
 
 from __future__ import annotations
 
+from .._rules.modes import modes
 from ._record.hook import del_hook, set_hook
-from ._settings import (
-    Collection,
-    CollectionKeys,
-    ReductionConfig,
-    SaveConfig,
-    SaveConfigMode,
-    modes,
-)
+from ._settings import Collection, CollectionKeys, ReductionConfig, SaveConfig, SaveConfigMode
 from .trials import create_trial
 
 __all__ = [

@@ -6,12 +6,15 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from .._base.documents import load_json
+from .._base.documents import read_json
+from .._base.environment import DEBUG_VARIABLE
 from .._base.spelling import nearest
-from .._storage.store import checked_uri, join
+from .._base.values import as_list, flag, whole_number
+from .._rules.modes import modes
+from .._storage.runs import location
+from .._storage.store import join
 from ._selection import BUILT_IN, Selection
 from ._settings import (
     NORMS,
@@ -20,17 +23,11 @@ from ._settings import (
     ReductionConfig,
     SaveConfig,
     SaveConfigMode,
-    as_list,
     checked_reduction,
-    modes,
-    whole_number,
 )
 
-# The launcher or the job puts a whole config here. That turns on capture with no script change.
-VARIABLE = "RINGFUSE_DEBUG"
 DEFAULT_FOLDER = "/opt/ml/output/tensors"
 _CONFIGS = "/opt/ml/input/config"
-_LARGEST_FILE = 1 << 20
 _SCHEDULE = [
     f"{m}{key}" for m in ("", "train.", "eval.", "predict.", "global.") for key in SCHEDULE_KEYS
 ]
@@ -64,38 +61,13 @@ class Config:
             self.tensorboard_dir = location("tensorboard_dir", folder or default)
 
 
-def location(name: str, given: Any) -> str:
-    try:
-        if not (text := os.fspath(given)):
-            raise ValueError
-        return checked_uri(text, Path.cwd()).rstrip("/") or "/"
-    except (TypeError, ValueError):
-        raise ValueError(f"{name} must be a local path or s3://BUCKET/KEY, not {given!r}") from None
-
-
-def flag(name: str, given: Any) -> bool:
-    if (text := str(given).strip().lower()) not in ("true", "false", "1", "0"):
-        raise ValueError(f"{name} must be true or false, not {given!r}")
-    return text in ("true", "1")
-
-
 def is_enabled() -> bool:
     return os.environ.get("USE_SMDEBUG", "").strip().lower() not in ("0", "false", "no", "off")
 
 
-def read_json(path: str | os.PathLike[str]) -> Any:
-    with open(path, "rb") as file:
-        if len(data := file.read(_LARGEST_FILE + 1)) > _LARGEST_FILE:
-            raise ValueError(f"{path} is larger than 1 MiB, so it is no config")
-    try:
-        return load_json(data)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-
-
 def from_runner() -> Any:
     """The config of `ringfuse run --debug` or of the job, or None."""
-    return json.loads(os.environ.get(VARIABLE) or "null")
+    return json.loads(os.environ.get(DEBUG_VARIABLE) or "null")
 
 
 def find_config(path: str | os.PathLike[str] | None) -> Any:
@@ -188,7 +160,7 @@ def parse(given: Any) -> Config:
 
 
 def for_runner(given: Any, out_dir: str, needed: Mapping[str, Mapping[str, str]] = {}) -> str:
-    """The value of `VARIABLE`. It adds the usual collections and `needed`, unless listed."""
+    """The value of `DEBUG_VARIABLE`. It adds the usual collections and `needed`, unless listed."""
     parse(given)
     collections = list((given or {}).get("CollectionConfigurations") or ())
     listed = set(map(_collection_name, collections))

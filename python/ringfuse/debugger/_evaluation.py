@@ -12,18 +12,16 @@ import time
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from .._base.spelling import nearest
+from .._rules.verdict import Parameters, Verdict
+from .._storage.runs import location
 from .._storage.store import Store
 from . import rules
-from ._config import location
 from .rules._actions import parse_actions
 from .rules._built_in import BuiltIn
 from .rules._rule import SECONDS_BETWEEN_LOOKS, Rule
 from .trials import Trial
-
-Parameters = Mapping[str, str]
 
 BUILT_IN: dict[str, type[BuiltIn]] = {
     name: kind
@@ -33,15 +31,6 @@ BUILT_IN: dict[str, type[BuiltIn]] = {
 _OF_XGBOOST = ("FeatureImportanceOverweight", "TreeDepth", "CreateXgboostReport")
 _OTHER_TRIAL = re.compile(r"other_trials?(_\d+)?")
 _RESERVED = ("rule_to_invoke", "source_s3_uri", "action_json")
-
-
-class Verdict(NamedTuple):
-    rule: str
-    status: str  # IssuesFound, NoIssuesFound or Error.
-    step: int | None = None
-    rank: int | None = None
-    tensor: str | None = None
-    message: str = ""
 
 
 def survey() -> dict[str, Parameters]:

@@ -7,11 +7,11 @@ import math
 import struct
 from typing import Any, NamedTuple
 
+from .._base.documents import FORMAT_VERSION, load_stored
+from .._storage.runs import mark_end
 from .._storage.store import Store, join
 
-VERSION = 1
-END_MARKER = "training_job_end.ts"
-EVENTS_HEADER = f"ringfuse events {VERSION}\n".encode()
+EVENTS_HEADER = f"ringfuse events {FORMAT_VERSION}\n".encode()
 STATISTICS = struct.Struct("<13d")
 
 
@@ -79,28 +79,8 @@ def segment_file(kind: str, rank: int, attempt: str, number: int) -> str:
     return f"{kind}/worker_{rank}/{attempt}/{number:06}.{suffix}"
 
 
-def check_version(where: str, version: object) -> None:
-    if version != VERSION:
-        raise ValueError(f"{where} has format {version}, and this Ringfuse reads {VERSION}")
-
-
 def read_header(uri: str) -> dict[str, Any]:
-    try:
-        header: dict[str, Any] = json.loads(Store().read_at_once(uri))
-        version = header["version"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{uri} is damaged, or is not Ringfuse's: {error!r}") from None
-    check_version(uri, version)
-    return header
-
-
-def refuse_if_finished(run: str) -> None:
-    if Store().exists(join(run, END_MARKER)):
-        raise ValueError(f"{run} already holds a finished run: remove it, or choose another folder")
-
-
-def mark_end(run: str) -> None:
-    Store().write(join(run, END_MARKER), [])
+    return load_stored(uri, Store().read_at_once(uri))
 
 
 def close_worker(run: str, rank: int) -> None:

@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .._base.documents import check_version
+from .._rules.modes import modes
 from .._storage.disk import CHUNK_BYTES, Stamp
+from .._storage.runs import END_MARKER
 from .._storage.store import Store, join
-from ._format import END_MARKER, Field, Statistics, check_version, read_header, segment_file
-from ._settings import modes
+from ._format import Field, Statistics, read_header, segment_file
 from ._tensors import statistics_of
 
 _HEADER = re.compile(r"collections/worker_(\d+)\.json")

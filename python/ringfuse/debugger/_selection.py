@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from .._base.spelling import misspelling_of
+from .._rules.modes import modes
 from ._settings import (
     SCALAR_COLLECTIONS,
     Collection,
     CollectionKeys,
     ReductionConfig,
     SaveConfig,
-    modes,
     reduction_names,
     schedule,
 )

@@ -2,29 +2,17 @@
 
 from __future__ import annotations
 
-import enum
-import operator
-import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from .._base.spelling import nearest
+from .._base.values import as_list, checked_patterns, whole_number
+from .._rules.modes import modes
 
 OPERATIONS = ("min", "max", "mean", "std", "variance", "sum", "prod")
 NORMS = ("l1", "l2")
 SCHEDULE_KEYS = ("save_interval", "start_step", "end_step", "save_steps")
 _DEFAULT_INTERVAL = 500
-
-
-class modes(enum.Enum):
-    """Each mode counts its own steps. GLOBAL counts them all."""
-
-    TRAIN = 1
-    EVAL = 2
-    PREDICT = 3
-    GLOBAL = 4
-
-    __hash__ = object.__hash__  # Enum's own runs in Python, and every step looks modes up.
 
 
 class CollectionKeys:
@@ -52,32 +40,6 @@ def checked_mode(mode: object) -> modes:
     if not isinstance(mode, modes):
         raise ValueError(f"the mode is {mode!r}; give modes.TRAIN, EVAL, PREDICT or GLOBAL")
     return mode
-
-
-def as_list(given: str | Iterable[Any] | None) -> list[Any]:
-    """Commas divide a text, except inside a pattern's braces or brackets."""
-    if not isinstance(given, str):
-        return list(() if given is None else given)
-    return [part.strip() for part in re.split(r",(?![^{\[]*[}\]])", given) if part.strip()]
-
-
-def checked_patterns(given: str | Iterable[str] | None) -> list[str]:
-    patterns = [given] if isinstance(given, str) else list(given or ())
-    for pattern in patterns:
-        try:
-            re.compile(pattern)
-        except (re.error, TypeError) as error:
-            raise ValueError(f"{pattern!r} is no regular expression: {error}") from None
-    return patterns
-
-
-def whole_number(name: str, given: Any, least: int) -> int:
-    try:
-        if (value := int(given) if isinstance(given, str) else operator.index(given)) >= least:
-            return value
-    except (TypeError, ValueError):
-        pass
-    raise ValueError(f"{name} must be a whole number of at least {least}, not {given!r}")
 
 
 class SaveConfigMode:

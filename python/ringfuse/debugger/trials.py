@@ -14,19 +14,13 @@ from typing import Any
 from numpy.typing import NDArray
 
 from .._base.spelling import nearest
-from ._config import location
+from .._base.values import checked_patterns
+from .._rules.modes import modes as _modes
+from .._storage.runs import location
 from ._reader import Record, Run, Saved, Worker
 from ._record import sessions
 from ._record.recorder import say
-from ._settings import (
-    NORMS,
-    OPERATIONS,
-    Collection,
-    checked_mode,
-    checked_patterns,
-    checked_reduction,
-)
-from ._settings import modes as _modes
+from ._settings import NORMS, OPERATIONS, Collection, checked_mode, checked_reduction
 from .exceptions import (
     InvalidWorker,
     MissingCollectionFiles,

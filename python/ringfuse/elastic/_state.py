@@ -12,6 +12,7 @@ from .._comm.objects import broadcast_object
 from .._comm.reduce_ops import Max
 from .._comm.reductions import allreduce_
 from .._comm.world import rank
+from .._launch.rank_client import ADDED, REMOVED
 from ._snapshot import Snapshot, load
 
 
@@ -58,7 +59,7 @@ class State:
     def check_host_updates(self) -> None:
         """Every rank calls it. Raises `HostsUpdatedInterrupt` if any has heard of a change."""
         heard, self._hosts_updated = self._hosts_updated | elastic_client.hosts_updated(), 0
-        changes = np.array([heard & elastic_client.REMOVED, heard & elastic_client.ADDED], np.int8)
+        changes = np.array([heard & REMOVED, heard & ADDED], np.int8)
         removed, added = allreduce_(changes, name="elastic.commit", op=Max).tolist()
         if removed or added:
             raise HostsUpdatedInterrupt(skip_sync=not added)

@@ -11,11 +11,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._base.documents import load_json, refuse_repeats
+from .._base.documents import load_json, read_json, refuse_repeats
+from .._base.environment import PROFILE_VARIABLE
 from .._base.spelling import nearest
-from .._comm.observers import VARIABLE
-from ..debugger._config import flag, read_json
-from ..debugger._settings import checked_patterns, whole_number
+from .._base.values import checked_patterns, flag, whole_number
 
 PATH_VARIABLE = "SMPROFILER_CONFIG_PATH"
 OPERATORS, LOADER, PYTHON, HOROVOD, SMDDP = WINDOWS = (
@@ -153,7 +152,7 @@ class LaunchSpec:
     """Where to write, and the settings as they are now."""
 
     def __init__(self, text: str | None = None, warns: bool = False) -> None:
-        given = json.loads(text or os.environ[VARIABLE])
+        given = json.loads(text or os.environ[PROFILE_VARIABLE])
         self.run: str = given["run"]
         self.settings = parse(given["config"])
         self._path: str | None = given["path"]

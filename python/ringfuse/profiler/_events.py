@@ -9,8 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from .._base.documents import FORMAT_VERSION
 from ._config import Settings
-from ._format import EVENTS, VERSION, append, hour_of
+from ._format import EVENTS, append, hour_of
 
 Event = dict[str, Any]
 OF_STEPS, OF_OPERATORS, OF_COLLECTIVES = "pythontimeline", "model_timeline", "horovod_timeline"
@@ -47,7 +48,7 @@ class EventFile:
             first = min(each["ts"] for each in events)
             self._path = self._folder / EVENTS / hour_of(first / 1e6) / f"{first}_{self._name}"
             self._opened, self._bytes = time.monotonic(), 0
-            args = {"version": VERSION, "name": f"rank {rank}", "host": about["host"]}
+            args = {"version": FORMAT_VERSION, "name": f"rank {rank}", "host": about["host"]}
             text = "[" + json.dumps({"name": "process_name", "ph": "M", "pid": rank, "args": args})
         text += "".join("\n," + json.dumps({**each, "pid": rank}) for each in events)
         self._bytes += len(text)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import json
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -13,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._base.documents import dump_stored, load_stored
 from .._storage.store import Store, join
 
-VERSION = 1
 LATEST_TIME = 1e11  # Seconds since the epoch. A later one is damage.
 MANIFEST = "profile.json"
 SAMPLES, TABLES = "system/incremental", "system/tables"
@@ -59,22 +58,7 @@ def write_manifest(run: str, hosts: Mapping[str, Sequence[int]], debug: str | No
 
 
 def write_json(uri: str, content: Mapping[str, Any]) -> None:
-    Store().write(uri, [json.dumps({"version": VERSION, **content}).encode()])
-
-
-class LaterFormat(ValueError):
-    """Unlike damage, this is not passed over."""
-
-
-def parse_json(where: str, data: bytes) -> dict[str, Any]:
-    try:
-        content: dict[str, Any] = json.loads(data)
-        version = content["version"]
-    except (ValueError, KeyError, TypeError):
-        raise ValueError(f"{where} is damaged") from None
-    if version != VERSION:
-        raise LaterFormat(f"{where} has format {version}, and this Ringfuse reads {VERSION}")
-    return content
+    Store().write(uri, [dump_stored(content)])
 
 
 def checked(content: dict[str, Any], **kinds: Any) -> dict[str, Any]:
@@ -91,15 +75,15 @@ def append(path: Path, data: bytes) -> None:
 
 
 def append_rows(path: Path, rows: Table) -> None:
-    header = json.dumps({"version": VERSION, "columns": rows.dtype.descr}) + "\n"
-    append(path, (b"" if path.exists() else header.encode()) + rows.tobytes())
+    header = dump_stored({"columns": rows.dtype.descr}) + b"\n"
+    append(path, (b"" if path.exists() else header) + rows.tobytes())
 
 
 def read_rows(uri: str) -> Table:
     """All the whole ones."""
     data = Store().read_at_once(uri)
     start = data.find(b"\n") + 1
-    header = parse_json(uri, data[:start])
+    header = load_stored(uri, data[:start])
     try:
         dtype = np.dtype(list(map(tuple, header["columns"])))
         rows = np.frombuffer(data, dtype, (len(data) - start) // dtype.itemsize, start)

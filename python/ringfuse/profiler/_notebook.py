@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .._base.optional import require
-from ..debugger._settings import as_list
+from .._base.values import as_list
 from . import _charts as charts
 from ._analysis import thinned
 from ._events import STEP_PREFIX

@@ -11,19 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._base.documents import LaterFormat, load_stored
+from .._storage.runs import END_MARKER
 from .._storage.store import Store, join
-from ..debugger._format import END_MARKER
-from ._format import (
-    MANIFEST,
-    SAMPLES,
-    TABLES,
-    WORKERS,
-    LaterFormat,
-    Table,
-    checked,
-    parse_json,
-    read_rows,
-)
+from ._format import MANIFEST, SAMPLES, TABLES, WORKERS, Table, checked, read_rows
 from ._ranks import Rank, in_words
 from ._samples import parse_lines, table_of
 
@@ -90,7 +81,7 @@ class Profile:
 
     @staticmethod
     def _json(uri: str) -> dict[str, Any]:
-        return parse_json(uri, Store().read_at_once(uri))
+        return load_stored(uri, Store().read_at_once(uri))
 
     @contextlib.contextmanager
     def _passing_over(self, name: str) -> Iterator[None]:

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from .._storage.runs import location
 from .._storage.store import Store, join
-from ..debugger._config import location
 from ._events import Event, parse_events
 from ._format import EVENTS, SAMPLES
 from ._profile import host_files

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from .._base.documents import FORMAT_VERSION
 from .._base.optional import require
-from ..debugger._evaluation import Verdict, evaluate, make_rule, survey
-from ..debugger.trials import Trial
+from .._rules.verdict import Verdict
+from ..debugger.summary import summarize
 from . import _charts as charts
 from ._analysis import Analysis, ranked, thinned
-from ._format import VERSION
 from ._profile import Profile
 from ._ranks import ALL_PHASES, Rank, in_words
 from ._rules._overall import LEVELS
@@ -89,18 +89,16 @@ def _host_charts(analysis: Analysis, axis: tuple[float, float, str]) -> Iterator
 def _learning(profile: Profile) -> tuple[list[Verdict], charts.Figure | None, str | None]:
     """The debugger's verdicts and loss curve, or else why there are none."""
     try:
-        trial = Trial(profile.manifest.get("debug") or profile.uri)
-        if not (workers := trial._refreshed().workers):
-            return [], None, "The debugger has saved nothing: see --debug, or DebugHookConfig."
-        rules = {name: make_rule(parameters, trial) for name, parameters in survey().items()}
-        verdicts = list(evaluate(trial, rules, follow=False))
+        summary = summarize(profile.manifest.get("debug") or profile.uri)
     except (OSError, ValueError) as error:
         return [], None, f"The debugger's run could not be read: {error}"
+    if summary is None:
+        return [], None, "The debugger has saved nothing: see --debug, or DebugHookConfig."
     curves = {
-        f"{name} ({mode.name.lower()})": thinned(np.array(each.steps, float), np.array(each.values))
-        for (name, mode), each in workers[min(workers)].losses.items()
+        name: thinned(np.array(steps, float), np.array(values))
+        for name, (steps, values) in summary.losses.items()
     }
-    return verdicts, charts.lines(curves, "Loss", "step", "") if curves else None, None
+    return summary.verdicts, charts.lines(curves, "Loss", "step", "") if curves else None, None
 
 
 def _stages(profile: Profile) -> dict[str, float]:
@@ -120,7 +118,7 @@ def render(name: str, analysis: Analysis, rules: Sequence[Rule]) -> bytes:
     axis, ranks = (profile.began, scale, unit), [rank for rank in profile.ranks if rank.seconds]
     verdicts, loss, no_debugger = _learning(profile)
     page: str = _template().render(
-        version=VERSION,
+        version=FORMAT_VERSION,
         name=name,
         profile=profile,
         seconds=seconds,
@@ -158,7 +156,7 @@ def as_notebook(job: str, rules: Sequence[Rule]) -> bytes:
     notebook = {
         "nbformat": 4,
         "nbformat_minor": 4,
-        "metadata": {"ringfuse": {"version": VERSION}},
+        "metadata": {"ringfuse": {"version": FORMAT_VERSION}},
         "cells": [{**cell, "metadata": {}} for cell in cells],
     }
     return json.dumps(notebook, indent=1).encode()

@@ -7,9 +7,9 @@ import json
 import statistics
 from collections.abc import Iterator, Sequence
 
+from .._base.documents import FORMAT_VERSION
 from ._charts import METRICS
 from ._events import COLLECTIVES, LOADER, STEPS, Event
-from ._format import VERSION
 from ._profile import Profile
 from ._readers import AlgorithmMetricsReader
 from ._rules._overall import metrics_of
@@ -67,7 +67,7 @@ def merged_trace(profile: Profile, span: tuple[float, float] | None) -> Iterator
         if span
         else (first - _USUAL_SECONDS, first + _USUAL_SECONDS)
     )
-    about = {"version": VERSION, "began": profile.began}
+    about = {"version": FORMAT_VERSION, "began": profile.began}
     yield f'{{"otherData": {json.dumps(about)}, "traceEvents": ['.encode()
     lines = map(json.dumps, _merged(profile, begin, end))
     yield ",\n".join(lines).encode()

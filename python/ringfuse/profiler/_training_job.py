@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any
 
+from .._job_store.queries import describe, synced_uri
 from ._readers import AlgorithmMetricsReader, SystemMetricsReader
 
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -14,15 +15,11 @@ class TrainingJob:
     """`region` means nothing here."""
 
     def __init__(self, training_job_name: str, region: str | None = None) -> None:
-        from ..jobs._api.viewing import synced_uri  # Here, since jobs use the profiler.
-
         self.training_job_name = training_job_name
         self.profiler_config = self.describe_training_job().get("ProfilerConfig", {})
         self.profiler_s3_output_path = synced_uri(training_job_name, "profiler")
 
     def describe_training_job(self) -> dict[str, Any]:
-        from ..jobs._api.service import describe
-
         return describe(self.training_job_name)
 
     def wait_for_sys_profiling_data_to_be_available(self) -> None:

@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from ...jobs._api.viewing import synced_uri
+    from ..._job_store.queries import synced_uri
     from .server import serving
 
     if not 0 <= (options.port or 0) < 1 << 16:

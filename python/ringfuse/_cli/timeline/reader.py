@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-FORMAT_VERSION = 1
+from ..._base.documents import check_version
 
 Event = dict[str, Any]
 
@@ -51,12 +51,7 @@ def read_timeline(path: Path) -> Timeline:
     header = events[0].get("args") if events else None
     if not isinstance(header, dict) or "ringfuse_timeline_version" not in header:
         raise ValueError(f"{path} is not a Ringfuse timeline: it does not start with its header")
-    version = header["ringfuse_timeline_version"]
-    if version != FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has timeline format {version!r}, and this Ringfuse reads {FORMAT_VERSION}; "
-            "upgrade Ringfuse"
-        )
+    check_version(path, header["ringfuse_timeline_version"])
     numbers = [header.get("ranks"), *(event["pid"] for event in events)]
     if "run" not in header or not all(isinstance(number, int) for number in numbers):
         raise ValueError(f"{path} is malformed: its run is missing, or a rank is not an integer")

@@ -6,7 +6,15 @@ daemon PEERS COMMAND...   runs Open MPI's daemon
 """
 
 import os
+import socket
 import sys
+
+
+def _run_agent(contact: str, slot_listener: "socket.socket | None") -> None:
+    from ringfuse._launch.agent.main import main  # Here, since most slots do not need it.
+
+    main(contact, slot_listener)
+
 
 if __name__ == "__main__":
     sys.path.append(os.path.abspath(f"{__file__}/../../../.."))  # It may be in the user's site.
@@ -17,8 +25,6 @@ if __name__ == "__main__":
     elif len(sys.argv) == 3:
         from ringfuse._launch.agent.slots import hold_slot
 
-        hold_slot(*sys.argv[1:])
+        hold_slot(sys.argv[1], sys.argv[2], _run_agent)
     else:
-        from ringfuse._launch.agent.main import main
-
-        main(sys.argv[1], None)
+        _run_agent(sys.argv[1], None)

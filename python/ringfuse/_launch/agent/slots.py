@@ -13,6 +13,7 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..._base.procfs import is_same_user, listen_locally
@@ -21,6 +22,8 @@ from ..grace import ENDING_SIGNALS, WARNING_SIGNALS
 
 NO_CONTACT = "-"  # The agents are running already.
 _SECONDS_TO_FIND_THE_AGENT = 30
+
+RunAgent = Callable[[str, socket.socket], None]
 
 
 class Slot(NamedTuple):
@@ -42,14 +45,14 @@ class Slot(NamedTuple):
             self.link.send(b"0")
 
 
-def hold_slot(contact: str, name: str) -> None:
+def hold_slot(contact: str, name: str, run_agent: RunAgent) -> None:
     """With a `contact`, the first slot on a host starts the agent."""
     for number in (*ENDING_SIGNALS, *WARNING_SIGNALS):
         signal.signal(number, signal.SIG_IGN)
     rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
     name = f"{name}-{rank if contact == NO_CONTACT else socket.gethostname()}"
     if contact != NO_CONTACT:
-        _start_agent_if_first(contact, name)
+        _start_agent_if_first(contact, name, run_agent)
     link, deadline = socket.socket(socket.AF_UNIX), time.monotonic() + _SECONDS_TO_FIND_THE_AGENT
     while link.connect_ex(f"\0{name}"):
         if time.monotonic() > deadline:
@@ -65,7 +68,7 @@ def hold_slot(contact: str, name: str) -> None:
     sys.exit(1)
 
 
-def _start_agent_if_first(contact: str, name: str) -> None:
+def _start_agent_if_first(contact: str, name: str, run_agent: RunAgent) -> None:
     try:
         listener = listen_locally(name)
     except OSError:
@@ -75,7 +78,5 @@ def _start_agent_if_first(contact: str, name: str) -> None:
         os.setsid()
         os.sched_setaffinity(0, cores)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        from .main import main
-
-        main(contact, listener)
+        run_agent(contact, listener)
     listener.close()

@@ -13,8 +13,10 @@ import os
 import signal
 import subprocess
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import IO, Any
 
+from ..._base.cgroup import Cgroup
 from ..._base.port_guard import DAEMONS_VARIABLE, PEERS_VARIABLE
 from ..._base.procfs import read_text
 from ..grace import ENDING_SIGNALS, WARNING_SIGNALS
@@ -93,5 +95,5 @@ def _count_cores(cpus: Collection[int]) -> int:
     """Whole cores, not hardware threads, and no more than a container's quota."""
     siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = len({read_text(siblings.format(cpu)) or cpu for cpu in cpus})
-    quota, _, period = read_text("/sys/fs/cgroup/cpu.max").partition(" ")
-    return min(cores, math.ceil(int(quota) / int(period))) if quota.isdigit() else cores
+    quota = Cgroup(Path("/")).cores
+    return cores if quota >= cores else math.ceil(quota)

@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ..._base.documents import FORMAT_VERSION
 from ..._storage.store import Store
-from .._format import EVENTS_HEADER, VERSION, Field, header_file, segment_file
+from .._format import EVENTS_HEADER, Field, header_file, segment_file
 
 # S3 cannot append, so a file that grows is sent whole each time. These keep that cheap.
 _INDEX_BYTES = 1 << 20
@@ -25,8 +26,8 @@ class WorkerFiles:
         self._layouts: dict[str, list[Field]] = {}
         self._events: BinaryIO | None = None
         self._index = self._next("index")
-        self.add_line({"version": VERSION})
-        whole = {"version": VERSION, "attempt": self._attempt, **header}
+        self.add_line({"version": FORMAT_VERSION})
+        whole = {"version": FORMAT_VERSION, "attempt": self._attempt, **header}
         Store().write(f"{folder}/{header_file(self._rank)}", [json.dumps(whole).encode()])
 
     def add_line(self, line: dict[str, Any]) -> None:
@@ -35,7 +36,7 @@ class WorkerFiles:
             self._index.write(b'{"next":true}\n')
             self._index.close()
             self._index = self._next("index")
-            self.add_line({"version": VERSION})
+            self.add_line({"version": FORMAT_VERSION})
 
     def add_step(self, line: dict[str, Any], layout: list[Field], parts: Iterable[Any]) -> None:
         if self._events is None or self._events.tell() > _EVENTS_BYTES:

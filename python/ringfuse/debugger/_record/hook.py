@@ -7,20 +7,20 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
+from ..._base.values import as_list
+from ..._rules.modes import modes
 from ..._storage.event_file import load_tensorboard
+from ..._storage.runs import refuse_if_finished
 from ..._storage.store import StoreError
 from .._config import Config, find_config, from_runner, is_enabled, parse
-from .._format import refuse_if_finished
 from .._selection import Label
 from .._settings import (
     Collection,
     ReductionConfig,
     SaveConfig,
     SaveConfigMode,
-    as_list,
     as_save_config,
     checked_mode,
-    modes,
 )
 from .._tensors import copy_of
 from . import sessions

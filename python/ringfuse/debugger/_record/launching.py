@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+from ..._base.documents import read_json
+from ..._base.environment import DEBUG_VARIABLE
+from ..._storage.runs import location, mark_end, refuse_if_finished
 from ..._storage.store import Store, StoreError, join
-from .._config import VARIABLE, for_runner, location, read_json
-from .._format import mark_end, refuse_if_finished
+from .._config import for_runner
 from .recorder import say
 
 
@@ -15,7 +17,7 @@ from .recorder import say
 def capturing(folder: str, config_file: str | None) -> Iterator[dict[str, str]]:
     """Gives the ranks' variables, and marks the run's end however they end."""
     run = location("--debug", folder)
-    variables = {VARIABLE: for_runner(read_json(config_file) if config_file else {}, run)}
+    variables = {DEBUG_VARIABLE: for_runner(read_json(config_file) if config_file else {}, run)}
     with contextlib.suppress(StoreError):  # The ranks warn of it, and training goes on.
         refuse_if_finished(run)
     try:

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..._capture.patching import wrap
+from ..._rules.modes import modes
 from .._selection import Label
-from .._settings import modes
 from . import sessions
 from .keras_names import distinct, variable_name, weights_of
 from .recorder import Recorder, guarded

@@ -18,8 +18,8 @@ import tensorflow as tf
 
 from ..._capture.graphs import is_first_replica, why_no_callback
 from ..._capture.patching import wrap
+from ..._rules.modes import modes
 from .._selection import Label
-from .._settings import modes
 from . import sessions
 from .keras_names import distinct, gradient_name, variable_name, weight_label
 from .recorder import guarded

@@ -14,8 +14,8 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from ..._capture.patching import wrap
 from ..._capture.torch import allow_global_hooks
+from ..._rules.modes import modes
 from .._selection import Label
-from .._settings import modes
 from .recorder import guarded
 from .sessions import Session
 from .torch_activations import Activations, is_compiling

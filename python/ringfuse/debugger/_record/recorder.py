@@ -16,10 +16,10 @@ import numpy as np
 
 from ..._base.spelling import nearest
 from ..._comm.worker_rank import find_place
+from ..._rules.modes import modes
 from .._config import Config, from_runner
 from .._format import Field
 from .._selection import BUILT_IN, Form, Label
-from .._settings import modes
 from .._tensors import copy_of, shape_of, statistics_of
 from .step import Capture, Step
 from .writer import Writer

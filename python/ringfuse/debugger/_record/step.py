@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from ..._rules.modes import modes
 from .._format import Field
-from .._settings import modes
 
 
 class Capture(NamedTuple):

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from ..._storage import uploader
 from ..._storage.store import is_local
 from ..._storage.uploader import Upload
 from .._config import Config
@@ -82,7 +83,7 @@ class Writer:
 
     def _local(self, uri: str) -> str:
         if not is_local(uri) and uri not in self._uploads:
-            self._uploads[uri] = Upload(uri)
+            self._uploads[uri] = Upload(uri, __name__)
         return uri if is_local(uri) else self._uploads[uri].folder
 
     def _run(self) -> None:
@@ -152,3 +153,7 @@ def _write_step(files: WorkerFiles, step: Step) -> None:
     line = {"step": step.number, "mode": step.mode.name, "mode_step": step.mode_step}
     line |= {"phase": step.phase.name, "time": step.time}
     files.add_step(line, [each.field for each in captures], parts)
+
+
+def run_uploader(folder: str, uri: str, parent: str) -> None:
+    uploader.run_uploader(folder, uri, parent, close_worker)

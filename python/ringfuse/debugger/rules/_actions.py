@@ -7,6 +7,7 @@ from typing import Any
 
 from ..._base.documents import load_json
 from ..._base.spelling import nearest
+from ..._job_store.queries import running_jobs, stop
 
 _STOP = "stoptraining"
 _MESSAGES = ("email", "sms")
@@ -39,18 +40,16 @@ def stop_action(prefix: str | None) -> dict[str, Any]:
 
 def take(action: dict[str, Any], reason: str) -> str:
     """Returns a sentence about what was done."""
-    from ...jobs._api import service
-
     if action["name"] != _STOP:
         return f"No {action['name']} was sent, since Ringfuse sends none."
     own = os.environ.get("TRAINING_JOB_NAME")
     if not (prefix := action.get("training_job_prefix") or own):
         return "Nothing was stopped, since the action has no training_job_prefix."
     try:
-        names = [prefix] if prefix == own else service.running_jobs(prefix)
+        names = [prefix] if prefix == own else running_jobs(prefix)
         if len(names) != 1:
             return f"Nothing was stopped, since {len(names)} running jobs start with {prefix}."
-        service.stop(names[0], reason)
+        stop(names[0], reason)
     except (OSError, ValueError) as error:
         return f"Nothing was stopped: {error}."
     return f"The job {names[0]} was told to stop."

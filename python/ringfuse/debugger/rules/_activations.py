@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._rules.modes import modes
 from ..._rules.parameters import Count, Patterns
 from .._reader import Saved, Worker
-from .._settings import modes
 from ._built_in import EachTensor, Selecting, matches
 from ._losses import curves_of
 from ._rule import Finding

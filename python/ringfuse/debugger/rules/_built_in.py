@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..._rules.modes import modes
 from ..._rules.parameters import Patterns, Words, set_parameters
 from .._reader import Layout, Record, Run, Saved, Worker
-from .._settings import modes
 from ..trials import Trial
 from ._rule import Finding, Rule
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._rules.modes import modes
 from ..._rules.parameters import Axis, Count, Patterns, Words
 from .._reader import Record, Saved, Worker
-from .._settings import modes
 from ._activations import by_unit
 from ._built_in import BuiltIn, EachTensor, matches
 from ._rule import Finding

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._rules.modes import modes
 from ..._rules.parameters import Count, Patterns
 from .._reader import Series, Worker
-from .._settings import modes
 from ._built_in import BuiltIn, Selecting, earliest, matches
 from ._rule import Finding
 from ._trend import Estimate, fall, mean_of

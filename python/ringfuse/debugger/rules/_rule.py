@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from .._settings import modes
+from ..._rules.modes import modes
 from ..exceptions import (
     NoMoreData,
     RuleEvaluationConditionMet,

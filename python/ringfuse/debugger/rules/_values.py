@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ..._rules.modes import modes
 from ..._rules.parameters import Count
 from .._reader import Saved, Worker
-from .._settings import modes
 from ..trials import Trial
 from ._built_in import EachTensor, Selecting, earliest
 from ._rule import Finding

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..._base.optional import require
+from ..._job_store import queries
 from ..._job_store.errors import BadRequest
 from . import service
 
@@ -69,9 +70,9 @@ def _answer(operation: str, params: dict[str, Any], hostfile: Any) -> dict[str, 
     if operation == "UpdateTrainingJob":
         return {"TrainingJobArn": service.update(params).arn}
     if operation == "DescribeTrainingJob":
-        return service.describe(params["TrainingJobName"])
+        return queries.describe(params["TrainingJobName"])
     if operation == "StopTrainingJob":
-        service.stop(params["TrainingJobName"])
+        queries.stop(params["TrainingJobName"])
         return {}
     return _list(params)
 
@@ -83,7 +84,7 @@ def _list(params: dict[str, Any]) -> dict[str, Any]:
             f"SortBy is one of {', '.join(_SORT_KEYS)}; SortOrder, Ascending or Descending"
         )
     jobs = sorted(
-        service.summaries(),
+        queries.summaries(),
         key=lambda job: (job[key], job["TrainingJobName"]),
         reverse=params.get("SortOrder") != "Ascending",
     )

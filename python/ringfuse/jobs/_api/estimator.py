@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Union
 
 from ..._base.spelling import nearest
+from ..._job_store import queries
 from ..._job_store.records import find_record, jobs_folder
 from . import service
 from .sdk_objects import channels_of, config_of, debugging_fields, fields_of
@@ -40,10 +41,10 @@ class _TrainingJob:
         self.name = self.job_name = name
 
     def describe(self) -> dict[str, Any]:
-        return service.describe(self.name)
+        return queries.describe(self.name)
 
     def stop(self) -> None:
-        service.stop(self.name)
+        queries.stop(self.name)
 
     def wait(self, logs: str | bool = "All") -> None:
         service.follow(self.name, len if logs in (False, None, "None") else service.print_at_once)

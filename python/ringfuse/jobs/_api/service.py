@@ -12,9 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -22,28 +20,16 @@ from ..._base.optional import require
 from ..._base.threads import in_thread
 from ..._job_store.errors import BadRequest, NameInUse
 from ..._job_store.fields import Place
-from ..._job_store.records import ENDINGS, Record, find_record, job_names, jobs_folder, new_status
+from ..._job_store.queries import running_record, stop_grace_seconds
+from ..._job_store.records import ENDINGS, Record, find_record, jobs_folder, new_status
 from ..._job_store.request import Request, SyncedFolder, check_request
 from ..._job_store.schema import UPDATE
-from ..._launch.grace import grace_seconds
-from ..._storage.store import Store, is_local
+from ..._storage.store import is_local
 from .._code import code_uri, gather_code
 from .._machines import choose_machines
 
 _SUPERVISOR = "ringfuse.jobs._controller.supervisor"
 _SECONDS_BETWEEN_LOOKS = 0.05
-_GRACE_SECONDS = 120
-_SUMMARY = (
-    *("TrainingJobName", "TrainingJobArn", "TrainingJobStatus", "SecondaryStatus"),
-    *("CreationTime", "TrainingEndTime", "LastModifiedTime"),
-)
-
-
-def stop_grace_seconds() -> float:
-    try:
-        return grace_seconds(_GRACE_SECONDS)
-    except ValueError as error:
-        raise BadRequest(str(error)) from None
 
 
 def create(
@@ -56,7 +42,7 @@ def create(
 
         notes += check_profiling(request)
     if request.debug_config:
-        from .._controller.debugging import hook_variables
+        from .._debug_config import hook_variables
 
         hook_variables(request, "/")
     stop_grace_seconds()
@@ -147,78 +133,15 @@ def _start_supervisor(record: Record, lock: int) -> None:
             raise NameInUse(os.fsdecode(refusal))
 
 
-def describe(name: object) -> dict[str, Any]:
-    record = find_record(name)
-    request, status = record.request(), record.status()
-    profiler = request.profiler_config or {"DisableProfiler": True}
-    added = {
-        "TrainingJobArn": request.arn,
-        **status,
-        "ProfilingStatus": "Disabled" if profiler.get("DisableProfiler") else "Enabled",
-    }
-    if "TrainingStartTime" in status:
-        seconds = status.get("TrainingEndTime", time.time()) - status["TrainingStartTime"]
-        added["TrainingTimeInSeconds"] = added["BillableTimeInSeconds"] = max(1, round(seconds))
-    default = {"RuleEvaluationStatus": "Stopped" if "TrainingEndTime" in status else "InProgress"}
-    for kind in ("Debug", "Profiler"):
-        verdicts = added.pop(f"{kind}RuleVerdicts", {})
-        for rule in request.body.get(f"{kind}RuleConfigurations", []):
-            named = rule["RuleConfigurationName"]
-            entry = {"RuleConfigurationName": named, "LastModifiedTime": status["CreationTime"]}
-            entry |= verdicts.get(named, default)
-            added.setdefault(f"{kind}RuleEvaluationStatuses", []).append(entry)
-    echoed = {k: v for k, v in request.body.items() if k not in ("Tags", "SessionChainingConfig")}
-    return {**echoed, **_with_dates(added)}
-
-
-def _with_dates(value: Any, key: str = "") -> Any:
-    if isinstance(value, dict):
-        return {key: _with_dates(item, key) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_with_dates, value))
-    is_time = key.endswith(("Time", "Timestamp"))
-    return datetime.fromtimestamp(value, timezone.utc) if is_time else value
-
-
-def summaries() -> list[dict[str, Any]]:
-    """The newest first."""
-    found = []
-    for name in job_names():
-        try:
-            whole = describe(name)
-        except (OSError, ValueError) as error:  # One record must not hide the others.
-            warnings.warn(f"the job {name} is left out: {error}", stacklevel=2)
-        else:
-            found.append({key: whole[key] for key in _SUMMARY if key in whole})
-    return sorted(found, key=lambda summary: summary["CreationTime"], reverse=True)
-
-
-def _running(name: object) -> Record:
-    record = find_record(name)
-    if (status := record.status()["TrainingJobStatus"]) in ENDINGS:
-        raise BadRequest(f"the job {name} has ended already, as {status}")
-    return record
-
-
-def running_jobs(prefix: str) -> list[str]:
-    running = (each for each in summaries() if each["TrainingJobStatus"] not in ENDINGS)
-    return [name for each in running if (name := each["TrainingJobName"]).startswith(prefix)]
-
-
-def stop(name: object, reason: str = "") -> None:
-    if not (request := _running(name).stop_request).exists():
-        Store().write(str(request), [reason.encode(errors="replace")])
-
-
 def forward_signal(name: object, number: int) -> None:
     """To the job's script, by way of its supervisor on this machine."""
     with contextlib.suppress(BadRequest, ProcessLookupError):  # It has ended.
-        os.kill(int(_running(name).lock.read_text()), number)
+        os.kill(int(running_record(name).lock.read_text()), number)
 
 
 def update(given: Mapping[str, Any]) -> Request:
     changes = UPDATE.check(given, Place(Path.cwd()))
-    with _running(changes["TrainingJobName"]).changing_request() as request:
+    with running_record(changes["TrainingJobName"]).changing_request() as request:
         body, before = request.body, request.synced_folders().get("profiler")
         if "ProfilerConfig" in changes:
             earlier = {**body.get("ProfilerConfig", {}), "DisableProfiler": False}

@@ -3,39 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..._base.optional import require
-from ..._job_store.records import find_record, job_names
 from ..._storage.disk import Stamp
-from ..._storage.store import Store, checked_uri, in_parallel, inside, join
-
-_FIELDS = {
-    "tensorboard": "TensorBoardOutputConfig",
-    "debug": "DebugHookConfig",
-    "profiler": "ProfilerConfig",
-}
-
-
-def synced_uri(source: str, folder: str) -> str:
-    """The URI that a URI stands for, or that a job of this name syncs that folder to."""
-    if source not in job_names() and os.path.isfile(source):
-        raise ValueError(f"{source} is a file, where a folder or a job's name belongs")
-    if source not in job_names() and ("/" in source or os.path.isdir(source)):
-        try:
-            return checked_uri(source, Path.cwd())
-        except ValueError as error:
-            raise ValueError(f"{source} is neither a job's name nor {error}") from None
-    request = find_record(source).request()
-    if folder not in (synced := request.synced_folders()):
-        raise ValueError(f"the job {source} has no {_FIELDS[folder]}")
-    if endpoint := request.environment.get("S3_ENDPOINT_URL"):
-        os.environ["S3_ENDPOINT_URL"] = endpoint
-    return synced[folder].uri
+from ..._storage.store import Store, in_parallel, inside, join
 
 
 class Follower:

@@ -3,31 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
 
-from ..._job_store.errors import BadRequest
 from ..._job_store.records import Record
-from ..._job_store.request import Request
+from ..._storage.runs import refuse_if_finished
 from ..._storage.store import StoreError
-from ...debugger import _config, _format
-from ...debugger._evaluation import needs_of
 from .live_status import LiveStatus
 from .log import Log
 from .rule_processes import RuleProcesses
-
-
-def hook_variables(request: Request, folder: str) -> dict[str, str]:
-    """They turn capture on. A `BadRequest` says what is wrong with the config or a rule."""
-    needed: dict[str, Any] = {}
-    for index, parameters in enumerate(request.rules("Debug").values()):
-        try:
-            needed |= needs_of(parameters)
-        except ValueError as error:
-            raise BadRequest(f"DebugRuleConfigurations[{index}].RuleParameters: {error}") from None
-    try:
-        return {_config.VARIABLE: _config.for_runner(request.debug_config, folder, needed)}
-    except ValueError as error:
-        raise BadRequest(f"DebugHookConfig: {error}") from None
 
 
 class Debugging:
@@ -42,7 +24,7 @@ class Debugging:
         if self._has_begun:
             return
         with contextlib.suppress(StoreError):  # The hosts warn of it, and training goes on.
-            _format.refuse_if_finished(self._uri)
+            refuse_if_finished(self._uri)
         self._has_begun, rules = True, self._request.rules("Debug")
         custom = [{name: each} for name, each in rules.items() if "source_s3_uri" in each]
         built_in = {name: each for name, each in rules.items() if "source_s3_uri" not in each}

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from ..._job_store.records import Record
 from ..._job_store.request import Request
+from ..._rules.task import take_task
+from ..._rules.verdict import Verdict
+from ..._storage.runs import END_MARKER
 from ..._storage.store import Store, in_parallel, join
-from ...debugger._evaluation import Verdict
-from ...debugger._evaluator import take_task
-from ...debugger._format import END_MARKER
 from ...profiler._analysis import Analysis, ranked
 from ...profiler._report import NAME, as_notebook, render
 from ...profiler._rules import REPORT, make_rules

@@ -12,9 +12,10 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+from ..._base.environment import DEBUG_VARIABLE
 from ..._base.threads import in_thread
 from ..._job_store.records import Record
-from ...debugger import _config, _format
+from ..._storage.runs import mark_end
 from .live_status import LiveStatus
 from .log import Log
 
@@ -32,7 +33,7 @@ class RuleProcesses:
 
     def start(self, module: str, task: dict[str, Any]) -> None:
         """`task["rules"]` has those that it is known to run."""
-        own = {"TRAINING_JOB_NAME": self._record.folder.name, _config.VARIABLE: ""}
+        own = {"TRAINING_JOB_NAME": self._record.folder.name, DEBUG_VARIABLE: ""}
         process = subprocess.Popen(
             [sys.executable, "-m", module],
             cwd="/",
@@ -48,7 +49,7 @@ class RuleProcesses:
         deadline = time.monotonic() + _SECONDS_TO_CONCLUDE
         try:
             if run:
-                _format.mark_end(run)
+                mark_end(run)
         except OSError as error:
             why, deadline = f"The run could not be stored: {error}", 0
         for _, reader in self._evaluators:

@@ -18,12 +18,12 @@ from typing import BinaryIO
 
 from ..._base.threads import in_thread
 from ..._job_store.errors import NameInUse, PlatformFault
+from ..._job_store.queries import stop_grace_seconds
 from ..._job_store.records import Record
 from ..._launch.calls import ChannelLost
 from ..._launch.grace import WARNING_SIGNALS
 from ..._storage.s3 import KMS_VARIABLE
 from ..._storage.store import StoreError
-from .._api.service import stop_grace_seconds
 from .attempt import Attempt
 from .live_status import LiveStatus
 from .log import Log

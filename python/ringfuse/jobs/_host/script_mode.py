@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..._comm import observers
+from ..._base.environment import PROFILE_VARIABLE, profile_spec
 from ..._job_store import hyperparameters
 from ..._job_store.request import ML_ROOT, Request
 from .._code import code_uri, program_of
@@ -101,12 +101,12 @@ class ScriptMode:
             return {}
         path = f"{root}/input/config/profilerconfig.json"
         config = self.request.profiler_config
-        return {observers.VARIABLE: observers.launch_spec(str(locate(synced.path)), config, path)}
+        return {PROFILE_VARIABLE: profile_spec(str(locate(synced.path)), config, path)}
 
     def _debugger_variables(self) -> dict[str, str]:
         if not (synced := self.request.synced_folders().get("debug")):
             return {}
-        from .._controller.debugging import hook_variables  # Here, since it loads NumPy.
+        from .._debug_config import hook_variables  # Here, since it loads NumPy.
 
         board = f"{self.root}/input/config/tensorboardoutputconfig.json"
         variables = hook_variables(self.request, self.relocate(synced.path))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 import time
@@ -14,10 +15,10 @@ from .recorder import Recorder
 _imported_by = 0.0
 
 
+@functools.cache
 def _recorder() -> Recorder:
-    if observers.recorder is None:
-        observers.recorder = Recorder(LaunchSpec())
-    return observers.recorder
+    observers.recorder = recorder = Recorder(LaunchSpec())
+    return recorder
 
 
 def on_import(name: str, began: float) -> None:
@@ -35,5 +36,5 @@ def on_import(name: str, began: float) -> None:
         say(f"the steps of {name} are not profiled, and training goes on: {error!r}")
 
 
-def on_join(communicator: Communicator, began: float) -> None:
+def on_init(communicator: Communicator, began: float) -> None:
     _recorder().attach(communicator, began)

@@ -11,12 +11,12 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from ..._base.documents import read_json
+from ..._base.environment import PROFILE_VARIABLE, profile_spec
 from ..._base.optional import require
-from ..._comm.observers import VARIABLE, launch_spec
 from ..._launch.plan import Plan
+from ..._storage.runs import location, mark_end, refuse_if_finished
 from ..._storage.store import Store, StoreError, join
-from ...debugger._config import location, read_json
-from ...debugger._format import mark_end, refuse_if_finished
 from .._config import PATH_VARIABLE, PYTHON, parse, say
 from .._format import MANIFEST, SAMPLES, WORKERS, write_manifest
 
@@ -53,12 +53,10 @@ def profiling(
         write_manifest(run, hosts, debug and location("--debug", debug))
     variables = {
         **plan.variables,
-        VARIABLE: launch_spec(run, config, path and os.path.abspath(path)),
+        PROFILE_VARIABLE: profile_spec(run, config, path and os.path.abspath(path)),
     }
     # Not `-m`, which would let a file in the user's directory stand in for a module.
-    sampler = (
-        "import sys; del sys.path[0]; from ringfuse.profiler._record.sampler import main; main()"
-    )
+    sampler = f"import sys; del sys.path[0]; from {__package__}.sampler import main; main()"
     try:
         yield dataclasses.replace(
             plan, variables=variables, sidecar=[sys.executable, "-c", sampler]

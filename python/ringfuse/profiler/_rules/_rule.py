@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from ..._rules.parameters import Count, kinds_of, set_parameters
-from ...debugger._evaluation import Verdict
+from ..._rules.verdict import Verdict
 from .._profile import Host, Profile
 from .._ranks import Rank
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import statistics
 
-from ...debugger._settings import modes
+from ..._rules.modes import modes
 from .._profile import Profile
 from .._ranks import Rank, in_words
 from ._rule import Finding, NoData, Rule, percent

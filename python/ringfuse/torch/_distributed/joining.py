@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 from torch.distributed.rendezvous import _rendezvous_handlers
 
+from ..._base.environment import LAUNCHERS_VARIABLES, TORCHRUNS_VARIABLES
 from ..._comm.bootstrap import watched
 from ..._comm.store_rendezvous import join_through_store
 from ..._core import Communicator
@@ -19,13 +20,6 @@ from .group import Group
 
 _RANKS_GIVEN = {"rank", "world_size", "RANK", "WORLD_SIZE"}
 _SET_BY_LAUNCHERS = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK", "RINGFUSE_AGENT_RENDEZVOUS"}
-# Each launcher's variables for RANK, WORLD_SIZE and LOCAL_RANK.
-_LAUNCHERS_VARIABLES = (
-    ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
-)
 
 # The job that the latest `env://` rendezvous joined, until the default group takes it.
 _launched: Communicator | None = None
@@ -49,8 +43,8 @@ def create_group(options: Any, backend_options: object) -> Group:
 
 def export_ranks() -> None:
     """Sets the variables that `torchrun` would, where they are not set, from the launcher's."""
-    for variables in _LAUNCHERS_VARIABLES:
-        for name, source in zip(("RANK", "WORLD_SIZE", "LOCAL_RANK"), variables):
+    for variables in LAUNCHERS_VARIABLES:
+        for name, source in zip(TORCHRUNS_VARIABLES, variables):
             if name not in os.environ and all(each in os.environ for each in variables):
                 os.environ[name] = os.environ[source]
                 _exported.add(name)
