@@ -24,9 +24,10 @@ from torch.nn.modules import module
 
 from racing import report
 from ringfuse._base.environment import DEBUG_VARIABLE
+from ringfuse._capture.torch import listeners
 from ringfuse._comm import operations
 from ringfuse.debugger import _config, create_trial
-from ringfuse.debugger._record import automatic, on_torch, sessions
+from ringfuse.debugger._record import automatic, sessions
 from training_steps import trainer
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -39,7 +40,7 @@ CASES = {
 }
 TURNS = {"ordinary": 600, "saving": 30, "comparing": 30, "reductions": 150, "control": 300}
 # All the ways in which a session is reached.
-LISTS = sessions.running, operations.watchers, on_torch._feeds
+LISTS = sessions.running, operations.watchers, listeners
 DICTS = module._global_forward_hooks, module._global_forward_pre_hooks
 
 

@@ -57,7 +57,9 @@ def _differentiate(original: Any, *args: Any, **kwargs: Any) -> Any:
         thread.gradients -= 1
 
 
-def _gradient(original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+def _gradient(
+    original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
+) -> Any:
     for before in before_gradient:
         before(tape)
     gradients = _differentiate(original, tape, target, sources, *args, **kwargs)

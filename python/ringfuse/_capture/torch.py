@@ -1,15 +1,42 @@
-"""Keeps the debugger's and the profiler's global module hooks out of torch's way."""
+"""Tells listeners of each backward pass, and keeps their global module hooks out of torch's way."""
 
 from __future__ import annotations
 
 import functools
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 from torch.nn.modules import module
 
 from .patching import wrap
+
+is_compiling: Callable[[], bool] = (
+    getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # Before 2.3.
+)
+
+
+class BackwardListener(Protocol):
+    def begin_backward(self, roots: Any) -> Any:
+        """Returns what `end_backward` gets. Passes may be nested."""
+
+    def end_backward(self, begun: Any, /) -> None: ...
+
+
+listeners: list[BackwardListener] = []
+
+
+def _backward(original: Any, *args: Any, **kwargs: Any) -> Any:
+    if is_compiling() or not listeners:
+        return original(*args, **kwargs)
+    roots = args[0] if args else kwargs.get("tensors")
+    begun = [(listener, listener.begin_backward(roots)) for listener in listeners]
+    try:
+        return original(*args, **kwargs)
+    finally:
+        for listener, token in reversed(begun):
+            listener.end_backward(token)
 
 
 def _export(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -28,7 +55,8 @@ def _export(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @functools.cache
-def allow_global_hooks() -> None:
+def patch_torch() -> None:
+    wrap(torch.autograd, "backward", _backward)
     # torch warns that they also run for the compiled wrapper, which is what ours rely on.
     warnings.filterwarnings(
         "ignore", r"Using `torch.compile\(module\)` when there are global hooks"

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from .._adapter.gradients import two_routes_message
-from .._capture.patching import wrap
+from .._capture.tapes import after_gradient, patch_tapes
 from .._comm.process_sets import ProcessSet
 from ._sparse import is_sparse
 from ._tensors import is_variable, underlying
@@ -60,16 +60,13 @@ def note_allreduce(source: Any, output: Any) -> None:
 def label_gradients() -> None:
     """From now on the gradients of plain tapes know their variables, for `note_allreduce`."""
 
-    def gradient(
-        original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        gradients = original(tape, target, sources, *args, **kwargs)
+    def label(tape: Any, target: Any, sources: Any, gradients: Any) -> None:
         for each, source in zip(tf.nest.flatten(gradients), tf.nest.flatten(sources)):
             if each is not None and is_variable(source):
                 _values(each)._ringfuse_gradient_of = source
-        return gradients
 
-    wrap(tf.GradientTape, "gradient", gradient)
+    patch_tapes()
+    after_gradient.append(label)
 
 
 def note_gradient(gradient: Any, variable: Any, process_set: ProcessSet | None) -> None:

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ import tensorflow as tf
 
 from ..._capture.graphs import is_first_replica, why_no_callback
 from ..._capture.patching import wrap
+from ..._capture.tapes import after_gradient, identity_of, on_enter, patch_tapes, thread
 from ..._rules.modes import modes
 from .._selection import Label
 from . import sessions
@@ -32,22 +33,13 @@ class _Context(threading.local):
     """What the calling thread is in the middle of."""
 
     def __init__(self) -> None:
-        self.tapes: list[int] = []
-        self.layers = self.gradients = 0
+        self.layers = 0
         self.tensors: dict[Label, Any] = {}  # Since the outermost tape or layer began.
         self.has_image = False
         self.unscaled: Any = None
 
     def begin_pass(self) -> None:
         self.tensors, self.has_image, self.unscaled = {}, False, None
-
-    @contextlib.contextmanager
-    def differentiating(self) -> Iterator[None]:
-        self.gradients += 1
-        try:
-            yield
-        finally:
-            self.gradients -= 1
 
 
 _context = _Context()
@@ -134,7 +126,7 @@ class TensorFlowFeed:
     def on_loss(self, function: Any, labels: Any, predictions: Any, loss: Any) -> None:
         self.keep(Label("labels", ("outputs",), "labels"), labels)
         self.keep(Label("predictions", ("outputs",), "predictions"), predictions)
-        if not _context.tapes and isinstance(loss, tf.Tensor) and self.can_call_back():
+        if not thread.tapes and isinstance(loss, tf.Tensor) and self.can_call_back():
             self._record(modes.EVAL, id(type(function)), loss, [])
 
     @guarded
@@ -214,50 +206,30 @@ def mark(tape: Any) -> None:
     vars(tape)[_MARK] = True
 
 
-def _enter(original: Any, tape: Any) -> Any:
-    if not _context.tapes and not _context.gradients:
+def _on_enter(tape: Any) -> None:
+    if not thread.tapes and not thread.gradients:
         _context.begin_pass()
         if _MARK in vars(tape) and (feed := _active()):
             feed.call_in_turn(feed.begin_step)
-    result = original(tape)
-    _context.tapes.append(
-        id(vars(tape))
-    )  # A distributed tape shares it with the one that it wraps.
-    return result
 
 
-def _exit(original: Any, tape: Any, *details: Any) -> Any:
-    with contextlib.suppress(ValueError):
-        _context.tapes.remove(id(vars(tape)))
-    return original(tape, *details)
-
-
-def _gradient(
-    original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
-) -> Any:
-    with _context.differentiating():
-        gradients = original(tape, target, sources, *args, **kwargs)
-    is_nested = _context.gradients or any(each != id(vars(tape)) for each in _context.tapes)
+def _after_gradient(tape: Any, target: Any, sources: Any, gradients: Any) -> None:
+    recording = set(thread.tapes)
+    is_nested = thread.gradients or recording - {identity_of(tape)}
     if not is_nested and (feed := _active()):
-        with tape.stop_recording() if _context.tapes else contextlib.nullcontext():
+        with tape.stop_recording() if recording else contextlib.nullcontext():
             feed.on_gradients(target, sources, gradients)
-    return gradients
-
-
-def _jacobian(original: Any, *args: Any, **kwargs: Any) -> Any:
-    with _context.differentiating():
-        return original(*args, **kwargs)
 
 
 def _call_layer(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not (_context.layers or _context.tapes):
+    if not (_context.layers or thread.tapes):
         _context.begin_pass()
     _context.layers += 1
     try:
         outputs = original(layer, *args, **kwargs)
     finally:
         _context.layers -= 1
-    if not _context.gradients and (feed := _active()):
+    if not thread.gradients and (feed := _active()):
         feed.on_layer(layer, args[:1] or kwargs.get("inputs"), outputs)
     return outputs
 
@@ -271,7 +243,7 @@ def _call_loss(
     finally:
         _context.layers -= 1
     # Inside a layer it is part of the model, which may be on its way into a SavedModel.
-    if not (_context.layers or _context.gradients) and (feed := _active()):
+    if not (_context.layers or thread.gradients) and (feed := _active()):
         feed.on_loss(function, y_true, y_pred, loss)
     return loss
 
@@ -283,10 +255,9 @@ def _scale_loss(original: Any, optimizer: Any, loss: Any) -> Any:
 
 @functools.cache
 def watch_tapes() -> None:
-    for name, around in (("__enter__", _enter), ("__exit__", _exit), ("gradient", _gradient)):
-        wrap(tf.GradientTape, name, around)
-    for name in ("jacobian", "batch_jacobian"):
-        wrap(tf.GradientTape, name, _jacobian)
+    patch_tapes()
+    on_enter.append(_on_enter)
+    after_gradient.append(_after_gradient)
 
 
 @functools.cache

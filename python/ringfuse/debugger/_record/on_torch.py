@@ -13,18 +13,16 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from ..._capture.patching import wrap
-from ..._capture.torch import allow_global_hooks
+from ..._capture.torch import is_compiling, listeners, patch_torch
 from ..._rules.modes import modes
 from .._selection import Label
 from .recorder import guarded
 from .sessions import Session
-from .torch_activations import Activations, is_compiling
+from .torch_activations import Activations
 
 _BACKWARD = nn.Module()  # Stands for the running root while checkpointed parts run again.
 _LOSS = Label("loss_output_0", ("losses",))
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-
-_feeds: list[TorchFeed] = []
 
 
 def feed_of(session: Session) -> TorchFeed:
@@ -104,10 +102,10 @@ class TorchFeed:
 
     def _install(self) -> None:
         _patch_once()
-        _feeds.append(self)
+        listeners.insert(0, self)  # So that the profiler's time for backward leaves ours out.
         before = register_module_forward_pre_hook(self._before)
         after = register_module_forward_hook(self._after, always_call=True)
-        ending = before.remove, after.remove, self._unhook_gradients, lambda: _feeds.remove(self)
+        ending = before.remove, after.remove, self._unhook_gradients, lambda: listeners.remove(self)
         self.recorder.on_close += ending
 
     # These two run for every module, so they do little.
@@ -277,7 +275,6 @@ class TorchFeed:
         self.on_objective(loss)
 
     def begin_backward(self, roots: Any) -> nn.Module | None:
-        """Returns what `end_backward` takes."""
         running = self._running
         if not self._is_scaled and running is not _BACKWARD:
             self.on_objective(roots[0] if isinstance(roots, (list, tuple)) and roots else roots)
@@ -302,27 +299,15 @@ class TorchFeed:
         return [(f"gradient/{name}", each.grad) for name, each in named if each.grad is not None]
 
 
-def _backward(original: Any, *args: Any, **kwargs: Any) -> Any:
-    if is_compiling() or not _feeds:
-        return original(*args, **kwargs)
-    roots = args[0] if args else kwargs.get("tensors")
-    begun = [(feed, feed.begin_backward(roots)) for feed in _feeds]
-    try:
-        return original(*args, **kwargs)
-    finally:
-        for feed, running in begun:
-            feed.end_backward(running)
-
-
 def _scale(original: Any, scaler: Any, outputs: Any) -> Any:
     if not is_compiling() and scaler.is_enabled():
-        for feed in _feeds:
-            feed.on_scaling(outputs)
+        for feed in listeners:
+            if isinstance(feed, TorchFeed):
+                feed.on_scaling(outputs)
     return original(scaler, outputs)
 
 
 @functools.cache
 def _patch_once() -> None:
-    wrap(torch.autograd, "backward", _backward)
     wrap(getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler, "scale", _scale)
-    allow_global_hooks()
+    patch_torch()

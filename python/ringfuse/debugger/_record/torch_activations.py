@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from ..._capture.torch import is_compiling
 from .._selection import Label
 from .recorder import Recorder, guarded
-
-is_compiling: Callable[[], bool] = (
-    getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # Before 2.3.
-)
 
 _KINDS: dict[type, str] = {
     nn.ReLU: "relu",

@@ -18,6 +18,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.profiler import profiler_v2
 
+from ..._capture import tapes
 from ..._capture.graphs import is_first_replica, unorder, why_no_callback
 from ..._capture.patching import wrap
 from ..._comm.observers import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER
@@ -70,7 +71,7 @@ def _clock_after(tensors: Any) -> Any:
 
 
 class _Thread(threading.local):
-    calls = gradients = models = 0  # How deep in each it is.
+    calls = models = 0  # How deep in each it is.
     tape: int | None = None  # The outermost that records eagerly.
 
 
@@ -88,8 +89,7 @@ class Steps:
         self._recorder.enter(phase)
 
     def is_eager(self) -> bool:
-        thread = self._thread
-        return not (thread.calls or thread.gradients) and bool(tf.executing_eagerly())
+        return not (self._thread.calls or tapes.thread.gradients) and bool(tf.executing_eagerly())
 
     def call(self, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         recorder, thread = self._recorder, self._thread
@@ -139,32 +139,27 @@ class Steps:
             self._reports += 1
         return True
 
-    def enter_tape(self, original: Any, tape: Any) -> Any:
+    def on_enter_tape(self, tape: Any) -> None:
         if self.is_eager() and not self._thread.tape:
             self._enter(FORWARD)
-            self._thread.tape = id(vars(tape))  # A distributed tape shares it with its own.
-        return original(tape)
+            self._thread.tape = tapes.identity_of(tape)
 
-    def exit_tape(self, original: Any, tape: Any, *details: Any) -> Any:
-        if self._thread.tape == id(vars(tape)):
+    def on_exit_tape(self, tape: Any) -> None:
+        if self._thread.tape == tapes.identity_of(tape):
             self._thread.tape = None
-        return original(tape, *details)
 
-    def gradient(self, original: Any, tape: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
-        thread = self._thread
-        is_nested = thread.gradients or thread.tape not in (None, id(vars(tape)))
-        if is_eager := not is_nested and self.is_eager():
+    def _is_outermost(self, tape: Any) -> bool:
+        return not tapes.thread.gradients and self._thread.tape in (None, tapes.identity_of(tape))
+
+    def before_gradient(self, tape: Any) -> None:
+        if self._is_outermost(tape) and self.is_eager():
             self._enter(BACKWARD)
-        thread.gradients += 1
-        try:
-            gradients = original(tape, target, *args, **kwargs)
-        finally:
-            thread.gradients -= 1
-        if is_eager:
+
+    def after_gradient(self, tape: Any, target: Any, sources: Any, gradients: Any) -> None:
+        if self._is_outermost(tape) and self.is_eager():
             self._enter(OTHER)
-        elif not is_nested and not tf.executing_eagerly():
+        elif self._is_outermost(tape) and not tf.executing_eagerly():
             self._mark_graph(target, gradients)
-        return gradients
 
     def _mark_graph(self, target: Any, gradients: Any) -> None:
         self._traced = True
@@ -210,9 +205,11 @@ class Steps:
 def watch(recorder: Recorder) -> Steps:
     steps = Steps(recorder)
     wrap(tf.__internal__.function.Function, "__call__", steps.call)
-    wrap(tf.GradientTape, "__enter__", steps.enter_tape)
-    wrap(tf.GradientTape, "__exit__", steps.exit_tape)
-    wrap(tf.GradientTape, "gradient", steps.gradient)
+    tapes.patch_tapes()
+    tapes.on_enter.append(steps.on_enter_tape)
+    tapes.on_exit.append(steps.on_exit_tape)
+    tapes.before_gradient.append(steps.before_gradient)
+    tapes.after_gradient.append(steps.after_gradient)
     for kind in tf.data.Iterator.__subclasses__():
         for name in ("__next__", "get_next", "get_next_as_optional"):
             wrap(kind, name, steps.fetch)

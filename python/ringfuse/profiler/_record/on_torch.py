@@ -21,9 +21,8 @@ from torch.optim.optimizer import (
 from torch.utils.data import dataloader
 
 from ..._capture.patching import wrap
-from ..._capture.torch import allow_global_hooks
+from ..._capture.torch import is_compiling, listeners, patch_torch
 from ..._comm.observers import BACKWARD, FORWARD, OPTIMIZER, OTHER
-from ...debugger._record.torch_activations import is_compiling
 from .._config import OPERATORS
 from .._events import Event, event
 from .recorder import Recorder
@@ -85,21 +84,22 @@ class _Steps:
         if module.training and torch.is_grad_enabled():
             self._hooks.pop(self._key, None)
 
-    def backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or self._is_in_backward or not self._recorder.is_on:
-            return original(*args, **kwargs)
+    def begin_backward(self, roots: Any) -> bool:
         recorder = self._recorder
+        if self._is_in_backward or not recorder.is_on:
+            return False
         if self._root is None:  # The model is a plain or a compiled function.
             recorder.windows.framework = "pytorch", _trace
             recorder.phase_timer.record(FORWARD, time.monotonic())
         self._hooks.pop(self._key, None)
         recorder.enter(BACKWARD)
         self._is_in_backward = True
-        try:
-            return original(*args, **kwargs)
-        finally:
+        return True
+
+    def end_backward(self, is_outermost: bool) -> None:
+        if is_outermost:
             self._is_in_backward = False
-            recorder.enter(OTHER)
+            self._recorder.enter(OTHER)
             self._await_forward()
 
     def before_optimizer(self, *_: object) -> None:
@@ -145,10 +145,10 @@ def _give_way_to_profilers(recorder: Recorder) -> None:
 
 def watch(recorder: Recorder) -> None:
     steps = _Steps(recorder)
-    wrap(torch.autograd, "backward", steps.backward)
+    listeners.append(steps)
     wrap(dataloader.DataLoader, "__iter__", steps.iterate)
     wrap(dataloader._BaseDataLoaderIter, "__next__", steps.fetch)
     register_optimizer_step_pre_hook(steps.before_optimizer)
     register_optimizer_step_post_hook(steps.after_optimizer)
-    allow_global_hooks()
+    patch_torch()
     _give_way_to_profilers(recorder)
