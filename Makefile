@@ -84,6 +84,8 @@ lint: $(VENV)/has-lint
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
+	PYTHONPATH=python $(VENV)/bin/lint-imports --no-cache
+	$(VENV)/bin/python tools/check-layers
 	clang-format --dry-run --Werror $(CPP_SOURCES)
 	$(VENV)/bin/cmake -S . -B build/lint -G Ninja --log-level=WARNING -DRINGFUSE_BUILD_TESTS=ON \
 	  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \

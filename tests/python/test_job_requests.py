@@ -14,7 +14,7 @@ from job_support import channel, tar_of
 from jobs import succeed
 from ringfuse._cli import main
 from ringfuse._job_store import fields, schema
-from ringfuse._job_store.request import check_request, read_request
+from ringfuse.jobs._api.requests import check_request, read_request
 
 API = botocore.session.get_session().get_service_model("sagemaker")
 

@@ -10,9 +10,9 @@ from datetime import datetime
 from pathlib import Path
 
 from .._job_store import queries
-from .._job_store.request import read_request
 from .._launch.grace import WARNING_SIGNALS
 from ..jobs._api import service
+from ..jobs._api.requests import read_request
 
 _EXIT_STATUSES = {"Completed": 0, "Failed": 1, "Stopped": 3}
 

@@ -1,7 +1,7 @@
 """SageMaker's training jobs, on your own machines."""
 
-from .._job_store.strategies import Cluster, Host, Launch, Process
 from ._api.client import client
 from ._api.estimator import Estimator, TrainingJobFailed
+from ._strategies import Cluster, Host, Launch, Process
 
 __all__ = ["Cluster", "Estimator", "Host", "Launch", "Process", "TrainingJobFailed", "client"]

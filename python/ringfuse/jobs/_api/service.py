@@ -22,11 +22,12 @@ from ..._job_store.errors import BadRequest, NameInUse
 from ..._job_store.fields import Place
 from ..._job_store.queries import running_record, stop_grace_seconds
 from ..._job_store.records import ENDINGS, Record, find_record, jobs_folder, new_status
-from ..._job_store.request import Request, SyncedFolder, check_request
+from ..._job_store.request import Request, SyncedFolder
 from ..._job_store.schema import UPDATE
 from ..._storage.store import is_local
 from .._code import code_uri, gather_code
 from .._machines import choose_machines
+from .requests import check_request
 
 _SUPERVISOR = "ringfuse.jobs._controller.supervisor"
 _SECONDS_BETWEEN_LOOKS = 0.05

@@ -10,13 +10,13 @@ from pathlib import Path
 from ..._job_store.errors import PlatformFault
 from ..._job_store.records import Record
 from ..._job_store.request import OUTPUT_FOLDERS
-from ..._job_store.strategies import Cluster, Host, Process, choose_strategy
 from ..._launch.calls import ChannelLost
 from ..._storage.disk import FileChanged
 from ..._storage.store import PENDING, Store, is_local, join
 from .. import _archives, _channels
 from .._code import code_uri, gather_code
 from .._host.folder import real_path
+from .._strategies import Cluster, Host, Process, choose_strategy
 from .checkpoints import Checkpoints
 from .host_access import HostAccess
 from .log import Log

@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..._job_store.errors import PlatformFault
-from ..._job_store.strategies import Launch, Process
 from ..._launch.calls import ChannelLost
 from ..._launch.grace import SECONDS_TO_END
 from ..._launch.launcher import JobFailed
 from ..._launch.plan import RENDEZVOUS, Plan
 from ..._launch.ranks import Rank
 from ..._launch.spawn_commands import choose_mpi
+from .._strategies import Launch, Process
 from .log import Log
 from .pool import HostPool
 from .snapshots import Snapshots

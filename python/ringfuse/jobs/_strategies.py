@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .errors import BadRequest
+from .._job_store.errors import BadRequest
 
 
 @dataclass(frozen=True)

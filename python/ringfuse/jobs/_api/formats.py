@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from .._base import documents
-from .fields import TypedFloat
+from ..._base import documents
+from ..._job_store.fields import TypedFloat
 
 # PyYAML follows YAML 1.1, in which 010 is 8, 12:30 is 750, no is false, and 1e-3 is text.
 _PLAIN_SCALARS = {
