@@ -15,6 +15,7 @@ import ringfuse as rf
 from fake_gpu import Array
 from gpu_support import gpu_job, needs_gpu, stall
 from jobs import DIED, RINGFUSE, run, succeed
+from ringfuse._cli.doctor import has_nvidia_gpu
 
 
 def test_a_gpu_that_cannot_be_used_fails_only_that_operation(pair):
@@ -36,8 +37,11 @@ def test_the_doctor_says_why_the_module_is_idle(tmp_path):
     found = checks(RINGFUSE, CUDA_VISIBLE_DEVICES="", RINGFUSE_NCCL_LIBRARY="/no/libnccl.so")
     if rf.cuda_built():
         assert found["gpus"]["status"] == found["nccl"]["status"] == "absent"
-        assert "driver" in found["gpus"]["fix"] or "CUDA_VISIBLE_DEVICES" in found["gpus"]["fix"]
         assert "/no/libnccl.so" in found["nccl"]["detail"]
+    if not has_nvidia_gpu():
+        assert not any(found.get(name, {}).get("fix") for name in ("cuda module", "gpus", "nccl"))
+    elif rf.cuda_built():
+        assert "driver" in found["gpus"]["fix"] or "CUDA_VISIBLE_DEVICES" in found["gpus"]["fix"]
         assert "pip install" in found["nccl"]["fix"]
 
     without = shutil.ignore_patterns("libringfuse_cuda*")

@@ -5,11 +5,13 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Callable
 
+from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 import ringfuse
@@ -31,12 +33,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
 
 
+def _writes_to_a_terminal() -> bool:
+    """mpirun gives every rank a terminal, wherever its own output goes."""
+    if "OMPI_COMM_WORLD_RANK" in os.environ and os.isatty(1):
+        with contextlib.suppress(OSError):
+            return os.readlink(f"/proc/{os.getppid()}/fd/1").startswith(("/dev/pts", "/dev/tty"))
+    return os.isatty(1)
+
+
 @contextlib.contextmanager
 def _progress_bar() -> Iterator[Callable[[int, int, float], None]]:
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
     # Redrawn from the loop itself: a refresh thread would compete with it.
     with Progress(
-        *columns, TimeRemainingColumn(elapsed_when_finished=True), auto_refresh=False
+        *columns,
+        TimeRemainingColumn(elapsed_when_finished=True),
+        auto_refresh=False,
+        console=Console(force_terminal=_writes_to_a_terminal()),
     ) as bar:
         task, losses, drawn = bar.add_task("", visible=False), [], 0.0
 
@@ -78,7 +91,7 @@ def run(options: argparse.Namespace) -> int:
     print(f"images/s       {result.images_per_second:.0f}, on {ringfuse.size()} rank(s)")
     print(f"communicating  {result.communication_share:.1%} of the time")
     if options.timeline is not None:
-        print(f"timeline       {options.timeline}; open it in chrome://tracing")
+        print(f"timeline       {options.timeline}; open it in Perfetto, or chrome://tracing")
     if options.json:
         report = {
             "accuracy": result.accuracy,

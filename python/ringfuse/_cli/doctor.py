@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import faulthandler
+import glob
 import importlib.metadata
 import importlib.util
 import io
@@ -20,6 +21,7 @@ import numpy as np
 
 from .. import _core, allreduce
 from .._base import modules
+from .._base.procfs import read_text
 from .._comm import features, world
 from .._core import __version__
 from .._launch.function import run
@@ -27,6 +29,8 @@ from .._launch.spawn_commands import find_open_mpi
 
 HOROVOD_VERSION = "0.28.1"
 _SELF_TEST_SECONDS = 60
+_NVIDIA = "0x10de"  # Its PCI vendor id.
+_GPU_FILES = "/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1"
 _REINSTALL = "then `pip install --force-reinstall --no-cache-dir` Ringfuse"
 
 
@@ -73,7 +77,8 @@ def _examine() -> Iterator[Check]:
         "not built, so jobs run over TCP only",
         f"install Open MPI with its headers (libopenmpi-dev), {_REINSTALL}",
     )
-    yield from _examine_gpus()
+    for check in _examine_gpus():
+        yield check if has_nvidia_gpu() else _without_a_gpu(check)
     mpirun = find_open_mpi()
     yield _found(
         "mpirun",
@@ -87,6 +92,18 @@ def _examine() -> Iterator[Check]:
     yield _self_test(use_mpi=False)
     if features.mpi_built() and mpirun:
         yield _self_test(use_mpi=True)
+
+
+def has_nvidia_gpu() -> bool:
+    """With or without a driver. WSL and some sandboxes show no PCI device, but have its files."""
+    vendors = map(read_text, glob.glob("/sys/bus/pci/devices/*/vendor"))
+    return _NVIDIA in map(str.strip, vendors) or any(map(os.path.exists, _GPU_FILES))
+
+
+def _without_a_gpu(check: Check) -> Check:
+    """Nothing is worth installing then."""
+    detail = "this machine has no NVIDIA GPU" if check.name == "gpus" else check.detail
+    return check._replace(detail=detail, fix=None)
 
 
 def _examine_gpus() -> Iterator[Check]:

@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         ("stop", _stop, "send a job SIGTERM, and keep what it saves"),
     ):
         command = commands.add_parser(name, help=meaning)
-        command.add_argument("name", metavar="NAME")
+        command.add_argument("name", metavar="NAME", help="its TrainingJobName")
         command.set_defaults(run=action)
         if action is _logs:
             command.add_argument("-f", "--follow", action="store_true", help="until the job ends")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import shlex
 import signal
 import sys
@@ -17,7 +18,7 @@ from .._launch.grace import ENDING_SIGNALS, SECONDS_TO_END, WARNING_SIGNALS, gra
 from .._launch.launcher import JobFailed, Terminated
 from .._launch.plan import Plan, choose_hosts, split_interfaces
 from .._launch.spawn_commands import choose_mpi
-from .._launch.tuning import SETTINGS, read_config, value_of
+from .._launch.tuning import MEANINGS, SETTINGS, read_config, value_of
 from .doctor import HOROVOD_VERSION, format_build
 
 
@@ -38,8 +39,8 @@ def _make_parser(program: str) -> argparse.ArgumentParser:
     add("-np", "--num-proc", type=int, metavar="N", help="the number of ranks")
     add("-H", "--hosts", help="such as host1:2,host2:2; the default is this host")
     add("-hostfile", "--hostfile", metavar="FILE", help="lines such as: host1 slots=2")
-    add("-p", "--ssh-port", type=int, metavar="PORT")
-    add("-i", "--ssh-identity-file", metavar="FILE")
+    add("-p", "--ssh-port", type=int, metavar="PORT", help="the port of ssh on the other hosts")
+    add("-i", "--ssh-identity-file", metavar="FILE", help="the private key for ssh")
     add(
         *("--network-interfaces", "--network-interface"),
         action="append",
@@ -50,7 +51,12 @@ def _make_parser(program: str) -> argparse.ArgumentParser:
     add("--start-timeout", type=int, metavar="SECONDS", help="for all ranks to start (30)")
     add("--stop-grace-seconds", metavar="SECONDS", help="between a signal and SIGKILL (5)")
     add("--output-filename", metavar="DIR", help="also write DIR/rank.N/stdout and stderr")
-    add("-prefix-timestamp", "--prefix-output-with-timestamp", action="store_true")
+    add(
+        "-prefix-timestamp",
+        "--prefix-output-with-timestamp",
+        action="store_true",
+        help="put the time before each line of output",
+    )
     add("--config-file", metavar="FILE", help="settings in YAML; flags win")
     add("--debug", metavar="DIR", help="save loss, weights and gradients for `ringfuse debug`")
     add("--debug-config", metavar="FILE", help="what else to save: a DebugHookConfig in JSON")
@@ -93,11 +99,13 @@ def _make_parser(program: str) -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("settings, which become HOROVOD_ variables").add_argument
     for setting in SETTINGS:
+        meaning = MEANINGS.get(setting.variable, "accepted for Horovod's scripts; has no effect")
         if setting.opposite:
-            add(setting.flag, dest=setting.key, action="store_const", const="true")
-            add(setting.opposite, dest=setting.key, action="store_const", const="false")
+            switch = functools.partial(add, dest=setting.key, action="store_const")
+            switch(setting.flag, const="true", help=meaning)
+            switch(setting.opposite, const="false", help=f"the opposite of {setting.flag}")
         elif setting.flag:
-            add(setting.flag, dest=setting.key, metavar="VALUE")
+            add(setting.flag, dest=setting.key, metavar="VALUE", help=meaning)
     return parser
 
 

@@ -9,6 +9,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from .._base.spelling import nearest
 from .._launch.grace import grace_seconds
 from .._storage.store import Store, checked_uri
 from .errors import BadRequest
@@ -98,9 +99,14 @@ def stop_grace_seconds() -> float:
 
 def synced_uri(source: str, folder: str) -> str:
     """The URI that a URI stands for, or that a job of this name syncs that folder to."""
-    if source not in job_names() and os.path.isfile(source):
-        raise ValueError(f"{source} is a file, where a folder or a job's name belongs")
-    if source not in job_names() and ("/" in source or os.path.isdir(source)):
+    if source not in (names := job_names()):
+        if os.path.isfile(source):
+            raise ValueError(f"{source} is a file, where a folder or a job's name belongs")
+        if "/" not in source and not os.path.isdir(source):
+            raise ValueError(
+                f"there is no folder {source} in {Path.cwd()}, and no job of that name"
+                + nearest(source, names)
+            )
         try:
             return checked_uri(source, Path.cwd())
         except ValueError as error:

@@ -120,6 +120,19 @@ SETTINGS = (
 )
 # fmt: on
 
+# Of the flags that have an effect, by their variables.
+MEANINGS = {
+    "FUSION_THRESHOLD": "the most MiB in one fused transfer (128); 0 turns fusion off",
+    "AUTOTUNE": "measure the machine at the first operation, and choose algorithms by that",
+    "TIMELINE": "write a Chrome trace of all ranks to this file",
+    "TIMELINE_MARK_CYCLES": "mark each round of agreement in the timeline",
+    "STALL_CHECK_DISABLE": "warn of operations that wait for missing ranks: the default",
+    "STALL_CHECK_TIME_SECONDS": "the wait before that warning (60)",
+    "STALL_SHUTDOWN_TIME_SECONDS": "the wait that ends the job (never)",
+    "MPI_THREADS_DISABLE": "ask MPI for MPI_THREAD_SERIALIZED only",
+    "LOG_LEVEL": "trace, debug, info, warning (the default), error or fatal",
+}
+
 
 def value_of(setting: Setting, text: str, where: str) -> str:
     try:

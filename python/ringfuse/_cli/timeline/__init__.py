@@ -21,10 +21,10 @@ _MOST_ROWS = 10
 def configure(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(dest="action", required=True)
     summary = commands.add_parser("summary", help="print where the time went")
-    summary.add_argument("file", type=Path, metavar="FILE")
+    summary.add_argument("file", type=Path, metavar="FILE", help="a timeline")
     summary.set_defaults(run=run_summary)
     recover = commands.add_parser("merge", help="join a killed run's FILE.rankN parts into FILE")
-    recover.add_argument("file", type=Path, metavar="FILE")
+    recover.add_argument("file", type=Path, metavar="FILE", help="rank 0's part")
     recover.add_argument("parts", type=Path, nargs="*", metavar="PART", help="parts from elsewhere")
     recover.set_defaults(run=run_merge)
 

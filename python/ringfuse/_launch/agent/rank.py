@@ -19,7 +19,7 @@ from ..channel import Channel
 from . import signalling
 from .relays import PARTIAL_LINE_SECONDS, RankSocket, pump
 from .slots import Slot
-from .spawning import start_rank
+from .spawning import start_rank, why_not_started
 
 Children = Mapping[int, list[Process]]
 
@@ -52,9 +52,9 @@ class RankProcess:
                 self._call.flush()
             self._process = process = start_rank(spec, forwarded, self._slot, self._call)
         except (OSError, subprocess.SubprocessError) as error:
-            why = getattr(error, "strerror", None) or "its directory cannot be entered"
-            line = b"cannot run %s: %s\n" % (os.fsencode(spec["command"][0]), why.encode())
-            self._send("output", "stderr", line)
+            program = os.fsdecode(spec["command"][0])
+            line = f"cannot run {program}: {why_not_started(program, error)}\n"
+            self._send("output", "stderr", os.fsencode(line))
             self.on_exit(127)
         else:
             self.pid = process.pid

@@ -66,6 +66,18 @@ def start_rank(
     )
 
 
+def why_not_started(program: str, error: Exception) -> str:
+    why = getattr(error, "strerror", None) or "its directory cannot be entered"
+    if not os.path.isfile(program):
+        return why
+    if program.endswith(".py"):
+        return f"{why}. Put its interpreter before it, as in `python {program}`"
+    path = program if os.sep in program else f"./{program}"
+    if not os.access(program, os.X_OK):
+        return f"{why}. It is not executable: run `chmod +x {path}`, and give it as {path}"
+    return why if path == program else f"{why}. It is not on the PATH, so give it as {path}"
+
+
 def start_sidecar(command: list[str]) -> subprocess.Popen[bytes]:
     """It must itself wait for the signals that end it."""
 
