@@ -74,7 +74,7 @@ test-full: test test-cpp-address
 	$(VENV)/bin/pytest -m alone
 
 soak: build $(VENV)/has-test
-	$(VENV)/bin/python tests/python/soak.py $(SOAK)
+	PYTHONPATH=tests/python/scripts $(VENV)/bin/python tests/python/support/soak.py $(SOAK)
 
 bench: build $(VENV)/has-test build/seaweedfs
 	tools/system-packages browser

@@ -11,7 +11,9 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path[:0] = [str(ROOT / "tests/python"), str(ROOT / "examples")]
+sys.path[:0] = [
+    str(ROOT / each) for each in ("tests/python/support", "tests/python/scripts", "examples")
+]
 
 from elastic_events import note  # noqa: E402
 from elastic_support import ElasticJob  # noqa: E402

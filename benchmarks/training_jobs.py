@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests/python"))
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests/python/support"))
 
 from job_support import MPI, Jobs, channel, tar_of, untar
 from jobs import succeed

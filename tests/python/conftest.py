@@ -3,7 +3,8 @@ import os
 import pytest
 
 from job_support import Jobs
-from jobs import INSTALL_SECONDS, RINGFUSE, ROOT, Job, succeed, torchrun
+from jobs import INSTALL_SECONDS, MPIRUN, RINGFUSE, ROOT, Job, needs_root, succeed, torchrun
+from namespaces import NAME, TESTHOSTS, three_hosts
 
 os.environ["RINGFUSE_FAILURE_RECORDS"] = "0"  # For the jobs that this process starts itself.
 
@@ -177,3 +178,18 @@ def s3(s3_server, training_jobs, monkeypatch):
     for name, value in s3_server.settings.items():
         monkeypatch.setenv(name, value)
     return s3_server
+
+
+@pytest.fixture(scope="module")
+def launch():
+    """Makes three test hosts, and gives a function that starts a `Job` on them."""
+    needs_root()
+
+    def start(ranks_on_hosts, *options, **variables):
+        slots = ",".join(f"host{i + 1}:{ranks}" for i, ranks in enumerate(ranks_on_hosts))
+        agent = ["--mca", "plm_rsh_agent", TESTHOSTS]
+        launcher = [TESTHOSTS, "host1", *MPIRUN, *agent, "-H", slots, *options]
+        return Job("a" * sum(ranks_on_hosts), launcher=launcher, **NAME, **variables)
+
+    with three_hosts():
+        yield start

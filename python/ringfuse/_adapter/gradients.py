@@ -34,7 +34,7 @@ class Reduction:
 
     @property
     def terms(self) -> tuple[int, float, float, ProcessSet]:
-        """In the order that `_operations` takes them."""
+        """In the order that `operations.py` takes them."""
         return self.op, self.prescale, self.postscale, self.process_set
 
 

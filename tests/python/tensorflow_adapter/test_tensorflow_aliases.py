@@ -13,7 +13,7 @@ import horovod_tensorflow_script
 import ringfuse.keras
 import ringfuse.tensorflow
 from adapter_support import assert_same_cases, recorded
-from jobs import HERE, INSTALL_SECONDS, python_with, run, succeed
+from jobs import INSTALL_SECONDS, TESTS, python_with, run, succeed
 
 IN_EVERY_MODULE = """init shutdown is_initialized rank size local_rank local_size cross_rank
 cross_size is_homogeneous mpi_built gloo_built ddl_built ccl_built cuda_built rocm_built nccl_built
@@ -96,5 +96,5 @@ def test_jax_is_refused(wheel, tmp_path):
 @pytest.mark.full
 def test_one_wheel_passes_these_tests_on_the_first_tensorflow_with_keras_3(wheel, tmp_path):
     python = python_with(tmp_path, wheel, "tensorflow==2.16.*", "tf-keras==2.16.*", "keras==3.6.*")
-    files = sorted([*HERE.glob("test_tensorflow*.py"), *HERE.glob("test_*keras*.py")])
+    files = sorted([*TESTS.glob("tensorflow_adapter/test_*"), *TESTS.glob("*/test_*keras*.py")])
     succeed(python, "-m", "pytest", *files, "-k", "not torch", timeout=INSTALL_SECONDS)

@@ -17,7 +17,7 @@ import ringfuse as rf  # noqa: E402
 from ringfuse.cnn import Model, load_fashion_mnist  # noqa: E402
 
 BATCH, DELAY = 64, 0.05
-EXAMPLES = Path(__file__).parent.parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 def fetch(step):

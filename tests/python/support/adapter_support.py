@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 
 import ringfuse as rf
-from jobs import HERE
+from jobs import DATA
 from ringfuse._comm import operations
 
 
@@ -79,7 +79,7 @@ def run_example(path, *arguments):
 
 
 def recorded(name):
-    return json.loads((HERE / f"data/{name}.json").read_text())
+    return json.loads((DATA / f"{name}.json").read_text())
 
 
 def assert_same_numbers(got, expected, case, tolerance=1e-8):

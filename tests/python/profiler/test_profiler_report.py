@@ -13,7 +13,7 @@ from smdebug.profiler.analysis.notebook_utils.step_timeline_chart import StepTim
 from smdebug.profiler.analysis.notebook_utils.timeline_charts import TimelineCharts
 from smdebug.profiler.system_metrics_reader import LocalSystemMetricsReader
 
-from jobs import HERE, RINGFUSE, run
+from jobs import DATA, RINGFUSE, run
 from profiler_support import PLANTED, START, findings, profile, report, write_samples
 
 MARKUP = '<img src=x onerror=alert(1)><a href="x">&amp;<script>'
@@ -22,7 +22,7 @@ MARKUP = '<img src=x onerror=alert(1)><a href="x">&amp;<script>'
 @pytest.fixture
 def stored(tmp_path):
     """Format 1, of 30 steps on 2 ranks, of which rank 1 sleeps for 50 ms after each."""
-    return shutil.copytree(HERE / "data/profile-1", tmp_path / "run")
+    return shutil.copytree(DATA / "profile-1", tmp_path / "run")
 
 
 def said(folder):

@@ -9,7 +9,7 @@ import torch
 from numpy.testing import assert_allclose
 from torch import nn
 
-from jobs import HERE, RINGFUSE, Job, run, succeed
+from jobs import RINGFUSE, TESTS, Job, run, succeed
 from ringfuse import cnn
 
 
@@ -59,7 +59,15 @@ def test_gradients_match_pytorch(count):
 
 def test_gradients_match_with_other_kernels_and_threads():
     program = "import test_cnn; test_cnn.check_gradients(8)"
-    succeed(sys.executable, "-c", program, cwd=HERE, DNNL_MAX_CPU_ISA="SSE41", OMP_NUM_THREADS="3")
+    succeed(
+        sys.executable,
+        "-c",
+        program,
+        cwd=TESTS / "cnn",
+        PYTHONPATH=str(TESTS / "support"),
+        DNNL_MAX_CPU_ISA="SSE41",
+        OMP_NUM_THREADS="3",
+    )
 
 
 def test_training_steps_match_pytorchs_sgd(pair, fashion):

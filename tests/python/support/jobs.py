@@ -18,8 +18,8 @@ from pathlib import Path
 import cloudpickle
 import psutil
 
-HERE = Path(__file__).parent
-ROOT = HERE.parent.parent
+TESTS = Path(__file__).parents[1]
+ROOT, DATA, SCRIPTS = TESTS.parents[1], TESTS / "data", TESTS / "scripts"
 RINGFUSE = str(Path(sys.executable).with_name("ringfuse"))
 TIMEOUT = 120
 INSTALL_SECONDS = 1800
@@ -223,6 +223,7 @@ def on_ranks(fixture):
 
 
 def serve(address, hosts):
+    sys.path += map(str, filter(Path.is_dir, TESTS.iterdir()))  # For the modules of the tests.
     names = ("OMPI_COMM_WORLD_RANK", "HOROVOD_RANK", "RANK")
     rank = next(int(os.environ[name]) for name in names if name in os.environ)
     os.environ["RINGFUSE_HOST_ID"] = hosts[rank]

@@ -7,11 +7,14 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import horovod.tensorflow.keras as hvd
 import numpy as np
 
 from elastic_events import note
+
+sys.path.append(str(Path(__file__).parents[1] / "support"))
 from keras_support import keras, small_model
 
 EPOCHS, STEPS, DEATH_AT, WAIT_AT = 3, 4, 3, 6

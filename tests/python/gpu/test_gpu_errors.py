@@ -46,7 +46,9 @@ def test_the_doctor_says_why_the_module_is_idle(tmp_path):
 
     without = shutil.ignore_patterns("libringfuse_cuda*")
     shutil.copytree(Path(rf.__file__).parent, tmp_path / "ringfuse", ignore=without)
-    assert "nvcc" in checks(sys.executable, "-m", "ringfuse", cwd=tmp_path)["cuda module"]["fix"]
+    module = checks(sys.executable, "-m", "ringfuse", cwd=tmp_path)["cuda module"]
+    assert module["status"] == "absent"
+    assert ("nvcc" in (module["fix"] or "")) == has_nvidia_gpu()
     bench = run(sys.executable, "-m", "ringfuse", "bench", "--device", "cuda", cwd=tmp_path)
     assert "Install the CUDA toolkit" in bench.stderr
 

@@ -23,7 +23,8 @@ def test_a_cpp_program_finds_the_package_and_runs(tmp_path):
 
 def test_the_package_loads_its_names_on_first_use():
     program = (
-        "import sys, ringfuse.jobs._supervisor, ringfuse._cli.job; print('numpy' in sys.modules);"
+        "import sys, ringfuse.jobs._controller.supervisor, ringfuse._cli.job;"
+        "print('numpy' in sys.modules);"
         "print('allreduce' in dir(ringfuse), hasattr(ringfuse, 'nothing'));"
         "from ringfuse import *; print(Sum is ringfuse.Sum)"
     )

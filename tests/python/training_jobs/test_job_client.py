@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from job_support import reporting, tar_of, untar, write_files
-from jobs import HERE, python_with, run, succeed
+from jobs import DATA, python_with, run, succeed
 from ringfuse import jobs
 from s3_server import settings_for
 
@@ -42,7 +42,7 @@ DIGITS = reporting("""
 
 
 def test_a_request_written_for_sagemaker_runs_and_leaves_its_layout(client, s3, training_jobs):
-    request = json.loads((HERE / "data/example_request.json").read_text())
+    request = json.loads((DATA / "example_request.json").read_text())
     s3.put("digits/code.tar.gz", tar_of({"src/train_digits.py": DIGITS}))
     arn = client.create_training_job(**request)["TrainingJobArn"]
     ended = wait_for(client, "digits-ring-001")

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from debugger_support import assert_saved, config_of, verdicts, with_status
-from jobs import HERE, RINGFUSE, run
+from jobs import RINGFUSE, SCRIPTS, run
 from torch_debug_script import Net, train
 
 EVERY_STEP = smd.SaveConfig(save_interval=1)
@@ -130,7 +130,7 @@ def test_a_script_that_never_mentions_it_is_captured_on_every_rank(tmp_path):
     config = config_of(save_interval="1", save_all="true", include_workers="all")
     (tmp_path / "config").write_text(json.dumps(config))
     launch = RINGFUSE, "run", "--mpi", "-np", 2, "--debug", "run", "--debug-config", "config"
-    ended = run(*launch, sys.executable, HERE / "torch_debug_script.py", cwd=tmp_path)
+    ended = run(*launch, sys.executable, SCRIPTS / "torch_debug_script.py", cwd=tmp_path)
     assert ended.returncode == 0, ended.stderr
     trial = smd.create_trial(tmp_path / "run")
     assert trial.loaded_all_steps

@@ -7,22 +7,8 @@ import numpy as np
 import pytest
 
 import ringfuse as rf
-from jobs import MPIRUN, Job, needs_root, succeed
-from namespaces import NAME, TESTHOSTS, three_hosts
-
-
-@pytest.fixture(scope="module")
-def launch():
-    needs_root()
-
-    def start(ranks_on_hosts, *options, **variables):
-        slots = ",".join(f"host{i + 1}:{ranks}" for i, ranks in enumerate(ranks_on_hosts))
-        agent = ["--mca", "plm_rsh_agent", TESTHOSTS]
-        launcher = [TESTHOSTS, "host1", *MPIRUN, *agent, "-H", slots, *options]
-        return Job("a" * sum(ranks_on_hosts), launcher=launcher, **NAME, **variables)
-
-    with three_hosts():
-        yield start
+from jobs import succeed
+from namespaces import NAME, TESTHOSTS
 
 
 def sums_exactly(rank):

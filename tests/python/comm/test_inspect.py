@@ -13,7 +13,7 @@ import time
 import pytest
 
 import ringfuse as rf
-from jobs import HERE, RINGFUSE, SPARING_SURVIVORS, TIMEOUT, Job, needs_root, run, succeed
+from jobs import DATA, RINGFUSE, SPARING_SURVIVORS, TIMEOUT, Job, needs_root, run, succeed
 from ringfuse._cli.inspect.snapshots import find_endpoints
 
 LAUNCHERS = {"aaaa": {}, "aabb": {"launcher": [RINGFUSE, "run", "--gloo"]}}
@@ -236,7 +236,7 @@ def test_a_job_that_ends_well_leaves_no_record(tmp_path):
 
 
 def test_a_record_of_format_1_opens_and_a_damaged_or_later_one_is_refused(tmp_path):
-    record = shutil.copytree(HERE / "data/failure-1", tmp_path / "record")
+    record = shutil.copytree(DATA / "failure-1", tmp_path / "record")
     assert "ranks 0 and 1 wait for allreduce `loss`" in succeed(RINGFUSE, "inspect", record)
     whole = (record / "rank-0.json").read_text()
     later = whole.replace('"version":1', '"version":2')
@@ -251,7 +251,7 @@ def test_a_record_of_format_1_opens_and_a_damaged_or_later_one_is_refused(tmp_pa
 def test_a_reader_that_has_gone_is_no_error_to_report():
     reading, writing = os.pipe()
     os.close(reading)
-    command = [RINGFUSE, "inspect", HERE / "data/failure-1"]
+    command = [RINGFUSE, "inspect", DATA / "failure-1"]
     with open(writing, "wb") as pipe:
         ended = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, check=False)
     assert (ended.returncode, ended.stderr) == (141, b"")

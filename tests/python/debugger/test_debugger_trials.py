@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from debugger_support import REDUCTIONS, config_of, verdict
 from job_support import eventually
-from jobs import HERE, environment, needs_root, run, succeed, unused_port
+from jobs import DATA, environment, needs_root, run, succeed, unused_port
 from ringfuse.debugger import _format, _tensors
 from ringfuse.debugger._record import files
 
@@ -222,7 +222,7 @@ def test_a_run_cut_at_any_byte_gives_only_whole_steps(tmp_path, kind):
 
 
 def test_a_stored_run_of_format_1_opens(tmp_path):
-    trial = create_trial(shutil.copytree(HERE / "data/debugger-run-1", tmp_path / "run"))
+    trial = create_trial(shutil.copytree(DATA / "debugger-run-1", tmp_path / "run"))
     assert trial.tensor("x").value(2, modes.TRAIN).tolist() == [[2, 3, 4], [5, 6, 7]]
     assert trial.tensor("y").reduction_value(2, "max", abs=True) == 7
     assert verdict(trial.path, "ExplodingTensor")["step"] == 1

@@ -13,7 +13,7 @@ from smdebug import modes
 
 import tensorflow_debug_script as script
 from debugger_support import assert_saved, config_of
-from jobs import HERE, RINGFUSE, on_ranks, run
+from jobs import RINGFUSE, SCRIPTS, on_ranks, run
 from ringfuse.debugger import _format, _tensors
 
 EVERY_STEP = smd.SaveConfig(save_interval=1)
@@ -106,7 +106,7 @@ def test_a_model_that_is_watched_can_be_saved_and_exported(rank, tmp_path):
 def test_a_script_that_never_mentions_it_is_captured(tmp_path, tf_pair):
     (tmp_path / "config").write_text(json.dumps(config_of(save_interval="1", save_all="true")))
     launch = RINGFUSE, "run", "-np", 1, "--debug", "run", "--debug-config", "config"
-    program = sys.executable, HERE / "tensorflow_debug_script.py", "seen"
+    program = sys.executable, SCRIPTS / "tensorflow_debug_script.py", "seen"
     ended = run(*launch, *program, cwd=tmp_path, TF_ENABLE_ONEDNN_OPTS="0", CUDA_VISIBLE_DEVICES="")
     assert ended.returncode == 0, ended.stderr
     assert ended.stderr.count("are not saved inside XLA") == 1

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from elastic_support import ElasticJob
-from jobs import HERE, on_ranks
+from jobs import SCRIPTS, on_ranks
 
 FLAGS = "-np 2 --min-np 1 --blacklist-cooldown-range 1 1"
 QUIET = {"TF_CPP_MIN_LOG_LEVEL": "2", "CUDA_VISIBLE_DEVICES": "", "KERAS_BACKEND": "tensorflow"}
@@ -18,7 +18,7 @@ SLOW = ["keras model", "keras variables", "tf-keras fit", "tf-keras model", "tor
 )
 def test_training_across_a_death_and_a_growth_matches_one_process(tmp_path, case):
     kind, way = case.split()
-    script = HERE / "elastic_keras_script.py"
+    script = SCRIPTS / "elastic_keras_script.py"
     with ElasticJob(tmp_path, FLAGS, script, way, **{**QUIET, **KINDS[kind]}) as job:
         first, second = job.finish()
     alone = [event.step for event in job.events("step") if event.size == 1]
@@ -28,7 +28,7 @@ def test_training_across_a_death_and_a_growth_matches_one_process(tmp_path, case
 
 
 def test_a_function_that_was_traced_before_a_reset_is_right_or_fails(tmp_path):
-    script = HERE / "elastic_traced_script.py"
+    script = SCRIPTS / "elastic_traced_script.py"
     with ElasticJob(tmp_path, "-np 3 --min-np 2", script, **QUIET) as job:
         first, second = job.finish()
     # Of a local variable, a broadcast from rank 0, a reducescatter and an allgather.

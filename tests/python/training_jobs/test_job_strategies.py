@@ -11,7 +11,6 @@ import yaml
 from job_support import MPI, Jobs, channel, reporting, write_files
 from jobs import INSTALL_SECONDS, ROOT, succeed
 from namespaces import NAME, SSH, TESTHOSTS
-from test_hosts import launch  # noqa: F401 - the fixture that makes the hosts
 
 pytestmark = pytest.mark.usefixtures("launch")
 

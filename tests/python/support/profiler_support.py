@@ -8,11 +8,11 @@ import sys
 import time
 from pathlib import Path
 
-from jobs import HERE, RINGFUSE, succeed
+from jobs import RINGFUSE, SCRIPTS, succeed
 from ringfuse._cli import main
 from ringfuse.profiler import AlgorithmMetricsReader
 
-PLANTED = [sys.executable, HERE / "profiler_planted.py"]
+PLANTED = [sys.executable, SCRIPTS / "profiler_planted.py"]
 START = 1_800_000_000
 
 

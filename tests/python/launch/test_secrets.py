@@ -21,7 +21,6 @@ from ringfuse._launch.hosts import Host
 from ringfuse._launch.plan import Plan
 from ringfuse._launch.server import AgentServer
 from ringfuse._launch.spawn_commands import mpirun_command
-from test_hosts import launch  # noqa: F401 - the fixture that makes the hosts
 
 KINDS = "environment", "exported", "argument", "code", "data", "output", "checkpoint", "model"
 MARKERS = {kind: hashlib.sha256(kind.encode()).hexdigest()[:24] for kind in KINDS}
@@ -47,7 +46,7 @@ if "SM_HOSTS" in os.environ:
 
 
 @pytest.fixture(params=["a stand-in", pytest.param("OpenSSH", marks=pytest.mark.full)])
-def ssh(request, tmp_path, launch):  # noqa: F811
+def ssh(request, tmp_path, launch):
     """The variables with which a launcher on host1 reaches host2."""
     if request.param == "a stand-in":
         yield {**NAME, **stand_in_for_ssh(tmp_path)}

@@ -11,7 +11,6 @@ import pytest
 
 from jobs import ROOT, TIMEOUT, environment, run, succeed
 from namespaces import NAME, TESTHOSTS, stand_in_for_ssh
-from test_hosts import launch  # noqa: F401 - the fixture that makes the hosts
 from test_launcher import HOROVODRUN, both
 from test_signals import SCRIPT
 

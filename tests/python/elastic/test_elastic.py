@@ -10,7 +10,7 @@ import pytest
 import elastic_sums
 import ringfuse as rf
 from elastic_support import ElasticJob
-from jobs import HERE, RINGFUSE, is_gone, run
+from jobs import RINGFUSE, SCRIPTS, is_gone, run
 from ringfuse._launch.discovery import discover
 from ringfuse._launch.elasticity import Elasticity
 from ringfuse._launch.hosts import whole_hosts
@@ -36,7 +36,9 @@ train(ObjectState())
 
 
 def job_of(folder, flags, line, **variables):
-    return ElasticJob(folder, flags, "-c", PROGRAM.format(line), PYTHONPATH=str(HERE), **variables)
+    return ElasticJob(
+        folder, flags, "-c", PROGRAM.format(line), PYTHONPATH=str(SCRIPTS), **variables
+    )
 
 
 def pids(events):

@@ -10,7 +10,7 @@ import textwrap
 
 import pytest
 
-from jobs import HERE, RINGFUSE, run
+from jobs import RINGFUSE, SCRIPTS, run
 from profiler_support import PLANTED, events, profile, report
 from ringfuse._base.cgroup import Cgroup
 from ringfuse.profiler import SystemMetricsReader
@@ -31,7 +31,7 @@ def python(script):
 
 @pytest.mark.parametrize("framework", OPERATORS)
 def test_each_sleep_is_in_its_own_phase_and_the_windows_have_their_details(tmp_path, framework):
-    folder, command = tmp_path / "run", (sys.executable, HERE / "profiler_phases.py", framework)
+    folder, command = tmp_path / "run", (sys.executable, SCRIPTS / "profiler_phases.py", framework)
     config, quiet = {"ProfilingParameters": WINDOWS}, {"CUDA_VISIBLE_DEVICES": ""}
     profile(folder, *command, tmp_path / "expected", ranks=1, config=config, **quiet)
 
