@@ -51,7 +51,7 @@ void Pipeline::run(Context& context, const Team& team) const {
       finish(step - depth, lane.memory);
     }
     if (step < chunks) {
-      lane.flight = launch(step, lane.wire, lane.memory);
+      lane.task = launch(step, lane.wire, lane.memory);
       lane.task.advance(lane.wire);
     }
   }

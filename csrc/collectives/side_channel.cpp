@@ -44,7 +44,7 @@ void SideChannel::allgather(std::span<const std::byte> mine, std::span<std::byte
   buffer_->resize(all.size());
   std::vector<std::size_t> offsets;
   for (int k = 0; k <= size(); ++k) offsets.push_back(k * mine.size());
-  ChunkTask flight = bruck_allgather(wire_, buffer_->data(), offsets);
+  ChunkTask task = bruck_allgather(wire_, buffer_->data(), offsets);
   await([&] {
     task.advance(wire_);
     return task.done();
