@@ -244,10 +244,16 @@ void bind_collectives(py::module_& module, CommunicatorClass& communicator) {
       .def("grouped_allgather", &grouped_allgather)
       .def("alltoall", &alltoall)
       .def("barrier", [](Communicator& self) { run_blocking(false, [&] { self.barrier(); }); })
-      .def("barrier_async", [](Communicator& self) { return Pending{self.barrier_async()}; })
+      .def("barrier_async",
+           [](Communicator& self) {
+             return Pending{.handle = self.barrier_async(), .site = CallSite::current()};
+           })
       .def("await_completions", &await_completions)
-      .def("join",
-           [](Communicator& self, int gpu) { return without_gil([&] { return self.join(gpu); }); });
+      .def("join", [](Communicator& self, int gpu) {
+        int last = 0;
+        run_blocking(false, [&] { last = self.join(gpu); });
+        return last;
+      });
 }
 
 }  // namespace ringfuse::bindings

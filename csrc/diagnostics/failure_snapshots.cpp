@@ -7,8 +7,7 @@
 namespace ringfuse {
 namespace {
 
-// Every job ends in a leave, whose snapshot should leave its socket at once, before the process
-// exits.
+// Every rank sends a snapshot as it leaves. A short one is sent whole before the process exits.
 constexpr std::size_t kMostLabelsInLeave = 64;
 
 std::string mail_of(const RankSnapshot& snapshot) {

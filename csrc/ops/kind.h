@@ -14,7 +14,7 @@ enum class Kind : std::uint8_t {
   kAlltoall,
   kBroadcast,
   kBarrier,
-  kJoin,
+  kJoin,  // The last, for the check below.
 };
 
 struct KindTraits {

@@ -1,5 +1,8 @@
 """The names that `import ringfuse` gives."""
 
+import os
+
+from ._base.environment import DEBUG_VARIABLE, PROFILE_VARIABLE
 from ._comm.collectives import (
     allgather,
     allgather_async,
@@ -30,6 +33,7 @@ from ._comm.handles import poll, synchronize
 from ._comm.join import join
 from ._comm.memory import empty
 from ._comm.objects import allgather_object, broadcast_object
+from ._comm.observers import on_init
 from ._comm.place import cross_rank, cross_size, local_rank, local_size, rank, size
 from ._comm.process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
 from ._comm.reduce_ops import Adasum, Average, Max, Min, Product, Sum
@@ -49,7 +53,7 @@ from ._comm.reductions import (
 )
 from ._comm.timeline import span, start_timeline, stop_timeline
 from ._comm.world import init, is_homogeneous, is_initialized, shutdown
-from ._core import MismatchError, RingfuseError, ShutdownError, __version__
+from ._core import Communicator, MismatchError, RingfuseError, ShutdownError, __version__
 from ._launch.function import run
 
 __all__ = [
@@ -122,3 +126,18 @@ __all__ = [
     "stop_timeline",
     "synchronize",
 ]
+
+
+def _start_recording(communicator: Communicator, began: float) -> None:
+    """Each is loaded only if the launcher or a job has asked for it."""
+    if os.environ.get(PROFILE_VARIABLE):
+        from .profiler._record import automatic as profiler
+
+        profiler.on_init(communicator, began)
+    if os.environ.get(DEBUG_VARIABLE):  # A script may use no framework that would start it.
+        from .debugger._record import automatic as debugger
+
+        debugger.on_import("ringfuse")
+
+
+on_init.append(_start_recording)

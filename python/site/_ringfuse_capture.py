@@ -1,4 +1,4 @@
-"""Tells the debugger and the profiler when a framework has been imported, or a job joined.
+"""Tells the debugger and the profiler when a framework has been imported.
 
 `ringfuse.pth` imports this, only where the launcher or a job has turned one of them on.
 """
@@ -11,8 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
-_OBSERVERS = "ringfuse._comm.observers"
-_WATCHED = ("torch", "tensorflow", "keras", "tf_keras", _OBSERVERS)
+_FRAMEWORKS = ("torch", "tensorflow", "keras", "tf_keras")
 _importing: "list[str]" = []
 _imported: "list[str]" = []
 
@@ -20,7 +19,7 @@ _imported: "list[str]" = []
 class Finder:
     @classmethod
     def find_spec(cls, name: str, path: None = None, target: None = None) -> "ModuleSpec | None":
-        if name not in _WATCHED:
+        if name not in _FRAMEWORKS:
             return None
         for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :]:
             if spec := hasattr(finder, "find_spec") and finder.find_spec(name, path, target):
@@ -45,8 +44,6 @@ class _Loader:
             self._loader.exec_module(module)
         finally:
             _importing.remove(name)
-        if name == _OBSERVERS:
-            return module.on_init.append(_on_init)
         _imported.append(name)
         while _imported and not _importing:  # Frameworks import each other, and must all be whole.
             _on_import(_imported.pop(0), began)
@@ -61,17 +58,6 @@ def _on_import(name: str, began: float) -> None:
         from ringfuse.profiler._record.automatic import on_import
 
         on_import(name, began)
-
-
-def _on_init(communicator: object, began: float) -> None:
-    if os.environ.get("RINGFUSE_PROFILE"):
-        from ringfuse.profiler._record.automatic import on_init
-
-        on_init(communicator, began)
-    if os.environ.get("RINGFUSE_DEBUG"):  # A script may use no framework that would start it.
-        from ringfuse.debugger._record.automatic import on_import
-
-        on_import("ringfuse")
 
 
 sys.meta_path.insert(0, Finder)

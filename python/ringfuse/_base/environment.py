@@ -20,9 +20,8 @@ LAUNCHERS_VARIABLES = (
 
 
 def launched_rank_and_size() -> tuple[int, int] | None:
-    """What a launcher says, before `init`. Under `srun torchrun`, torchrun's word counts."""
-    *ours, of_slurm = LAUNCHERS_VARIABLES
-    for rank, size, _ in (*ours, TORCHRUNS_VARIABLES, of_slurm):
+    """What a launcher says, before `init`. The tasks of an `srun` may be separate programs."""
+    for rank, size, _ in (*LAUNCHERS_VARIABLES[:2], TORCHRUNS_VARIABLES):
         if os.environ.get(rank, "").isdecimal() and os.environ.get(size, "").isdecimal():
             return int(os.environ[rank]), int(os.environ[size])
     return None

@@ -322,7 +322,11 @@ class ElasticLauncher(CommandLauncher):
         failure = partial(self._failure_of, name, name, status)
         for worker in () if self._is_ending else self._workers_of(name):
             if worker.number not in self.ranks:
-                self._drop(worker, f"did not start: its spawner {how_it_ended(status)}", failure)
+                self._drop(
+                    worker,
+                    f"did not start: the command that started it {how_it_ended(status)}",
+                    failure,
+                )
 
     def _on_line(self, rank: Rank, connection: int, is_own: bool, line: bytes) -> None:
         worker = self._roster.workers.get(rank.number)

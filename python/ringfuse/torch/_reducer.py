@@ -181,7 +181,7 @@ class Reducer:
         return sample_digest(dense, lambda tensor: library_of(tensor).export(tensor))
 
     def _sync_step(self, until_reduced: bool) -> None:
-        """StepState roll calls, and does what they show to be needed."""
+        """Syncs the step's state with the other ranks, and does what that shows to be needed."""
         while True:
             answers = sync_step_state(
                 self._process_set,
