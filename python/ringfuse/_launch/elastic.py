@@ -300,7 +300,7 @@ class ElasticLauncher(CommandLauncher):
             numbers = ", ".join(map(str, self._expected))
             self._note(f"reset {self._groups - 1}: size {len(workers)}; by rank, workers {numbers}")
 
-    # What the agents and their workers say. The workers' end is in _client.py.
+    # What the agents and their workers say. The workers' end is in _comm/elastic_client.py.
 
     def _send(self, worker: Worker, kind: str, detail: Any) -> None:
         if (connection := self._connections.get(worker.number)) is not None:
@@ -324,7 +324,7 @@ class ElasticLauncher(CommandLauncher):
             if worker.number not in self.ranks:
                 self._drop(
                     worker,
-                    f"did not start: the command that started it {how_it_ended(status)}",
+                    f"did not start: its ssh or agent {how_it_ended(status)}",
                     failure,
                 )
 
