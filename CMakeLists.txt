@@ -6,6 +6,7 @@ option(RINGFUSE_BUILD_TESTS "Build the C++ tests" OFF)
 option(RINGFUSE_WITH_MPI "Build the MPI module and the benchmark, if MPI is found" ON)
 option(RINGFUSE_WITH_ONEDNN "Build the reference model, if oneDNN is found" ON)
 option(RINGFUSE_WITH_CUDA "Build the CUDA module, if nvcc is found" ON)
+option(RINGFUSE_UNITY_BINDINGS "Compile the Python bindings several files at a time" ON)
 option(RINGFUSE_WERROR "Treat compiler warnings as errors" OFF)
 set(RINGFUSE_SANITIZE "" CACHE STRING "The value for -fsanitize, such as thread")
 

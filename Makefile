@@ -88,7 +88,7 @@ lint: $(VENV)/has-lint
 	$(VENV)/bin/python tools/check-layers
 	clang-format --dry-run --Werror $(CPP_SOURCES)
 	$(VENV)/bin/cmake -S . -B build/lint -G Ninja --log-level=WARNING -DRINGFUSE_BUILD_TESTS=ON \
-	  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
+	  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DRINGFUSE_UNITY_BINDINGS=OFF \
 	  -DRINGFUSE_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/$(VENV)/bin/python" \
 	  -Dpybind11_DIR="$$($(VENV)/bin/pybind11-config --cmakedir)"
 	printf '%s\n' $(filter %.cpp,$(CPP_SOURCES)) | xargs -n 1 -P "$$(nproc)" $(CLANG_TIDY) --quiet -p build/lint \

@@ -1,4 +1,5 @@
 import os
+import zlib
 
 import pytest
 
@@ -24,18 +25,35 @@ LAYOUTS = {
 # Any other goes with its module, for that one's fixtures.
 SHARED = {
     **{name: name for name in ("tf_pair", "tf_trio", "tf_keras_pair", "keras_torch_pair")},
-    **{name: name for name in ("torch_pair", "torch_trio", "torchrun_pair", "wheel")},
+    **{name: name for name in ("job", "torch_pair", "torch_trio", "torchrun_pair", "wheel")},
     "mpirun_trio": "torch_trio",
 }
+# `make test` runs each case on one of these fixtures' two jobs, and `make test-full` on both.
+ALTERNATIVES = {
+    "keras_job": ("tf_pair", "tf_keras_pair"),
+    "tf_keras_job": ("tf_pair", "tf_keras_pair"),
+    "torch_job": ("torch_pair", "torch_trio"),
+}
+
+
+def _is_left_to_the_full_run(item, parameters):
+    if only := item.get_closest_marker("quick_only"):
+        return item.callspec.id not in only.args
+    for fixture in ALTERNATIVES.keys() & parameters.keys():
+        case = item.name.replace(job := parameters[fixture], "")
+        return job == ALTERNATIVES[fixture][zlib.crc32(case.encode()) % 2]
+    return False
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        used = [name for name in (*item.fixturenames, *values) if isinstance(name, str)]
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        used = [n for n in (*parameters.values(), *item.fixturenames) if isinstance(n, str)]
         group = next((SHARED[name] for name in used if name in SHARED), item.path.stem)
         item.add_marker(pytest.mark.xdist_group(group))
+        if _is_left_to_the_full_run(item, parameters):
+            item.add_marker(pytest.mark.full)
 
 
 def _job(hosts, variables):
@@ -44,7 +62,7 @@ def _job(hosts, variables):
         assert job.close() == 0
 
 
-@pytest.fixture(scope="module", params=LAYOUTS)
+@pytest.fixture(scope="session", params=LAYOUTS)
 def job(request):
     """A running job of each layout in turn."""
     yield from _job(*LAYOUTS[request.param])

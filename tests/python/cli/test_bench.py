@@ -8,6 +8,7 @@ import pytest
 from jobs import RINGFUSE, ROOT, run, succeed
 
 
+@pytest.mark.full
 def test_the_json_report_covers_the_sweep_and_resnet():
     report = json.loads(succeed(RINGFUSE, "bench", "--json", "--max-bytes", "32", ranks=2))
     assert [row["size"] for row in report["allreduce"]] == [8, 16, 32]

@@ -112,6 +112,7 @@ def report_of(*arguments, **options):
     return json.loads(succeed(RINGFUSE, "cnn", "--json", *arguments, **options).splitlines()[-1])
 
 
+@pytest.mark.quick_only("2-auto")
 @pytest.mark.parametrize(("ranks", "algorithm"), [(2, "auto"), (3, "ring")])
 def test_one_seed_gives_the_same_weights_bit_for_bit(ranks, algorithm):
     first, again, other = (

@@ -113,7 +113,8 @@ def test_bad_arguments_name_their_cause_and_spoil_nothing(pair):
     pair.run(case)
 
 
-@pytest.mark.parametrize("hosts", ["aa", pytest.param("ab", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("hosts", ["aa", "ab"])
 def test_more_than_two_gibibytes(hosts):
     def case(rank):
         pattern = np.arange(101, dtype=np.uint8)

@@ -51,6 +51,7 @@ def test_a_rank_that_exits_is_an_error_for_the_others(hosts):
         assert job.close() == 0
 
 
+@pytest.mark.quick_only("aaa-0", "aabb-3")
 @pytest.mark.parametrize(("hosts", "victim"), [("aaa", 0), ("aaa", 2), ("abc", 1), ("aabb", 3)])
 def test_a_rank_killed_in_mid_transfer_is_an_error_for_the_others(hosts, victim):
     with Job(hosts, launcher=SPARING_SURVIVORS) as job:
@@ -64,6 +65,7 @@ def test_a_rank_killed_in_mid_transfer_is_an_error_for_the_others(hosts, victim)
             assert f"rank {victim} died" in message
 
 
+@pytest.mark.quick_only("MPI")
 @pytest.mark.parametrize(
     ("hosts", "launcher", "cause"),
     [

@@ -60,6 +60,7 @@ def change_the_order(rank):
         rf.allreduce(value, name=name)
 
 
+@pytest.mark.quick_only("order")
 @pytest.mark.parametrize(
     ("program", "instead", "lines"),
     [
@@ -135,6 +136,7 @@ def test_a_rank_that_holds_the_gil_still_answers(four):
     four.results()
 
 
+@pytest.mark.quick_only("aabb-3")
 @pytest.mark.parametrize("stopped", [0, 3])
 def test_a_stopped_process_is_named(four, stopped):
     os.kill(four.pids[stopped], signal.SIGSTOP)

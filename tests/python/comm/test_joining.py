@@ -50,6 +50,7 @@ LAUNCHERS = {
 }
 
 
+@pytest.mark.quick_only("mpirun")
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_a_descendant_is_told_at_once_that_it_cannot_join(launcher):
     def case(rank):

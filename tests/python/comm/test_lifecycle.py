@@ -87,6 +87,7 @@ def test_init_and_shutdown_repeat_and_leak_nothing(hosts):
         assert job.close() == 0
 
 
+@pytest.mark.quick_only("ringfuse", "funneled")
 @pytest.mark.parametrize("first", ["ringfuse", "multiple", "serialized", "funneled"])
 def test_mpi4py_works_alongside_whichever_starts_mpi(first):
     def case(rank):

@@ -107,6 +107,7 @@ def run_example(jobs, script, **hyperparameters):
     return jobs.describe(), jobs.folder / "out" / jobs.name / "debug-output"
 
 
+@pytest.mark.full
 def test_with_a_learning_rate_of_0_the_example_is_stopped_and_describe_says_why(training_jobs):
     described, _ = run_example(
         training_jobs, "smdistributed", lr=0, epochs=999, **{"batch-size": 8}

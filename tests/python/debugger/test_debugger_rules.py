@@ -126,7 +126,8 @@ HEALTHY = {
 }
 
 
-@pytest.mark.parametrize("steps", [1000, pytest.param(3000, marks=pytest.mark.full)])
+@pytest.mark.quick_only("Adam-1000", "momentum-1000")
+@pytest.mark.parametrize("steps", [1000, 3000])
 @pytest.mark.parametrize("case", HEALTHY)
 def test_no_rule_fires_on_healthy_training(tmp_path, case, steps):
     *makers, batch = HEALTHY[case]

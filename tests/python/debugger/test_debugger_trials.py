@@ -243,6 +243,7 @@ print("trained")
 """
 
 
+@pytest.mark.quick_only("False-disk", "True-s3")
 @pytest.mark.parametrize("store", ["disk", "s3"])
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_a_trial_follows_a_live_run_and_opens_a_killed_one(request, tmp_path, store, is_killed):

@@ -27,6 +27,7 @@ def test_training_across_a_death_and_a_growth_matches_one_process(tmp_path, case
     assert first.weights == pytest.approx(first.expected, abs=1e-5)
 
 
+@pytest.mark.full
 def test_a_function_that_was_traced_before_a_reset_is_right_or_fails(tmp_path):
     script = SCRIPTS / "elastic_traced_script.py"
     with ElasticJob(tmp_path, "-np 3 --min-np 2", script, **QUIET) as job:

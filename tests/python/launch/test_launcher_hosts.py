@@ -42,6 +42,7 @@ def horovodrun(tmp_path):
     return on_host1
 
 
+@pytest.mark.quick_only("host2-host1---mpi", "host3-host2---gloo")
 @both
 @pytest.mark.parametrize("hosts", [("host2", "host1"), ("host3", "host2")], ids="-".join)
 def test_two_hosts_train_as_one_process_does(horovodrun, tmp_path, controller, hosts):
@@ -84,6 +85,7 @@ def test_a_host_that_cannot_be_reached_ends_the_job(horovodrun, controller):
     assert "host9" in ended.stderr.partition("horovodrun: ")[2]
 
 
+@pytest.mark.quick_only("--mpi")
 @both
 def test_ranks_have_their_grace_when_every_process_on_every_host_is_signalled(tmp_path, controller):
     (tmp_path / "train.py").write_text(SCRIPT)

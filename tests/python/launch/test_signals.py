@@ -80,6 +80,7 @@ def signal_all(root):
             process.terminate()
 
 
+@pytest.mark.quick_only("--gloo")
 @both
 def test_ranks_have_their_whole_grace_when_every_process_is_signalled(controller):
     with started(controller, "--stop-grace-seconds", 60, DELAY="6") as launcher:

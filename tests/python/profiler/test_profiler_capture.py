@@ -29,6 +29,7 @@ def python(script):
     return sys.executable, "-c", textwrap.dedent(script)
 
 
+@pytest.mark.quick_only("torch")
 @pytest.mark.parametrize("framework", OPERATORS)
 def test_each_sleep_is_in_its_own_phase_and_the_windows_have_their_details(tmp_path, framework):
     folder, command = tmp_path / "run", (sys.executable, SCRIPTS / "profiler_phases.py", framework)

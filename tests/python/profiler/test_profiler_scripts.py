@@ -3,6 +3,8 @@
 import sys
 import textwrap
 
+import pytest
+
 from profiler_support import events, profile
 
 LONG = {"StartStep": 1, "NumSteps": 10**6}
@@ -38,6 +40,7 @@ def test_torch_profiles_and_exports_as_it_would_alone(tmp_path):
     assert [each.event_name for each in events(folder, "operator")].count("aten::addmm") == 1
 
 
+@pytest.mark.full
 def test_no_window_opens_while_the_scripts_profiler_warms_up(tmp_path):
     script = """
         import torch
@@ -92,6 +95,7 @@ def test_disabling_the_profiler_closes_its_windows(tmp_path):
     succeeds(tmp_path, script, PythonProfilingConfig=LONG)
 
 
+@pytest.mark.full
 def test_a_worker_forked_in_a_window_does_not_record_for_ever(tmp_path):
     script = """
         import psutil, torch

@@ -13,6 +13,7 @@ import psutil
 
 import elastic_sums
 from elastic_support import ElasticJob
+from job_support import eventually
 from jobs import is_gone, succeed
 from namespaces import NAME, TESTHOSTS, stand_in_for_ssh, three_hosts
 
@@ -76,9 +77,10 @@ def episode(job, chance, kinds):
 
 
 def assert_nothing_left(job):
+    # A host that was cut off hears that it was dropped only when TCP next tries again.
+    eventually(lambda: not any(map(processes_on, (*HOSTS, LAUNCHERS_HOST))))
     assert all(is_gone(event.pid) for event in job.events("start"))
     for host in *HOSTS, LAUNCHERS_HOST:
-        assert not processes_on(host), f"{host} still has processes"
         # The kernel keeps closed TCP connections for a while.
         left = "ss -Hax; ss -Htl; ss -Ht state established; ls -A /dev/shm"
         assert not succeed(TESTHOSTS, host, left, **NAME), f"{host} still has sockets or segments"

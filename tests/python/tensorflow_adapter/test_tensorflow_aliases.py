@@ -68,6 +68,7 @@ for name in sys.argv[1:]:
     assert said == [f"ImportError pip install {package}" for package in needs.values()]
 
 
+@pytest.mark.full
 def test_keras_on_pytorch_imports_no_tensorflow():
     program = """import sys, keras, horovod.keras as hvd
 hvd.init()
@@ -76,6 +77,7 @@ print("tensorflow" in sys.modules)"""
     assert succeed(sys.executable, "-c", program, KERAS_BACKEND="torch") == "False\n"
 
 
+@pytest.mark.full
 def test_the_first_compile_is_already_kept_from_xla():
     program = """import keras, horovod.keras as hvd
 keras.Sequential().compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), jit_compile=True)"""

@@ -113,6 +113,7 @@ def path_of(example):
     return ROOT / f"examples/fashion_mnist_{example}.py"
 
 
+@pytest.mark.quick_only("smdistributed")
 @EXAMPLES
 @on_ranks("tf_pair")
 def test_an_example_matches_one_process_on_the_joined_batch(rank, example):

@@ -108,6 +108,7 @@ def test_a_rank_that_leaves_fails_the_others_backward(torch_pair):
     assert first == second
 
 
+@pytest.mark.full
 def test_large_tensors_need_no_room_in_dev_shm():
     if os.geteuid() != 0 or run("unshare", "--mount", "true").returncode != 0:
         assert not os.environ.get("CI"), "CI must be able to make mount namespaces"

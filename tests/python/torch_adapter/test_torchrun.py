@@ -19,6 +19,7 @@ def launched():
         assert job.close() == 0
 
 
+@pytest.mark.full
 def test_fifty_rounds_are_correct_and_leak_nothing(launched):
     def case(rank):
         held = set()

@@ -297,7 +297,8 @@ def test_a_host_that_is_told_to_end_saves_and_is_retried(training_jobs, store):
 
 def test_a_link_is_stored_with_its_checkpoint(training_jobs, store):
     script = """
-        save("shard-0", "new"), os.symlink("/opt/ml/checkpoints/shard-0", "latest")
+        save("shard-0", "new"), save("shard-1", "new")
+        os.symlink("/opt/ml/checkpoints/shard-0", "latest")
         await_store("latest", "new"), die()
     """
     run(training_jobs, store, script)

@@ -48,6 +48,7 @@ def test_at_the_time_limit_the_handler_runs_and_its_files_are_kept(training_jobs
     ]
 
 
+@pytest.mark.quick_only("train.sh-variables0")
 @pytest.mark.parametrize(
     ("program", "variables"),
     [("train.sh", {"DELAY": "2"}), ("train.py", {"DELAY": "7", "STATUS": "1", "JOINS": "1"})],
@@ -90,6 +91,7 @@ WAITS = {
 }
 
 
+@pytest.mark.quick_only("in ringfuse")
 @pytest.mark.parametrize("case", WAITS)
 def test_a_rank_that_raises_fails_the_job_while_another_waits(training_jobs, case):
     start, wait, distribution = WAITS[case]
@@ -118,6 +120,7 @@ def test_a_rank_that_raises_fails_the_job_while_another_waits(training_jobs, cas
     assert "algo-2" in training_jobs.stored()
 
 
+@pytest.mark.quick_only("message")
 @pytest.mark.parametrize(
     ("ending", "expected"),
     [

@@ -82,6 +82,7 @@ CHURN = """
 """
 
 
+@pytest.mark.quick_only("disk")
 def test_quick_checkpoints_end_with_the_last_one_whole(training_jobs, place):
     uri, stored = place
     last = 0

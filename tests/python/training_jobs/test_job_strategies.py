@@ -58,6 +58,7 @@ EVERYTHING = reporting("""
 """)
 
 
+@pytest.mark.quick_only("slurm")
 @pytest.mark.parametrize("slurm", [False, True], ids=["hostfile", "slurm"])
 def test_real_hosts_need_no_shared_files(real, slurm):
     if slurm:
@@ -145,6 +146,7 @@ def test_parameter_servers_serve_and_end_with_the_job(logical):
     assert listening_in(logical) == ""
 
 
+@pytest.mark.full
 def test_parameter_servers_end_when_a_worker_fails(logical):
     script = """
         import json, os, socket, time

@@ -51,6 +51,7 @@ def test_the_page_shows_new_points_by_itself(training_jobs, s3):
         assert page.evaluate("window.sameDocument")
 
 
+@pytest.mark.full
 def test_the_reference_model_logs_and_fit_serves(training_jobs, tmp_path, capsys):
     command = "ringfuse cnn --synthetic --epochs 2 --json --tensorboard /opt/ml/output/tensorboard"
     estimator = Estimator(container_entry_point=command.split(), instance_count=2, distribution=MPI)
