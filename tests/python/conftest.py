@@ -36,11 +36,9 @@ ALTERNATIVES = {
 }
 
 
-def _is_left_to_the_full_run(item, parameters):
-    if only := item.get_closest_marker("quick_only"):
-        return item.callspec.id not in only.args
+def _is_alternate(name, parameters):
     for fixture in ALTERNATIVES.keys() & parameters.keys():
-        case = item.name.replace(job := parameters[fixture], "")
+        case = name.replace(job := parameters[fixture], "")
         return job == ALTERNATIVES[fixture][zlib.crc32(case.encode()) % 2]
     return False
 
@@ -52,8 +50,11 @@ def pytest_collection_modifyitems(items):
         used = [n for n in (*parameters.values(), *item.fixturenames) if isinstance(n, str)]
         group = next((SHARED[name] for name in used if name in SHARED), item.path.stem)
         item.add_marker(pytest.mark.xdist_group(group))
-        if _is_left_to_the_full_run(item, parameters):
+        if (only := item.get_closest_marker("quick_only")) and item.callspec.id not in only.args:
             item.add_marker(pytest.mark.full)
+        elif not item.get_closest_marker("full") and _is_alternate(item.name, parameters):
+            item.add_marker(pytest.mark.full)
+            item.add_marker(pytest.mark.alternate)
 
 
 def _job(hosts, variables):

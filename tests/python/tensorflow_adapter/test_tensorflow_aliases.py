@@ -99,4 +99,5 @@ def test_jax_is_refused(wheel, tmp_path):
 def test_one_wheel_passes_these_tests_on_the_first_tensorflow_with_keras_3(wheel, tmp_path):
     python = python_with(tmp_path, wheel, "tensorflow==2.16.*", "tf-keras==2.16.*", "keras==3.6.*")
     files = sorted([*TESTS.glob("tensorflow_adapter/test_*"), *TESTS.glob("*/test_*keras*.py")])
-    succeed(python, "-m", "pytest", *files, "-k", "not torch", timeout=INSTALL_SECONDS)
+    selection = "-m", "not full or alternate", "-k", "not torch"
+    succeed(python, "-m", "pytest", *files, *selection, timeout=INSTALL_SECONDS)

@@ -166,4 +166,4 @@ def test_the_module_that_ignite_tries_first_is_missing():
 def test_one_wheel_passes_the_torch_tests(wheel, tmp_path, packages):
     python = python_with(tmp_path, wheel, "ml_dtypes", *packages)
     files = [TESTS / "torch_adapter", TESTS / "elastic/test_elastic_torch.py"]
-    succeed(python, "-m", "pytest", *files, timeout=INSTALL_SECONDS)
+    succeed(python, "-m", "pytest", "-m", "not full or alternate", *files, timeout=INSTALL_SECONDS)
