@@ -1,4 +1,5 @@
-// The caller is in python/ringfuse/_cli/inspect/snapshots.py. It sends nothing, and gets a snapshot a line.
+// The caller is in python/ringfuse/_cli/inspect/snapshots.py. It sends nothing, and gets a snapshot
+// a line.
 #include "diagnostics/inspector.h"
 
 #include <sys/eventfd.h>
