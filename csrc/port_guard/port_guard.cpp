@@ -57,7 +57,7 @@ template <class Predicate>
 bool any_item(std::string_view list, Predicate matches) {
   while (!list.empty()) {
     const std::size_t length = std::min(list.find(','), list.size());
-    if (matches(std::string_view(list.data(), length))) return true;
+    if (matches(std::string_view(list.begin(), list.begin() + length))) return true;
     list.remove_prefix(std::min(length + 1, list.size()));
   }
   return false;
