@@ -37,7 +37,7 @@ def samples_in(page, language="python"):
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["ddp", "elastic", "horovod", "keras", "smdebug", "smdistributed"])
 def test_an_example_trains(release, tmp_path, name):
-    options = ["--min-np=2"] if name == "elastic" else []
+    options = {"elastic": ["--min-np=2"], "smdebug": ["--debug=tensors"]}.get(name, [])
     script = release / f"examples/fashion_mnist_{name}.py"
     output = launch(script, "--epochs=1", "--limit=2000", options=options, cwd=tmp_path)
     assert float(re.findall(r"accuracy (\S+)", output)[-1]) > 0.4
