@@ -17,7 +17,7 @@ export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 export CCACHE_SLOPPINESS ?= pch_defines,time_macros,include_file_mtime,include_file_ctime
 
 .NOTPARALLEL:
-.PHONY: run build test test-cpp test-cuda-build test-python test-full soak gpu-check bench lint format wheel clean
+.PHONY: run build test test-cpp test-cuda-build test-python test-full soak gpu-bundle gpu-check bench lint format wheel clean
 
 run: build
 	$(MPIRUN) -np $(RANKS) $(VENV)/bin/ringfuse cnn $(if $(DATA),--data "$(DATA)") --timeline timeline.json
@@ -59,6 +59,9 @@ test-cuda-build: $(VENV)/has-test
 	$(VENV)/bin/cmake -S . -B build/cuda -G Ninja --log-level=WARNING -DRINGFUSE_BUILD_TESTS=ON \
 	  -DRINGFUSE_WERROR=ON -DRINGFUSE_WITH_MPI=OFF -DRINGFUSE_WITH_ONEDNN=OFF
 	$(VENV)/bin/cmake --build build/cuda --target ringfuse_cuda_checks ringfuse_cuda_double
+
+gpu-bundle:
+	PYTHON="$(PYTHON)" tools/gpu-bundle $(GPU_PYTHON)
 
 # Unlike the other targets, it downloads nothing.
 gpu-check:

@@ -15,16 +15,18 @@ def slowest(seconds):
     return float(hvd.allreduce(torch.tensor(seconds, dtype=torch.float64), op=hvd.Max))
 
 
-def race(contestants, turns, calls=1, settings=None):
+def race(contestants, turns, calls=1, settings=None, settle=lambda: None):
     """Each one's median microseconds a call, on the slowest rank.
 
-    `settings` gives some of them a context manager to run in.
+    `settings` gives some of them a context manager to run in. `settle` ends what earlier calls left
+    running.
     """
     times = {name: [] for name in contestants}
     for _ in range(turns):
         for name, call in contestants.items():
             with (settings or {}).get(name, contextlib.nullcontext)():
                 call()  # Otherwise each pays for the caches as its rival left them.
+                settle()
                 slowest(0)
                 start = time.perf_counter()
                 for _ in range(calls):

@@ -93,6 +93,17 @@ def needs_root():
         pytest.skip("namespaces need root, with CAP_SYS_ADMIN")
 
 
+def _has_mpi():
+    return importlib.import_module("ringfuse").mpi_built()
+
+
+def needs_mpi():
+    import pytest
+
+    if not _has_mpi():
+        pytest.skip("this build has no MPI")
+
+
 def unused_port():
     with socket.create_server(("127.0.0.1", 0)) as unused:
         return unused.getsockname()[1]
@@ -126,9 +137,10 @@ class Job:
     `hosts` has a letter a rank: ranks with different letters share no memory, and use the network.
     """
 
-    def __init__(
-        self, hosts, init=True, launcher=(*MPIRUN, *ON_LOOPBACK), size_flag="-np", **variables
-    ):
+    def __init__(self, hosts, init=True, launcher=None, size_flag="-np", **variables):
+        launcher = launcher or (
+            [*MPIRUN, *ON_LOOPBACK] if _has_mpi() else [RINGFUSE, "run", "--gloo"]
+        )
         self.size = len(hosts)
         self._directory = tempfile.TemporaryDirectory(prefix="ringfuse-")
         address = f"{self._directory.name}/socket"

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import ringfuse
-from jobs import RINGFUSE, succeed, unused_port
+from jobs import RINGFUSE, needs_mpi, succeed, unused_port
 from torch_support import DEVICE
 
 
@@ -22,6 +22,8 @@ def gathered(value, group=None):
 
 
 def test_each_launcher_brings_its_transport(torchrun_pair, mpirun_trio):
+    needs_mpi()
+
     def case(rank):
         transport = dist.group.WORLD.communicator.transport()
         return dist.get_rank(), dist.get_world_size(), dist.get_backend(), transport
@@ -89,6 +91,7 @@ def test_a_rank_that_leaves_fails_the_others_futures(torchrun_pair):
 
 
 def test_every_way_to_start_repeats_and_leaks_nothing(torch_pair, tmp_path):
+    needs_mpi()
     port = unused_port()
 
     def case(rank):

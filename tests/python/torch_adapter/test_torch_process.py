@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from adapter_support import run_example
-from jobs import MPIRUN, ON_LOOPBACK, ROOT, Job, run, succeed
+from jobs import MPIRUN, ON_LOOPBACK, ROOT, Job, needs_mpi, run, succeed
 from torch_support import DEVICE, OneRank, assert_trains_like_one_process, fresh, train
 
 EXAMPLE = ROOT / "examples/fashion_mnist_horovod.py"
@@ -110,6 +110,7 @@ def test_a_rank_that_leaves_fails_the_others_backward(torch_pair):
 
 @pytest.mark.full
 def test_large_tensors_need_no_room_in_dev_shm():
+    needs_mpi()
     if os.geteuid() != 0 or run("unshare", "--mount", "true").returncode != 0:
         assert not os.environ.get("CI"), "CI must be able to make mount namespaces"
         pytest.skip("mounting a small /dev/shm needs root, with CAP_SYS_ADMIN")
