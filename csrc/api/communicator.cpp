@@ -95,6 +95,11 @@ void CommunicatorFactory::abort(Communicator& communicator, const std::string& r
   communicator.state_->engine->abort(reason);
 }
 
+bool CommunicatorFactory::finish_gpu_work(Communicator& communicator) {
+  const Communicator::State& state = *communicator.state_;
+  return state.services->gpus.watchdog().finish_work(state.engine->interrupter());
+}
+
 void CommunicatorFactory::refuse(Communicator& communicator, std::string_view title,
                                  std::string name, const std::string& reason) {
   const OpDescriptor descriptor = OpDescriptor::titled(title);
@@ -192,7 +197,8 @@ void Communicator::stop_timeline() {
   require_whole_job(*state_->engine, "stop_timeline");
   if (!state_->services->recorder.recording()) return;
   gather_for_timeline(*state_->engine, "stop_timeline");
-  state_->services->gpus.watchdog().drain();  // Their spans come when they end.
+  state_->services->gpus.watchdog().drain(
+      state_->engine->interrupter());  // Their spans come when they end.
   state_->timeline->stop();
 }
 
@@ -214,7 +220,7 @@ void Communicator::shutdown() {
   engines.push_back(state_->engine);
   for (const auto& engine : engines) engine->leave();
   if (state_->timeline) {
-    state_->services->gpus.watchdog().drain();
+    state_->services->gpus.watchdog().drain(state_->engine->interrupter());
     state_->timeline->stop_or_warn();
   }
   for (const auto& engine : engines) engine->disconnect();

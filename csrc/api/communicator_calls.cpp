@@ -109,6 +109,18 @@ Handle Communicator::grouped_allgather_async(std::vector<TensorView> inputs,
   return start(make_allgather(true, std::move(inputs), std::move(options)));
 }
 
+Handle Communicator::allgather_into_async(TensorView input, TensorView output, std::string name) {
+  return start(
+      make_allgather_into(std::move(input), std::move(output), state_->hosts(), std::move(name)));
+}
+
+Handle Communicator::alltoall_into_async(TensorView input, std::vector<std::int64_t> splits,
+                                         TensorView output, std::vector<std::int64_t> output_splits,
+                                         std::string name) {
+  return start(make_alltoall_into(std::move(input), std::move(splits), std::move(output),
+                                  std::move(output_splits), size(), std::move(name)));
+}
+
 Handle Communicator::alltoall_async(TensorView input,
                                     std::optional<std::vector<std::int64_t>> splits,
                                     std::string name) {

@@ -32,6 +32,9 @@ class CommunicatorFactory {
                                   std::shared_ptr<PhaseTimer> phase_timer);
   RINGFUSE_API static std::shared_ptr<RankState> rank_state_of(Communicator& communicator);
   RINGFUSE_API static bool ended_by_stall(Communicator& communicator);
+  // Waits until this rank's GPUs have finished all that it has launched, and returns whether it has
+  // ever launched anything. If so, and the job has failed, it throws instead.
+  RINGFUSE_API static bool finish_gpu_work(Communicator& communicator);
   // Fails the job on every rank that can be reached. From any thread.
   RINGFUSE_API static void abort(Communicator& communicator, const std::string& reason);
 };

@@ -7,7 +7,7 @@ namespace ringfuse {
 namespace {
 
 void require_result(const Operation& operation, std::size_t index) {
-  if (!operation.traits().gathers) {
+  if (!operation.has_results) {
     throw std::invalid_argument(operation.label() + " has no result: it wrote to its outputs");
   }
   if (index >= operation.outputs.size()) {

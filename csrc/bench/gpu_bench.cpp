@@ -2,6 +2,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cmath>
+
 #include "bench/gradients.h"
 #include "cuda/format.h"
 #include "cuda/sequence.h"
@@ -60,7 +62,7 @@ class GpuBench::Workload final : public Course {
       values.resize(outputs[t].count());
       require(cudaMemcpy(values.data(), outputs[t].data, outputs[t].bytes(), cudaMemcpyDefault));
       for (std::size_t i = 0; i < values.size(); ++i)
-        wrong += values[i] == summed_value(t, i, ranks_) ? 0 : 1;
+        wrong += std::abs(values[i] * divisor - summed_value(t, i, ranks_)) < 0.25F ? 0 : 1;
     }
     return combined(bench_.communicator_, wrong, ReduceOp::kSum);
   }
@@ -75,6 +77,7 @@ class GpuBench::Workload final : public Course {
 
   std::vector<TensorView> inputs;
   std::vector<TensorView> outputs;
+  float divisor = 1;  // Of an average, which may be off in its last place.
 
  private:
   GpuBench& bench_;
@@ -107,19 +110,22 @@ std::string GpuBench::describe() const {
          identity.substr(0, identity.rfind(' '));
 }
 
-void GpuBench::reduce_with_nccl(const Workload& workload) {
+void GpuBench::reduce_with_nccl(const Workload& workload, ReduceOp op) {
   for (std::size_t t = 0; t < workload.inputs.size(); ++t) {
     api_->allreduce(workload.inputs[t].data, workload.outputs[t].data, workload.inputs[t].count(),
-                    {DType::kFloat32, ReduceOp::kSum}, comm_, stream_);
+                    {DType::kFloat32, op}, comm_, stream_);
   }
 }
 
-Timings GpuBench::time_allreduce(std::size_t count, bool in_place) {
-  const Workload workload(*this, {count}, in_place);
+Timings GpuBench::time_allreduce(std::size_t count, bool in_place, bool average) {
+  Workload workload(*this, {count}, in_place);
+  if (average) workload.divisor = float(communicator_.size());
+  const ReduceOptions options{.op = average ? ReduceOp::kAverage : ReduceOp::kSum};
   const auto ours = [&] {
-    communicator_.allreduce(workload.inputs[0], workload.outputs[0], {.op = ReduceOp::kSum});
+    communicator_.allreduce(workload.inputs[0], workload.outputs[0], options);
   };
-  return race(workload, {{"ringfuse", ours}, {"nccl", [&] { reduce_with_nccl(workload); }}});
+  return race(workload,
+              {{"ringfuse", ours}, {"nccl", [&] { reduce_with_nccl(workload, options.op); }}});
 }
 
 Timings GpuBench::time_gradients(const std::vector<std::size_t>& counts) {
@@ -128,7 +134,7 @@ Timings GpuBench::time_gradients(const std::vector<std::size_t>& counts) {
   calls["grouped"] = [&] {
     communicator_.grouped_allreduce(workload.inputs, workload.outputs, {.op = ReduceOp::kSum});
   };
-  calls["nccl"] = [&] { reduce_with_nccl(workload); };
+  calls["nccl"] = [&] { reduce_with_nccl(workload, ReduceOp::kSum); };
   return race(workload, calls);
 }
 

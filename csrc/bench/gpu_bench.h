@@ -10,8 +10,8 @@
 
 namespace ringfuse::bench {
 
-// Times float32 sums on each rank's GPU, up to their end there, beside bare `ncclAllReduce` on a
-// blocking communicator of its own. All of its calls are collective.
+// Times float32 allreduces on each rank's GPU, up to their end there, beside bare `ncclAllReduce`
+// on a blocking communicator of its own. All of its calls are collective.
 class GpuBench {
  public:
   explicit GpuBench(Communicator& communicator);
@@ -21,8 +21,8 @@ class GpuBench {
 
   [[nodiscard]] std::string describe() const;
 
-  // One tensor: "ringfuse" and "nccl".
-  Timings time_allreduce(std::size_t count, bool in_place);
+  // One tensor: "ringfuse" and "nccl", whose average is `ncclAvg`.
+  Timings time_allreduce(std::size_t count, bool in_place, bool average);
 
   // Many tensors, in place: `gradient_calls`; "grouped", which is one operation; and "nccl", which
   // makes one call for each.
@@ -34,7 +34,7 @@ class GpuBench {
  private:
   class Workload;
 
-  void reduce_with_nccl(const Workload& workload);
+  void reduce_with_nccl(const Workload& workload, ReduceOp op);
 
   Communicator& communicator_;
   std::shared_ptr<cuda::Api> api_ = cuda::load_api();

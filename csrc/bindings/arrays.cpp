@@ -109,7 +109,9 @@ TensorView import_array(py::handle array, bool writable) {
   }
   if (is_exported(array)) {
     TensorView view = import_capsule(item_of(array, 0), writable, array);
-    if (view.gpu != kHost) view.stream = current_stream(item_of(array, 1), view.gpu);
+    if (view.gpu == kHost) return view;
+    view.stream = current_stream(item_of(array, 1), view.gpu);
+    view.stream_ordered = true;
     return view;
   }
   if (py::isinstance<py::array>(array)) {

@@ -223,6 +223,23 @@ Pending alltoall(Communicator& self, py::handle source,
       [&] { return self.alltoall_async(input, std::move(splits), std::move(name)); });
 }
 
+Pending allgather_into(Communicator& self, py::handle source, py::handle target) {
+  Operands operands(self, {});
+  operands.add(source, target);
+  return operands.start(
+      [&] { return self.allgather_into_async(operands.inputs[0], operands.outputs[0]); });
+}
+
+Pending alltoall_into(Communicator& self, py::handle source, std::vector<std::int64_t> splits,
+                      py::handle target, std::vector<std::int64_t> target_splits) {
+  Operands operands(self, {});
+  operands.add(source, target);
+  return operands.start([&] {
+    return self.alltoall_into_async(operands.inputs[0], std::move(splits), operands.outputs[0],
+                                    std::move(target_splits));
+  });
+}
+
 std::uint64_t await_completions(Communicator& self, std::uint64_t seen,
                                 std::optional<std::int64_t> microseconds) {
   std::optional<std::chrono::microseconds> timeout;
@@ -242,7 +259,9 @@ void bind_collectives(py::module_& module, CommunicatorClass& communicator) {
       .def("broadcast", &broadcast)
       .def("allgather", &allgather)
       .def("grouped_allgather", &grouped_allgather)
+      .def("allgather_into", &allgather_into)
       .def("alltoall", &alltoall)
+      .def("alltoall_into", &alltoall_into)
       .def("barrier", [](Communicator& self) { run_blocking(false, [&] { self.barrier(); }); })
       .def("barrier_async",
            [](Communicator& self) {

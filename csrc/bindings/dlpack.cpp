@@ -5,6 +5,7 @@
 #include <string>
 
 #include "bindings/interpreter.h"
+#include "cuda/api.h"
 
 namespace ringfuse::bindings {
 namespace {
@@ -116,6 +117,10 @@ TensorView view_of(const DlTensor& tensor) {
     view.strides.push_back(std::int64_t(std::uint64_t(tensor.strides[d]) * (tensor.bits / 8)));
   }
   if (on_gpu) view.gpu = tensor.device_id;
+  // DLPack says that managed memory is on device 0, wherever it is.
+  if (tensor.device_type == kManagedMemory && tensor.data != nullptr) {
+    view.gpu = cuda::load_api()->gpu_of(tensor.data);
+  }
   return view;
 }
 
@@ -243,6 +248,17 @@ void relabel_bytes(py::handle capsule, bool as_bools) {
   if (managed == nullptr || managed->tensor.bits != 8)
     throw py::type_error("expected a capsule of bytes");
   managed->tensor.code = as_bools ? TypeCode::kBool : TypeCode::kUInt;
+}
+
+int gpu_of_memory(py::handle capsule) {
+  return cuda::load_api()->gpu_of(unwrap(capsule, false).data);
+}
+
+void relabel_gpu(py::handle capsule, int gpu) {
+  auto* managed = contents<LegacyTensor>(capsule.ptr());
+  if (managed == nullptr || !is_gpu(managed->tensor.device_type))
+    throw py::type_error("expected a capsule of a GPU's memory");
+  managed->tensor.device_id = gpu;
 }
 
 py::capsule export_dlpack(const TensorView& tensor, bool versioned) {

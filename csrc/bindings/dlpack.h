@@ -38,6 +38,11 @@ py::capsule export_dlpack(const TensorView& tensor, bool versioned);
 // Makes a legacy capsule of bytes say that they are bools, or the other way round.
 void relabel_bytes(py::handle capsule, bool as_bools);
 
+// For a library that numbers its GPUs otherwise than CUDA does: asks the driver where a capsule's
+// memory is, and gives a legacy capsule another number.
+int gpu_of_memory(py::handle capsule);
+void relabel_gpu(py::handle capsule, int gpu);
+
 // Views a torch tensor of real numbers on the host through `__dlpack_c_exchange_api__`, with no
 // capsule. Nothing if this release of torch lacks that, or if `array` is anything else.
 std::optional<TensorView> import_through_table(py::handle array);

@@ -34,6 +34,10 @@ void bind_faults(py::module_& module, CommunicatorClass& communicator) {
       .def("offer_stack", &RankState::offer_stack);
   communicator.def("rank_state", &CommunicatorFactory::rank_state_of)
       .def("ended_by_stall", &CommunicatorFactory::ended_by_stall)
+      .def("finish_gpu_work",
+           [](Communicator& self) {
+             return without_gil([&] { return CommunicatorFactory::finish_gpu_work(self); });
+           })
       .def("abort", [](Communicator& self, const std::string& reason) {
         without_gil([&] { CommunicatorFactory::abort(self, reason); });
       });

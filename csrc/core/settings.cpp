@@ -85,6 +85,8 @@ constexpr std::array kVariables{
              [](auto text, auto& to) { return parse_seconds(text, 0, to.stall_shutdown); }},
     Variable{"HEARTBEAT_TIMEOUT_SECONDS", "a whole number of seconds, or 0 for none",
              [](auto text, auto& to) { return parse_seconds(text, 0, to.heartbeat_timeout); }},
+    Variable{"GPU_TIMEOUT_SECONDS", "a whole number of seconds, or 0 for none",
+             [](auto text, auto& to) { return parse_seconds(text, 0, to.gpu_timeout); }},
     Variable{"FAILURE_RECORDS", kSwitch,
              [](auto text, auto& to) {
                bool keep = true;

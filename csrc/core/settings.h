@@ -22,7 +22,6 @@ struct Settings {
   std::string host_id;
   std::string interfaces;
   std::string secret;
-  std::size_t gpu_buffer_bytes = std::size_t{64} << 20;  // No variable sets it.
   bool stall_check_disable = false;
   Duration stall_warning = std::chrono::seconds(60);
   Duration stall_shutdown{};                              // Zero for never.
@@ -30,6 +29,13 @@ struct Settings {
   std::string failure_records;                            // A folder, or empty for none.
   bool elastic = false;                                   // Set by the launcher.
   std::string agent;  // The socket of the launcher's agent, if one started this process.
+  Duration gpu_timeout = std::chrono::minutes(10);  // Zero for none.
+
+  // No variable sets these.
+  Duration hold_back = std::chrono::microseconds(200);  // A pause this long ends a burst of calls.
+  std::size_t gpu_buffer_bytes = std::size_t{64} << 20;
+  Duration gpu_abort_grace = std::chrono::seconds(1);   // For a launch to return, before an abort.
+  Duration gpu_abort_limit = std::chrono::seconds(60);  // For the GPU to stop, after one.
 
   // For each step of a handshake, which starts when all ranks are running and has no heartbeats.
   [[nodiscard]] Duration handshake_limit() const {

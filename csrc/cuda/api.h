@@ -21,24 +21,23 @@ inline constexpr const char* kOutOfMemoryAdvice =
     "The GPU is out of memory. Ringfuse and NCCL allocate outside the framework's cache: free some "
     "of that, as torch.cuda.empty_cache() does, or use a smaller batch.";
 
-// What NCCL does with the values. Sums alone take a `factor`, which multiplies each rank's input.
+// What NCCL does with the values.
 struct NcclReduction {
   DType dtype;
   ReduceOp op;
-  double factor = 1;
 };
 
 // Every call that Ringfuse makes to CUDA and NCCL. The module that needs the toolkit implements it,
 // and so does a double in the tests. Any thread may call it, between `enter` and `leave` unless it
-// says otherwise. Failures are thrown as `Error`. Only `release_for_nccl`, `destroy` and `abort`
-// may wait for the GPU.
+// says otherwise. Failures are thrown as `Error`. Only `destroy` and `abort` may wait for the GPU.
 class Api {
  public:
   virtual ~Api() = default;
 
-  // These two need no GPU entered. An identity is the same in every process that sees the GPU.
+  // These three need no GPU entered. An identity is the same in every process that sees the GPU.
   virtual int gpu_count() = 0;
   virtual std::string identity_of(int gpu) = 0;
+  virtual int gpu_of(const void* memory) = 0;
 
   // They nest, and leave the thread's current device as they found it.
   virtual void enter(int gpu) = 0;
@@ -73,24 +72,19 @@ class Api {
   virtual int nccl_version() = 0;
   virtual std::string nccl_path() = 0;
 
-  // Memory that NCCL can use without copies of its own, once registered, if it has such a thing.
-  // If one rank passes registered memory to a call, all must, at the same offset.
-  virtual void* allocate_for_nccl(std::size_t bytes) = 0;
-  virtual void release_for_nccl(void* memory) noexcept = 0;
-  virtual void register_memory(Comm comm, void* memory, std::size_t bytes) = 0;
-
   virtual CommId create_comm_id() = 0;
-  // Unless it is `blocking`, then after this call and after `end_group` the communicator may
-  // only be aborted until `is_settled`. Only then is a group's work on its stream.
+  // It waits for all the ranks. A communicator that is not `blocking` would start a thread for each
+  // group, and before NCCL 2.26 keep state in the thread that launched last.
   virtual Comm create_comm(const CommId& id, int size, int rank, bool blocking) = 0;
-  // Also throws the errors that the communicator has met in the background.
-  virtual bool is_settled(Comm comm) = 0;
+  // Throws the error that the communicator has met in the background, if any.
+  virtual void check_comm(Comm comm) = 0;
   // Lets its last sends leave, and frees it. This may wait for the host's other ranks to do so too.
   virtual void destroy(Comm comm) noexcept = 0;
   // Ends its kernels and frees it.
   virtual void abort(Comm comm) noexcept = 0;
 
   virtual void begin_group() = 0;
+  // NCCL connects ranks when it first needs to, so this may wait for them, or for an abort.
   virtual void end_group() = 0;
 
   // Counts are in scalars, and of one rank's share. All ranks make these calls in one order.

@@ -23,28 +23,16 @@ Format for_integers(DType dtype, ReduceOp op, const ReduceOptions& options, int 
   format.pack.scale = options.prescale;
   format.unpack.scale = options.postscale;
   format.unpack.divisor = divisor;
-  if (copies_bits(format.pack) && copies_bits(format.unpack)) format.in_place = format.in_buffer;
   return format;
 }
 
-Format for_floats(DType dtype, DType wire, ReduceOp op, const ReduceOptions& options, int divisor,
-                  int ranks) {
+Format for_floats(DType dtype, DType wire, ReduceOp op, const ReduceOptions& options, int divisor) {
   // NCCL adds in the wire's dtype. Dividing first, by a power of two so as to lose nothing, keeps
   // an average of halves from overflowing.
   const int headroom = is_half(wire) ? int(std::bit_ceil(unsigned(divisor))) : 1;
   Format format = plain(dtype, wire, op);
   format.pack.scale = options.prescale / headroom;
   format.unpack.scale = options.postscale * headroom / divisor;
-  if (wire != dtype) return format;
-
-  if (options.prescale == 1 && options.postscale == 1) {
-    // NCCL's average multiplies by 1 / ranks, which is too coarse as a half unless it is exact.
-    if (is_half(wire) && headroom != divisor) return format;
-    format.in_place = {wire, divisor > 1 ? ReduceOp::kAverage : op};
-  } else if (op == ReduceOp::kSum && !is_half(wire) && ranks > 1) {
-    // On one rank, NCCL before 2.29.7 leaves the end of a pre-multiplied sum unwritten.
-    format.in_place = {wire, op, options.prescale * options.postscale / divisor};
-  }
   return format;
 }
 
@@ -52,9 +40,7 @@ Format for_floats(DType dtype, DType wire, ReduceOp op, const ReduceOptions& opt
 
 Format Format::for_moving(DType dtype) {
   const DType bits = unsigned_of_size(size_of(scalar_of(dtype)));
-  Format format = plain(bits, bits, ReduceOp::kSum);
-  format.in_place = format.in_buffer;
-  return format;
+  return plain(bits, bits, ReduceOp::kSum);
 }
 
 Format Format::for_reducing(DType dtype, DType wire, const ReduceOptions& options, int ranks) {
@@ -62,7 +48,7 @@ Format Format::for_reducing(DType dtype, DType wire, const ReduceOptions& option
   const ReduceOp op = averages ? ReduceOp::kSum : options.op;
   const int divisor = averages ? ranks : 1;
   if (is_integer(dtype)) return for_integers(dtype, op, options, divisor);
-  return for_floats(scalar_of(dtype), scalar_of(wire), op, options, divisor, ranks);
+  return for_floats(scalar_of(dtype), scalar_of(wire), op, options, divisor);
 }
 
 }  // namespace ringfuse::cuda

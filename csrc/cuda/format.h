@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "cuda/api.h"
 #include "ringfuse/communicator.h"
 
@@ -17,12 +15,13 @@ struct RINGFUSE_API Format {
   // NCCL's scalars for each of a tensor's.
   [[nodiscard]] std::size_t words() const { return pack.halves ? 2 : 1; }
   [[nodiscard]] std::size_t wire_bytes() const { return words() * size_of(pack.wire); }
+  // Whether NCCL can work on a dense tensor's own memory.
+  [[nodiscard]] bool keeps_dtype() const { return pack.tensor == pack.wire && !pack.halves; }
 
   Conversion pack;
   Conversion unpack;
-  NcclReduction in_buffer;
-  // If NCCL can give the result by itself, from where a dense tensor lies.
-  std::optional<NcclReduction> in_place;
+  // Never an average or a pre-multiplied sum, which NVSwitch cannot reduce by itself.
+  NcclReduction reduction;
 };
 
 }  // namespace ringfuse::cuda

@@ -23,8 +23,9 @@ EventPtr Gpu::record(Stream stream, bool timed) {
   Event taken = spare.back();
   spare.pop_back();
   lock.unlock();
-  EventPtr event(taken, [self = shared_from_this(), &spare](Event used) {
-    const std::lock_guard returning(self->mutex_);
+  EventPtr event(taken, [self = shared_from_this(), &spare](Event used) mutable {
+    const std::shared_ptr<Gpu> gpu = std::move(self);  // A weak pointer keeps the deleter.
+    const std::lock_guard returning(gpu->mutex_);
     spare.push_back(used);
   });
   api_->record(taken, stream);
@@ -33,8 +34,9 @@ EventPtr Gpu::record(Stream stream, bool timed) {
 
 void Gpu::allocate(TensorView& tensor, Stream stream) {
   tensor.data = api_->allocate(std::max<std::size_t>(tensor.bytes(), 1), stream);
-  tensor.owner.reset(tensor.data, [self = shared_from_this(), stream](void* memory) {
-    clean_up_on(*self->api_, self->index_, [&] { self->api_->release(memory, stream); });
+  tensor.owner.reset(tensor.data, [self = shared_from_this(), stream](void* memory) mutable {
+    const std::shared_ptr<Gpu> gpu = std::move(self);
+    clean_up_on(*gpu->api_, gpu->index_, [&] { gpu->api_->release(memory, stream); });
   });
   tensor.gpu = index_;
   tensor.stream = stream;
@@ -51,16 +53,24 @@ TensorView Gpu::lend(TensorView tensor, Stream user) {
   return tensor;
 }
 
-std::shared_ptr<std::byte> Gpu::fusion_buffer(std::size_t bytes) {
-  const std::lock_guard lock(mutex_);
+// It is not registered with NCCL: from 2.28.3 on, a launch on registered memory may wait for the
+// host's other ranks in a loop that no abort ends.
+std::shared_ptr<void> Gpu::fusion_buffer(std::size_t bytes) {
   if (auto in_use = fusion_buffer_.lock()) return in_use;
-  std::shared_ptr<std::byte> buffer(static_cast<std::byte*>(api_->allocate_for_nccl(bytes)),
-                                    [api = api_, index = index_](std::byte* memory) {
-                                      clean_up_on(*api, index,
-                                                  [&] { api->release_for_nccl(memory); });
-                                    });
-  fusion_buffer_ = buffer;
-  return buffer;
+  TensorView buffer{nullptr, DType::kUInt8, {std::int64_t(bytes)}};
+  allocate(buffer, stream_);
+  fusion_buffer_ = buffer.owner;
+  return buffer.owner;
+}
+
+void Gpu::follow_last_launch(Stream stream) {
+  if (stream == stream_ && last_was_on_own_stream_) return;
+  if (const EventPtr end = last_end_.lock()) api_->wait(stream, end.get());
+}
+
+void Gpu::note_launch(Stream stream, const EventPtr& end) {
+  last_end_ = end;
+  last_was_on_own_stream_ = stream == stream_;
 }
 
 }  // namespace ringfuse::cuda

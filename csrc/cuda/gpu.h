@@ -20,8 +20,9 @@ class RINGFUSE_API Gpu : public std::enable_shared_from_this<Gpu> {
   ~Gpu();
 
   [[nodiscard]] Api& api() const { return *api_; }
+  [[nodiscard]] std::shared_ptr<Api> shared_api() const { return api_; }
   [[nodiscard]] int index() const { return index_; }
-  // All of Ringfuse's work goes here.
+  // Ringfuse's own.
   [[nodiscard]] Stream stream() const { return stream_; }
 
   // Any thread may drop what these return, without entering the GPU.
@@ -32,8 +33,14 @@ class RINGFUSE_API Gpu : public std::enable_shared_from_this<Gpu> {
   // For a tensor of the GPU's own stream: a view whose memory outlasts the work that `user` has
   // when the view is dropped.
   TensorView lend(TensorView tensor, Stream user);
-  // The one that is in use, or else a new one.
-  std::shared_ptr<std::byte> fusion_buffer(std::size_t bytes);
+
+  // For the holder of the launch turn.
+
+  // The one that is in use, or else a new one, as of this point in the GPU's own stream.
+  std::shared_ptr<void> fusion_buffer(std::size_t bytes);
+  // Launches share that buffer, so they run one after another, whatever their streams.
+  void follow_last_launch(Stream stream);
+  void note_launch(Stream stream, const EventPtr& end);
 
  private:
   std::shared_ptr<Api> api_;
@@ -41,7 +48,9 @@ class RINGFUSE_API Gpu : public std::enable_shared_from_this<Gpu> {
   Stream stream_;
   std::mutex mutex_;
   std::array<std::vector<Event>, 2> spare_events_;  // Without timing, and with.
-  std::weak_ptr<std::byte> fusion_buffer_;
+  std::weak_ptr<void> fusion_buffer_;
+  std::weak_ptr<OpaqueEvent> last_end_;  // The watchdog holds it until it has happened.
+  bool last_was_on_own_stream_ = true;
 };
 
 }  // namespace ringfuse::cuda

@@ -16,8 +16,8 @@ using ApiLoader = std::function<std::shared_ptr<Api>()>;
 // What all of a rank's sets share on its GPUs. Nothing is loaded before the first is used.
 class Gpus {
  public:
-  Gpus(ApiLoader load, FailureRelay& failures, int rank)
-      : load_(std::move(load)), watchdog_(failures, rank) {}
+  Gpus(ApiLoader load, FailureRelay& failures, const Settings& settings, int rank)
+      : load_(std::move(load)), watchdog_(failures, settings, rank) {}
 
   std::shared_ptr<Api> api() {
     const std::lock_guard lock(mutex_);

@@ -6,9 +6,12 @@
 namespace ringfuse::cuda {
 
 // NCCL deadlocks if two ranks launch on two communicators in opposite orders. So a rank has one
-// turn for all its sets, and a set launches only once a vote shows that every member holds its
-// rank's. The moments of those votes put all launches in one order. A set that loses gives the turn
-// back and votes again; the lowest set goes first on every rank, so one of them always wins.
+// turn for all its sets, and the lowest set that claims it goes first.
+//
+// The whole job's launches have one order already, and just wait for the turn. A subset launches
+// once a vote shows that every member holds its rank's turn, after as many of the job's launches as
+// the others. Those numbers, and then the moments of the votes, put all launches in one order. A
+// subset that loses gives the turn back, and votes again.
 class LaunchTurn {
  public:
   class Claim {
@@ -20,6 +23,7 @@ class LaunchTurn {
     Claim(const Claim&) = delete;
     Claim& operator=(const Claim&) = delete;
     ~Claim() {
+      if (set_ == 0 && holds_) turn_.is_odd_ = !turn_.is_odd_;
       give_back();
       const std::lock_guard lock(turn_.mutex_);
       turn_.claimants_.erase(set_);
@@ -27,24 +31,29 @@ class LaunchTurn {
 
     bool try_take() {
       const std::lock_guard lock(turn_.mutex_);
-      if (turn_.holder_ == nullptr && *turn_.claimants_.begin() == set_) turn_.holder_ = this;
-      return turn_.holder_ == this;
+      if (!turn_.taken_ && *turn_.claimants_.begin() == set_) turn_.taken_ = holds_ = true;
+      return holds_;
     }
 
     void give_back() {
       const std::lock_guard lock(turn_.mutex_);
-      if (turn_.holder_ == this) turn_.holder_ = nullptr;
+      if (holds_) turn_.taken_ = holds_ = false;
     }
+
+    // For the holder: of the turns that the whole job has had. No rank is two ahead of another.
+    [[nodiscard]] bool is_odd() const { return turn_.is_odd_; }
 
    private:
     LaunchTurn& turn_;
     int set_;
+    bool holds_ = false;
   };
 
  private:
   std::mutex mutex_;
   std::set<int> claimants_;
-  const Claim* holder_ = nullptr;
+  bool taken_ = false;
+  bool is_odd_ = false;  // The holder's.
 };
 
 }  // namespace ringfuse::cuda

@@ -4,30 +4,41 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "cuda/gpu.h"
 
 namespace ringfuse::cuda {
 
-// Work that has been put on a GPU's stream.
+// Work that has been put on a stream.
 struct Launch {
-  EventPtr begin;  // Only for the timeline.
-  EventPtr end;    // Null if CUDA failed even to record it.
+  Stream stream;
+  EventPtr begin{};  // Only for the timeline.
+  EventPtr end{};    // Null if CUDA failed even to record it.
   // Set, after `why_lost`, if the job failed before the work was seen to finish.
   std::atomic<bool> lost{false};
-  std::string why_lost;
+  std::string why_lost{};
 };
 
 // Puts one operation between its caller's earlier and later work on the GPU, by events alone.
 class Ordering {
  public:
   // At submission, having entered the GPU: marks what the callers' streams hold so far.
-  Ordering(std::shared_ptr<Gpu> gpu, std::vector<Stream> callers);
+  // `stream_ordered` is as in `TensorView`, of all the tensors.
+  Ordering(std::shared_ptr<Gpu> gpu, std::vector<Stream> callers, bool stream_ordered);
+
+  // For a call that has no handle, while its thread waits for it.
+  void set_blocked_thread(std::thread::id thread) { blocked_thread_ = thread; }
 
   // For the thread that launches, before the operation is done.
-  void follow_callers();
-  void launched(std::shared_ptr<const Launch> launch) { launch_ = std::move(launch); }
+
+  // The caller's stream, if this thread is that caller, and blocked. Running there saves two hops.
+  [[nodiscard]] std::optional<Stream> stream_of_blocked_caller() const;
+  void follow_callers(Stream stream);
+  // What it returns keeps the two alive, unless a wait lets go of them sooner.
+  std::shared_ptr<void> launched(std::shared_ptr<const Launch> launch, const TensorView& input,
+                                 const TensorView& output);
 
   // For any thread, once it is done.
 
@@ -44,10 +55,15 @@ class Ordering {
   [[nodiscard]] const std::string* why_lost() const;
 
  private:
+  using Owners = std::vector<std::shared_ptr<void>>;
+
   std::shared_ptr<Gpu> gpu_;
   std::vector<Stream> callers_;
   std::vector<EventPtr> submitted_;
   std::shared_ptr<const Launch> launch_;
+  std::weak_ptr<Owners> owners_;
+  std::atomic<bool> may_let_go_early_;
+  std::atomic<std::thread::id> blocked_thread_{};
   std::atomic<Stream> follower_;  // The GPU's own, until `precede`.
 };
 

@@ -31,7 +31,7 @@ class RINGFUSE_API Sequence {
     return {0, runs_.empty() ? 0 : runs_.back().position + runs_.back().scalars.count};
   }
 
-  // Packs or unpacks `part`, whose aligned start is at `buffer`, in as few launches as fit.
+  // Packs or unpacks `part`, whose start is at `buffer`, in as few launches as fit.
   void copy(Api& api, Stream stream, const Conversion& conversion, Range part,
             std::byte* buffer) const;
 

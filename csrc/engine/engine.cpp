@@ -64,7 +64,22 @@ Engine::Lock Engine::enter() {
 void Engine::submit(const OperationPtr& operation) {
   Lock lock = enter();
   enqueue(lock, operation);
+  // The last rank to submit then launches it here, and the others have only the launch left.
+  if (can_publish_at_once(*operation)) drive_without_waiting(lock, *operation);
   wake_progress_thread_if_useful();
+}
+
+// Only if nothing else could come into its round, since that might be a long transfer.
+bool Engine::can_publish_at_once(const Operation& operation) {
+  return operation.urgent && !operation.needs_vote && !has_progress_owner_ && !leaving_ &&
+         submitted_.size() == 1 && submitted_[0].get() == &operation && !driver_->busy() &&
+         services_->gpus.watchdog().has_room();
+}
+
+void Engine::drive_without_waiting(Lock& lock, const Operation& operation) {
+  host_.waiter().serve_program(interrupter_);
+  drive(
+      lock, [&] { return operation.done.load(); }, Clock::now());
 }
 
 void Engine::submit_and_wait(const OperationPtr& operation) {
@@ -75,9 +90,11 @@ void Engine::submit_and_wait(const OperationPtr& operation) {
 
 void Engine::wait_without_handle(Lock& lock, Operation& operation) {
   operation.release_by_program();
+  if (operation.ordering) operation.ordering->set_blocked_thread(std::this_thread::get_id());
   try {
     wait(lock, operation);
   } catch (...) {  // From a signal's handler. The operation goes on.
+    if (operation.ordering) operation.ordering->set_blocked_thread({});
     operation.abandon();
     throw;
   }
@@ -165,6 +182,7 @@ void Engine::enqueue(Lock& lock, const OperationPtr& operation) {
   observer_->on_submit(operation);
   if (pending_.add(*operation)) stall_watch_.wake();
   ++calls_;
+  if (operation->urgent && urgent_operations_++ == 0) changed_.notify_all();
   if (!named || names_.add(operation)) mark_submitted(operation);
   if (!operation->refused) return;
   wake_progress_thread_if_useful();
@@ -259,9 +277,7 @@ bool Engine::poll(const Operation& operation) {
     lock.unlock();
     sched_yield();  // A loop of polls must not starve the thread that does the work.
   } else if (!has_progress_owner_ && !leaving_) {
-    host_.waiter().serve_program(interrupter_);
-    drive(
-        lock, [&] { return operation.done.load(); }, Clock::now());
+    drive_without_waiting(lock, operation);
   }
   return false;
 }
@@ -316,6 +332,7 @@ void Engine::complete(const OperationPtr& operation) {
     if (OperationPtr next = names_.complete(*operation)) mark_submitted(std::move(next));
   }
   pending_.remove(*operation);
+  if (operation->urgent) --urgent_operations_;
   // The ranks that joined early have submitted fewer.
   if (operation->kind == Kind::kJoin) unnamed_counts_ = {};
   operation->done = true;
@@ -379,6 +396,7 @@ void Engine::leave() {
   leaving_ = true;
   host_.mine().wait_slot.bell.ring();
   host_.mine().progress_bell.ring();
+  changed_.notify_all();
   changed_.wait(lock, [&] { return !has_progress_owner_; });
   has_progress_owner_ = true;  // For good.
   lock.unlock();
@@ -390,7 +408,7 @@ void Engine::leave() {
 }
 
 void Engine::disconnect() {
-  gpu_.close();
+  gpu_.close(interrupter_);
   if (group_.set == 0) services_->inspector.stop();
   stall_watch_.stop();
   control_.close();

@@ -68,6 +68,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   OperationPtr claim_memory(Operation& operation);
   void check_name(Operation& operation);
   void mark_submitted(OperationPtr operation);
+  bool can_publish_at_once(const Operation& operation);
+  void drive_without_waiting(Lock& lock, const Operation& operation);
   void wait_without_handle(Lock& lock, Operation& operation);
   void wait(Lock& lock, const Operation& operation);
   template <class Done>
@@ -103,13 +105,14 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::vector<OperationPtr> publishing_;  // The driver's.
 
   std::mutex mutex_;
-  std::condition_variable changed_;  // Progress has no owner, or an operation is done.
+  std::condition_variable changed_;  // Progress has no owner, or an operation is done or urgent.
   std::vector<OperationPtr> submitted_;
   PendingOps pending_{mutex_};
   std::array<std::uint64_t, 2 * kKindCount> unnamed_counts_{};
   NameTable names_;
-  std::string ending_;       // The message of every error, once `ended_`.
-  std::uint64_t calls_ = 0;  // Submissions and waits: tells that a burst is still going on.
+  std::string ending_;         // The message of every error, once `ended_`.
+  std::uint64_t calls_ = 0;    // Submissions and waits: tells that a burst is still going on.
+  int urgent_operations_ = 0;  // That are pending.
   bool has_progress_owner_ = false;
   bool polled_ = false;
   bool submitted_for_gpu_ = false;

@@ -26,7 +26,7 @@ struct JobServices {
         interrupter(std::move(job_interrupter)),
         claims(std::move(memory_claims)),
         heap(job.segment->file() ? std::make_shared<Heap>(job.segment) : nullptr),
-        gpus(std::move(load_cuda), failures, job.job_rank()),
+        gpus(std::move(load_cuda), failures, settings, job.job_rank()),
         rank_state(std::make_shared<RankState>(job)),
         inspector(*rank_state, settings) {}
 

@@ -4,10 +4,6 @@
 namespace ringfuse {
 namespace {
 
-using namespace std::chrono_literals;
-
-// A pause in submissions this long ends a burst.
-constexpr Duration kHoldBack = 200us;
 constexpr int kMostHoldBacks = 10;
 
 }  // namespace
@@ -56,11 +52,10 @@ void Engine::run_progress_thread() {
 
 // Lets a burst of submissions end, so that it fuses, or so that its own thread comes to wait.
 void Engine::hold_back(Lock& lock) {
-  for (int pause = 0; pause < kMostHoldBacks && !polled_ && !leaving_; ++pause) {
+  const auto is_urgent = [&] { return urgent_operations_ > 0 || leaving_; };
+  for (int pause = 0; pause < kMostHoldBacks && !polled_; ++pause) {
     const std::uint64_t calls_before = calls_;
-    lock.unlock();
-    std::this_thread::sleep_for(kHoldBack);
-    lock.lock();
+    if (changed_.wait_for(lock, services_->settings.hold_back, is_urgent)) return;
     if (calls_ == calls_before) return;
   }
 }

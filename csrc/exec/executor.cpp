@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <numeric>
+#include <stdexcept>
+#include <utility>
 
 #include "collectives/calibrate.h"
 #include "collectives/collectives.h"
 #include "collectives/host_steps.h"
+#include "core/text.h"
 #include "exec/host_transfer.h"
 
 namespace ringfuse {
@@ -24,6 +27,15 @@ std::size_t header_limit_for(const Context& context) {
     bytes += kApart;
   }
   return bytes == 0 ? 0 : bytes - kApart + 1;
+}
+
+// The peers go ahead, so what does not fit the caller's output needs somewhere else to go.
+void set_output_aside(Operation& operation, const std::vector<std::int64_t>& expected) {
+  operation.own_error = std::make_exception_ptr(std::invalid_argument(
+      cat(operation.label(), ": the ranks sent ", format_shape(operation.rows_by_rank[0]),
+          " rows, but the output is for ", format_shape(expected))));
+  operation.outputs.clear();
+  operation.has_results = true;
 }
 
 }  // namespace
@@ -87,7 +99,7 @@ void Executor::run(std::vector<OperationPtr>& operations) {
     observer_.on_transfer_begin();
     for (const auto& [operation, index] : batch.members) {
       TensorView& output = operation->outputs[index];
-      if (operation->traits().gathers) output = TensorView::allocate(output.dtype, output.shape);
+      if (operation->has_results) output = TensorView::allocate(output.dtype, output.shape);
     }
     finish(batch, transfer_on_host(context_, batch));
   }
@@ -114,7 +126,7 @@ void Executor::shape_outputs(std::span<const OperationPtr> operations) {
   std::vector<Operation*> shaped;
   std::vector<std::int64_t> own;
   for (const OperationPtr& operation : operations) {
-    if (!operation->traits().gathers || operation->error) continue;
+    if (!operation->rows_may_differ() || operation->error) continue;
     shaped.push_back(operation.get());
     own.insert(own.end(), operation->splits.begin(), operation->splits.end());
     if (operation->traits().has_splits) continue;
@@ -128,6 +140,8 @@ void Executor::shape_outputs(std::span<const OperationPtr> operations) {
   for (Operation* operation : shaped) {
     const bool scatters = operation->traits().scatters;
     const std::size_t width = scatters ? ranks : 1;
+    const std::vector<std::vector<std::int64_t>> expected =
+        std::exchange(operation->rows_by_rank, {});
     for (const TensorView& input : operation->inputs) {
       std::vector<std::int64_t>& rows = operation->rows_by_rank.emplace_back();
       rows.reserve(ranks);
@@ -137,9 +151,11 @@ void Executor::shape_outputs(std::span<const OperationPtr> operations) {
         operation->longest_split =
             std::max(operation->longest_split, *std::max_element(counts.begin(), counts.end()));
       }
+      at += width;
+      if (!operation->has_results && rows == expected[0]) continue;
+      if (!operation->has_results) set_output_aside(*operation, expected[0]);
       operation->outputs.push_back({nullptr, input.dtype, input.shape});
       operation->outputs.back().shape[0] = std::reduce(rows.begin(), rows.end());
-      at += width;
     }
   }
 }
@@ -157,7 +173,9 @@ void Executor::find_last_to_join(Operation& join) {
 void Executor::finish(const Batch& batch, Route route) {
   observer_.on_transfer_end(batch, route);
   for (const auto& [operation, index] : batch.members) {
-    if (++operation->finished_tensors == operation->outputs.size()) complete_(operation);
+    if (++operation->finished_tensors < operation->outputs.size()) continue;
+    if (operation->own_error) operation->error = operation->own_error;
+    complete_(operation);
   }
 }
 

@@ -24,7 +24,7 @@ std::string exactly(double value) {
 
 std::string shared_shape(const Operation& operation, const TensorView& input) {
   std::string shape = format_shape(input.shape);
-  if (!operation.traits().gathers || input.shape.empty()) return shape;
+  if (!operation.rows_may_differ() || input.shape.empty()) return shape;
   return shape.replace(1, shape.find_first_of(",]") - 1, "any");
 }
 
@@ -61,6 +61,7 @@ std::vector<Fact> facts_of(const Operation& operation) {
       {"bucket options", options.bucket ? "a bucket" : "no bucket"},
       {"compression", kCompressions.at(std::size_t(options.compression))},
       {"join options", operation.allows_join ? "allow_join" : "no allow_join"},
+      {"outputs", operation.even ? "an output for equal parts" : "none for equal parts"},
       {"CPU/GPU device selection", device_of(operation)},
       {"sharing of memory",
        operation.twin.empty() ? "a tensor of its own" : "the tensor of " + operation.twin},

@@ -14,8 +14,14 @@ namespace {
 struct Announcement {
   std::uint64_t key;
   std::uint64_t signature;
-  std::uint64_t is_join;
+  std::uint32_t is_join;
+  std::uint32_t needs_vote;
 };
+
+// So ranks with equal digests know that they all need a vote, or that none does.
+std::uint64_t digest_of(const Operation& operation) {
+  return operation.signature + (operation.needs_vote ? operation.key : 0);
+}
 
 int first_of(const std::vector<bool>& announced) {
   return int(std::find(announced.begin(), announced.end(), true) - announced.begin());
@@ -26,7 +32,7 @@ int first_of(const std::vector<bool>& announced) {
 void ReadinessTable::add(std::vector<OperationPtr>& submitted) {
   for (OperationPtr& operation : submitted) {
     digest_[0] += operation->key;
-    digest_[1] += operation->signature;
+    digest_[1] += digest_of(*operation);
     fresh_.push_back(std::move(operation));
   }
   submitted.clear();
@@ -56,13 +62,15 @@ void ReadinessTable::reconcile(std::vector<OperationPtr>& ready) {
   for (const std::uint64_t key : keys) check(entries_.at(key));
 
   for (const std::uint64_t key : keys) {
-    OperationPtr operation = std::move(entries_.extract(key).mapped().mine);
+    Entry entry = std::move(entries_.extract(key).mapped());
+    OperationPtr operation = std::move(entry.mine);
     if (operation->kind == Kind::kJoin) joined_.clear();
     if (!operation->stands_in) {
       digest_[0] -= operation->key;
-      digest_[1] -= operation->signature;
+      digest_[1] -= digest_of(*operation);
       --own_entries_;
     }
+    operation->needs_vote = entry.needs_vote || entry.ranks < context_.topology.size();
     ready.push_back(std::move(operation));
   }
   if (!joined_.empty() && entries_.at(join_key_).mine) entries_.at(join_key_).mine->joined_at = {};
@@ -78,7 +86,8 @@ ReadinessTable::Entry& ReadinessTable::entry_for(std::uint64_t key, std::uint64_
 std::vector<std::uint64_t> ReadinessTable::exchange_announcements() {
   std::vector<Announcement> own;
   for (OperationPtr& operation : fresh_) {
-    own.push_back({operation->key, operation->signature, operation->kind == Kind::kJoin ? 1U : 0U});
+    own.push_back({operation->key, operation->signature, operation->kind == Kind::kJoin ? 1U : 0U,
+                   operation->needs_vote ? 1U : 0U});
     Entry& entry = entry_for(operation->key, operation->signature);
     entry.mine = std::move(operation);
   }
@@ -94,6 +103,7 @@ std::vector<std::uint64_t> ReadinessTable::exchange_announcements() {
       std::memcpy(&announced, blocks[rank].data() + at, sizeof announced);
       Entry& entry = entry_for(announced.key, announced.signature);
       entry.mismatched |= entry.signature != announced.signature;
+      entry.needs_vote |= announced.needs_vote != 0;
       entry.announced[rank] = true;
       ++entry.ranks;
       keys.push_back(announced.key);

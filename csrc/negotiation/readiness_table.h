@@ -40,6 +40,7 @@ class ReadinessTable {
     std::vector<bool> announced;  // By rank.
     int ranks = 0;
     bool mismatched = false;
+    bool needs_vote = false;
     OperationPtr mine = nullptr;
   };
 

@@ -64,6 +64,7 @@ OperationPtr make_stand_in(std::string_view& text) {
   std::string error;
   visit(Reader{text}, *operation, error);
   operation->stands_in = true;
+  operation->has_results = operation->traits().gathers;
   if (!error.empty()) operation->error = std::make_exception_ptr(Error(error));
   if (!operation->traits().gathers) operation->outputs = operation->inputs;
   for (TensorView& input : operation->inputs) {

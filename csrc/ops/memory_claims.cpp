@@ -15,8 +15,9 @@ TensorView bytes_in(Extent extent) {
 }
 
 bool is_in_place(const Operation& operation, std::size_t index) {
-  return index < operation.outputs.size() &&
-         same_elements(operation.inputs[index], operation.outputs[index]);
+  return operation.input_is_in_output ||
+         (index < operation.outputs.size() &&
+          same_elements(operation.inputs[index], operation.outputs[index]));
 }
 
 // Two broadcasts of one tensor from one root write the same bytes, as those of tied weights do.

@@ -30,7 +30,7 @@ std::uint64_t signature_of(std::uint64_t key, const OpDescriptor& descriptor,
   const bool scaled = options.prescale != 1 || options.postscale != 1;
   std::uint64_t small = std::uint32_t(descriptor.root);
   for (const int field : {descriptor.gpu_slot + 1, int(options.op) << 4 | int(options.compression),
-                          int(scaled) << 3 | int(options.bucket) << 2 |
+                          int(descriptor.even) << 4 | int(scaled) << 3 | int(options.bucket) << 2 |
                               int(descriptor.allows_join) << 1 | int(failed)}) {
     small = small << 8 | std::uint64_t(field);
   }
@@ -43,7 +43,7 @@ std::uint64_t signature_of(std::uint64_t key, const OpDescriptor& descriptor,
   for (const TensorView& input : inputs) {
     hash.add(input.shape.size() << 8 | std::uint64_t(input.dtype));
     if (!input.opaque_type.empty()) hash.add(input.opaque_type);
-    for (std::size_t d = descriptor.traits().gathers ? 1 : 0; d < input.shape.size(); ++d) {
+    for (std::size_t d = descriptor.rows_may_differ() ? 1 : 0; d < input.shape.size(); ++d) {
       hash.add(std::uint64_t(input.shape[d]));
     }
   }
@@ -76,7 +76,7 @@ void Operation::release(int party) {
   if ((released_by_.fetch_or(party) ^ party) != kBoth) return;
   claim = {};
   for (TensorView& input : inputs) input.owner.reset();
-  if (traits().gathers && !error) return;
+  if (has_results && !error) return;
   for (TensorView& output : outputs) output.owner.reset();
 }
 

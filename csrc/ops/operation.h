@@ -30,8 +30,11 @@ struct OpDescriptor {
   bool allows_join = false;  // Whether it may run without the ranks that have joined.
   int root = 0;              // A rank of the job.
   int gpu_slot = kHost;      // Which of a rank's GPUs, in the order of their first use in the set.
+  bool even = false;         // An allgather to which all ranks give as many rows.
 
   [[nodiscard]] const KindTraits& traits() const { return traits_of(kind); }
+  // Whether the ranks' inputs may differ in their number of rows.
+  [[nodiscard]] bool rows_may_differ() const { return traits().gathers && !even; }
   // Unnamed operations are numbered apart for each value of this.
   [[nodiscard]] std::size_t series() const { return 2 * std::size_t(kind) + (grouped ? 1 : 0); }
   // "grouped_allreduce"
@@ -53,9 +56,15 @@ std::string label_of(const OpDescriptor& descriptor, std::uint64_t number, std::
 struct Operation : OpDescriptor, std::enable_shared_from_this<Operation> {  // NOLINT(*-inheritance)
   ReduceOptions options;  // Kinds that do not reduce use only the name.
   std::vector<TensorView> inputs;
-  std::vector<TensorView> outputs;   // Filled in when it runs, if its kind gathers.
+  std::vector<TensorView> outputs;   // Filled in when it runs, if it `has_results`.
   std::vector<std::int64_t> splits;  // An alltoall's rows for each rank.
+  bool input_is_in_output = false;   // As this rank's part of an allgather.
+  bool has_results = false;          // Whether the engine allocates its outputs.
   int gpu = kHost;
+  // Whether agreement leaves something open before a launch on a GPU. Until then it is this rank's
+  // own view, and afterwards true if it was so on any rank.
+  bool needs_vote = false;
+  bool urgent = false;  // On a GPU, and with nothing to gain from waiting to fuse.
   std::shared_ptr<cuda::Ordering> ordering;  // On a GPU, once it is submitted.
   TimePoint joined_at{};  // Of a join; zero once a round has ended with it still waiting.
   // Made by the engine for a rank that has joined. Its tensors have no data.
@@ -76,8 +85,9 @@ struct Operation : OpDescriptor, std::enable_shared_from_this<Operation> {  // N
   std::uint64_t signature = 0;
 
   // Known once it is agreed.
-  std::vector<std::vector<std::int64_t>> rows_by_rank;  // Of each output that is allocated.
-  std::int64_t longest_split = 0;                       // Of an alltoall, over all ranks.
+  // Of each output that gathers. If the caller gave the output, it starts as what that is for.
+  std::vector<std::vector<std::int64_t>> rows_by_rank;
+  std::int64_t longest_split = 0;  // Of an alltoall, over all ranks.
   int last_to_join = 0;
 
   std::size_t pending_slot = 0;
@@ -85,6 +95,7 @@ struct Operation : OpDescriptor, std::enable_shared_from_this<Operation> {  // N
 
   std::size_t finished_tensors = 0;
   std::exception_ptr error;
+  std::exception_ptr own_error;  // One of this rank alone, which must still do its part.
   std::atomic<bool> done{false};
 
   // `unnamed_number` counts the series' unnamed operations, and matters only without a name.

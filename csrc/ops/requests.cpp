@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 #include <stdexcept>
 
 #include "core/dtype.h"
 #include "core/overlap.h"
+#include "core/strided.h"
 #include "core/text.h"
 
 namespace ringfuse {
@@ -56,6 +58,7 @@ OperationPtr make(OpDescriptor descriptor, std::string name, std::vector<TensorV
   static_cast<OpDescriptor&>(*operation) = descriptor;
   operation->options.name = std::move(name);
   operation->inputs = std::move(inputs);
+  operation->has_results = descriptor.traits().gathers;
   if (!operation->inputs.empty()) operation->gpu = operation->inputs[0].gpu;
   try {
     for (const TensorView& input : operation->inputs) check_view(*operation, input);
@@ -153,6 +156,26 @@ void check_splits(Operation& operation, std::int64_t rows, int size) {
   }
 }
 
+// For a caller that gives the output of an operation that gathers: `rows` come from each rank.
+void gather_into(Operation& operation, TensorView output, std::vector<std::int64_t> rows) {
+  if (!is_dense(output)) reject(operation, "the output must be dense");
+  const std::int64_t total = std::reduce(rows.begin(), rows.end());
+  take_outputs(operation, only(std::move(output)), [&](std::int64_t /*rows*/) { return total; });
+  operation.rows_by_rank = {std::move(rows)};
+  operation.has_results = false;
+}
+
+void take_splits(Operation& operation, std::optional<std::vector<std::int64_t>> splits, int size) {
+  require_rows<Error>(operation);
+  if (operation.error) return;
+  const std::int64_t rows = operation.inputs[0].shape[0];
+  if (!splits && rows % size != 0) {
+    doom(operation, rows, " rows do not divide among ", size, " ranks; give splits");
+  }
+  operation.splits = std::move(splits).value_or(std::vector(size, rows / size));
+  check_splits(operation, rows, size);
+}
+
 }  // namespace
 
 OperationPtr make_reduction(OpDescriptor descriptor, std::vector<TensorView> inputs,
@@ -186,19 +209,34 @@ OperationPtr make_allgather(bool grouped, std::vector<TensorView> inputs, Gather
               std::move(inputs), require_rows<Error>);
 }
 
-OperationPtr make_alltoall(TensorView input, std::optional<std::vector<std::int64_t>> splits,
-                           int size, std::string name) {
-  const OpDescriptor descriptor{Kind::kAlltoall};
+OperationPtr make_allgather_into(TensorView input, TensorView output, const Topology& ranks,
+                                 std::string name) {
+  const OpDescriptor descriptor{.kind = Kind::kAllgather, .even = true};
   return make(descriptor, std::move(name), only(std::move(input)), [&](Operation& operation) {
     require_rows<Error>(operation);
     if (operation.error) return;
-    const std::int64_t rows = operation.inputs[0].shape[0];
-    if (!splits && rows % size != 0) {
-      doom(operation, rows, " rows do not divide among ", size, " ranks; give splits");
-    }
-    operation.splits = std::move(splits).value_or(std::vector(size, rows / size));
-    check_splits(operation, rows, size);
+    const TensorView& own = operation.inputs[0];
+    const void* own_part = static_cast<std::byte*>(output.data) + ranks.rank() * own.bytes();
+    operation.input_is_in_output = own.data == own_part && is_dense(own);
+    gather_into(operation, std::move(output), std::vector(ranks.size(), own.shape[0]));
   });
+}
+
+OperationPtr make_alltoall(TensorView input, std::optional<std::vector<std::int64_t>> splits,
+                           int size, std::string name) {
+  return make({Kind::kAlltoall}, std::move(name), only(std::move(input)),
+              [&](Operation& operation) { take_splits(operation, std::move(splits), size); });
+}
+
+OperationPtr make_alltoall_into(TensorView input, std::vector<std::int64_t> splits,
+                                TensorView output, std::vector<std::int64_t> output_splits,
+                                int size, std::string name) {
+  return make({Kind::kAlltoall}, std::move(name), only(std::move(input)),
+              [&](Operation& operation) {
+                take_splits(operation, std::move(splits), size);
+                if (!operation.error)
+                  gather_into(operation, std::move(output), std::move(output_splits));
+              });
 }
 
 OperationPtr make_barrier(std::string name) {

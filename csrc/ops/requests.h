@@ -20,6 +20,11 @@ OperationPtr make_broadcast(TensorView input, TensorView output, int root,
 OperationPtr make_allgather(bool grouped, std::vector<TensorView> inputs, GatherOptions options);
 OperationPtr make_alltoall(TensorView input, std::optional<std::vector<std::int64_t>> splits,
                            int size, std::string name);
+OperationPtr make_allgather_into(TensorView input, TensorView output, const Topology& ranks,
+                                 std::string name);
+OperationPtr make_alltoall_into(TensorView input, std::vector<std::int64_t> splits,
+                                TensorView output, std::vector<std::int64_t> output_splits,
+                                int size, std::string name);
 // One with a name is the library's own, and needs every rank.
 OperationPtr make_barrier(std::string name = {});
 OperationPtr make_join(int gpu);

@@ -7,9 +7,11 @@ add_executable(ringfuse_tests
   diagnosis_test.cpp
   failure_test.cpp
   fusion_test.cpp
+  gpu/aborts_test.cpp
   gpu/faults_test.cpp
   gpu/gpu_double.cpp
   gpu/kernels_test.cpp
+  gpu/launches_test.cpp
   gpu/machine.cpp
   gpu/nccl_world.cpp
   gpu/streams_test.cpp

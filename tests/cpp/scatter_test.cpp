@@ -79,6 +79,10 @@ void check_alltoall(Communicator& communicator, const std::function<std::int64_t
   EXPECT_EQ(values_of(handle.result()), wanted);
   EXPECT_EQ(handle.result().shape, (Counts{std::int64_t(wanted.size()) / kColumns, kColumns}));
   EXPECT_EQ(handle.rows_by_rank(), received);
+
+  Table output(DType::kInt64, std::reduce(received.begin(), received.end()), kColumns);
+  communicator.alltoall_into_async(input.view(), sent, output.view(), received).wait();
+  EXPECT_EQ(output.values(), wanted);
 }
 
 class Scattering : public testing::TestWithParam<Job> {};
@@ -174,6 +178,33 @@ TEST_P(Scattering, GroupedAllgatherHasRowCountsForEachTensor) {
   });
 }
 
+TEST_P(Scattering, AllgatherFillsTheCallersOutputFromAnywhereOrFromItsOwnPart) {
+  GetParam().run([](Communicator& communicator) {
+    const int me = communicator.rank();
+    for (const std::int64_t rows : {0, 2, 3001}) {
+      Scalars wanted;
+      for (int rank = 0; rank < communicator.size(); ++rank) {
+        std::ranges::copy(marked_values(rank, 0, rows), std::back_inserter(wanted));
+      }
+      for (const Layout layout : {Layout::kRowMajor, Layout::kColumnMajor}) {
+        Table input(DType::kInt64, rows, kColumns, marked_values(me, 0, rows),
+                    me == 0 ? layout : Layout::kRowMajor);
+        Table output(DType::kInt64, rows * communicator.size(), kColumns);
+        communicator.allgather_into_async(input.view(), output.view()).wait();
+        EXPECT_EQ(output.values(), wanted);
+      }
+      Scalars own_part = wanted;
+      for (Scalar& value : own_part) value *= std::int64_t(value) % 8 == me ? 1 : 0;
+      Table whole(DType::kInt64, rows * communicator.size(), kColumns, own_part);
+      TensorView part = whole.view();
+      part.shape[0] = rows;
+      part.data = static_cast<std::byte*>(part.data) + me * part.bytes();
+      communicator.allgather_into_async(part, whole.view()).wait();
+      EXPECT_EQ(whole.values(), wanted);
+    }
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(, Scattering,
                          testing::Values(one_host(1), one_host(2), one_host(5), host_each(3),
                                          Job{"ababb"}, forced_ring(2)),
@@ -191,6 +222,19 @@ TEST(LongBlocks, StreamThroughInPieces) {
                      [](int from, int to) { return from == 2 && to == 1 ? 25'001 : 3'001 * to; });
     });
   }
+}
+
+TEST(Splits, ThatDoNotFitOneRanksOutputFailOnlyThereAndLeaveItAlone) {
+  one_host(2).run([](Communicator& communicator) {
+    const int me = communicator.rank();
+    std::vector input{10 * me, 10 * me + 1};
+    std::vector output{-1, -1};
+    const Handle handle = communicator.alltoall_into_async(view(input), {1, 1}, view(output),
+                                                           me == 0 ? Counts{1, 1} : Counts{2, 0});
+    EXPECT_THAT(message_of<std::invalid_argument>([&] { handle.wait(); }),
+                HasSubstr(me == 0 ? "nothing" : "sent [1, 1] rows, but the output is for [2, 0]"));
+    EXPECT_EQ(output, me == 0 ? (std::vector{0, 10}) : (std::vector{-1, -1}));
+  });
 }
 
 TEST(Splits, ThatAreBadOnOneRankFailOnAll) {

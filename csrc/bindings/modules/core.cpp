@@ -135,6 +135,8 @@ PYBIND11_MODULE(_core, module) {
   bind_errors(module);
   bind_result(module);
   module.def("relabel_bytes", &relabel_bytes);
+  module.def("relabel_gpu", &relabel_gpu);
+  module.def("gpu_of_memory", &gpu_of_memory);
   bind_pending(module);
   bind_numbered(module);
   bind_gpu_status(module);

@@ -99,7 +99,9 @@ RINGFUSE_HOST_DEVICE void run_dense_copy(const DenseCopy& table, std::uint32_t b
 
   const double scale = table.conversion.scale;
   std::uint32_t done = 0;
-  if (reinterpret_cast<std::uintptr_t>(entry.tensor) % kVectorBytes == 0) {
+  // The buffer may be another tensor, for a scale that goes past the fusion buffer.
+  const auto addresses = std::uintptr_t(entry.tensor) | std::uintptr_t(table.buffer);
+  if (addresses % kVectorBytes == 0) {
     copy_vectors<kLanes>(from, to, count / kLanes, thread, scale);
     done = count / kLanes * kLanes;
   }

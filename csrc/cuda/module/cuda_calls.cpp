@@ -13,8 +13,9 @@
 namespace ringfuse::cuda {
 namespace {
 
-// Freed results stay in the pool up to this, so that most allgathers make no call to the driver.
-constexpr std::uint64_t kPoolKeepsBytes = std::uint64_t{128} << 20;
+// The fusion buffer, and 128 MiB of freed results, so that most allgathers make no call to the
+// driver.
+constexpr std::uint64_t kPoolKeepsBytes = std::uint64_t{192} << 20;
 
 // The runtime cannot put "no device" back on a thread: `cudaSetDevice(0)` would make a context on
 // GPU 0 in every rank. The driver's stack of contexts can.
@@ -30,6 +31,14 @@ class Driver {
   void pop() {
     CUcontext popped = nullptr;
     pop_(&popped);
+  }
+
+  // The runtime's own call for this would make a context on GPU 0.
+  int gpu_of(const void* memory) {
+    int gpu = 0;
+    check(attribute_(&gpu, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CUdeviceptr(memory)),
+          "asking which GPU a tensor is on");
+    return gpu;
   }
 
   // The current GPU's.
@@ -61,6 +70,7 @@ class Driver {
     find(retain_, "cuDevicePrimaryCtxRetain");
     find(push_, "cuCtxPushCurrent_v2");
     find(pop_, "cuCtxPopCurrent_v2");
+    find(attribute_, "cuPointerGetAttribute");
   }
 
   // The two interfaces give their errors the same numbers.
@@ -83,6 +93,7 @@ class Driver {
   decltype(&cuDevicePrimaryCtxRetain) retain_ = nullptr;
   decltype(&cuCtxPushCurrent) push_ = nullptr;
   decltype(&cuCtxPopCurrent) pop_ = nullptr;
+  decltype(&cuPointerGetAttribute) attribute_ = nullptr;
   std::mutex mutex_;
   std::vector<CUcontext> contexts_;
   std::map<int, cudaMemPool_t> pools_;
@@ -135,6 +146,8 @@ std::string ModuleApi::identity_of(int gpu) {
   for (const char byte : properties.uuid.bytes) text << std::setw(2) << int(std::uint8_t(byte));
   return text.str();
 }
+
+int ModuleApi::gpu_of(const void* memory) { return Driver::get().gpu_of(memory); }
 
 void ModuleApi::enter(int gpu) {
   Driver::get().push(gpu);

@@ -11,6 +11,7 @@ class ModuleApi final : public Api {
  public:
   int gpu_count() override;
   std::string identity_of(int gpu) override;
+  int gpu_of(const void* memory) override;
   void enter(int gpu) override;
   void leave() noexcept override;
 
@@ -37,13 +38,10 @@ class ModuleApi final : public Api {
 
   int nccl_version() override;
   std::string nccl_path() override;
-  void* allocate_for_nccl(std::size_t bytes) override;
-  void release_for_nccl(void* memory) noexcept override;
-  void register_memory(Comm comm, void* memory, std::size_t bytes) override;
 
   CommId create_comm_id() override;
   Comm create_comm(const CommId& id, int size, int rank, bool blocking) override;
-  bool is_settled(Comm comm) override;
+  void check_comm(Comm comm) override;
   void destroy(Comm comm) noexcept override;
   void abort(Comm comm) noexcept override;
 

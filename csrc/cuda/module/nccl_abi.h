@@ -11,7 +11,7 @@
 
 namespace ringfuse::cuda::nccl {
 
-inline constexpr int kOldestVersion = 21400;  // The first with non-blocking communicators.
+inline constexpr int kOldestVersion = 21400;  // The first with `ncclCommInitRankConfig`.
 
 enum class Result { kSuccess = 0, kInProgress = 7 };
 enum class Type {
@@ -27,7 +27,6 @@ enum class Type {
   kBFloat16
 };
 enum class Op { kSum, kProduct, kMax, kMin, kAverage };
-enum class Residence { kHostImmediate = 1 };
 
 // As of 2.14. Later releases see that from `version`, and give their new fields the defaults.
 struct Config {
@@ -39,7 +38,7 @@ struct Config {
 };
 
 // Each function's name after "nccl", and its type.
-#define RINGFUSE_NCCL_REQUIRED(X)                                                         \
+#define RINGFUSE_NCCL_FUNCTIONS(X)                                                        \
   X(GetVersion, Result(int*))                                                             \
   X(GetErrorString, const char*(Result))                                                  \
   X(GetLastError, const char*(Comm))                                                      \
@@ -50,8 +49,6 @@ struct Config {
   X(CommAbort, Result(Comm))                                                              \
   X(GroupStart, Result())                                                                 \
   X(GroupEnd, Result())                                                                   \
-  X(RedOpCreatePreMulSum, Result(Op*, void*, Type, Residence, Comm))                      \
-  X(RedOpDestroy, Result(Op, Comm))                                                       \
   X(AllReduce, Result(const void*, void*, std::size_t, Type, Op, Comm, cudaStream_t))     \
   X(ReduceScatter, Result(const void*, void*, std::size_t, Type, Op, Comm, cudaStream_t)) \
   X(AllGather, Result(const void*, void*, std::size_t, Type, Comm, cudaStream_t))         \
@@ -59,17 +56,10 @@ struct Config {
   X(Send, Result(const void*, std::size_t, Type, int, Comm, cudaStream_t))                \
   X(Recv, Result(void*, std::size_t, Type, int, Comm, cudaStream_t))
 
-// From 2.19.
-#define RINGFUSE_NCCL_OPTIONAL(X)          \
-  X(MemAlloc, Result(void**, std::size_t)) \
-  X(MemFree, Result(void*))                \
-  X(CommRegister, Result(Comm, void*, std::size_t, void**))
-
 struct Functions {
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define RINGFUSE_DECLARE(name, ...) std::add_pointer_t<__VA_ARGS__> name = nullptr;
-  RINGFUSE_NCCL_REQUIRED(RINGFUSE_DECLARE)
-  RINGFUSE_NCCL_OPTIONAL(RINGFUSE_DECLARE)
+  RINGFUSE_NCCL_FUNCTIONS(RINGFUSE_DECLARE)
 #undef RINGFUSE_DECLARE
 };
 

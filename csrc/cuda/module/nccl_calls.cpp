@@ -36,51 +36,11 @@ Op op_of(ReduceOp op) {
   return op == ReduceOp::kAverage ? Op::kAverage : Op::kSum;
 }
 
-// NCCL copies a pre-multiplied sum's factor in the call that uses it, even within a group.
-template <class Call>
-void with_op(NcclReduction reduction, Comm comm, Call call) {
-  const Type type = type_of(reduction.dtype);
-  if (reduction.factor == 1) return call(type, op_of(reduction.op));
-  Op op{};
-  visit_float(reduction.dtype, [&](auto real) {
-    auto factor = decltype(real)(reduction.factor);
-    RINGFUSE_NCCL(RedOpCreatePreMulSum, &op, &factor, type, nccl::Residence::kHostImmediate, comm);
-  });
-  call(type, op);
-  RINGFUSE_NCCL(RedOpDestroy, op, comm);
-}
-
-bool can_register() { return nccl::library().CommRegister != nullptr; }
-
 }  // namespace
 
 int ModuleApi::nccl_version() { return nccl::library().version; }
 
 std::string ModuleApi::nccl_path() { return nccl::library().path; }
-
-void* ModuleApi::allocate_for_nccl(std::size_t bytes) {
-  void* memory = nullptr;
-  if (can_register()) {
-    RINGFUSE_NCCL(MemAlloc, &memory, bytes);
-  } else {
-    check(cudaMalloc(&memory, bytes), "cudaMalloc");
-  }
-  return memory;
-}
-
-void ModuleApi::release_for_nccl(void* memory) noexcept {
-  if (can_register()) {
-    nccl::library().MemFree(memory);
-  } else {
-    cudaFree(memory);
-  }
-}
-
-// The registration ends with the communicator.
-void ModuleApi::register_memory(Comm comm, void* memory, std::size_t bytes) {
-  void* registration = nullptr;
-  if (can_register()) RINGFUSE_NCCL(CommRegister, comm, memory, bytes, &registration);
-}
 
 CommId ModuleApi::create_comm_id() {
   CommId id{};
@@ -95,11 +55,10 @@ Comm ModuleApi::create_comm(const CommId& id, int size, int rank, bool blocking)
   return comm;
 }
 
-bool ModuleApi::is_settled(Comm comm) {
+void ModuleApi::check_comm(Comm comm) {
   nccl::Result state{};
   RINGFUSE_NCCL(CommGetAsyncError, comm, &state);
-  nccl::library().check(state, "NCCL");
-  return state == nccl::Result::kSuccess;
+  if (state != nccl::Result::kInProgress) nccl::library().check(state, "NCCL");
 }
 
 void ModuleApi::destroy(Comm comm) noexcept { nccl::library().CommDestroy(comm); }
@@ -112,16 +71,14 @@ void ModuleApi::end_group() { RINGFUSE_NCCL(GroupEnd); }
 
 void ModuleApi::allreduce(const void* from, void* to, std::size_t count, NcclReduction reduction,
                           Comm comm, Stream stream) {
-  with_op(reduction, comm, [&](Type type, Op op) {
-    RINGFUSE_NCCL(AllReduce, from, to, count, type, op, comm, raw(stream));
-  });
+  RINGFUSE_NCCL(AllReduce, from, to, count, type_of(reduction.dtype), op_of(reduction.op), comm,
+                raw(stream));
 }
 
 void ModuleApi::reducescatter(const void* from, void* to, std::size_t count,
                               NcclReduction reduction, Comm comm, Stream stream) {
-  with_op(reduction, comm, [&](Type type, Op op) {
-    RINGFUSE_NCCL(ReduceScatter, from, to, count, type, op, comm, raw(stream));
-  });
+  RINGFUSE_NCCL(ReduceScatter, from, to, count, type_of(reduction.dtype), op_of(reduction.op), comm,
+                raw(stream));
 }
 
 void ModuleApi::allgather(const void* from, void* to, std::size_t bytes, Comm comm, Stream stream) {

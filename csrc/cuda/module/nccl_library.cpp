@@ -25,8 +25,7 @@ Library load() {
   Library found;
 #define RINGFUSE_FIND(name, ...) \
   found.name = reinterpret_cast<decltype(found.name)>(dlsym(handle, "nccl" #name));
-  RINGFUSE_NCCL_REQUIRED(RINGFUSE_FIND)
-  RINGFUSE_NCCL_OPTIONAL(RINGFUSE_FIND)
+  RINGFUSE_NCCL_FUNCTIONS(RINGFUSE_FIND)
 #undef RINGFUSE_FIND
   Dl_info file{};
   if (dladdr(reinterpret_cast<void*>(found.GetVersion), &file) == 0) {
@@ -44,7 +43,10 @@ Library load() {
 }  // namespace
 
 void Library::check(Result result, const char* call) const {
-  if (result == Result::kSuccess || result == Result::kInProgress) return;
+  if (result == Result::kSuccess) return;
+  if (result == Result::kInProgress) {
+    throw Error("NCCL_COMM_BLOCKING=0 is set, and Ringfuse needs blocking communicators: unset it");
+  }
   const std::string detail = GetLastError(nullptr);
   const bool out_of_memory = detail.find("out of memory") != std::string::npos ||
                              detail.find("Failed to CUDA") != std::string::npos;

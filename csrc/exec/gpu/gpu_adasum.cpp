@@ -32,20 +32,21 @@ std::size_t adasum_scratch_bytes(const GpuTransfer& transfer) {
   return 2 * Layout(transfer.batch).vector_bytes + AdasumStep::kMostBlocks * sizeof(AdasumDots);
 }
 
-void launch_adasum(const GpuTransfer& transfer, cuda::Clique& clique, Waiter& waiter) {
+void launch_adasum(const GpuTransfer& transfer, cuda::Clique& clique) {
   const Layout layout(transfer.batch);
   const std::size_t bytes = layout.vector_bytes;
   if (bytes == 0) return;
   auto* mine = static_cast<std::byte*>(transfer.scratch.data);
   std::byte* theirs = mine + bytes;
   cuda::Gpu& gpu = clique.gpu();
+  Stream stream = transfer.stream;
 
   const auto combine_up = [&](const Team& team, AdasumDots* dots) {
     for (int distance = 1; distance < team.size() && team.index % distance == 0; distance *= 2) {
       const bool sends = team.index % (2 * distance) != 0;
       const int place = team.index + (sends ? -distance : distance);
       if (place >= team.size()) continue;
-      clique.group(waiter, [&](cuda::Api& api, cuda::Comm comm, Stream stream) {
+      clique.group([&](cuda::Api& api, cuda::Comm comm) {
         if (sends) return api.send(mine, bytes, team.ranks[place], comm, stream);
         api.receive(theirs, bytes, team.ranks[place], comm, stream);
       });
@@ -54,7 +55,7 @@ void launch_adasum(const GpuTransfer& transfer, cuda::Clique& clique, Waiter& wa
         const std::size_t at = run.position * size_of(layout.dtype);
         gpu.api().launch(AdasumStep{layout.dtype == DType::kFloat64, mine + at, theirs + at,
                                     run.scalars.count, dots},
-                         gpu.stream());
+                         stream);
       }
     }
   };
@@ -65,17 +66,17 @@ void launch_adasum(const GpuTransfer& transfer, cuda::Clique& clique, Waiter& wa
                               .wire = layout.dtype,
                               .packs = true,
                               .scale = options.prescale / hosts.local().size()};
-  layout.inputs.copy(gpu.api(), gpu.stream(), conversion, layout.inputs.all(), mine);
+  layout.inputs.copy(gpu.api(), stream, conversion, layout.inputs.all(), mine);
   combine_up(hosts.local(), nullptr);
   if (hosts.leaders().includes_me()) {
     combine_up(hosts.leaders(), reinterpret_cast<AdasumDots*>(theirs + bytes));
   }
-  clique.group(waiter, [&](cuda::Api& api, cuda::Comm comm, Stream stream) {
+  clique.group([&](cuda::Api& api, cuda::Comm comm) {
     api.broadcast(mine, mine, bytes, hosts.leaders().ranks[0], comm, stream);
   });
   conversion.packs = false;
   conversion.scale = options.postscale;
-  layout.outputs.copy(gpu.api(), gpu.stream(), conversion, layout.outputs.all(), mine);
+  layout.outputs.copy(gpu.api(), stream, conversion, layout.outputs.all(), mine);
 }
 
 }  // namespace ringfuse

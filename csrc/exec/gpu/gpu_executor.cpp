@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "collectives/collectives.h"
+#include "core/strided.h"
 #include "core/text.h"
 #include "cuda/sequence.h"
 #include "exec/gpu/gpu_rendezvous.h"
@@ -33,6 +34,12 @@ std::vector<Stream> streams_of(const Operation& operation) {
   return streams;
 }
 
+template <class Predicate>
+bool all_tensors(const Operation& operation, Predicate predicate) {
+  return std::ranges::all_of(operation.inputs, predicate) &&
+         std::ranges::all_of(operation.outputs, predicate);
+}
+
 void refuse(const Batch& batch, const std::string& why) {
   for (const Member& member : batch.members) {
     member.operation->error =
@@ -40,12 +47,23 @@ void refuse(const Batch& batch, const std::string& why) {
   }
 }
 
+std::string label_of(const Batch& batch) {
+  const std::size_t others = batch.members.size() - 1;
+  return batch.first().label() + (others == 0 ? "" : " and " + std::to_string(others) + " more");
+}
+
+// If the batch is all one blocking call's.
+std::optional<Stream> stream_of_blocked_caller(const Batch& batch) {
+  const Operation& first = batch.first();
+  // What is allocated before a vote belongs to the GPU's own stream.
+  if (first.needs_vote || &first != batch.members.back().operation.get()) return std::nullopt;
+  return first.ordering->stream_of_blocked_caller();
+}
+
 class NvtxRange {
  public:
-  NvtxRange(cuda::Api& api, const Batch& batch) : api_(api) {
-    const std::size_t others = batch.members.size() - 1;
-    api_.begin_range("ringfuse " + batch.first().label() +
-                     (others == 0 ? "" : " and " + std::to_string(others) + " more"));
+  NvtxRange(cuda::Api& api, const std::string& label) : api_(api) {
+    api_.begin_range("ringfuse " + label);
   }
   NvtxRange(const NvtxRange&) = delete;
   NvtxRange& operator=(const NvtxRange&) = delete;
@@ -59,11 +77,7 @@ class NvtxRange {
 
 GpuExecutor::GpuExecutor(cuda::Gpus& gpus, const Topology& hosts, int set, const Settings& settings,
                          Observer& observer)
-    : gpus_(gpus),
-      hosts_(hosts),
-      set_(set),
-      buffer_bytes_(settings.gpu_buffer_bytes),
-      observer_(observer) {}
+    : gpus_(gpus), hosts_(hosts), set_(set), settings_(settings), observer_(observer) {}
 
 void GpuExecutor::admit(Operation& operation) {
   if (operation.kind == Kind::kJoin) {
@@ -75,45 +89,88 @@ void GpuExecutor::admit(Operation& operation) {
   try {
     const std::shared_ptr<cuda::Gpu> gpu = gpus_.get(operation.gpu);
     const cuda::OnGpu on_gpu(gpu->api(), gpu->index());
-    operation.ordering = std::make_shared<cuda::Ordering>(gpu, streams_of(operation));
+    operation.ordering = std::make_shared<cuda::Ordering>(
+        gpu, streams_of(operation), all_tensors(operation, &TensorView::stream_ordered));
   } catch (const Error& error) {
     const std::string& name = operation.options.name;
     operation.error = std::make_exception_ptr(
         Error(cat(operation.title(), name.empty() ? "" : ".", name, ": ", error.what())));
+    return;
   }
+  const KindTraits& traits = operation.traits();
+  operation.needs_vote = set_ != 0 || !slots_.has_launched(operation.gpu_slot) ||
+                         (traits.gathers && !operation.even) ||
+                         operation.options.op == ReduceOp::kAdasum ||
+                         !all_tensors(operation, is_dense);
+  operation.urgent = operation.options.bucket || operation.even || traits.has_splits ||
+                     std::ranges::all_of(operation.inputs, [&](const TensorView& input) {
+                       return is_large(input.bytes());
+                     });
+}
+
+bool GpuExecutor::is_large(std::size_t bytes) const {
+  return bytes >= settings_.gpu_buffer_bytes / kLargeTensorsPerBuffer;
+}
+
+bool GpuExecutor::may_go_in_place(const Batch& batch, const Member& member) const {
+  return batch.members.size() == 1 || is_large(member.bytes());
 }
 
 void GpuExecutor::run(Context& context, std::span<const Batch> batches,
                       const std::function<void(const Batch&)>& finish) {
+  Waiter& waiter = context.host.waiter();
   std::vector<GpuTransfer> transfers;
-  for (const Batch& batch : batches) transfers.emplace_back(batch, hosts_, context.job_ranks);
+  std::vector<std::uint8_t> in_place;  // Of each member that may go so.
+  bool needs_vote = false;
+  for (const Batch& batch : batches) {
+    const GpuTransfer& transfer = transfers.emplace_back(batch, hosts_, context.job_ranks);
+    for (const Member& member : batch.members) {
+      needs_vote |= member.operation->needs_vote;
+      if (may_go_in_place(batch, member)) in_place.push_back(transfer.allows_in_place(member));
+    }
+  }
+
+  cuda::LaunchTurn::Claim claim(gpus_.turn(), set_);
+  if (set_ == 0) waiter.until([&] { return claim.try_take(); }, {.network = true});
+  const std::string refusal = needs_vote ? prepare(context, transfers, in_place, claim) : "";
+
+  auto answer = in_place.begin();
+  for (GpuTransfer& transfer : transfers) {
+    const Batch& batch = transfer.batch;
+    const int slot = batch.first().gpu_slot;
+    if (!refusal.empty()) {
+      refuse(batch, refusal);
+      if (!cliques_.contains(slot)) slots_.free(slot);
+      continue;
+    }
+    for (const Member& member : batch.members) {
+      const bool goes_in_place = may_go_in_place(batch, member) && *answer++ != 0;
+      (goes_in_place ? transfer.in_place : transfer.fused).push_back(&member);
+    }
+    launch(transfer, cliques_.at(slot), waiter);
+    if (needs_vote) slots_.note_launch(slot);
+    finish(batch);
+  }
+}
+
+// Allocates, votes and connects. Returns why all ranks refuse the transfers, or "".
+std::string GpuExecutor::prepare(Context& context, std::span<GpuTransfer> transfers,
+                                 std::span<std::uint8_t> in_place, cuda::LaunchTurn::Claim& claim) {
   std::string problem;
   try {
     for (GpuTransfer& transfer : transfers) allocate_for(transfer);
   } catch (const Error& error) {
     problem = error.what();
   }
-
-  cuda::LaunchTurn::Claim claim(gpus_.turn(), set_);
-  std::string refusal = vote(context, transfers, problem, claim);
-  for (const Batch& batch : batches) {
-    const int slot = batch.first().gpu_slot;
-    if (!refusal.empty() || cliques_.contains(slot)) continue;
-    GpuRendezvous rendezvous = rendezvous_on_gpus(context, gpus_, gpu_of(batch), buffer_bytes_);
-    if (rendezvous.clique) cliques_[slot] = std::move(rendezvous.clique);
-    refusal = std::move(rendezvous.refusal);
-  }
-
+  std::string refusal = vote(context, problem, in_place, claim);
   for (const GpuTransfer& transfer : transfers) {
     const int slot = transfer.batch.first().gpu_slot;
-    if (refusal.empty()) {
-      launch(transfer, cliques_.at(slot), context.host.waiter());
-      finish(transfer.batch);
-    } else {
-      refuse(transfer.batch, refusal);
-      if (!cliques_.contains(slot)) slots_.free(slot);
-    }
+    if (!refusal.empty() || cliques_.contains(slot)) continue;
+    GpuRendezvous met = rendezvous_on_gpus(context, gpus_, gpu_of(transfer.batch), settings_);
+    if (met.clique) cliques_[slot] = std::move(met.clique);
+    refusal = std::move(met.refusal);
   }
+  return refusal;
 }
 
 // A rank that has joined may have used no GPU yet.
@@ -131,7 +188,7 @@ void GpuExecutor::allocate_for(GpuTransfer& transfer) {
   for (const auto& [operation, tensor] : transfer.batch.members) {
     if (operation->stands_in) continue;
     if (operation->gpu != index) throw Error("the GPU changed after an error; submit it again");
-    if (!operation->traits().gathers) continue;
+    if (!operation->has_results) continue;
     const cuda::OnGpu on_gpu(gpu->api(), index);
     gpu->allocate(operation->outputs[tensor], gpu->stream());
   }
@@ -143,38 +200,25 @@ void GpuExecutor::allocate_for(GpuTransfer& transfer) {
 
 // Settles what only each rank knows: whether it has its turn, whether it has a problem, and which
 // tensors it can give to NCCL in place. Returns with the turn, or else with the problem.
-std::string GpuExecutor::vote(Context& context, std::span<GpuTransfer> transfers,
-                              const std::string& problem, cuda::LaunchTurn::Claim& claim) const {
-  enum Question : std::size_t { kHasTurn, kIsWell, kFirstTensor };
-  const auto is_asked_about = [&](const Batch& batch, const Member& member) {
-    return batch.members.size() == 1 || member.bytes() >= buffer_bytes_ / kLargeTensorsPerBuffer;
-  };
-  std::vector<std::uint8_t> ballot{0, problem.empty()};
-  for (const GpuTransfer& transfer : transfers) {
-    for (const Member& member : transfer.batch.members) {
-      if (is_asked_about(transfer.batch, member))
-        ballot.push_back(transfer.allows_in_place(member));
-    }
-  }
+std::string GpuExecutor::vote(Context& context, const std::string& problem,
+                              std::span<std::uint8_t> in_place,
+                              cuda::LaunchTurn::Claim& claim) const {
+  enum Question : std::size_t { kHasEvenTurn, kHasOddTurn, kIsWell, kFirstTensor };
+  std::vector<std::uint8_t> ballot{0, 0, problem.empty()};
+  ballot.insert(ballot.end(), in_place.begin(), in_place.end());
   while (true) {
-    ballot[kHasTurn] = claim.try_take();
+    if (claim.try_take()) ballot[claim.is_odd() ? kHasOddTurn : kHasEvenTurn] = 1;
     allreduce_values(context, ReduceOp::kMin, std::span(ballot));
     if (ballot[kIsWell] == 0) return share_problems(context, problem);
-    if (ballot[kHasTurn] != 0) break;
+    if (ballot[kHasEvenTurn] != 0 || ballot[kHasOddTurn] != 0) break;
     claim.give_back();
     std::this_thread::sleep_for(kBetweenVotes);
   }
-  std::size_t answer = kFirstTensor;
-  for (GpuTransfer& transfer : transfers) {
-    for (const Member& member : transfer.batch.members) {
-      const bool in_place = is_asked_about(transfer.batch, member) && ballot[answer++] != 0;
-      (in_place ? transfer.in_place : transfer.fused).push_back(&member);
-    }
-  }
+  std::copy(ballot.begin() + kFirstTensor, ballot.end(), in_place.begin());
   return {};
 }
 
-void GpuExecutor::launch(const GpuTransfer& transfer, const std::shared_ptr<cuda::Clique>& clique,
+void GpuExecutor::launch(GpuTransfer& transfer, const std::shared_ptr<cuda::Clique>& clique,
                          Waiter& waiter) {
   const Batch& batch = transfer.batch;
   cuda::Watchdog& watchdog = gpus_.watchdog();
@@ -182,36 +226,41 @@ void GpuExecutor::launch(const GpuTransfer& transfer, const std::shared_ptr<cuda
   observer_.on_transfer_begin();
   cuda::Gpu& gpu = clique->gpu();
   const cuda::OnGpu on_gpu(gpu.api(), gpu.index());
-  const NvtxRange range(gpu.api(), batch);
-
-  const auto work = std::make_shared<cuda::Launch>();
-  cuda::Watchdog::Ticket ticket{work, clique, {}, observer_.on_gpu_launch(batch, gpu.index())};
+  Stream stream = transfer.stream = stream_of_blocked_caller(batch).value_or(gpu.stream());
+  const auto work = std::make_shared<cuda::Launch>(stream);
+  cuda::Watchdog::Ticket ticket{label_of(batch), work, clique,
+                                observer_.on_gpu_launch(batch, gpu.index())};
+  const NvtxRange range(gpu.api(), ticket.label);
   for (const Member& member : batch.members) {
-    ticket.owners.insert(ticket.owners.end(), {member.input().owner, member.output().owner});
-    if (member.operation->ordering) member.operation->ordering->launched(work);
+    cuda::Ordering* ordering = member.operation->ordering.get();
+    if (ordering == nullptr) continue;
+    ticket.owners.push_back(ordering->launched(work, member.input(), member.output()));
   }
   const bool timed = bool(ticket.report);
   try {
+    const cuda::Watchdog::InNccl in_nccl(watchdog, ticket.label);
+    gpu.follow_last_launch(stream);
     for (const Member& member : batch.members) {
-      if (member.operation->ordering) member.operation->ordering->follow_callers();
+      if (member.operation->ordering) member.operation->ordering->follow_callers(stream);
     }
-    if (timed) work->begin = gpu.record(gpu.stream(), true);
-    launch_transfer(transfer, *clique, waiter);
-    work->end = gpu.record(gpu.stream(), timed);
+    if (timed) work->begin = gpu.record(stream, true);
+    launch_transfer(transfer, *clique);
+    work->end = gpu.record(stream, timed);
+    gpu.note_launch(stream, work->end);
   } catch (const std::exception& error) {
     // Some of the work may be on the stream, and after the abort no more can come.
     watchdog.fail(error.what());
-    cuda::clean_up_on(gpu.api(), gpu.index(), [&] { work->end = gpu.record(gpu.stream()); });
+    cuda::clean_up_on(gpu.api(), gpu.index(), [&] { work->end = gpu.record(stream); });
     watchdog.watch(std::move(ticket));
     throw;
   }
   watchdog.watch(std::move(ticket));
 }
 
-void GpuExecutor::close() {
+void GpuExecutor::close(Interrupter* interrupter) {
   const std::lock_guard lock(closing_mutex_);
   if (cliques_.empty()) return;
-  gpus_.watchdog().drain();
+  gpus_.watchdog().drain(interrupter);
   for (const auto& [slot, clique] : std::exchange(cliques_, {})) {
     if (!gpus_.watchdog().has_failed()) clique->close();
   }

@@ -16,14 +16,14 @@
 
 namespace ringfuse {
 
-// Runs one set's agreed batches on GPUs. An operation is done once its work is on the stream; its
+// Runs one set's agreed batches on GPUs. An operation is done once its work is on a stream; its
 // `Ordering` and the watchdog take over from there.
 class GpuExecutor {
  public:
   GpuExecutor(cuda::Gpus& gpus, const Topology& hosts, int set, const Settings& settings,
               Observer& observer);
 
-  // On the submitting thread, before the operation is identified. It may set its error.
+  // On the submitting thread, before the operation is signed. It may set its error.
   void admit(Operation& operation);
 
   // Calls `finish` for each batch that it launches, and sets the error of every operation that it
@@ -32,20 +32,23 @@ class GpuExecutor {
            const std::function<void(const Batch&)>& finish);
 
   // After the last round: waits for the GPUs, and frees the communicators.
-  void close();
+  void close(Interrupter* interrupter);
 
  private:
+  [[nodiscard]] bool is_large(std::size_t bytes) const;
+  [[nodiscard]] bool may_go_in_place(const Batch& batch, const Member& member) const;
   int gpu_of(const Batch& batch);
   void allocate_for(GpuTransfer& transfer);
-  std::string vote(Context& context, std::span<GpuTransfer> transfers, const std::string& problem,
+  std::string prepare(Context& context, std::span<GpuTransfer> transfers,
+                      std::span<std::uint8_t> in_place, cuda::LaunchTurn::Claim& claim);
+  std::string vote(Context& context, const std::string& problem, std::span<std::uint8_t> in_place,
                    cuda::LaunchTurn::Claim& claim) const;
-  void launch(const GpuTransfer& transfer, const std::shared_ptr<cuda::Clique>& clique,
-              Waiter& waiter);
+  void launch(GpuTransfer& transfer, const std::shared_ptr<cuda::Clique>& clique, Waiter& waiter);
 
   cuda::Gpus& gpus_;
   const Topology& hosts_;
   int set_;
-  std::size_t buffer_bytes_;
+  const Settings& settings_;
   Observer& observer_;
   GpuSlots slots_;
   std::atomic<int> gpu_of_join_{kHost};

@@ -60,7 +60,7 @@ std::string share_problems(Context& context, const std::string& own) {
 }
 
 GpuRendezvous rendezvous_on_gpus(Context& context, cuda::Gpus& gpus, int gpu,
-                                 std::size_t buffer_bytes) {
+                                 const Settings& settings) {
   std::shared_ptr<cuda::Clique> clique;
   int version = 0;
   std::string identity;
@@ -70,7 +70,7 @@ GpuRendezvous rendezvous_on_gpus(Context& context, cuda::Gpus& gpus, int gpu,
     const cuda::OnGpu on_gpu(own->api(), gpu);
     version = own->api().nccl_version();
     identity = own->api().identity_of(gpu);
-    clique = std::make_shared<cuda::Clique>(own, buffer_bytes);
+    clique = std::make_shared<cuda::Clique>(own, settings);
   } catch (const Error& error) {
     refusal = error.what();
   }
@@ -86,6 +86,7 @@ GpuRendezvous rendezvous_on_gpus(Context& context, cuda::Gpus& gpus, int gpu,
   share(context, {id.data(), rank == 0 ? id.size() : 0})[0].copy(id.data(), id.size());
   gpus.watchdog().guard(clique);
   try {
+    const cuda::Watchdog::InNccl in_nccl(gpus.watchdog(), "the first operation on a GPU");
     clique->connect(id, context.topology.size(), rank, context.host.waiter());
   } catch (const std::exception& error) {
     gpus.watchdog().fail(error.what());  // Before the clique goes, whose abort may have to wait.

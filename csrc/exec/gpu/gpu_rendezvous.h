@@ -19,6 +19,6 @@ struct GpuRendezvous {
 // Connects one GPU of each rank. What would make NCCL fail or hang is looked for first, and is
 // refused by all ranks alike, which leaves the job usable. Collective.
 GpuRendezvous rendezvous_on_gpus(Context& context, cuda::Gpus& gpus, int gpu,
-                                 std::size_t buffer_bytes);
+                                 const Settings& settings);
 
 }  // namespace ringfuse

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "ringfuse/tensor.h"
@@ -29,6 +30,17 @@ class GpuSlots {
     return gpus_[slot];
   }
 
+  // From its first launch on, a slot keeps its GPU.
+  void note_launch(int slot) {
+    const std::lock_guard lock(mutex_);
+    launched_.insert(slot);
+  }
+
+  bool has_launched(int slot) {
+    const std::lock_guard lock(mutex_);
+    return launched_.contains(slot);
+  }
+
   // Lets the program try again on other GPUs.
   void free(int slot) {
     const std::lock_guard lock(mutex_);
@@ -38,6 +50,7 @@ class GpuSlots {
  private:
   std::mutex mutex_;
   std::vector<int> gpus_;
+  std::set<int> launched_;
 };
 
 }  // namespace ringfuse

@@ -31,8 +31,10 @@ Sides<Range> ranges_of(const Member& member, int size) {
 }
 
 // All ranks skip the same empty messages.
-void call_nccl(const GpuTransfer& transfer, cuda::NcclReduction reduction,
-               const Sides<Block>& blocks, cuda::Api& api, cuda::Comm comm, Stream stream) {
+void call_nccl(const GpuTransfer& transfer, const Sides<Block>& blocks, cuda::Api& api,
+               cuda::Comm comm) {
+  const cuda::NcclReduction reduction = transfer.format.reduction;
+  Stream stream = transfer.stream;
   const Block& from = blocks.outgoing[0];
   const Block& to = blocks.incoming[0];
   const std::size_t width = transfer.format.wire_bytes();
@@ -81,16 +83,27 @@ std::vector<Block> blocks_in(const TensorView& tensor, std::span<const Range> ra
   return blocks;
 }
 
-void launch_in_place(const GpuTransfer& transfer, cuda::Clique& clique, Waiter& waiter) {
-  clique.group(waiter, [&](cuda::Api& api, cuda::Comm comm, Stream stream) {
-    for (const Member* member : transfer.in_place) {
-      const Sides<Range> ranges = ranges_of(*member, transfer.hosts.size());
-      call_nccl(transfer, transfer.format.in_place.value(),
-                {blocks_in(member->input(), ranges.outgoing),
-                 blocks_in(member->output(), ranges.incoming)},
-                api, comm, stream);
-    }
-  });
+// For the members that go in place, each one's output does the fusion buffer's job.
+void scale_in_output(const GpuTransfer& transfer, cuda::Api& api,
+                     const cuda::Conversion& conversion) {
+  if (copies_bits(conversion)) return;
+  for (const Member* member : transfer.in_place) {
+    const TensorView& tensor = conversion.packs ? member->input() : member->output();
+    Sequence sequence;
+    sequence.append(tensor, {0, tensor.count()});
+    sequence.copy(api, transfer.stream, conversion, sequence.all(),
+                  static_cast<std::byte*>(member->output().data));
+  }
+}
+
+void call_nccl_in_place(const GpuTransfer& transfer, cuda::Api& api, cuda::Comm comm) {
+  for (const Member* member : transfer.in_place) {
+    const Sides<Range> ranges = ranges_of(*member, transfer.hosts.size());
+    const TensorView& from = copies_bits(transfer.format.pack) ? member->input() : member->output();
+    call_nccl(transfer,
+              {blocks_in(from, ranges.outgoing), blocks_in(member->output(), ranges.incoming)}, api,
+              comm);
+  }
 }
 
 Sides<Sequence> sequences_of(const GpuTransfer& transfer) {
@@ -121,8 +134,9 @@ std::size_t longest_of(const GpuTransfer& transfer, const Sides<Sequence>& seque
   return longest;
 }
 
-// The buffer has an equal slot for each sequence, and the sequences pass through in pieces.
-void launch_fused(const GpuTransfer& transfer, cuda::Clique& clique, Waiter& waiter) {
+// The buffer has an equal slot for each sequence, and the sequences pass through in pieces. The
+// tensors that go in place share the first one's group. Returns whether there was one.
+bool launch_fused(const GpuTransfer& transfer, cuda::Clique& clique) {
   const Sides<Sequence> sequences = sequences_of(transfer);
   const Kind kind = transfer.batch.first().kind;
   const bool shares_a_slot = !traits_of(kind).scatters && !traits_of(kind).gathers;
@@ -132,8 +146,8 @@ void launch_fused(const GpuTransfer& transfer, cuda::Clique& clique, Waiter& wai
   const std::size_t most =
       clique.buffer().size() / width / slots / cuda::kVectorBytes * cuda::kVectorBytes;
 
-  cuda::Gpu& gpu = clique.gpu();
-  for (const Range piece : Range{0, longest_of(transfer, sequences)}.slices(most)) {
+  const Range whole{0, longest_of(transfer, sequences)};
+  for (const Range piece : whole.slices(most)) {
     const std::size_t slot = Sequence::aligned(piece.count);
     const auto blocks_of = [&](std::span<const Sequence> side, std::size_t first_slot) {
       std::vector<Block> blocks;
@@ -147,7 +161,7 @@ void launch_fused(const GpuTransfer& transfer, cuda::Clique& clique, Waiter& wai
     const auto copy = [&](const cuda::Conversion& conversion, std::span<const Sequence> side,
                           std::span<const Block> blocks) {
       for (std::size_t i = 0; i < side.size(); ++i) {
-        side[i].copy(gpu.api(), gpu.stream(), conversion, piece, blocks[i].data);
+        side[i].copy(clique.gpu().api(), transfer.stream, conversion, piece, blocks[i].data);
       }
     };
     const Sides<Block> blocks{blocks_of(sequences.outgoing, 0),
@@ -155,11 +169,13 @@ void launch_fused(const GpuTransfer& transfer, cuda::Clique& clique, Waiter& wai
     if (kind != Kind::kBroadcast || transfer.root == transfer.hosts.rank()) {
       copy(transfer.format.pack, sequences.outgoing, blocks.outgoing);
     }
-    clique.group(waiter, [&](cuda::Api& api, cuda::Comm comm, Stream stream) {
-      call_nccl(transfer, transfer.format.in_buffer, blocks, api, comm, stream);
+    clique.group([&](cuda::Api& api, cuda::Comm comm) {
+      if (piece.begin == 0) call_nccl_in_place(transfer, api, comm);
+      call_nccl(transfer, blocks, api, comm);
     });
     copy(transfer.format.unpack, sequences.incoming, blocks.incoming);
   }
+  return !whole.empty();
 }
 
 cuda::Format format_of(const Batch& batch, int ranks) {
@@ -174,9 +190,11 @@ GpuTransfer::GpuTransfer(const Batch& of, const Topology& ranks, std::span<const
     : batch(of), hosts(ranks), root(of.root_in(job_ranks)), format(format_of(of, ranks.size())) {}
 
 bool GpuTransfer::allows_in_place(const Member& member) const {
-  const bool uneven =
-      member.operation->kind == Kind::kReducescatter && member.input().shape[0] % hosts.size() != 0;
-  return format.in_place && !uneven && !is_adasum() && !member.operation->stands_in &&
+  // A reducescatter's output has no room for its scaled input.
+  const bool needs_buffer =
+      member.operation->kind == Kind::kReducescatter &&
+      (member.input().shape[0] % hosts.size() != 0 || !copies_bits(format.pack));
+  return format.keeps_dtype() && !needs_buffer && !is_adasum() && !member.operation->stands_in &&
          is_dense(member.input()) && is_dense(member.output());
 }
 
@@ -185,10 +203,13 @@ bool GpuTransfer::is_adasum() const {
   return batch.first().options.op == ReduceOp::kAdasum && hosts.host_count() > 1;
 }
 
-void launch_transfer(const GpuTransfer& transfer, cuda::Clique& clique, Waiter& waiter) {
-  if (transfer.is_adasum()) return launch_adasum(transfer, clique, waiter);
-  if (!transfer.in_place.empty()) launch_in_place(transfer, clique, waiter);
-  if (!transfer.fused.empty()) launch_fused(transfer, clique, waiter);
+void launch_transfer(const GpuTransfer& transfer, cuda::Clique& clique) {
+  if (transfer.is_adasum()) return launch_adasum(transfer, clique);
+  scale_in_output(transfer, clique.gpu().api(), transfer.format.pack);
+  if (transfer.fused.empty() || !launch_fused(transfer, clique)) {
+    clique.group([&](cuda::Api& api, cuda::Comm comm) { call_nccl_in_place(transfer, api, comm); });
+  }
+  scale_in_output(transfer, clique.gpu().api(), transfer.format.unpack);
 }
 
 }  // namespace ringfuse

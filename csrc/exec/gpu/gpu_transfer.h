@@ -26,13 +26,14 @@ struct GpuTransfer {
   std::vector<const Member*> in_place;
   std::vector<const Member*> fused;
   TensorView scratch;  // Adasum's.
+  Stream stream = nullptr;
 };
 
-// These put the transfer on the stream of the clique's GPU, which the caller has entered.
-void launch_transfer(const GpuTransfer& transfer, cuda::Clique& clique, Waiter& waiter);
+// These put the transfer on its stream. The caller has entered the clique's GPU.
+void launch_transfer(const GpuTransfer& transfer, cuda::Clique& clique);
 
 // Averages within each host, and takes the Adasum of the hosts.
-void launch_adasum(const GpuTransfer& transfer, cuda::Clique& clique, Waiter& waiter);
+void launch_adasum(const GpuTransfer& transfer, cuda::Clique& clique);
 std::size_t adasum_scratch_bytes(const GpuTransfer& transfer);
 
 }  // namespace ringfuse

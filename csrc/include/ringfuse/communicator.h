@@ -155,12 +155,22 @@ class RINGFUSE_API Communicator {
   [[nodiscard]] Handle allgather_async(TensorView input, std::string name = {});
   [[nodiscard]] Handle grouped_allgather_async(std::vector<TensorView> inputs,
                                                GatherOptions options = {});
+  /// For inputs of one shape on all ranks. `output` is dense, and `input` may be this rank's part
+  /// of it.
+  [[nodiscard]] Handle allgather_into_async(TensorView input, TensorView output,
+                                            std::string name = {});
 
   /// Sends the first `splits[0]` rows to rank 0, the next `splits[1]` to rank 1, and so on; equal
   /// shares without `splits`. The result is what arrived, in rank order.
   [[nodiscard]] Handle alltoall_async(TensorView input,
                                       std::optional<std::vector<std::int64_t>> splits = {},
                                       std::string name = {});
+  /// The same, into a dense `output` that has `output_splits[r]` rows for rank r. If others come,
+  /// the wait throws `std::invalid_argument` on this rank alone.
+  [[nodiscard]] Handle alltoall_into_async(TensorView input, std::vector<std::int64_t> splits,
+                                           TensorView output,
+                                           std::vector<std::int64_t> output_splits,
+                                           std::string name = {});
 
   /// Uninitialised host memory that the other ranks of this host can reach. An allreduce within a
   /// host makes no copy if all its tensors are in such memory on every rank. Not collective. The

@@ -86,6 +86,9 @@ struct RINGFUSE_API TensorView {
   /// stands for. Ranks must agree on it, and it cannot be reduced. The text must outlive the call's
   /// handle.
   std::string_view opaque_type{};
+  /// Says that dropping `owner` frees the memory in the order of `stream`, as the allocators of
+  /// PyTorch and CuPy do. A wait on that stream then drops it at once.
+  bool stream_ordered = false;
 
   /// A one-dimensional view of `count` elements.
   template <class T>

@@ -10,6 +10,7 @@ from .._comm.world import local_size, size
 BUCKET_BYTES = 16 << 20
 _SMALL_BUCKET_BYTES = 2 << 20
 _BUCKETS_BETWEEN_HOSTS = 16
+_BUCKETS_ON_GPUS = 4
 
 _Item = TypeVar("_Item")
 
@@ -19,6 +20,11 @@ def _bucket_bytes(total: int) -> int:
     if local_size() == size():
         return BUCKET_BYTES
     return min(BUCKET_BYTES, max(_SMALL_BUCKET_BYTES, total // _BUCKETS_BETWEEN_HOSTS))
+
+
+def gpu_bucket_bytes(total: int) -> int:
+    """A GPU's links are quick, so the host's time for each bucket counts for more."""
+    return min(2 * BUCKET_BYTES, max(2 * _SMALL_BUCKET_BYTES, total // _BUCKETS_ON_GPUS))
 
 
 def divide(

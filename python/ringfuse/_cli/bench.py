@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import itertools
 import json
 import os
 import re
@@ -24,7 +25,7 @@ _PLACES = {"out_of_place": False, "in_place": True}
 class _Contest(NamedTuple):
     peer: str
     description: str
-    time_allreduce: Callable[[int, bool], Timings]
+    time_allreduce: dict[str, Callable[[int, bool], Timings]]  # By op.
     # What else is timed on ResNet-50's gradients, by its key in the report.
     on_gradients: dict[str, Callable[[list[int]], Timings]]
 
@@ -37,7 +38,7 @@ def _against_mpi() -> _Contest:
     communicator = world.communicator()
     one = functools.partial(_bench.time_allreduce, communicator)
     many = functools.partial(_bench.time_gradients, communicator)
-    return _Contest("mpi", _bench.mpi_library(), one, {"resnet50": many})
+    return _Contest("mpi", _bench.mpi_library(), {"sum": one}, {"resnet50": many})
 
 
 def _against_nccl() -> _Contest:
@@ -46,7 +47,11 @@ def _against_nccl() -> _Contest:
 
     bench = GpuBench(world.communicator())
     many = {"resnet50": bench.time_gradients, "packing": bench.time_packing}
-    return _Contest("nccl", bench.describe(), bench.time_allreduce, many)
+    ops = {
+        "sum": lambda count, in_place: bench.time_allreduce(count, in_place, False),
+        "avg": lambda count, in_place: bench.time_allreduce(count, in_place, True),
+    }
+    return _Contest("nccl", bench.describe(), ops, many)
 
 
 def _byte_count(text: str) -> int:
@@ -134,9 +139,9 @@ def _heading(ranks: int, peer: str, description: str) -> str:
     )
 
 
-def _client(row: dict[str, Any], peer: str) -> str:
+def _line(row: dict[str, Any], peer: str) -> str:
     cells = " {time_us:10.2f} {algbw:6.2f} {busbw:6.2f} {wrong:6} {0:10.2f} {speedup:6.2f}x"
-    return f"{row['size']:11} {row['count']:9} float   sum   -1" + "".join(
+    return f"{row['size']:11} {row['count']:9} float   {row['op']}   -1" + "".join(
         cells.format(row[place][f"{peer}_time_us"], **row[place]) for place in _PLACES
     )
 
@@ -157,13 +162,14 @@ def run(options: argparse.Namespace) -> int:
     report: dict[str, Any] = {"ranks": ranks, peer: contest.description, "allreduce": []}
     say(_heading(ranks, peer, contest.description))
     wrong = 0
-    for size in _sizes(options.min_bytes, options.max_bytes):
-        row: dict[str, Any] = {"size": size, "count": size // _FLOAT_BYTES}
+    sizes = _sizes(options.min_bytes, options.max_bytes)
+    for (op, time_one), size in itertools.product(contest.time_allreduce.items(), sizes):
+        row: dict[str, Any] = {"size": size, "count": size // _FLOAT_BYTES, "op": op}
         for place, in_place in _PLACES.items():
-            row[place] = _figures(size, ranks, peer, contest.time_allreduce(row["count"], in_place))
+            row[place] = _figures(size, ranks, peer, time_one(row["count"], in_place))
             wrong += row[place]["wrong"]
         report["allreduce"].append(row)
-        say(_client(row, peer))
+        say(_line(row, peer))
 
     counts = resnet50_gradient_counts()
     size = _FLOAT_BYTES * sum(counts)

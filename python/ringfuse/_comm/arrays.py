@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from .._core import Result, check_readable, relabel_bytes
+from .._core import Result, check_readable, gpu_of_memory, relabel_bytes, relabel_gpu
 
 _DLPACK_CPU = 1
 _INTEGERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}  # By their size.
@@ -74,6 +74,10 @@ class Library:
 
     def empty_like(self, array: Any, rows: int | None = None) -> Any:
         """An output for `array`, or None to have the core allocate a `Result`."""
+        return None
+
+    def working_copy(self, array: Any) -> Any:
+        """A copy to work on in place, if that costs less than an output of its own. Or None."""
         return None
 
     def adopt(self, result: Result, like: Any) -> Any:
@@ -227,16 +231,33 @@ class _CuPy(Library):
 
 
 class _TensorFlow(Library):
-    """TensorFlow shows no stream. Instead `to_dlpack` waits until the tensor's GPU is idle."""
+    """TensorFlow shows no stream. Instead `to_dlpack` waits until the tensor's GPU is idle.
+
+    It numbers only the GPUs that the script has left visible, and puts those numbers in capsules.
+    """
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self._dlpack = module.experimental.dlpack
+        self._gpus: dict[str, int] = {}  # CUDA's number for each of its devices.
+
+    def is_on_gpu(self, array: Any) -> bool:
+        return "CPU" not in array.backing_device
+
+    def _gpu_of(self, device: str) -> int:
+        if device not in self._gpus:
+            with self.module.device(device):  # The tensor at hand may have no memory to ask about.
+                probe = self.module.raw_ops.Empty(shape=[1], dtype=self.module.float32)
+            self._gpus[device] = gpu_of_memory(self._dlpack.to_dlpack(probe))
+        return self._gpus[device]
 
     def export(self, array: Any) -> Any:
         if array.dtype.name not in _DTYPES_OF_CORE:  # It could end the process.
             raise ValueError(f"unsupported dtype {array.dtype.name}")
-        return self._dlpack.to_dlpack(array)
+        capsule = self._dlpack.to_dlpack(array)
+        if self.is_on_gpu(array):
+            relabel_gpu(capsule, self._gpu_of(array.backing_device))
+        return capsule
 
     def check_writable(self, array: Any) -> None:
         raise _immutable(array)
@@ -255,20 +276,27 @@ class _TensorFlow(Library):
         return self.module.constant(integers.numpy().view(dtype.as_numpy_dtype))
 
     def empty_like(self, array: Any, rows: int | None = None) -> Any:
-        device = array.backing_device
-        if "CPU" in device or not array.dtype.is_floating:
+        if rows is None or not (self.is_on_gpu(array) and array.dtype.is_floating):
             return None
-        with self.module.device(device):
-            shape = array.shape if rows is None else (rows, *array.shape[1:])
-            return self.module.raw_ops.Empty(shape=shape, dtype=array.dtype)
+        with self.module.device(array.backing_device):
+            return self.module.raw_ops.Empty(shape=(rows, *array.shape[1:]), dtype=array.dtype)
+
+    def working_copy(self, array: Any) -> Any:
+        """An output of its own would be a second wait for the GPU."""
+        return self._copy(array) if self.is_on_gpu(array) and array.dtype.is_floating else None
+
+    def _copy(self, array: Any) -> Any:
+        with self.module.device(array.backing_device):
+            return self.module.raw_ops.DeepCopy(x=array)
 
     def adopt(self, result: Result, like: Any) -> Any:
-        tensor = self._dlpack.from_dlpack(result.__dlpack__())
+        capsule = result.__dlpack__()
         if result.__dlpack_device__()[0] == _DLPACK_CPU:
-            return tensor
+            return self._dlpack.from_dlpack(capsule)
+        relabel_gpu(capsule, self.module.DeviceSpec.from_string(like.backing_device).device_index)
         # TensorFlow lets go of a tensor that its stream has yet to read, so it gets its own.
-        with self.module.device(tensor.device):
-            copy = self.module.raw_ops.DeepCopy(x=tensor)
+        tensor = self._dlpack.from_dlpack(capsule)
+        copy = self._copy(tensor)
         self._dlpack.to_dlpack(copy)
         return copy
 

@@ -83,6 +83,9 @@ class _Operand:
                 self.source = library.export(tensor)
                 self.target = library.export(library.without_sign(tensor))
             return
+        if sharer is None and (copy := library.working_copy(tensor)) is not None:
+            self.output, self.source, self.target = copy, library.export(copy), True
+            return
         self.source = library.export(tensor)
         rows = None
         if sharer is not None and getattr(tensor, "ndim", 0) > 0:
@@ -157,6 +160,8 @@ def allreduce(
     if not in_place:
         tensor = as_array(tensor)
         library = library_of(tensor)
+        if (copy := library.working_copy(tensor)) is not None:
+            return _core.allreduce(communicator, copy, True, blocking, options, copy, _export)
         target = library.empty_like(tensor)
         output = MethodType(_adopt, (library, tensor)) if target is None else target
         return _core.allreduce(communicator, tensor, target, blocking, options, output, _export)
@@ -218,6 +223,18 @@ def reducescatter(
     return _run(communicator.reducescatter, operand, blocking, options)
 
 
+def reducescatter_into(
+    tensor: Any, output: Any, op: int, process_set: ProcessSet, bucket: bool
+) -> int:
+    """This and the two like it write to the caller's output, and return a handle."""
+    method = _reducing(op, process_set).reducescatter
+    if watchers:
+        _show([tensor], None, op, process_set)
+    options = None, op, 1.0, 1.0, 0, bucket
+    handle, _ = method(_export(tensor), export_in_place(output), ASYNC, options)
+    return int(conclude(handle, ASYNC, lambda: output))
+
+
 def grouped_reducescatter(
     tensors: list[Any],
     blocking: bool,
@@ -262,6 +279,12 @@ def allgather(tensor: Any, blocking: bool, name: str | None, process_set: Proces
     tensor, library = _with_library(tensor)
     handle = communicator_of(process_set).allgather(library.export(tensor), encode_name(name))
     return conclude(handle, blocking, lambda: library.adopt(handle.result(0), tensor))
+
+
+def allgather_into(tensor: Any, output: Any, process_set: ProcessSet) -> int:
+    library, method = mover_of(tensor), communicator_of(process_set).allgather_into
+    handle = method(library.export(tensor), library.export_in_place(output))
+    return int(conclude(handle, ASYNC, lambda: output))
 
 
 def counted_allgather(tensor: Any, process_set: ProcessSet) -> Any:
@@ -320,3 +343,11 @@ def alltoall(
         return library.adopt(handle.result(0), tensor), received
 
     return conclude(handle, blocking, outputs)
+
+
+def alltoall_into(
+    tensor: Any, splits: list[int], output: Any, output_splits: list[int], process_set: ProcessSet
+) -> int:
+    library, method = mover_of(tensor), communicator_of(process_set).alltoall_into
+    handle = method(library.export(tensor), splits, library.export_in_place(output), output_splits)
+    return int(conclude(handle, ASYNC, lambda: output))

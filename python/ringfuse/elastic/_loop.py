@@ -13,7 +13,7 @@ from .._comm.process_sets import on_reset
 from .._comm.reduce_ops import Max
 from .._comm.reductions import allreduce
 from .._core import RingfuseError, ShutdownError
-from ._state import HostsUpdatedInterrupt, State
+from ._state import HostsUpdatedInterrupt, State, confirm_gpu_work
 
 _Result = TypeVar("_Result")
 
@@ -38,6 +38,7 @@ def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
                 # Some ranks may have been interrupted while others saw a failure.
                 if allreduce(int(must_sync), name="elastic.sync", op=Max):
                     state.sync()
+                    confirm_gpu_work()
                     state.save()
                     elastic_client.send_to_launcher("has state")
                 result = func(state, *args, **kwargs)

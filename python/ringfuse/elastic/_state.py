@@ -11,7 +11,7 @@ from .._comm import elastic_client
 from .._comm.objects import broadcast_object
 from .._comm.reduce_ops import Max
 from .._comm.reductions import allreduce_
-from .._comm.world import rank
+from .._comm.world import communicator, rank
 from .._launch.rank_client import ADDED, REMOVED
 from ._snapshot import Snapshot, load
 
@@ -22,6 +22,20 @@ class HostsUpdatedInterrupt(RuntimeError):
     def __init__(self, skip_sync: bool) -> None:
         super().__init__(skip_sync)
         self.skip_sync = skip_sync
+
+
+def confirm_gpu_work() -> None:
+    """Before a save: returns once every rank's GPU has finished its collectives. All ranks call it.
+
+    The host runs ahead of its GPU, and an aborted kernel leaves wrong values, on its peers too.
+    """
+    communicator().finish_gpu_work()
+    allreduce_(np.zeros(1, np.int8), name="elastic.confirm", op=Max)
+
+
+def _compare(heard: int, unsaved: bool = False) -> list[int]:
+    changes = np.array([heard & REMOVED, heard & ADDED, unsaved], np.int8)
+    return list(allreduce_(changes, name="elastic.commit", op=Max).tolist())
 
 
 class State:
@@ -53,15 +67,19 @@ class State:
 
     def commit(self) -> None:
         """Saves, and checks for new hosts. Once it returns on any rank, all ranks have saved."""
+        if communicator().finish_gpu_work():  # As `confirm_gpu_work`, but free without a GPU.
+            _compare(0, unsaved=True)
         self.save()
         self.check_host_updates()
 
     def check_host_updates(self) -> None:
         """Every rank calls it. Raises `HostsUpdatedInterrupt` if any has heard of a change."""
         heard, self._hosts_updated = self._hosts_updated | elastic_client.hosts_updated(), 0
-        changes = np.array([heard & REMOVED, heard & ADDED], np.int8)
-        removed, added = allreduce_(changes, name="elastic.commit", op=Max).tolist()
+        unsaved = 1
+        while unsaved:
+            removed, added, unsaved = _compare(heard)
         if removed or added:
+            confirm_gpu_work()
             raise HostsUpdatedInterrupt(skip_sync=not added)
 
     def save(self) -> None:
@@ -119,4 +137,5 @@ class ObjectState(State):
         own = self._snapshot(travels=True).data
         if (roots := self._bcast_object(own)) is not own:
             self._assign(load(roots, self._live_objects()))
+        confirm_gpu_work()
         self.save()

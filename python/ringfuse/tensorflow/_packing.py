@@ -1,4 +1,7 @@
-"""Joins a graph's small tensors for their trip through Python, which costs each about 30 µs."""
+"""Joins a graph's small tensors for their trip through Python, which costs each about 30 µs.
+
+On a GPU it costs each a wait for the device, so there all are joined, in a graph or not.
+"""
 
 from __future__ import annotations
 
@@ -22,11 +25,12 @@ def apart(tensors: list[Any], reduce: Reduce) -> list[Any]:
 
 def packed(tensors: list[Any], reduce: Reduce) -> list[Any]:
     """The same as `apart`, for a reduction that treats every element alike."""
-    if tf.executing_eagerly():
+    has_gpu = bool(tf.config.list_logical_devices("GPU"))
+    if tf.executing_eagerly() and not has_gpu:
         return apart(tensors, reduce)
     by_dtype = collections.defaultdict(list)
     for index, tensor in enumerate(tensors):
-        if 0 < bytes_of(tensor) <= _LARGEST_BYTES:
+        if bytes_of(tensor) and (has_gpu or bytes_of(tensor) <= _LARGEST_BYTES):
             by_dtype[tensor.dtype].append(index)
     packs = [indices for indices in by_dtype.values() if len(indices) > 1]
     alone = sorted(set(range(len(tensors))).difference(*packs))

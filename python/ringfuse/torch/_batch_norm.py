@@ -13,8 +13,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 import ringfuse as rf
 
 from .._adapter.names import BATCH_NORM
-from .._comm.operations import grouped_allgather
 from .._comm.refusals import Place, keeps_place
+from ._buckets import is_channels_last, layout_of
 
 
 def _other_dimensions(values: Tensor) -> list[int]:
@@ -32,19 +32,36 @@ def _widened(values: Tensor) -> Tensor:
 def _statistics(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each channel's count, mean and variance over all ranks, in float64."""
     count = values.numel() // max(values.shape[1], 1)
-    mine = values.new_zeros((1, 3, values.shape[1]), dtype=torch.float64)
+    # A row for each rank. Summing squares instead would lose the variance of a channel that lies
+    # far from zero.
+    everyone = values.new_zeros((rf.size(), 3, values.shape[1]), dtype=torch.float64)
     if count:
-        mine[0, 0].fill_(count)
-        mine[0, 2], mine[0, 1] = torch.var_mean(
-            _widened(values), _other_dimensions(values), correction=0
-        )
-    # Summing squares instead would lose the variance of a channel that lies far from zero.
-    [everyone] = grouped_allgather([mine], True, BATCH_NORM, rf.global_process_set, allow_join=True)
+        mine = everyone[rf.rank()]
+        mine[0] = count
+        if values.is_cuda:
+            mine[1], mine[2] = torch.batch_norm_update_stats(values, None, None, 0)
+        else:
+            mine[2], mine[1] = torch.var_mean(
+                _widened(values), _other_dimensions(values), correction=0
+            )
+    rf.allreduce_(everyone, name=BATCH_NORM, op=rf.Sum)
     counts, means, variances = everyone.unbind(1)
     total = counts.sum(0)
     shares = counts / total.clamp(min=1)
     mean = (shares * means).sum(0)
     return total, mean, (shares * (variances + (means - mean).square())).sum(0)
+
+
+def _means(of_weight: Tensor, of_bias: Tensor, total: Tensor) -> Tensor:
+    """Over all ranks' values."""
+    sums = torch.stack([of_weight, of_bias])
+    rf.allreduce_(sums, name=f"{BATCH_NORM}.grad", op=rf.Sum)
+    return sums / total
+
+
+def _as_wanted(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    pairs = zip((*gradients, None, None, None), ctx.needs_input_grad)
+    return tuple(gradient if wanted else None for gradient, wanted in pairs)
 
 
 class _Normalize(torch.autograd.Function):
@@ -81,13 +98,43 @@ class _Normalize(torch.autograd.Function):
         of_weight, of_bias = (gradient * normal).sum(dimensions), gradient.sum(dimensions)
         of_values = None
         if ctx.needs_input_grad[0]:
-            sums = torch.stack([of_weight, of_bias])
-            rf.allreduce_(sums, name=f"{BATCH_NORM}.grad", op=rf.Sum)
-            slope, offset = (_per_channel(row, values) for row in sums / total)
+            slope, offset = (_per_channel(row, values) for row in _means(of_weight, of_bias, total))
             of_values = normal.mul_(-slope).add_(gradient).sub_(offset)
             of_values = of_values.mul_(_per_channel(scale, values))
-        gradients = of_values, of_weight, of_bias, None, None, None
-        return tuple(g if wanted else None for g, wanted in zip(gradients, ctx.needs_input_grad))
+        return _as_wanted(ctx, of_values, of_weight, of_bias)
+
+
+class _NormalizeOnGpu(torch.autograd.Function):
+    """The same in torch's fused kernels, which read halves as they are, but take no empty batch."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, *vectors: Any) -> Tensor:
+        wide = torch.promote_types(values.dtype, torch.float32)
+        weight, bias, total, mean, inverse_deviation = (
+            v if v is None else v.to(wide) for v in vectors
+        )
+        ctx.layout = layout_of(values.dim(), is_channels_last(values))
+        values = values.contiguous(memory_format=ctx.layout)
+        ctx.save_for_backward(values, mean, inverse_deviation, weight, total)
+        return torch.batch_norm_elemt(values, weight, bias, mean, inverse_deviation, 0)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        values, mean, inverse_deviation, weight, total = ctx.saved_tensors
+        gradient = gradient.contiguous(memory_format=ctx.layout)
+        given = gradient, values, mean, inverse_deviation, weight
+        of_bias, centred, _, _ = torch.batch_norm_backward_reduce(*given, True, False, False)
+        of_weight, of_values = centred * inverse_deviation, None
+        if ctx.needs_input_grad[0]:
+            slope, offset = _means(of_weight, of_bias, total)
+            one = values.new_ones(
+                1, dtype=torch.int32
+            )  # The count, which these are divided by already.
+            of_values = torch.batch_norm_backward_elemt(
+                *given, offset, slope / inverse_deviation, one
+            )
+        return _as_wanted(ctx, of_values, of_weight, of_bias)
 
 
 class SyncBatchNorm(_BatchNorm):
@@ -106,7 +153,7 @@ class SyncBatchNorm(_BatchNorm):
             return super().forward(input)
         return self._normalize_together(input)
 
-    @keeps_place(lambda _: Place("grouped_allgather", BATCH_NORM))
+    @keeps_place(lambda _: Place("allreduce", BATCH_NORM))
     def _normalize_together(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
         if input.shape[1] != self.num_features and (self.affine or self.track_running_stats):
@@ -115,7 +162,8 @@ class SyncBatchNorm(_BatchNorm):
             total, mean, variance = _statistics(input)
             if self.track_running_stats:
                 self._track(total, mean, variance)
-        output: Tensor = _Normalize.apply(
+        function = _NormalizeOnGpu if input.is_cuda and input.numel() else _Normalize
+        output: Tensor = function.apply(
             input, self.weight, self.bias, total, mean, (variance + self.eps).rsqrt()
         )
         return output

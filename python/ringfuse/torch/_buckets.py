@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Hashable
 from typing import Any, Callable
 
 import torch
@@ -9,15 +11,18 @@ from torch import Tensor
 
 from ringfuse import synchronize
 
-from .._adapter.buckets import divide
+from .._adapter.buckets import divide, gpu_bucket_bytes
 from .._adapter.gradients import Reduction
 from .._comm.compression import wire_of
 from .._comm.operations import grouped_allreduce
 from .._comm.refusals import Arguments, Place, keeps_place
+from ._flat import Flat, Part
 
 # What the ranks hold as a parameter's gradient; between these, the number of sparse dimensions.
 # The largest value over the ranks is what they all end up with.
 MISSING, DENSE = 0, 127
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_VECTOR_BYTES = 16
 
 
 def _place_of_bucket(given: Arguments) -> Place:
@@ -45,14 +50,19 @@ def start_in_place(reduction: Reduction, tensors: list[Tensor], name: str) -> Ca
 class Slot:
     """What is known about one parameter of an optimizer."""
 
-    __slots__ = ("arrival", "bucket", "hook", "kind", "name", "parameter", "permutation", "repeats")
+    __slots__ = (
+        *("arrival", "bucket", "hook", "inherited", "kind"),
+        *("layout", "name", "parameter", "repeats"),
+    )
 
     def __init__(self, name: str, parameter: Tensor) -> None:
         self.name, self.parameter = name, parameter
         self.hook: Any = None
         self.bucket: Bucket | None = None
         self.kind = MISSING  # In the latest reduction, over all ranks.
-        self.permutation: tuple[int, ...] | None = None  # Makes a gradient dense in memory.
+        self.layout = torch.contiguous_format  # Channels last if it is so on all ranks.
+        # One from before the wrapping stays where it is, since a CUDA graph may write to it.
+        self.inherited = None if parameter.grad is None else weakref.ref(parameter.grad)
         self.arrival = 0  # Its place in this pass's order, from 1; 0 until it arrives.
         self.repeats = False  # Whether a backward pass has ever added to it twice.
 
@@ -63,51 +73,88 @@ class Slot:
         return gradient.sparse_dim() if gradient.is_sparse else DENSE
 
 
+def layout_of(dimensions: int, channels_last: bool) -> torch.memory_format:
+    return _CHANNELS_LAST[dimensions] if channels_last else torch.contiguous_format
+
+
 def is_channels_last(tensor: Tensor) -> bool:
-    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim())
+    layout = _CHANNELS_LAST.get(tensor.dim())
     return layout is not None and tensor.is_contiguous(memory_format=layout)
 
 
+def is_on_gpu(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def _in_memory_order(gradient: Tensor, layout: torch.memory_format) -> Tensor:
+    if layout is torch.contiguous_format:
+        return gradient
+    return gradient.permute(0, *range(2, gradient.dim()), 1)
+
+
 class Bucket:
-    def __init__(self, name: str, slots: list[Slot]) -> None:
-        self.name, self.slots = name, slots
+    """If it is `flat`, it travels as one tensor, and the ranks compare only its size."""
+
+    def __init__(self, name: str, slots: list[Slot], flat: bool) -> None:
+        self.name, self.slots, self._is_flat = name, slots, flat
+        # Odd sizes go last, where they misalign no others.
+        self._laid_out = sorted(
+            slots, key=lambda s: flat and bytes_of(s.parameter) % _VECTOR_BYTES > 0
+        )
         self.awaited = len(slots)
         self._wait: Callable[[], object] | None = None
+        self._flat: Flat | None = None
         self._stand_ins: list[tuple[Slot, Tensor]] = []
         self._versions: list[tuple[Slot, Tensor, int]] = []
-        self._streams: set[torch.cuda.Stream] = set()
+        self._streams: dict[int, torch.cuda.Stream] = {}
 
     def note_stream(self, parameter: Tensor) -> None:
         """In a hook: a gradient is written on the stream that forward used its parameter on."""
         if parameter.is_cuda:
-            self._streams.add(torch.cuda.current_stream(parameter.get_device()))
+            gpu = parameter.get_device()
+            if (handle := torch._C._cuda_getCurrentRawStream(gpu)) not in self._streams:
+                self._streams[handle] = torch.cuda.current_stream(gpu)
 
     @property
     def in_flight(self) -> bool:
         return self._wait is not None
 
     def start(self, reduction: Reduction) -> None:
-        while self._streams:
-            written_on = self._streams.pop()
-            current = torch.cuda.current_stream(written_on.device)
-            if current != written_on:
-                current.wait_stream(written_on)
-        tensors, self._stand_ins, self._versions = [], [], []
-        for slot in self.slots:
+        in_backward, self.awaited = self.awaited < len(self.slots), len(self.slots)
+        parts, self._stand_ins, self._versions = [], [], []
+        for slot in self._laid_out:
             gradient = slot.parameter.grad
             if gradient is None or gradient.is_sparse:
-                gradient = _stand_in(slot.parameter)
+                gradient, may_move = _stand_in(slot.parameter), True
                 self._stand_ins.append((slot, gradient))
             else:
+                may_move = in_backward and not (slot.inherited and slot.inherited() is gradient)
                 self._versions.append((slot, gradient, gradient._version))
-            tensors.append(gradient.permute(slot.permutation) if slot.permutation else gradient)
+            parts.append(Part(gradient, slot.layout, may_move))
+        self._follow_streams(parts)
+        # Compression has its own copies to make.
+        is_flat = self._is_flat and wire_of(reduction.compression) == 0
+        if is_flat and len({part.gradient.dtype for part in parts}) == 1:
+            self._flat = Flat(parts)
+            tensors = [self._flat.tensor]
+        else:
+            tensors = [_in_memory_order(gradient, layout) for gradient, layout, _ in parts]
         self._wait = start_in_place(reduction, tensors, self.name)
+
+    def _follow_streams(self, parts: list[Part]) -> None:
+        while self._streams:
+            handle, written_on = self._streams.popitem()
+            if handle != torch._C._cuda_getCurrentRawStream(written_on.device_index):
+                current = torch.cuda.current_stream(written_on.device)
+                current.wait_stream(written_on)
+                for part in parts:  # Its memory is freed when it moves.
+                    part.gradient.record_stream(current)
 
     def finish(self) -> None:
         """Waits. The slots' kinds must be up to date."""
-        wait, stand_ins = self._wait, self._stand_ins
-        edited = [each[0].name for each in self._versions if _was_edited(*each)]
-        self._wait, self._stand_ins, self._versions = None, [], []
+        wait, flat, stand_ins = self._wait, self._flat, self._stand_ins
+        edited = [each[0].name for each in self._versions if _was_edited(*each, flat)]
+        self._wait, self._flat, self._stand_ins, self._versions = None, None, [], []
         if wait is not None:
             wait()
         if edited:
@@ -115,6 +162,8 @@ class Bucket:
                 f"the gradient of {edited[0]} was changed while it was being reduced. Change it in "
                 "a hook of that parameter, or after optimizer.synchronize()"
             )
+        if flat is not None:
+            flat.copy_back()
         for slot, gradient in stand_ins:
             if slot.kind != MISSING:
                 slot.parameter.grad = (
@@ -122,14 +171,15 @@ class Bucket:
                 )
 
 
-def _was_edited(slot: Slot, gradient: Tensor, version: int) -> bool:
+def _was_edited(slot: Slot, gradient: Tensor, version: int, flat: Flat | None) -> bool:
     now = slot.parameter.grad
     if now is not gradient:
         return now is not None
-    # Views of one buffer share a version, which then says nothing about this one.
-    return gradient._version != version and gradient.untyped_storage().nbytes() == bytes_of(
-        gradient
-    )
+    if gradient._version == version:
+        return False
+    # A script's views of one buffer share a version, which then says nothing about this one.
+    size = gradient.untyped_storage().nbytes()
+    return size == bytes_of(gradient) or (flat is not None and size == bytes_of(flat.tensor))
 
 
 def _stand_in(parameter: Tensor) -> Tensor:
@@ -141,6 +191,20 @@ def bytes_of(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
-def fill_buckets(slots: list[Slot], name: str) -> list[Bucket]:
-    members = divide(slots, lambda s: bytes_of(s.parameter), lambda s: s.parameter.device)
-    return [Bucket(f"{name}.{number}", bucket) for number, bucket in enumerate(members)]
+def fill_buckets(slots: list[Slot], name: str, lasting: bool = False) -> list[Bucket]:
+    """Those that are `lasting` are flat on GPUs. The ranks must have compared the shapes."""
+    on_gpus = sum(bytes_of(slot.parameter) for slot in slots if is_on_gpu(slot.parameter))
+    limit = gpu_bucket_bytes(on_gpus)
+
+    def place_of(slot: Slot) -> Hashable:
+        parameter = slot.parameter
+        if not is_on_gpu(parameter):
+            return parameter.device
+        # A large one goes alone, and so needs no copy.
+        return parameter.device, parameter.dtype, bytes_of(parameter) >= limit and slot.name
+
+    members = divide(slots, lambda s: bytes_of(s.parameter), place_of, limit if on_gpus else None)
+    return [
+        Bucket(f"{name}.{number}", bucket, lasting and is_on_gpu(bucket[0].parameter))
+        for number, bucket in enumerate(members)
+    ]

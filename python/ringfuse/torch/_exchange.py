@@ -18,8 +18,9 @@ from numpy.typing import NDArray
 import ringfuse as rf
 
 from .._adapter.gradients import Reduction
-from ._buckets import DENSE, MISSING, Bucket, Slot, fill_buckets, is_channels_last
+from ._buckets import DENSE, MISSING, Bucket, Slot, fill_buckets, is_channels_last, layout_of
 from ._sparse import no_entries, sparse_allreduce_async
+from ._step_state import StepState
 
 _exchanges: weakref.WeakSet[Exchange] = weakref.WeakSet()
 
@@ -48,12 +49,20 @@ class Exchange:
             if other is not self and idle and not mine.isdisjoint(planned):
                 other.forget_plan()
 
-    def reduce_planned(self, reduced: set[int]) -> None:
+    def local_kinds(self) -> bytes:
+        return bytes([slot.local_kind() for slot in self.slots])
+
+    def is_as_planned(self, kinds: bytes) -> bool:
+        """Whether these are all dense and in the plan, so that no rank can have any more."""
+        planned = sum(len(bucket.slots) for bucket in self.buckets)
+        return kinds.count(DENSE) == len(kinds) == planned and all(s.bucket for s in self.slots)
+
+    def reduce_planned(self, reduced: set[int], state: StepState) -> None:
         """Completes the plan's buckets, and adds their parameters' ids to `reduced`."""
         for bucket in self.buckets:
             if not bucket.in_flight:
                 bucket.start(self.reduction)
-        self._compare_kinds()
+        self._compare_kinds(state)
         for bucket in self.buckets:
             bucket.finish()
             reduced.update([id(slot.parameter) for slot in bucket.slots])
@@ -68,7 +77,7 @@ class Exchange:
         self._reduce(late, self.reduction)
         reduced.update([id(slot.parameter) for slot in late])
 
-    def make_equal(self) -> None:
+    def make_equal(self, state: StepState) -> None:
         """Averages gradients that were reduced, but that ranks may since have changed unequally."""
         present = int(self._combine(np.ones(1, np.int32), "present", rf.Sum)[0])  # Not joined.
         mean = dataclasses.replace(
@@ -78,16 +87,18 @@ class Exchange:
             postscale=1 / present,
             compression=rf.Compression.none,
         )
-        self._compare_kinds()
+        self._compare_kinds(state)
         self._reduce([slot for slot in self.slots if slot.kind != MISSING], mean)
 
     def _combine(self, values: NDArray[np.integer], what: str, op: int) -> NDArray[np.integer]:
         name = f"{self.scope}.{what}"
         return rf.allreduce_(values, name=name, op=op, process_set=self.reduction.process_set)
 
-    def _compare_kinds(self) -> None:
-        kinds = np.array([slot.local_kind() for slot in self.slots], np.int8)
-        for slot, kind in zip(self.slots, self._combine(kinds, "parameters", rf.Max).tolist()):
+    def _compare_kinds(self, state: StepState) -> None:
+        kinds = bytes([DENSE]) * len(self.slots) if state.went_ahead else self.local_kinds()
+        if not state.went_ahead and not state.same_kinds:
+            kinds = self._combine(np.array(list(kinds), np.int8), "parameters", rf.Max).tobytes()
+        for slot, kind in zip(self.slots, kinds):
             slot.kind = kind
 
     def _travels_dense(self, slot: Slot) -> bool:
@@ -102,8 +113,9 @@ class Exchange:
         arrivals = {}
         for slot, (arrival, row_major) in zip(slots, agreed):
             arrivals[slot] = arrival or len(self.slots) + 1  # One that was set by hand goes last.
-            slot.permutation = None if row_major else (0, *range(2, slot.parameter.dim()), 1)
-        self.buckets = fill_buckets(sorted(slots, key=arrivals.__getitem__), f"{self.scope}.bucket")
+            slot.layout = layout_of(slot.parameter.dim(), channels_last=not row_major)
+        in_order = sorted(slots, key=arrivals.__getitem__)
+        self.buckets = fill_buckets(in_order, f"{self.scope}.bucket", lasting=True)
         for bucket in self.buckets:
             for slot in bucket.slots:
                 slot.bucket = bucket

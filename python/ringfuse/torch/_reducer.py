@@ -24,7 +24,7 @@ from . import _totals
 from ._backward import call_after_hooks, call_at_end, current_task
 from ._buckets import MISSING, Bucket, Slot
 from ._exchange import Exchange
-from ._step_state import sync_step_state
+from ._step_state import Answer, StepState, sync_step_state
 
 _reducers: weakref.WeakSet[Reducer] = weakref.WeakSet()
 _reached: weakref.WeakSet[Reducer] = weakref.WeakSet()  # By the backward pass that is running.
@@ -63,6 +63,9 @@ class Reducer:
         # Each gradient and its version after a reduction, until the next step or pass.
         self._results: list[tuple[Tensor, Tensor | None, int]] | None = None
         self.synchronized = False
+        self._is_only_one = (
+            False  # In its process set, on all ranks, as of the last that was heard.
+        )
         _reducers.add(self)
         call_on_reset(self._drop_passes)
         weakref.finalize(self, _unhook, self._slots).atexit = False
@@ -177,21 +180,31 @@ class Reducer:
     def _sample(self) -> int:
         """An edit through `.data` changes no version."""
         gradients = [slot.parameter.grad for slot in self._exchange.slots if self._results]
-        dense = [each for each in gradients if each is not None and not each.is_sparse]
+        dense = [
+            each for each in gradients if each is not None and each.is_cpu and not each.is_sparse
+        ]
         return sample_digest(dense, lambda tensor: library_of(tensor).export(tensor))
+
+    def _has_others(self) -> bool:
+        return any(
+            each is not self and each._process_set is self._process_set for each in _reducers
+        )
 
     def _sync_step(self, until_reduced: bool) -> None:
         """Syncs the step's state with the other ranks, and does what that shows to be needed."""
         while True:
-            answers = sync_step_state(
-                self._process_set,
+            self.track_parameters()
+            answer = Answer(
                 [self._exchange.scope],
-                in_backward=False,
+                self._exchange.local_kinds(),
+                self._sample(),
                 unreduced=self._results is None,
                 edited=self._edited(),
                 replaced=self._replaced_a_sum(),
-                sample=self._sample(),
+                has_other_optimizers=self._has_others(),
             )
+            answers = sync_step_state(self._process_set, answer)
+            self._is_only_one = not answers.has_other_optimizers
             if not answers.same_optimizers:
                 continue
             if answers.replaced:
@@ -201,9 +214,9 @@ class Reducer:
                     "is a new gradient, call the optimizer's zero_grad() before you set it"
                 )
             if answers.unreduced:
-                _reduce([self])
+                _reduce([self], answers)
             elif answers.edited:
-                self._exchange.make_equal()
+                self._exchange.make_equal(answers)
                 self._note_results()
             if until_reduced or not answers.in_backward:
                 return
@@ -238,7 +251,7 @@ class Reducer:
 
     def _start_afresh(self) -> None:
         self._exchange.forget_plan()
-        self._due = False
+        self._due = self._is_only_one = False
         _reached.discard(self)
 
     def stepped(self) -> None:
@@ -277,21 +290,38 @@ def _end_pass() -> None:
     )
     for process_set, members in itertools.groupby(due, lambda reducer: reducer._process_set):
         reducers = list(members)
-        scopes = [reducer._exchange.scope for reducer in reducers]
-        if sync_step_state(process_set, scopes, in_backward=True, unreduced=True).same_optimizers:
-            _reduce(reducers)
+        answers = sync_step_state(process_set, _answer_after_pass(reducers))
+        if answers.same_optimizers:
+            _reduce(reducers, answers)
 
 
-def _reduce(reducers: list[Reducer]) -> None:
+def _answer_after_pass(reducers: list[Reducer]) -> Answer:
+    for reducer in reducers:
+        reducer.track_parameters()
+    first = reducers[0]
+    kinds, has_others = (
+        b"".join(each._exchange.local_kinds() for each in reducers),
+        first._has_others(),
+    )
+    return Answer(
+        [reducer._exchange.scope for reducer in reducers],
+        kinds,
+        in_backward=True,
+        unreduced=True,
+        has_other_optimizers=has_others,
+        went_ahead=first._is_only_one and not has_others and first._exchange.is_as_planned(kinds),
+    )
+
+
+def _reduce(reducers: list[Reducer], state: StepState) -> None:
     """Reduces each gradient once, however many of the optimizers have its parameter."""
     reduced: set[int] = set()
     try:
         for reducer in reducers:
-            reducer.track_parameters()
             if reducer._due or reducer._passes or reducer._results is not None:
                 reducer._keep_shares(reducer._exchange.slots)
         for reducer in reducers:
-            reducer._exchange.reduce_planned(reduced)
+            reducer._exchange.reduce_planned(reduced, state)
         for reducer in reducers:
             reducer._exchange.reduce_unplanned(reduced)
     except Exception:

@@ -4,6 +4,7 @@
 
 #include <cstring>
 #include <list>
+#include <span>
 
 #include "core/clock.h"
 #include "core/text.h"
@@ -27,16 +28,26 @@ class DoubleCuda : public cuda::Api {
     return cat(me().identity, ' ', gpu);
   }
 
+  int gpu_of(const void* /*memory*/) override {
+    const Lock lock = call("gpu_of", false);
+    return me().gpu_of_memory;
+  }
+
   void enter(int gpu) override {
     const Lock lock = call("enter", false);
     if (gpu >= me().gpus) throw Error(cat("there is no GPU ", gpu));
     entered().push_back(gpu);
+    ++job_->threads_on_gpus;
   }
 
-  void leave() noexcept override { entered().pop_back(); }
+  void leave() noexcept override {
+    entered().pop_back();
+    --job_->threads_on_gpus;
+  }
 
   Stream create_stream() override {
     const Lock lock = call("create_stream");
+    ++me().counts[cat("streams on GPU ", entered().back())];
     return machine().make_stream(rank_, entered().back());
   }
 
@@ -96,9 +107,16 @@ class DoubleCuda : public cuda::Api {
 
   void launch(const cuda::DenseCopy& table, Stream stream) override {
     start("dense", table, stream);
+    const Lock lock = machine().lock();
+    for (const cuda::DenseEntry& entry : std::span(table.entries, table.size)) {
+      const std::size_t offset = entry.position * size_of(table.conversion.wire);
+      if (entry.tensor != table.buffer + offset) ++me().counts["copies"];
+    }
   }
   void launch(const cuda::GeneralCopy& table, Stream stream) override {
     start("general", table, stream);
+    const Lock lock = machine().lock();
+    me().counts["copies"] += int(table.size);
   }
   void launch(const cuda::AdasumStep& step, Stream stream) override {
     start("adasum", step, stream);
@@ -119,6 +137,7 @@ class DoubleCuda : public cuda::Api {
     EXPECT_TRUE(!needs_gpu || !entered().empty()) << name << " was called outside a GPU";
     GpuDouble::Rank& rank = me();
     const int occurrence = rank.calls[name]++;
+    machine().wait_until(lock, [&] { return rank.freezes_in != name; });
     if (!rank.fault) return lock;
     const bool due = rank.fault->call == name && rank.fault->occurrence == occurrence;
     if (!due && !(rank.faulted && rank.fault->for_good)) return lock;

@@ -1,13 +1,13 @@
 #pragma once
 
 #include <algorithm>
-#include <span>
 
 #include "gpu/double_cuda.h"
 
 namespace ringfuse::test {
 
-// The NCCL half of one rank's double. Its communicators settle after a random number of polls.
+// The NCCL half of one rank's double. As in NCCL, a set-up and a first collective wait for all
+// the ranks, and only the second heeds an abort.
 class DoubleNccl final : public DoubleCuda {
  public:
   using DoubleCuda::DoubleCuda;
@@ -19,23 +19,6 @@ class DoubleNccl final : public DoubleCuda {
 
   std::string nccl_path() override { return "the double"; }
 
-  void* allocate_for_nccl(std::size_t bytes) override {
-    const Lock lock = call("allocate_for_nccl");
-    return new_memory(bytes);
-  }
-
-  // Like `cudaFree`, it comes after the GPU's work.
-  void release_for_nccl(void* memory) noexcept override {
-    Lock lock = machine().lock();
-    machine().wait_until_still(lock);
-    EXPECT_EQ(job_->memory.erase(memory), 1);
-  }
-
-  void register_memory(cuda::Comm comm, void* memory, std::size_t bytes) override {
-    const Lock lock = call("register_memory");
-    usable(comm).registered = {static_cast<std::byte*>(memory), bytes};
-  }
-
   cuda::CommId create_comm_id() override {
     const Lock lock = call("create_comm_id");
     cuda::CommId id{};
@@ -44,38 +27,33 @@ class DoubleNccl final : public DoubleCuda {
   }
 
   cuda::Comm create_comm(const cuda::CommId& id, int size, int rank, bool blocking) override {
-    const Lock lock = call("create_comm");
+    Lock lock = call("create_comm");
     std::shared_ptr<NcclWorld>& world = job_->worlds[id];
-    if (!world) world = std::make_shared<NcclWorld>(size);
-    EXPECT_TRUE(!blocking && world->size() == size && world->join(rank));
+    if (!world) world = std::make_shared<NcclWorld>(size, job_->mirrors_peers);
+    EXPECT_TRUE(world->size() == size && world->join(rank));
+    machine().stir();
+    machine().wait_until(lock, [&] { return world->complete() || job_->has_ended; });
+    if (!world->complete()) throw Error("a rank never came");
     job_->communicators.insert(rank_);
-    comms_.push_back(std::make_shared<CommState>(CommState{world, rank}));
-    unsettle(*comms_.back());
+    comms_.push_back(std::make_shared<CommState>(CommState{world, rank, blocking}));
     return reinterpret_cast<cuda::Comm>(comms_.back().get());
   }
 
-  bool is_settled(cuda::Comm comm) override {
-    Lock lock = call("is_settled");
-    CommState& state = state_of(comm);
+  void check_comm(cuda::Comm comm) override {
+    const Lock lock = call("check_comm");
+    state_of(comm);
     if (!me().background_error.empty()) throw Error(me().background_error);
-    if (state.polls_left > 0 && state.world->complete() && --state.polls_left == 0) {
-      if (state.unlaunched) enqueue(lock, state.stream, std::exchange(state.unlaunched, nullptr));
-    }
-    return state.polls_left == 0;
   }
 
-  void destroy(cuda::Comm comm) noexcept override {
-    Lock lock = machine().lock();
-    usable(comm);
-    lock.unlock();
-    abort(comm);
-  }
+  void destroy(cuda::Comm comm) noexcept override { abort(comm); }
 
   void abort(cuda::Comm comm) noexcept override {
-    const Lock lock = machine().lock();
+    Lock lock = machine().lock();
+    ++me().counts["abort"];
+    machine().wait_until(lock, [&] { return me().freezes_in != "abort"; });
     CommState& state = state_of(comm);
+    EXPECT_FALSE(state.launcher && state.launcher->expired()) << "its state died with a thread";
     state.aborted = true;
-    state.unlaunched = nullptr;
     state.world->withdraw(state.rank);
     job_->communicators.erase(job_->communicators.find(rank_));
     machine().stir();
@@ -88,20 +66,29 @@ class DoubleNccl final : public DoubleCuda {
 
   void end_group() override {
     const Group ended = std::exchange(group(), {});
-    const Lock lock = call("end_group");
+    Lock lock = call("end_group");
     EXPECT_TRUE(ended.open);
     if (ended.calls.empty()) return;
     CommState& state = *ended.comm;
-    unsettle(state);
-    state.unlaunched = [&machine = machine(), comm = ended.comm, calls = ended.calls,
-                        arrived = false]() mutable {
-      if (comm->aborted) return true;
-      if (!std::exchange(arrived, true)) {
-        for (const NcclCallPtr& each : calls) comm->world->arrive(each, machine.random());
-        machine.stir();
-      }
-      return std::all_of(calls.begin(), calls.end(), [](const auto& each) { return each->done; });
-    };
+    if (ended.calls[0]->is_collective() && state.world->connect(state.rank)) {
+      machine().stir();
+      machine().wait_until(lock, [&] { return state.world->connected() || state.aborted; });
+    }
+    if (state.aborted) throw Error("the group was aborted");
+    static thread_local const auto kThisThread = std::make_shared<int>();
+    if (!state.blocking && me().nccl_version < 22602) state.launcher = kThisThread;
+    ++me().counts[cat("groups on ", ended.stream)];
+    enqueue(
+        lock, ended.stream,
+        [&machine = machine(), comm = ended.comm, calls = ended.calls, arrived = false]() mutable {
+          if (comm->aborted) return true;
+          if (!std::exchange(arrived, true)) {
+            for (const NcclCallPtr& each : calls) comm->world->arrive(each, machine.random());
+            machine.stir();
+          }
+          return std::all_of(calls.begin(), calls.end(),
+                             [](const auto& each) { return each->done; });
+        });
   }
 
   void allreduce(const void* from, void* to, std::size_t count, cuda::NcclReduction reduction,
@@ -141,16 +128,16 @@ class DoubleNccl final : public DoubleCuda {
   struct CommState {
     std::shared_ptr<NcclWorld> world;
     int rank;
-    int polls_left = 0;
+    bool blocking;
     bool aborted = false;
-    std::span<std::byte> registered{};
-    Stream stream = nullptr;
-    Machine::Task unlaunched = nullptr;
+    // Before 2.26.2, one that is not blocking points into the thread that launched last.
+    std::optional<std::weak_ptr<int>> launcher{};
   };
 
   struct Group {
     bool open = false;
     CommState* comm = nullptr;
+    Stream stream = nullptr;
     std::vector<NcclCallPtr> calls{};
   };
 
@@ -165,28 +152,15 @@ class DoubleNccl final : public DoubleCuda {
     return state;
   }
 
-  static CommState& usable(cuda::Comm comm) {
-    EXPECT_EQ(state_of(comm).polls_left, 0) << "a communicator was used before it had settled";
-    return state_of(comm);
-  }
-
-  void unsettle(CommState& state) { state.polls_left = 1 + int(machine().random()() % 3); }
-
   void add(const char* name, NcclCall made, cuda::Comm comm, Stream stream) {
     const Lock lock = call(name);
-    CommState& state = usable(comm);
+    CommState& state = state_of(comm);
     EXPECT_TRUE(group().open && (group().comm == nullptr || group().comm == &state));
-    EXPECT_TRUE(stream != nullptr && made.count > 0 && made.peer < state.world->size());
-    const auto offset_of = [&](const void* address) {
-      const std::uintptr_t offset =
-          std::uintptr_t(address) - std::uintptr_t(state.registered.data());
-      return offset < state.registered.size() ? std::optional(std::ptrdiff_t(offset))
-                                              : std::nullopt;
-    };
+    EXPECT_TRUE(made.count > 0 && made.peer < state.world->size());
+    EXPECT_NE(made.reduction.op, ReduceOp::kAverage) << "NVSwitch cannot average";
     made.rank = state.rank;
-    made.offsets = {offset_of(made.from), offset_of(made.to)};
-    state.stream = stream;
     group().comm = &state;
+    group().stream = stream;
     group().calls.push_back(std::make_shared<NcclCall>(made));
   }
 

@@ -42,7 +42,7 @@ TEST(GpuRefuses, DifferentReleasesOfNccl) {
 }
 
 TEST(GpuRefuses, ARankWithoutNcclOrMemoryForTheBuffer) {
-  for (const char* call : {"nccl_version", "allocate_for_nccl"}) {
+  for (const char* call : {"nccl_version", "allocate"}) {
     const Job job = on_double({"aab"});
     job.gpus->ranks[1].fault = {call};
     expect_refusal(job, HasSubstr(cat("on rank 1, ", call, " failed on purpose")));
@@ -177,7 +177,7 @@ TEST(GpuFailure, OfAnyCallGivesAnErrorAndNeverAHangOrAWrongResult) {
   const Job sound = on_double(host_each(2));
   sound.run(
       [&](Communicator& communicator) { use_every_call(*sound.gpus, communicator, "sound"); });
-  ASSERT_GE(sound.gpus->ranks[0].calls.size(), 25);
+  ASSERT_GE(sound.gpus->ranks[0].calls.size(), 22);
   for (const auto& [call, count] : sound.gpus->ranks[0].calls) {
     for (const int occurrence : std::set{0, count / 2, count - 1}) {
       for (const bool for_good : {false, true}) {

@@ -9,6 +9,7 @@ namespace ringfuse::test {
 
 std::shared_ptr<cuda::Api> GpuDouble::api_for(int rank) {
   const Machine::Lock lock = machine.lock();
+  has_ended = false;
   if (ranks[rank].identity.empty()) ranks[rank].identity = cat("the GPU of rank ", rank);
   return std::make_shared<DoubleNccl>(shared_from_this(), rank);
 }
@@ -47,8 +48,28 @@ int GpuDouble::calls(int rank, const std::string& name) {
   return ranks[rank].calls[name];
 }
 
+int GpuDouble::count(int rank, const std::string& what) {
+  const Machine::Lock lock = machine.lock();
+  return ranks[rank].counts[what];
+}
+
+void GpuDouble::await_call(int rank, const std::string& name) {
+  while (calls(rank, name) == 0) std::this_thread::yield();
+}
+
+void GpuDouble::thaw() {
+  const Machine::Lock lock = machine.lock();
+  for (auto& [number, rank] : ranks) rank.freezes_in.clear();
+  machine.stir();
+}
+
 void GpuDouble::expect_all_released() {
   Machine::Lock lock = machine.lock();
+  has_ended = true;
+  machine.stir();
+  lock.unlock();
+  while (threads_on_gpus > 0) std::this_thread::yield();
+  lock.lock();
   machine.wait_until_still(lock);
   EXPECT_EQ(machine.unfinished_tasks(), 0);
   // A rank whose calls fail cannot always tell when its memory is free to go.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <optional>
@@ -29,8 +30,11 @@ class GpuDouble : public std::enable_shared_from_this<GpuDouble> {
     std::optional<Fault> fault;
     int ignored_wait = -1;  // Which call of `wait` does nothing.
     std::string background_error;
+    std::string freezes_in;  // A call that does not return until `thaw`.
+    int gpu_of_memory = 0;
 
     std::map<std::string, int> calls;
+    std::map<std::string, int> counts;  // Of what is no call of its own.
     bool faulted = false;
   };
 
@@ -43,11 +47,17 @@ class GpuDouble : public std::enable_shared_from_this<GpuDouble> {
   std::function<void()> hold(Stream stream);
   void wait_until_still();
   int calls(int rank, const std::string& name);
+  int count(int rank, const std::string& what);
+  void await_call(int rank, const std::string& name);
+  void thaw();
 
   // After the job: no work, communicator or memory may be left.
   void expect_all_released();
 
   Machine machine;
+  bool mirrors_peers = false;  // For a double that has only one of the job's ranks.
+  bool has_ended = false;      // It ends the set-ups that ranks have left behind.
+  std::atomic<int> threads_on_gpus{0};
   std::map<int, Rank> ranks;
   std::map<cuda::CommId, std::shared_ptr<NcclWorld>> worlds;
   std::map<void*, std::pair<int, std::shared_ptr<void>>> memory;  // With its rank.

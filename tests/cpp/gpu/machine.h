@@ -37,6 +37,8 @@ class Machine {
   Stream make_stream(int rank, int gpu);
   static Queue& queue_of(Stream stream) { return *static_cast<Queue*>(stream); }
   void enqueue(Lock& lock, Stream stream, Task task);
+  // Blocks the calling thread. Whoever makes `ready` true must `stir`.
+  void wait_until(Lock& lock, const std::function<bool()>& ready) { progressed_.wait(lock, ready); }
   // Says that a task may now be able to finish.
   void stir();
   // Returns once no task can run.

@@ -28,10 +28,6 @@ struct Real<Op> {
   using type = ncclRedOp_t;
 };
 template <>
-struct Real<Residence> {
-  using type = ncclScalarResidence_t;
-};
-template <>
 struct Real<Config> {
   using type = ncclConfig_t;
 };
@@ -54,8 +50,7 @@ struct Real<Returned(Arguments...)> {
 
 #define RINGFUSE_CHECK(name, ...) \
   static_assert(std::is_same_v<RealType<__VA_ARGS__>, decltype(nccl##name)>);
-RINGFUSE_NCCL_REQUIRED(RINGFUSE_CHECK)
-RINGFUSE_NCCL_OPTIONAL(RINGFUSE_CHECK)
+RINGFUSE_NCCL_FUNCTIONS(RINGFUSE_CHECK)
 
 template <class Ours>
 constexpr bool same(Ours ours, RealType<Ours> real) {
@@ -71,7 +66,6 @@ static_assert(same(Type::kFloat32, ncclFloat32) && same(Type::kFloat64, ncclFloa
 static_assert(same(Op::kSum, ncclSum) && same(Op::kProduct, ncclProd) &&
               same(Op::kAverage, ncclAvg));
 static_assert(same(Op::kMin, ncclMin) && same(Op::kMax, ncclMax));
-static_assert(same(Residence::kHostImmediate, ncclScalarHostImmediate));
 
 // NOLINTNEXTLINE(misc-redundant-expression): that the sides are equal is the point
 static_assert(sizeof(CommId) == sizeof(ncclUniqueId) && alignof(CommId) == alignof(ncclUniqueId));

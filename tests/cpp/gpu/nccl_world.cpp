@@ -30,20 +30,16 @@ Scalar combine(DType dtype, ReduceOp op, Scalar a, Scalar b) {
   return in_dtype(dtype, Scalar(op == ReduceOp::kProduct ? x * y : x + y));
 }
 
-// In the order of `calls`, rounding at each step. An average multiplies first.
+// In the order of `calls`, rounding at each step.
 std::vector<std::byte> reduce(const Calls& calls, std::size_t count) {
-  const auto [dtype, op, factor] = calls[0]->reduction;
+  const auto [dtype, op] = calls[0]->reduction;
   EXPECT_TRUE(size_of(dtype) != 2 || is_half(dtype)) << "NCCL has no 16-bit integers";
-  EXPECT_TRUE(is_real_float(dtype) || (is_integer(dtype) && op != ReduceOp::kAverage));
-  EXPECT_TRUE(factor == 1 || (op == ReduceOp::kSum && is_real_float(dtype)));
-  const Scalar weight =
-      in_dtype(dtype, op == ReduceOp::kAverage ? 1.0 / double(calls.size()) : factor);
+  EXPECT_TRUE(is_real_float(dtype) || is_integer(dtype));
   std::vector<std::byte> result(count * size_of(dtype));
   for (std::size_t i = 0; i < count; ++i) {
     Scalar total = 0;
     for (const NcclCallPtr& call : calls) {
-      Scalar value = load(dtype, call->from, i);
-      if (weight != 1) value = in_dtype(dtype, value * weight);
+      const Scalar value = load(dtype, call->from, i);
       total = call == calls[0] ? value : combine(dtype, op, total, value);
     }
     store(dtype, result.data(), i, total);
@@ -64,8 +60,7 @@ void check_overlap(const NcclCall& call, std::size_t ranks) {
 
 bool matches(const NcclCall& a, const NcclCall& b) {
   const auto terms = [](const NcclCall& call) {
-    return std::tuple(call.kind, call.count, call.reduction.dtype, call.reduction.op,
-                      call.reduction.factor, call.peer, call.offsets);
+    return std::tuple(call.kind, call.count, call.reduction.dtype, call.reduction.op, call.peer);
   };
   return terms(a) == terms(b);
 }
@@ -82,8 +77,10 @@ void run_collective(Calls calls, std::mt19937& random) {
   std::vector<std::byte> result(first.kind == Kind::kAllgather ? share * calls.size() : share);
   if (first.kind == Kind::kAllreduce) result = reduce(calls, first.count);
   if (first.kind == Kind::kReducescatter) result = reduce(calls, first.count * calls.size());
-  for (const NcclCallPtr& call : calls) {
-    if (first.kind == Kind::kAllgather) std::memcpy(&result[call->rank * share], call->from, share);
+  std::ranges::sort(calls, {}, [](const NcclCallPtr& call) { return call->rank; });
+  for (std::size_t rank = 0; rank < calls.size(); ++rank) {
+    const NcclCallPtr& call = calls[rank];
+    if (first.kind == Kind::kAllgather) std::memcpy(&result[rank * share], call->from, share);
     if (call->rank == first.peer) std::memcpy(result.data(), call->from, share);
   }
   for (const NcclCallPtr& call : calls) {
@@ -98,7 +95,6 @@ void run_message(const Calls& calls) {
   const NcclCall& send = *calls[send_is_first ? 0 : 1];
   const NcclCall& receive = *calls[send_is_first ? 1 : 0];
   ASSERT_EQ(send.count, receive.count) << "from rank " << send.rank << " to " << receive.rank;
-  ASSERT_EQ(send.offsets[0].has_value(), receive.offsets[1].has_value());
   std::memcpy(receive.to, send.from, send.count);
 }
 
@@ -110,13 +106,16 @@ bool NcclWorld::join(int rank) {
 
 void NcclWorld::arrive(const NcclCallPtr& call, std::mt19937& random) {
   const bool sends = call->kind == Kind::kSend;
-  const bool is_message = sends || call->kind == Kind::kReceive;
+  const bool is_message = !call->is_collective();
   const Channel channel = !is_message ? Channel(-1, -1)
                           : sends     ? Channel(call->rank, call->peer)
                                       : Channel(call->peer, call->rank);
   const std::pair key(channel, issued_.at(call->rank)[{channel, sends}]++);
   Calls& calls = waiting_[key];
   calls.push_back(call);
+  while (mirrors_ && !is_message && int(calls.size()) < size_) {
+    calls.push_back(std::make_shared<NcclCall>(*call));
+  }
   if (int(calls.size()) < (is_message ? 2 : size_)) return;
   if (is_message) {
     run_message(calls);

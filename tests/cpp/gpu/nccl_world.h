@@ -1,10 +1,9 @@
 #pragma once
 
-#include <array>
 #include <map>
 #include <memory>
-#include <optional>
 #include <random>
+#include <set>
 #include <vector>
 
 #include "cuda/api.h"
@@ -14,6 +13,8 @@ namespace ringfuse::test {
 struct NcclCall {
   enum class Kind { kAllreduce, kReducescatter, kAllgather, kBroadcast, kSend, kReceive };
 
+  [[nodiscard]] bool is_collective() const { return kind != Kind::kSend && kind != Kind::kReceive; }
+
   Kind kind;
   const void* from;
   void* to;
@@ -22,8 +23,6 @@ struct NcclCall {
   int peer = -1;  // Or the root.
 
   int rank = 0;
-  // Into the registered memory, if `from` and `to` lie there.
-  std::array<std::optional<std::ptrdiff_t>, 2> offsets{};
   bool done = false;
 };
 
@@ -33,11 +32,15 @@ using NcclCallPtr = std::shared_ptr<NcclCall>;
 // A broken rule fails the test.
 class NcclWorld {
  public:
-  explicit NcclWorld(int size) : size_(size) {}
+  // If it `mirrors`, one rank joins, and the others are taken to make the same calls as that one.
+  NcclWorld(int size, bool mirrors) : size_(size), mirrors_(mirrors) {}
 
   [[nodiscard]] int size() const { return size_; }
   bool join(int rank);
-  [[nodiscard]] bool complete() const { return int(issued_.size()) == size_; }
+  [[nodiscard]] bool complete() const { return mirrors_ || int(issued_.size()) == size_; }
+  // At each collective. True for the rank's first.
+  bool connect(int rank) { return connected_.insert(rank).second; }
+  [[nodiscard]] bool connected() const { return mirrors_ || int(connected_.size()) == size_; }
 
   // For a call that has come to the front of its stream. The last of a match does the work.
   void arrive(const NcclCallPtr& call, std::mt19937& random);
@@ -49,6 +52,8 @@ class NcclWorld {
   using Channel = std::pair<int, int>;
 
   int size_;
+  bool mirrors_;
+  std::set<int> connected_;
   std::map<int, std::map<std::pair<Channel, bool>, int>> issued_;  // By rank.
   std::map<std::pair<Channel, int>, std::vector<NcclCallPtr>> waiting_;
 };

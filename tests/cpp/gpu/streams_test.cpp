@@ -165,6 +165,7 @@ TEST(Streams, SmallTensorsShareOneCallAndALargeOneGoesInPlace) {
     for (int i = 0; i < 161; ++i) tensors.push_back(GpuInts(1 + i % 40, 1));
     communicator.grouped_allreduce(tensors, tensors, kSum);
     EXPECT_EQ(job.gpus->calls(communicator.rank(), "allreduce"), 2);
+    EXPECT_EQ(job.gpus->calls(communicator.rank(), "end_group"), 1);
     EXPECT_EQ(job.gpus->calls(communicator.rank(), "dense"), 2);
     for (const TensorView& tensor : tensors)
       EXPECT_EQ(static_cast<int*>(tensor.data)[tensor.count() - 1], 2);

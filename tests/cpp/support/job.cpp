@@ -35,6 +35,7 @@ void Job::run(const std::function<void(Communicator&)>& body) const {
     threads.emplace_back([&, rank] {
       Settings own = settings;
       own.gpu_buffer_bytes = 64 << 10;  // So that short tensors too pass through it in pieces.
+      own.gpu_abort_grace = std::chrono::milliseconds(10);
       own.host_id = hosts.substr(rank, 1);
       GroupContext group = connect_ranks(std::move(transports[rank]), own);
       // ThreadSanitizer knows memory by its address, so a host's ranks must use one mapping.

@@ -11,12 +11,14 @@ from horovod.torch.elastic.state import StateHandler, get_handler_registry, set_
 
 import elastic_torch_script as script
 from elastic_support import ElasticJob
+from gpu_support import needs_gpu
 from jobs import ROOT, on_ranks
 
 
-def test_every_sample_is_trained_on_and_the_result_is_that_of_one_process(tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_every_sample_is_trained_on_and_the_result_is_that_of_one_process(tmp_path, device):
     flags = "-np 3 --min-np 2 --blacklist-cooldown-range 1 1"
-    with ElasticJob(tmp_path, flags, script.__file__) as job:
+    with ElasticJob(tmp_path, flags, script.__file__, device, NCCL_SOCKET_IFNAME="lo") as job:
         job.until(lambda: any(event.size == 2 for event in job.events("step")))
         ends = job.finish()
     events = job.events("step")

@@ -4,13 +4,16 @@ import itertools
 import json
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import ringfuse as rf
 from gpu_support import gpu_job, needs_gpu, stall
+from ringfuse.profiler._record.probe import Probe
 from ringfuse.torch import DistributedOptimizer
 
 pytestmark = needs_gpu
@@ -179,6 +182,56 @@ def test_a_tensor_is_let_go_without_a_further_call(job):
     job.run(check)
 
 
+def test_a_wait_frees_the_tensor_though_the_gpu_is_behind(job):
+    def check(rank):
+        rf.allreduce_(torch.ones(1 << 20, device="cuda"))
+        torch.cuda.synchronize()
+        before = torch.cuda.memory_allocated()
+        stall(0.3)
+        rf.synchronize(rf.allreduce_async_(torch.ones(1 << 20, device="cuda")))
+        assert torch.cuda.memory_allocated() <= before
+        assert not torch.cuda.current_stream().query()
+
+    job.run(check)
+
+
+def test_gradients_of_every_layout_end_up_in_one_flat_tensor(job):
+    def check(rank):
+        def gradients(of_rank, wrap):
+            torch.manual_seed(0)
+            layers = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 5, 1), nn.Flatten(), nn.Linear(20, 3)
+            model = nn.Sequential(*layers).cuda().double().to(memory_format=torch.channels_last)
+            optimizer = wrap(torch.optim.SGD(model.parameters(), lr=0))
+            for _ in range(3):
+                optimizer.zero_grad()
+                model(values(of_rank, 6, 16).view(2, 3, 4, 4).double()).square().sum().backward()
+                optimizer.step()
+            return [parameter.grad for parameter in model.parameters()]
+
+        got = gradients(rank, DistributedOptimizer)
+        alone = [gradients(peer, lambda plain: plain) for peer in range(rf.size())]
+        torch.testing.assert_close(got, [sum(each) / rf.size() for each in zip(*alone)])
+        assert [each.stride() for each in got] == [each.stride() for each in alone[0]]
+        assert rf.size() == 1 or len({each.untyped_storage().data_ptr() for each in got}) == 1
+
+    job.run(check)
+
+
+def test_the_driver_says_where_managed_memory_is(job):
+    cupy = pytest.importorskip("cupy", reason="this GPU test needs CuPy")
+
+    def check(rank):
+        with cupy.cuda.Device(gpu := torch.cuda.current_device()):
+            array = cupy.ndarray(5, cupy.float32, cupy.cuda.malloc_managed(20))
+            array[:] = 1
+            assert rf.allreduce_(array, op=rf.Sum).get().tolist() == [rf.size()] * 5
+        capsule = torch.utils.dlpack.to_dlpack(torch.ones(1, device="cuda"))
+        with ThreadPoolExecutor() as with_no_context:  # As TensorFlow's threads may be.
+            assert with_no_context.submit(rf._core.gpu_of_memory, capsule).result() == gpu
+
+    job.run(check)
+
+
 def test_cupy_arrays_follow_cupys_stream(job):
     cupy = pytest.importorskip("cupy", reason="this GPU test needs CuPy")
 
@@ -247,3 +300,10 @@ def test_the_timeline_has_the_gpus_own_times(job, tmp_path):
         launch, work = named["LAUNCH_ALLREDUCE"], named["NCCL_ALLREDUCE"]
         assert work["args"]["tensors"] == ["allreduce.late"]
         assert work["ts"] > launch["ts"] + launch["dur"]
+
+
+def test_the_profiler_reads_the_gpus():
+    readings = {each.dimension: each.value for each in Probe(["0"]).read() if each.type == "gpu"}
+    free, total = torch.cuda.mem_get_info(0)
+    assert 0 <= readings["GPUUtilization"] <= 100
+    assert readings["GPUMemoryUtilization"] == pytest.approx(100 - 100 * free / total, abs=20)

@@ -5,6 +5,8 @@ import os
 import shutil
 import signal
 import sys
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -107,3 +109,46 @@ def test_a_death_ends_the_kernels_that_wait_for_that_rank():
     with gpu_job("ab", status=9, launcher=[RINGFUSE, "run", "--gloo"]) as job:
         job.run(lambda _: signal.signal(signal.SIGTERM, signal.SIG_IGN))  # To outlive rank 1.
         assert job.run(check) == [None, DIED]
+
+
+@needs_gpu
+def test_a_death_ends_a_launch_that_is_connecting_to_that_rank():
+    """NCCL connects two ranks at their first send, within the call that launches it."""
+
+    def check(rank):
+        alone, tensor = rf.add_process_set([1]), rf.allreduce(ones())
+        if rank == 1:
+            rf.allreduce_(tensor, process_set=alone)
+        torch.cuda.synchronize()
+        # Rank 1 stops launching at 128 transfers ahead of its GPU, but only after the agreement.
+        if rank == 1:
+            stall(20)
+            threading.Timer(3, os._exit, [9]).start()
+        for _ in range(128 * rank):
+            rf.allreduce_(tensor, process_set=alone)
+        with pytest.raises(rf.ShutdownError, match=r"rank 1 died|NCCL"):
+            rf.alltoall(tensor, [1, 2])
+        torch.cuda.synchronize()
+        rf.shutdown()
+
+    with gpu_job("ab", status=9, launcher=[RINGFUSE, "run", "--gloo"]) as job:
+        job.run(lambda _: signal.signal(signal.SIGTERM, signal.SIG_IGN))
+        assert job.run(check) == [None, DIED]
+
+
+@needs_gpu
+def test_a_kernel_that_outlasts_the_deadline_fails_the_job():
+    def check(rank):
+        tensor = rf.allreduce(ones())
+        torch.cuda.synchronize()
+        if rank == 1:
+            stall(16)
+        handle = rf.allreduce_async_(tensor, name="stuck")
+        while not rf.poll(handle):
+            time.sleep(0.01)
+        with pytest.raises(rf.ShutdownError, match=r"allreduce.stuck has not finished on GPU"):
+            rf.synchronize(handle)
+        torch.cuda.synchronize()
+
+    with gpu_job("ab", RINGFUSE_GPU_TIMEOUT_SECONDS="10") as job:
+        job.run(check)

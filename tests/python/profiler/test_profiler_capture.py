@@ -7,7 +7,9 @@ import pstats
 import signal
 import sys
 import textwrap
+from unittest import mock
 
+import pynvml
 import pytest
 
 from jobs import RINGFUSE, SCRIPTS, run
@@ -204,3 +206,14 @@ def test_a_cgroups_limits_stand_for_the_hosts(tmp_path, monkeypatch, files):
     readings = {(each.name, each.dimension): each.value for each in probe.Probe([]).read()}
     assert readings["MemoryUsedPercent", ""] == 25
     assert [name for name, dimension in readings if dimension == "CPUUtilization"] == ["cpu0"]
+
+
+def test_a_part_of_a_gpu_is_found_by_its_uuid(monkeypatch):
+    nvml = mock.Mock(NVMLError=pynvml.NVMLError, **{"nvmlDeviceGetCount.return_value": 1})
+    nvml.nvmlDeviceGetUUID.return_value = "GPU-whole"
+    nvml.nvmlDeviceGetUtilizationRates.side_effect = pynvml.NVMLError_NotSupported()
+    part = nvml.nvmlDeviceGetHandleByUUID("MIG-part")
+    nvml.nvmlDeviceGetMemoryInfo = lambda gpu: mock.Mock(used=1, total=4 if gpu is part else 40)
+    monkeypatch.setattr(probe, "pynvml", nvml)
+    readings = [each[2:] for each in probe.Probe(["MIG-part"]).read() if each[0] == "gpu"]
+    assert readings == [("GPUMemoryUtilization", 25)]

@@ -1,7 +1,11 @@
-"""Trains through `horovod.torch.elastic`, and reports the samples of each step."""
+"""Trains through `horovod.torch.elastic`, and reports the samples of each step.
+
+Its argument, if it has one, is the device.
+"""
 
 import os
 import signal
+import sys
 import time
 
 import horovod.torch as hvd
@@ -14,10 +18,10 @@ SAMPLES, BATCH, EPOCHS = 103, 2, 2
 DEATH_AT, WAIT_AT = 3, 7
 
 
-def set_up(seed):
+def set_up(seed, device="cpu"):
     torch.manual_seed(seed)
     model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))
-    optimizer = torch.optim.Adam(model.double().parameters(), 0.01)
+    optimizer = torch.optim.Adam(model.to(device).double().parameters(), 0.01)
     return model, optimizer
 
 
@@ -27,6 +31,7 @@ def schedule(optimizer):
 
 def loss_of(model, samples):
     features = torch.sin(torch.outer(samples.double(), torch.tensor([1.0, 2.0, 3.0]).double()))
+    features = features.to(model[0].weight.device)
     return (model(features)[:, 0] - features.sum(1)).square().mean()
 
 
@@ -56,8 +61,9 @@ def train(state, loader):
 
 
 if __name__ == "__main__":
+    os.environ["NCCL_HOSTID"] = str(os.getpid())  # The ranks share a GPU.
     hvd.init()
-    model, optimizer = set_up(seed=hvd.rank())
+    model, optimizer = set_up(hvd.rank(), *sys.argv[1:])
     optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
     sampler = hvd.elastic.ElasticSampler(range(SAMPLES), seed=5)
     kept = {"sampler": sampler, "scheduler": schedule(optimizer), "epoch": 0, "step": 0}

@@ -2,6 +2,8 @@
 
 import functools
 import os
+from contextlib import nullcontext
+from unittest import mock
 
 import horovod.torch as hvd
 import pytest
@@ -102,14 +104,20 @@ class OneRank(OneProcess):
         hvd.join()
 
 
+def flat_buckets():
+    """Lays gradients out as on a GPU."""
+    return mock.patch("ringfuse.torch._buckets.is_on_gpu", return_value=True)
+
+
 def assert_trains_like_one_process(loop, op=hvd.Average, tolerance=1e-9):
     """`loop(world)` trains, and returns the module that it trained."""
-    with small_buckets():
-        got = list(loop(OneRank(op)).parameters())
     expected = list(loop(OneProcess(op)).parameters())
-    assert_same_on_all_ranks(got)
-    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
-    assert [p.stride() for p in got] == [p.stride() for p in expected]
+    for buckets in [nullcontext] + [flat_buckets] * (DEVICE == "cpu"):
+        with small_buckets(), buckets():
+            got = list(loop(OneRank(op)).parameters())
+        assert_same_on_all_ranks(got)
+        torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
+        assert [p.stride() for p in got] == [p.stride() for p in expected]
 
 
 def train(world, model, optimizer, steps=STEPS):

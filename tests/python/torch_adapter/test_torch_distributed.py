@@ -153,6 +153,25 @@ def test_uneven_empty_strided_and_special_tensors(distributed_job):
     distributed_job.run(case)
 
 
+def test_an_output_may_be_strided_or_share_memory_with_the_input(distributed_job):
+    def case(rank):
+        size = dist.get_world_size()
+        given = everyones(size, 2)
+        for part in rank, size - 1 - rank:
+            whole = torch.cat(blanks(given))
+            dist.all_gather_into_tensor(whole, whole.chunk(size)[part].copy_(given[rank]))
+            assert_close(whole, torch.cat(given))
+        dist.all_gather_into_tensor(turned := whole.new_zeros(2, size * size).t(), given[rank])
+        assert_close(turned, torch.cat(given))
+        mine = given[rank].clone()
+        dist.reduce_scatter_tensor(share := mine[rank], mine)
+        assert_close(share, sum(given)[rank])
+        dist.all_to_all_single(mine.copy_(given[rank]), mine)
+        assert_close(mine, torch.stack([theirs[rank] for theirs in given]))
+
+    distributed_job.run(case)
+
+
 def test_objects(distributed_job):
     def case(rank):
         objects = [{"rank": "x" * peer} for peer in range(dist.get_world_size())]
@@ -238,6 +257,7 @@ def test_works_that_nobody_waits_for_do_not_pile_up(torchrun_pair):
 def test_errors_say_what_is_wrong_and_the_group_goes_on(torchrun_pair):
     def case(rank):
         x, uneven = of(rank), of(rank, 1 + 2 * rank)
+        twice = uneven.repeat(2)
         for error, message, collective, *arguments in (
             (NotImplementedError, "no send or recv", dist.send, x, 1 - rank),
             (NotImplementedError, "no send or recv", dist.irecv, x),
@@ -245,9 +265,9 @@ def test_errors_say_what_is_wrong_and_the_group_goes_on(torchrun_pair):
             (ValueError, "BOR needs integers", dist.all_reduce, x, ReduceOp.BOR),
             (ValueError, "invalid root rank 2", dist.broadcast, x, 2),
             (ValueError, "1 tensors for 2 ranks", dist.all_gather, [x], x),
-            (ValueError, "12 elements came", dist.all_gather_into_tensor, x.clone(), x),
+            (ValueError, "must be 2 times", dist.all_gather_into_tensor, x.clone(), x),
             (ValueError, r"sent \[1, 3\]", dist.all_gather, [of(0, 2), of(0, 2)], uneven),
-            (ValueError, r"sent \[1, 3\]", dist.all_gather_into_tensor, of(0, 4), uneven),
+            (ringfuse.MismatchError, "shapes", dist.all_gather_into_tensor, twice, uneven),
             (ValueError, "must be 2 times", dist.reduce_scatter_tensor, x.clone(), x),
             (ValueError, "3 rows do not split", dist.all_to_all_single, of(0, 3), of(0, 3)),
             (ValueError, "the ranks sent", dist.all_to_all_single, x.clone(), x, [2, 0]),

@@ -21,6 +21,16 @@ def _percent(part: float, whole: float) -> float:
     return min(100.0, max(0.0, 100 * part / whole)) if whole > 0 else 0.0
 
 
+def _named(word: str, gpus: list[Any]) -> list[Any]:
+    if word.startswith("MIG-"):  # A part of a GPU, with a UUID and memory of its own.
+        return [pynvml.nvmlDeviceGetHandleByUUID(word)]
+    return [
+        gpu
+        for index, gpu in enumerate(gpus)
+        if word == str(index) or pynvml.nvmlDeviceGetUUID(gpu).startswith(word)
+    ]
+
+
 def _find_gpus(visible: Sequence[str] | None) -> list[Any]:
     """`visible` has the words of CUDA_VISIBLE_DEVICES, which NVML itself does not heed."""
     try:
@@ -28,12 +38,7 @@ def _find_gpus(visible: Sequence[str] | None) -> list[Any]:
         gpus = list(map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())))
         if visible is None:
             return gpus
-        return [
-            gpu
-            for word in filter(None, map(str.strip, visible))
-            for index, gpu in enumerate(gpus)
-            if word == str(index) or pynvml.nvmlDeviceGetUUID(gpu).startswith(word)
-        ]
+        return [gpu for word in filter(None, map(str.strip, visible)) for gpu in _named(word, gpus)]
     except pynvml.NVMLError:  # There is no driver.
         return []
 

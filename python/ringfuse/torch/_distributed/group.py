@@ -147,7 +147,7 @@ class Group(dist.ProcessGroup):
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
         submitted = [
-            steps.allgather(self._ranks, [output], [tensor.numel()] * self.size(), tensor)
+            steps.allgather_into(self._ranks, output, tensor)
             for output, tensor in zip(outputs, inputs)
         ]
         return self._track(submitted, outputs)
@@ -171,7 +171,9 @@ class Group(dist.ProcessGroup):
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
         submitted = [
-            steps.reducescatter(self._ranks, output, flatten([tensor]), _op_in(opts))
+            steps.reducescatter(
+                self._ranks, output, flatten([tensor]), _op_in(opts), len(inputs) == 1
+            )
             for output, tensor in zip(outputs, inputs)
         ]
         return self._track(submitted, outputs)

@@ -48,6 +48,25 @@ def _deal(targets: Sequence[Tensor], flat: Tensor) -> None:
         _write(target, part.view(target.shape))
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether the core can write to it as a flat array."""
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _shares_memory(output: Tensor, flat: Tensor) -> bool:
+    """For a plain output."""
+    starts = output.data_ptr(), flat.data_ptr()
+    return max(starts) < min(starts[0] + output.nbytes, starts[1] + flat.nbytes)
+
+
+def _filling(output: Tensor, start: Callable[[Tensor], int], apart: bool) -> Step:
+    """`start` submits an operation that writes to a flat tensor: the output itself, if it can."""
+    if _is_plain(output) and not apart:
+        return Step(start(output.detach().view(-1)))
+    flat = output.new_empty(output.numel())
+    return Step(start(flat), lambda _: _deal([output], flat))
+
+
 def _deal_counted(targets: Sequence[Tensor], expected: list[int], pair: tuple[Tensor, Any]) -> None:
     counts = list(map(int, pair[1]))
     if counts != expected:
@@ -100,7 +119,7 @@ def allreduce(ranks: ProcessSet, tensor: Tensor, op: Any, alone: bool = True) ->
     return Step(handle, lambda result: _write(tensor, result.view(tensor.dtype)))
 
 
-def reducescatter(ranks: ProcessSet, output: Tensor, flat: Tensor, op: Any) -> Step:
+def reducescatter(ranks: ProcessSet, output: Tensor, flat: Tensor, op: Any, alone: bool) -> Step:
     size = ranks.size() or 1
     if flat.numel() != size * output.numel() or flat.dtype != output.dtype:
         raise ValueError(
@@ -112,20 +131,43 @@ def reducescatter(ranks: ProcessSet, output: Tensor, flat: Tensor, op: Any) -> S
         handle = operations.alltoall(rows, None, ASYNC, None, ranks)
         return Step(handle, lambda pair: _deal([output], fold(pair[0])))
     operand, native = _as_native(rows, op)
-    handle = operations.reducescatter(operand, ASYNC, None, native, 1, 1, ranks)
-    return Step(handle, lambda share: _deal([output], share[0].view(output.dtype)))
+
+    def start(share: Tensor) -> int:
+        target = share.view(operand.dtype)[None]
+        return operations.reducescatter_into(operand, target, native, ranks, alone)
+
+    # As with NCCL, the output may be this rank's part of the input.
+    return _filling(output, start, apart=_shares_memory(output, operand))
 
 
 def broadcast(ranks: ProcessSet, tensor: Tensor, root: int) -> Step:
     return Step(operations.broadcast(tensor, IN_PLACE, ASYNC, root, None, ranks))
 
 
+def _check_dtype(outputs: Sequence[Tensor], tensor: Tensor) -> None:
+    if any(output.dtype != tensor.dtype for output in outputs):
+        raise ValueError(f"the output must have the input's dtype, {tensor.dtype}")
+
+
+def allgather_into(ranks: ProcessSet, output: Tensor, tensor: Tensor) -> Step:
+    """Every rank gives as many elements."""
+    _check_dtype([output], tensor)
+    flat, size = flatten([tensor]), ranks.size() or 1
+    if output.numel() != size * flat.numel():
+        raise ValueError(
+            f"the output must be {size} times the input's {flat.numel()} elements, but it is "
+            f"{output.numel()}"
+        )
+    own_part = output.data_ptr() + (ranks.rank() or 0) * flat.nbytes
+    apart = flat.data_ptr() != own_part and _shares_memory(output, flat)
+    return _filling(output, lambda whole: operations.allgather_into(flat, whole, ranks), apart)
+
+
 def allgather(
     ranks: ProcessSet, outputs: Sequence[Tensor], expected: list[int], tensor: Tensor
 ) -> Step:
     """The ranks' elements, which `expected` counts, fill the outputs one after another."""
-    if any(output.dtype != tensor.dtype for output in outputs):
-        raise ValueError(f"the output must have the input's dtype, {tensor.dtype}")
+    _check_dtype(outputs, tensor)
     handle = operations.counted_allgather(flatten([tensor]), ranks)
     return Step(handle, functools.partial(_deal_counted, outputs, expected))
 
@@ -134,5 +176,11 @@ def alltoall(
     ranks: ProcessSet, outputs: Sequence[Tensor], expected: list[int], flat: Tensor, sent: list[int]
 ) -> Step:
     """`sent` and `expected` count the elements for and from each rank."""
+    if [(output.dtype, output.numel()) for output in outputs] == [(flat.dtype, sum(expected))]:
+
+        def start(whole: Tensor) -> int:
+            return operations.alltoall_into(flat, sent, whole, expected, ranks)
+
+        return _filling(outputs[0], start, _shares_memory(outputs[0], flat))
     handle = operations.alltoall(flat, sent, ASYNC, None, ranks)
     return Step(handle, functools.partial(_deal_counted, outputs, expected))

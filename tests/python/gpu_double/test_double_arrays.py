@@ -1,34 +1,26 @@
 """GPU arrays on their way through Python, with the C++ tests' double as the CUDA module."""
 
-import shutil
 import sys
 import time
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import fake_gpu
 import ringfuse as rf
-from jobs import ROOT, Job
-
-DOUBLE = ROOT / "build/cuda/tests/cpp/libringfuse_cuda_double.so"
 
 
 @pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    assert DOUBLE.exists(), "run `make test-cuda-build` first"
-    packages = tmp_path_factory.mktemp("packages")
-    shutil.copytree(Path(rf.__file__).parent, packages / "ringfuse")
-    shutil.copy(DOUBLE, packages / "ringfuse/lib/libringfuse_cuda.so")
-    with Job("a", PYTHONPATH=str(packages)) as running:
+def one_rank(on_double):
+    with on_double("a") as running:
         yield running
+        running.run(lambda rank: fake_gpu.assert_no_rule_was_broken())
         assert running.close() == 0
 
 
 @pytest.mark.parametrize(("library", "stream"), [("fake_gpu", 1), ("cupy", -1)])
-def test_results_come_back_as_the_librarys_arrays(job, library, stream):
+def test_results_come_back_as_the_librarys_arrays(one_rank, library, stream):
     def check(rank):
         sys.modules[library] = fake_gpu
         values = np.arange(6.0).reshape(2, 3)
@@ -52,10 +44,10 @@ def test_results_come_back_as_the_librarys_arrays(job, library, stream):
         rf.synchronize(handle)
         assert fake_gpu.streams_asked_for == ([0] if library == "cupy" else [])
 
-    job.run(check)
+    one_rank.run(check)
 
 
-def test_an_array_is_let_go_without_a_further_call(job):
+def test_an_array_is_let_go_without_a_further_call(one_rank):
     def check(rank):
         array = fake_gpu.Array(np.ones(3))
         memory = weakref.ref(array.values)
@@ -64,12 +56,39 @@ def test_an_array_is_let_go_without_a_further_call(job):
         while memory() is not None:
             time.sleep(0.01)
 
-    job.run(check)
+    one_rank.run(check)
 
 
-def test_a_group_shares_one_device(job):
+def test_an_array_is_let_go_at_the_wait_if_its_library_tells_its_stream(one_rank):
+    def check(rank):
+        values = np.ones(3)
+        with fake_gpu.held_stream() as release:
+            handle = rf.allreduce_async_(fake_gpu.like_cupy(view := values[:]))
+            memory = weakref.ref(view)
+            del view
+            rf.synchronize(handle)
+            is_gone = memory() is None
+            release()
+        rf.allreduce_(fake_gpu.Array(np.ones(1)))  # It waits for the GPU, which has `values`.
+        assert is_gone
+
+    one_rank.run(check)
+
+
+def test_managed_memory_is_on_the_gpu_that_the_driver_names(one_rank):
+    def check(rank):
+        array = fake_gpu.Array(np.ones(3))
+        array.__dlpack_device__ = lambda: (13, 0)  # DLPack gives it no device's number.
+        with fake_gpu.counting("streams on GPU 1") as counts:
+            rf.allreduce_(array)
+        assert counts == {"streams on GPU 1": 1}
+
+    one_rank.run(check)
+
+
+def test_a_group_shares_one_device(one_rank):
     def check(rank):
         with pytest.raises(ValueError, match="one is on GPU 0 and one on the CPU"):
             rf.grouped_allreduce([fake_gpu.Array([1.0]), np.ones(1)])
 
-    job.run(check)
+    one_rank.run(check)

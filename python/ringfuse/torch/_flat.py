@@ -1,0 +1,70 @@
+"""Lays a bucket's gradients out in one tensor, which NCCL then reduces where it lies.
+
+A gradient that backward has just made moves there for good, so it is copied once, or never again if
+the script keeps it. The flat tensor lives only through its gradients: unlike a buffer that is used
+again, it cannot overwrite one that the script has put aside.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Part(NamedTuple):
+    gradient: Tensor
+    layout: torch.memory_format  # The order of its elements that all ranks have agreed on.
+    may_move: bool
+
+
+def _lie_in_a_row(parts: Sequence[Part], first: Tensor) -> bool:
+    storage, size, address = first.untyped_storage(), first.element_size(), first.data_ptr()
+    for gradient, layout, _ in parts:
+        if gradient.data_ptr() != address or not gradient.is_contiguous(memory_format=layout):
+            return False
+        address += gradient.numel() * size
+    return address <= storage.data_ptr() + storage.nbytes()
+
+
+def _has_no_alias(gradient: Tensor) -> bool:
+    storage = gradient.untyped_storage()  # It is the second user.
+    return torch._C._storage_Use_Count(storage._cdata) == 2
+
+
+class Flat:
+    """For gradients of one dtype and device. It works on the current stream."""
+
+    @torch.no_grad()
+    def __init__(self, parts: Sequence[Part]) -> None:
+        gradients = [part.gradient for part in parts]
+        first, count = gradients[0], sum(map(Tensor.numel, gradients))
+        self._stayed: list[Tensor] = []
+        self._their_copies: list[Tensor] = []
+        if _lie_in_a_row(parts, first):
+            self.tensor = first.as_strided((count,), (1,))
+            return
+        self.tensor, offset = first.new_empty(count), 0
+        views, moves = [], []
+        for gradient, layout, may_move in parts:
+            shape, is_dense = gradient.shape, gradient.is_contiguous(memory_format=layout)
+            model = (
+                gradient if is_dense else torch.empty(shape, device="meta", memory_format=layout)
+            )
+            views.append(self.tensor.as_strided(shape, model.stride(), offset))
+            moves.append(is_dense and may_move and _has_no_alias(gradient))
+            offset += gradient.numel()
+        torch._foreach_copy_(views, gradients)
+        for gradient, view, move in zip(gradients, views, moves):
+            if move:
+                gradient.data = view
+            else:
+                self._stayed.append(gradient)
+                self._their_copies.append(view)
+
+    def copy_back(self) -> None:
+        if self._stayed:
+            with torch.no_grad():
+                torch._foreach_copy_(self._stayed, self._their_copies)

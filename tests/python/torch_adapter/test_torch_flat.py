@@ -1,0 +1,68 @@
+"""What a script may do with gradients that lie in a GPU's flat buckets."""
+
+import horovod.torch as hvd
+import pytest
+import torch
+from torch.testing import assert_close
+
+from adapter_support import small_buckets
+from jobs import on_ranks
+from torch_support import OneProcess, OneRank, flat_buckets, fresh, mlp
+
+
+def gradients_of(model):
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def expected_gradients(step):
+    model = mlp()
+    OneProcess().loss(model, step).backward()
+    return gradients_of(model)
+
+
+def passes(model, optimizer, clear):
+    """Yields after each. The weights stay as they are."""
+    for step in range(4):
+        clear()
+        with small_buckets(), flat_buckets():
+            OneRank().loss(model, step).backward()
+            optimizer.synchronize()
+        yield step
+
+
+@on_ranks("torch_pair")
+def test_gradients_that_are_put_aside_keep_their_values(rank):
+    model, optimizer = fresh(OneRank())
+    kept = [gradients_of(model) for _ in passes(model, optimizer, optimizer.zero_grad)]
+    assert_close(kept, list(map(expected_gradients, range(4))))
+    assert len({gradient.untyped_storage().data_ptr() for gradient in kept[-1]}) == 2
+    for gradient in kept[-1]:
+        gradient.detach_()  # Old optimizers do this, which a view refuses.
+
+
+@pytest.mark.parametrize("made", ["before the wrapping", "as views of the script's buffer"])
+@on_ranks("torch_pair")
+def test_gradients_that_something_else_points_to_stay_where_they_are(rank, made):
+    model = mlp()
+    buffer = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+    parts = buffer.split([parameter.numel() for parameter in model.parameters()])
+    if made == "before the wrapping":
+        OneRank().loss(model, 0).backward()
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1))
+    if made != "before the wrapping":
+        for parameter, part in zip(model.parameters(), parts):
+            parameter.grad = part.view_as(parameter)
+    addresses = [gradient.data_ptr() for gradient in gradients_of(model)]
+    for step in passes(model, optimizer, lambda: optimizer.zero_grad(set_to_none=False)):
+        assert_close(gradients_of(model), expected_gradients(step))
+        assert [gradient.data_ptr() for gradient in gradients_of(model)] == addresses
+
+
+@on_ranks("torch_pair")
+def test_an_edit_in_flight_is_still_an_error(rank):
+    model, optimizer = fresh(OneRank())
+    steps = passes(model, optimizer, optimizer.zero_grad)
+    next(steps), next(steps)
+    model[0].bias.register_hook(lambda own: (model[4].bias.grad.zero_(), own)[1])
+    with pytest.raises(ValueError, match=r"4\.bias was changed while"):
+        next(steps)
