@@ -40,6 +40,8 @@ TEST(Settings, StallTimesAreSecondsAndAWarningTakesAtLeastOne) {
   using std::chrono::seconds;
   EXPECT_EQ(read({}).stall_warning, seconds(60));
   EXPECT_EQ(read({}).stall_shutdown, seconds(0));
+  EXPECT_EQ(read({}).gpu_timeout, seconds(600));
+  EXPECT_EQ(read({{"RINGFUSE_GPU_TIMEOUT_SECONDS", "0"}}).gpu_timeout, seconds(0));
   const Settings settings = read({{"HOROVOD_STALL_CHECK_TIME_SECONDS", "0"},
                                   {"RINGFUSE_STALL_SHUTDOWN_TIME_SECONDS", "240"},
                                   {"HOROVOD_STALL_CHECK_DISABLE", "1"}});

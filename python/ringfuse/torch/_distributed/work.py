@@ -24,6 +24,11 @@ _POLL_SECONDS = 0.001
 _numbers = itertools.count()
 
 
+def _handle_of_stream(gpu: Any) -> int:
+    """The current one's, without the microseconds that a `Stream` takes to make."""
+    return torch._C._cuda_getCurrentRawStream(gpu.index)
+
+
 class Work(dist.Work):
     """Whichever thread waits first drives the steps, and writes their outputs."""
 
@@ -35,6 +40,7 @@ class Work(dist.Work):
         self._error: Exception | None = None
         self._future: Future[Any] | None = None
         self._written: Any = None  # On a GPU, the event after which the outputs are ready.
+        self._written_on = 0  # The stream that has waited already.
         self.gpu = outputs[0].device if outputs and outputs[0].is_cuda else None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -49,7 +55,7 @@ class Work(dist.Work):
         self._tracker.release(self)
         if self._error is not None:
             raise self._error
-        if self._written is not None:
+        if self._written is not None and self._written_on != _handle_of_stream(self.gpu):
             torch.cuda.current_stream(self.gpu).wait_event(self._written)
         return True
 
@@ -72,6 +78,7 @@ class Work(dist.Work):
             del self._steps[0]
         if self.gpu is not None:
             self._written = torch.cuda.current_stream(self.gpu).record_event()
+            self._written_on = _handle_of_stream(self.gpu)
 
     def is_completed(self) -> bool:
         if not self._finishing.acquire(blocking=False):
