@@ -12,7 +12,7 @@ from torch import nn
 
 from racing import race, require_equal_weights
 
-TURNS, STEPS, CALLS = 9, 3, 20
+TURNS, STEPS, CALLS = 5, 3, 20
 
 
 def transformer():

@@ -158,7 +158,7 @@ void check_splits(Operation& operation, std::int64_t rows, int size) {
 
 // For a caller that gives the output of an operation that gathers: `rows` come from each rank.
 void gather_into(Operation& operation, TensorView output, std::vector<std::int64_t> rows) {
-  if (!is_dense(output)) reject(operation, "the output must be dense");
+  if (output.count() > 0 && !is_dense(output)) reject(operation, "the output must be dense");
   const std::int64_t total = std::reduce(rows.begin(), rows.end());
   take_outputs(operation, only(std::move(output)), [&](std::int64_t /*rows*/) { return total; });
   operation.rows_by_rank = {std::move(rows)};

@@ -16,7 +16,7 @@ from .._adapter.gradients import Reduction
 from .._comm.compression import wire_of
 from .._comm.operations import grouped_allreduce
 from .._comm.refusals import Arguments, Place, keeps_place
-from ._flat import Flat, Part
+from ._flat import Flat, Part, separate
 
 # What the ranks hold as a parameter's gradient; between these, the number of sparse dimensions.
 # The largest value over the ranks is what they all end up with.
@@ -51,7 +51,7 @@ class Slot:
     """What is known about one parameter of an optimizer."""
 
     __slots__ = (
-        *("arrival", "bucket", "hook", "inherited", "kind"),
+        *("_inherited", "arrival", "bucket", "hook", "kind"),
         *("layout", "name", "parameter", "repeats"),
     )
 
@@ -61,10 +61,13 @@ class Slot:
         self.bucket: Bucket | None = None
         self.kind = MISSING  # In the latest reduction, over all ranks.
         self.layout = torch.contiguous_format  # Channels last if it is so on all ranks.
-        # One from before the wrapping stays where it is, since a CUDA graph may write to it.
-        self.inherited = None if parameter.grad is None else weakref.ref(parameter.grad)
+        self._inherited = None if parameter.grad is None else weakref.ref(parameter.grad)
         self.arrival = 0  # Its place in this pass's order, from 1; 0 until it arrives.
         self.repeats = False  # Whether a backward pass has ever added to it twice.
+
+    def inherited(self, gradient: Tensor) -> bool:
+        """One from before the wrapping stays where it is, since a CUDA graph may write to it."""
+        return self._inherited is not None and self._inherited() is gradient
 
     def local_kind(self) -> int:
         gradient = self.parameter.grad
@@ -128,7 +131,7 @@ class Bucket:
                 gradient, may_move = _stand_in(slot.parameter), True
                 self._stand_ins.append((slot, gradient))
             else:
-                may_move = in_backward and not (slot.inherited and slot.inherited() is gradient)
+                may_move = in_backward and not slot.inherited(gradient)
                 self._versions.append((slot, gradient, gradient._version))
             parts.append(Part(gradient, slot.layout, may_move))
         self._follow_streams(parts)
@@ -189,6 +192,12 @@ def _stand_in(parameter: Tensor) -> Tensor:
 
 def bytes_of(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
+
+
+def leave_flat_tensors(slots: list[Slot]) -> None:
+    """Before a new plan, so that the gradients can move to its buckets."""
+    pairs = [(slot, slot.parameter.grad) for slot in slots if is_on_gpu(slot.parameter)]
+    separate(g for slot, g in pairs if g is not None and not g.is_sparse and not slot.inherited(g))
 
 
 def fill_buckets(slots: list[Slot], name: str, lasting: bool = False) -> list[Bucket]:

@@ -18,7 +18,16 @@ from numpy.typing import NDArray
 import ringfuse as rf
 
 from .._adapter.gradients import Reduction
-from ._buckets import DENSE, MISSING, Bucket, Slot, fill_buckets, is_channels_last, layout_of
+from ._buckets import (
+    DENSE,
+    MISSING,
+    Bucket,
+    Slot,
+    fill_buckets,
+    is_channels_last,
+    layout_of,
+    leave_flat_tensors,
+)
 from ._sparse import no_entries, sparse_allreduce_async
 from ._step_state import StepState
 
@@ -52,10 +61,13 @@ class Exchange:
     def local_kinds(self) -> bytes:
         return bytes([slot.local_kind() for slot in self.slots])
 
+    def _plans_all(self) -> bool:
+        planned = sum(len(bucket.slots) for bucket in self.buckets)
+        return planned == len(self.slots) and all(slot.bucket for slot in self.slots)
+
     def is_as_planned(self, kinds: bytes) -> bool:
         """Whether these are all dense and in the plan, so that no rank can have any more."""
-        planned = sum(len(bucket.slots) for bucket in self.buckets)
-        return kinds.count(DENSE) == len(kinds) == planned and all(s.bucket for s in self.slots)
+        return kinds.count(DENSE) == len(kinds) and self._plans_all()
 
     def reduce_planned(self, reduced: set[int], state: StepState) -> None:
         """Completes the plan's buckets, and adds their parameters' ids to `reduced`."""
@@ -95,6 +107,11 @@ class Exchange:
         return rf.allreduce_(values, name=name, op=op, process_set=self.reduction.process_set)
 
     def _compare_kinds(self, state: StepState) -> None:
+        if state.went_ahead and not self._plans_all():
+            raise rf.MismatchError(
+                "this rank's optimizer has other parameters than another rank's had in backward. "
+                "Add and remove parameters on all ranks alike, before backward"
+            )
         kinds = bytes([DENSE]) * len(self.slots) if state.went_ahead else self.local_kinds()
         if not state.went_ahead and not state.same_kinds:
             kinds = self._combine(np.array(list(kinds), np.int8), "parameters", rf.Max).tobytes()
@@ -108,6 +125,7 @@ class Exchange:
         """Fills buckets in the order in which backward gave the gradients."""
         self.forget_plan()
         self.take_over(slots)
+        leave_flat_tensors(slots)
         facts = [(slot.arrival, not is_channels_last(slot.parameter)) for slot in slots]
         agreed = self._combine(np.array(facts, np.int32), "plan", rf.Max).tolist()
         arrivals = {}

@@ -7,7 +7,8 @@ again, it cannot overwrite one that the script has put aside.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import collections
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,9 +30,21 @@ def _lie_in_a_row(parts: Sequence[Part], first: Tensor) -> bool:
     return address <= storage.data_ptr() + storage.nbytes()
 
 
-def _has_no_alias(gradient: Tensor) -> bool:
-    storage = gradient.untyped_storage()  # It is the second user.
-    return torch._C._storage_Use_Count(storage._cdata) == 2
+def _users_of_memory(gradient: Tensor) -> int:
+    storage = gradient.untyped_storage()  # It is a user too.
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+@torch.no_grad()
+def separate(gradients: Iterable[Tensor]) -> None:
+    """Gives memory of their own to those that share some, if nothing else does."""
+    by_storage = collections.defaultdict(list)
+    for gradient in set(gradients):
+        by_storage[gradient.untyped_storage().data_ptr()].append(gradient)
+    for sharers in by_storage.values():
+        if 1 < len(sharers) == _users_of_memory(sharers[0]):
+            for gradient in sharers:
+                gradient.data = gradient.clone()
 
 
 class Flat:
@@ -54,7 +67,7 @@ class Flat:
                 gradient if is_dense else torch.empty(shape, device="meta", memory_format=layout)
             )
             views.append(self.tensor.as_strided(shape, model.stride(), offset))
-            moves.append(is_dense and may_move and _has_no_alias(gradient))
+            moves.append(is_dense and may_move and _users_of_memory(gradient) == 1)
             offset += gradient.numel()
         torch._foreach_copy_(views, gradients)
         for gradient, view, move in zip(gradients, views, moves):
@@ -65,6 +78,9 @@ class Flat:
                 self._their_copies.append(view)
 
     def copy_back(self) -> None:
-        if self._stayed:
-            with torch.no_grad():
-                torch._foreach_copy_(self._stayed, self._their_copies)
+        if not self._stayed:
+            return
+        with torch.no_grad():
+            torch._foreach_copy_(self._stayed, self._their_copies)
+        if self.tensor.is_cuda:  # A hook may have made it on another stream.
+            self.tensor.record_stream(torch.cuda.current_stream(self.tensor.device))

@@ -24,7 +24,7 @@ from . import _totals
 from ._backward import call_after_hooks, call_at_end, current_task
 from ._buckets import MISSING, Bucket, Slot
 from ._exchange import Exchange
-from ._step_state import Answer, StepState, sync_step_state
+from ._step_state import Answer, StepState, different_optimizers, sync_step_state
 
 _reducers: weakref.WeakSet[Reducer] = weakref.WeakSet()
 _reached: weakref.WeakSet[Reducer] = weakref.WeakSet()  # By the backward pass that is running.
@@ -203,10 +203,10 @@ class Reducer:
                 replaced=self._replaced_a_sum(),
                 has_other_optimizers=self._has_others(),
             )
-            answers = sync_step_state(self._process_set, answer)
-            self._is_only_one = not answers.has_other_optimizers
+            answers = _sync(self._process_set, answer)
             if not answers.same_optimizers:
                 continue
+            self._is_only_one = not answers.has_other_optimizers
             if answers.replaced:
                 raise ValueError(
                     "a gradient was replaced after synchronize(), and with op=Sum that is "
@@ -279,6 +279,16 @@ def _unhook(slots: dict[int, Slot]) -> None:
             slot.hook.remove()
 
 
+def _sync(process_set: rf.ProcessSet, answer: Answer) -> StepState:
+    state = sync_step_state(process_set, answer)
+    if state.went_ahead and not state.same_optimizers:  # This rank has wrapped another since.
+        ahead = [r for r in _reducers if r._process_set is process_set and r._is_only_one]
+        if not ahead:
+            raise different_optimizers()
+        _reduce(ahead, state)
+    return state
+
+
 def _end_pass() -> None:
     reached = list(_reached)
     _reached.clear()
@@ -290,7 +300,7 @@ def _end_pass() -> None:
     )
     for process_set, members in itertools.groupby(due, lambda reducer: reducer._process_set):
         reducers = list(members)
-        answers = sync_step_state(process_set, _answer_after_pass(reducers))
+        answers = _sync(process_set, _answer_after_pass(reducers))
         if answers.same_optimizers:
             _reduce(reducers, answers)
 

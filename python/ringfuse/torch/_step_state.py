@@ -5,7 +5,7 @@ optimizers would wait for each other for ever; told so, they leave the reduction
 that is in `step` already goes on answering until the others have finished their passes.
 
 A rank that has all the gradients of the only optimizer has nothing to learn at the end of its pass.
-It sends its answer, and reads the others' along with the next.
+It sends its answer and goes ahead, and the others follow it.
 """
 
 from __future__ import annotations
@@ -56,16 +56,16 @@ class _Conversation:
 
     def __init__(self) -> None:
         self.answers = 0
-        self.unread: int | None = None  # A handle.
+        self.uncollected: int | None = None  # A handle.
 
     def next_name(self) -> str:
         self.answers += 1
         return f"optimizer.step_state.{self.answers % 2}"
 
-    def read_earlier(self, in_its_place: int | None = None) -> None:
-        handle, self.unread = self.unread, in_its_place
-        if handle is not None and not _decode(rf.synchronize(handle)).same_optimizers:
-            raise _different_optimizers()
+    def collect_earlier(self, in_its_place: int | None = None) -> None:
+        handle, self.uncollected = self.uncollected, in_its_place
+        if handle is not None:
+            rf.synchronize(handle)
 
 
 _conversations: weakref.WeakKeyDictionary[rf.ProcessSet, _Conversation]
@@ -75,7 +75,7 @@ _conversations = weakref.WeakKeyDictionary()
 def _end_conversations() -> None:
     while _conversations:
         with contextlib.suppress(rf.RingfuseError):  # The job has ended, and said why.
-            _conversations.popitem()[1].read_earlier()
+            _conversations.popitem()[1].collect_earlier()
 
 
 on_regroup.append(_end_conversations)
@@ -99,7 +99,7 @@ def _decode(maxima: NDArray[np.int64]) -> StepState:
     return state if same_sample else state._replace(edited=True)
 
 
-def _different_optimizers() -> Exception:
+def different_optimizers() -> Exception:
     return rf.MismatchError(
         "the ranks are stepping different optimizers: every rank must wrap its optimizers in "
         "the same order, with the same parameter names, and step them in the same order"
@@ -113,12 +113,12 @@ def sync_step_state(process_set: rf.ProcessSet, answer: Answer) -> StepState:
     name = conversation.next_name()
     if answer.went_ahead:
         state = _decode(values)
-        conversation.read_earlier(
+        conversation.collect_earlier(
             rf.allreduce_async_(values, name=name, op=rf.Max, process_set=process_set)
         )
         return state
     state = _decode(rf.allreduce_(values, name=name, op=rf.Max, process_set=process_set))
-    conversation.read_earlier()
+    conversation.collect_earlier()
     if not state.same_optimizers and not state.in_backward:
-        raise _different_optimizers()
+        raise different_optimizers()
     return state

@@ -18,7 +18,8 @@ from jobs import ROOT, on_ranks
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_every_sample_is_trained_on_and_the_result_is_that_of_one_process(tmp_path, device):
     flags = "-np 3 --min-np 2 --blacklist-cooldown-range 1 1"
-    with ElasticJob(tmp_path, flags, script.__file__, device, NCCL_SOCKET_IFNAME="lo") as job:
+    on_loopback = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    with ElasticJob(tmp_path, flags, script.__file__, device, **on_loopback) as job:
         job.until(lambda: any(event.size == 2 for event in job.events("step")))
         ends = job.finish()
     events = job.events("step")

@@ -142,7 +142,7 @@ def test_a_kernel_that_outlasts_the_deadline_fails_the_job():
         tensor = rf.allreduce(ones())
         torch.cuda.synchronize()
         if rank == 1:
-            stall(16)
+            stall(22)
         handle = rf.allreduce_async_(tensor, name="stuck")
         while not rf.poll(handle):
             time.sleep(0.01)
@@ -150,5 +150,5 @@ def test_a_kernel_that_outlasts_the_deadline_fails_the_job():
             rf.synchronize(handle)
         torch.cuda.synchronize()
 
-    with gpu_job("ab", RINGFUSE_GPU_TIMEOUT_SECONDS="10") as job:
+    with gpu_job("ab", RINGFUSE_GPU_TIMEOUT_SECONDS="12") as job:
         job.run(check)

@@ -1,5 +1,7 @@
 """What a script may do with gradients that lie in a GPU's flat buckets."""
 
+from unittest import mock
+
 import horovod.torch as hvd
 import pytest
 import torch
@@ -66,3 +68,16 @@ def test_an_edit_in_flight_is_still_an_error(rank):
     model[0].bias.register_hook(lambda own: (model[4].bias.grad.zero_(), own)[1])
     with pytest.raises(ValueError, match=r"4\.bias was changed while"):
         next(steps)
+
+
+@on_ranks("torch_pair")
+def test_gradients_move_on_to_the_buckets_of_a_new_plan(rank):
+    model, optimizer = fresh(OneRank())
+    model[2].requires_grad_(False)
+    list(passes(model, optimizer, lambda: optimizer.zero_grad(set_to_none=False)))
+    model[2].requires_grad_(True)
+    with mock.patch("torch._foreach_copy_", wraps=torch._foreach_copy_) as copy:
+        for step in passes(model, optimizer, lambda: optimizer.zero_grad(set_to_none=False)):
+            assert_close(gradients_of(model), expected_gradients(step))
+            assert step < 2 or not copy.called
+            copy.reset_mock()

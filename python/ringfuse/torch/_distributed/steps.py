@@ -28,7 +28,7 @@ class Step(NamedTuple):
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
-    parts = [tensor.detach().reshape(-1) for tensor in tensors]
+    parts = [tensor.detach().contiguous().view(-1) for tensor in tensors]
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
@@ -54,7 +54,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _shares_memory(output: Tensor, flat: Tensor) -> bool:
-    """For a plain output."""
+    """For contiguous tensors."""
     starts = output.data_ptr(), flat.data_ptr()
     return max(starts) < min(starts[0] + output.nbytes, starts[1] + flat.nbytes)
 
