@@ -108,11 +108,12 @@ class _NormalizeOnGpu(torch.autograd.Function):
     """The same in torch's fused kernels, which read halves as they are, but take no empty batch."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, *vectors: Any) -> Tensor:
+    def forward(
+        ctx: Any, values: Tensor, weight: Tensor | None, bias: Tensor | None, *statistics: Tensor
+    ) -> Tensor:
         wide = torch.promote_types(values.dtype, torch.float32)
-        weight, bias, total, mean, inverse_deviation = (
-            v if v is None else v.to(wide) for v in vectors
-        )
+        weight, bias = (None if each is None else each.to(wide) for each in (weight, bias))
+        total, mean, inverse_deviation = (each.to(wide) for each in statistics)
         ctx.layout = layout_of(values.dim(), is_channels_last(values))
         values = values.contiguous(memory_format=ctx.layout)
         ctx.save_for_backward(values, mean, inverse_deviation, weight, total)

@@ -135,6 +135,23 @@ TEST(Streams, OverlappingSetsLaunchInOneOrderWhileTheGpusLag) {
   });
 }
 
+// Rank 0 launches the job's transfer, which takes no vote, while rank 1 has yet to see it agreed.
+TEST(Streams, ASubsetWaitsUntilItsRanksHaveMadeTheSameLaunchesForTheJob) {
+  const Job job = on_double(one_host(2));
+  job.run([&](Communicator& world) {
+    Communicator both = world.subset({0, 1});
+    Stream stream = job.gpus->make_stream(world.rank());
+    for (int step = 0; step < 300; ++step) {
+      const GpuInts first(1, 1, stream);
+      const GpuInts second(1, 2, stream);
+      const Handle ahead = world.allreduce_async(first, first, {.op = kSum.op, .bucket = true});
+      both.allreduce_async(second, second, kSum).synchronize();  // In opposite orders they hang.
+      ahead.synchronize();
+      ASSERT_EQ(first.values()[0] + second.values()[0], 6);
+    }
+  });
+}
+
 TEST(Streams, ARankMayLeaveBeforeItsGpuHasFinished) {
   const Job job = on_double(one_host(2));
   job.run([&](Communicator& communicator) {
