@@ -43,6 +43,19 @@ def _is_alternate(name, parameters):
     return False
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """It sees all the cases of a test, whichever were asked for."""
+    cases = yield
+    if isinstance(cases, list) and cases and (only := cases[0].get_closest_marker("quick_only")):
+        unknown = set(only.args) - {case.callspec.id for case in cases}
+        assert not unknown, f"{cases[0].originalname} has no cases {unknown}"
+        for case in cases:
+            if case.callspec.id not in only.args:
+                case.add_marker(pytest.mark.full)
+    return cases
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -50,9 +63,7 @@ def pytest_collection_modifyitems(items):
         used = [n for n in (*parameters.values(), *item.fixturenames) if isinstance(n, str)]
         group = next((SHARED[name] for name in used if name in SHARED), item.path.stem)
         item.add_marker(pytest.mark.xdist_group(group))
-        if (only := item.get_closest_marker("quick_only")) and item.callspec.id not in only.args:
-            item.add_marker(pytest.mark.full)
-        elif not item.get_closest_marker("full") and _is_alternate(item.name, parameters):
+        if not item.get_closest_marker("full") and _is_alternate(item.name, parameters):
             item.add_marker(pytest.mark.full)
             item.add_marker(pytest.mark.alternate)
 

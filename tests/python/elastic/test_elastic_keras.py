@@ -13,9 +13,8 @@ KINDS = {"keras": {}, "tf-keras": {"TF_USE_LEGACY_KERAS": "1"}, "torch": {"KERAS
 SLOW = ["keras model", "keras variables", "tf-keras fit", "tf-keras model", "torch fit"]
 
 
-@pytest.mark.parametrize(
-    "case", ["keras fit", *(pytest.param(case, marks=pytest.mark.full) for case in SLOW)]
-)
+@pytest.mark.quick_only("keras fit")
+@pytest.mark.parametrize("case", ["keras fit", *SLOW])
 def test_training_across_a_death_and_a_growth_matches_one_process(tmp_path, case):
     kind, way = case.split()
     script = SCRIPTS / "elastic_keras_script.py"

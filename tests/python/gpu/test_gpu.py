@@ -31,7 +31,7 @@ ORACLES = {
 
 
 @pytest.fixture(scope="module", params=["a", "aab"])
-def job(request):
+def gpu_ranks(request):
     with gpu_job(request.param) as running:
         yield running
 
@@ -46,7 +46,7 @@ def of_all(make):
     return torch.stack([make(rank).double() for rank in range(rf.size())])
 
 
-def test_every_dtype_op_and_layout_is_reduced_alone_and_fused(job):
+def test_every_dtype_op_and_layout_is_reduced_alone_and_fused(gpu_ranks):
     def check(rank):
         for dtype, (op, oracle) in itertools.product(FLOATS + INTEGERS, ORACLES.items()):
             tensors = [layout(values(rank, 301).to(dtype)) for layout in LAYOUTS]
@@ -55,10 +55,10 @@ def test_every_dtype_op_and_layout_is_reduced_alone_and_fused(job):
             rf.grouped_allreduce_(tensors, op=op)
             torch.testing.assert_close(tensors, [layout(whole) for layout in LAYOUTS])
 
-    job.run(check)
+    gpu_ranks.run(check)
 
 
-def test_scaling_and_compression_round_as_torch_does(job):
+def test_scaling_and_compression_round_as_torch_does(gpu_ranks):
     def check(rank):
         noise = torch.randn(70_001, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
         wires = {torch.float16: rf.Compression.fp16, torch.bfloat16: rf.Compression.bf16}
@@ -72,20 +72,20 @@ def test_scaling_and_compression_round_as_torch_does(job):
             got = rf.allreduce(ones, op=rf.Sum, prescale_factor=4, postscale_factor=0.5)
             assert torch.equal(got, ones * 2 * rf.size())
 
-    job.run(check)
+    gpu_ranks.run(check)
 
 
-def test_an_average_that_fits_its_dtype_does_not_overflow(job):
+def test_an_average_that_fits_its_dtype_does_not_overflow(gpu_ranks):
     def check(rank):
         cases = [(torch.float16, 49152), (torch.int8, -128), (torch.int64, 1 - 2**63)]
         for dtype, value in cases:
             assert rf.allreduce(torch.tensor([value], dtype=dtype, device="cuda")).item() == value
         assert rf.allreduce(torch.tensor([-1 - (rank > 0)], device="cuda")).item() == -1
 
-    job.run(check)
+    gpu_ranks.run(check)
 
 
-def test_rows_are_gathered_scattered_and_dealt(job):
+def test_rows_are_gathered_scattered_and_dealt(gpu_ranks):
     def check(rank):
         size = rf.size()
         for dtype, strided in itertools.product([torch.bool, torch.half, torch.cdouble], [0, 1]):
@@ -106,20 +106,20 @@ def test_rows_are_gathered_scattered_and_dealt(job):
             got = rf.reducescatter(values(rank, rows).double(), op=rf.Sum)
             assert torch.equal(got, whole.tensor_split(size)[rank])
 
-    job.run(check)
+    gpu_ranks.run(check)
 
 
-def test_tensors_longer_than_the_fusion_buffer(job):
+def test_tensors_longer_than_the_fusion_buffer(gpu_ranks):
     def check(rank):
         expected = of_all(lambda rank: values(rank, 500_000)).sum(0).float()
         for layout in LAYOUTS[:3]:
             got = rf.allreduce_(layout(values(rank, 500_000).float()), op=rf.Sum)
             assert torch.equal(got, layout(expected))
 
-    job.run(check)
+    gpu_ranks.run(check)
 
 
-def test_adasum_averages_within_a_host_and_combines_the_hosts(job):
+def test_adasum_averages_within_a_host_and_combines_the_hosts(gpu_ranks):
     def check(rank):
         vectors = of_all(lambda rank: values(rank, 1001).flatten() - rank)
         a, b = (vectors[:2].mean(0), vectors[2]) if rf.size() == 3 else (vectors[0], vectors[0])
@@ -128,10 +128,10 @@ def test_adasum_averages_within_a_host_and_combines_the_hosts(job):
             got = rf.allreduce(vectors[rank].to(dtype), op=rf.Adasum)
             torch.testing.assert_close(got, expected.to(dtype))
 
-    job.run(check)
+    gpu_ranks.run(check)
 
 
-def test_streams_are_ordered_and_the_host_does_not_wait(job):
+def test_streams_are_ordered_and_the_host_does_not_wait(gpu_ranks):
     def check(rank):
         producer, consumer = torch.cuda.Stream(), torch.cuda.Stream()
         for seconds in [0, 0.5]:  # The first time round loads torch's kernels, which waits.
@@ -148,10 +148,10 @@ def test_streams_are_ordered_and_the_host_does_not_wait(job):
             torch.cuda.synchronize()
             assert doubled.unique().tolist() == gathered.unique().tolist() == [2 * rf.size()]
 
-    job.run(check)
+    gpu_ranks.run(check)
 
 
-def test_a_bucket_waits_for_gradients_that_other_streams_write(job):
+def test_a_bucket_waits_for_gradients_that_other_streams_write(gpu_ranks):
     def check(rank):
         side = torch.cuda.Stream()
         early, late = (torch.zeros(3, device="cuda", requires_grad=True) for _ in range(2))
@@ -168,10 +168,10 @@ def test_a_bucket_waits_for_gradients_that_other_streams_write(job):
             assert early.grad.tolist() == pytest.approx([step + (rf.size() - 1) / 2] * 3)
             optimizer.step()
 
-    job.run(check)
+    gpu_ranks.run(check)
 
 
-def test_a_tensor_is_let_go_without_a_further_call(job):
+def test_a_tensor_is_let_go_without_a_further_call(gpu_ranks):
     def check(rank):
         before = torch.cuda.memory_allocated()
         rf.allreduce_(torch.ones(1 << 20, device="cuda"))
@@ -179,10 +179,10 @@ def test_a_tensor_is_let_go_without_a_further_call(job):
         while torch.cuda.memory_allocated() > before:
             time.sleep(0.01)
 
-    job.run(check)
+    gpu_ranks.run(check)
 
 
-def test_a_wait_frees_the_tensor_though_the_gpu_is_behind(job):
+def test_a_wait_frees_the_tensor_though_the_gpu_is_behind(gpu_ranks):
     def check(rank):
         rf.allreduce_(torch.ones(1 << 20, device="cuda"))
         torch.cuda.synchronize()
@@ -192,10 +192,10 @@ def test_a_wait_frees_the_tensor_though_the_gpu_is_behind(job):
         assert torch.cuda.memory_allocated() <= before
         assert not torch.cuda.current_stream().query()
 
-    job.run(check)
+    gpu_ranks.run(check)
 
 
-def test_gradients_of_every_layout_end_up_in_one_flat_tensor(job):
+def test_gradients_of_every_layout_end_up_in_one_flat_tensor(gpu_ranks):
     def check(rank):
         def gradients(of_rank, wrap):
             torch.manual_seed(0)
@@ -214,10 +214,10 @@ def test_gradients_of_every_layout_end_up_in_one_flat_tensor(job):
         assert [each.stride() for each in got] == [each.stride() for each in alone[0]]
         assert rf.size() == 1 or len({each.untyped_storage().data_ptr() for each in got}) == 1
 
-    job.run(check)
+    gpu_ranks.run(check)
 
 
-def test_the_driver_says_where_managed_memory_is(job):
+def test_the_driver_says_where_managed_memory_is(gpu_ranks):
     cupy = pytest.importorskip("cupy", reason="this GPU test needs CuPy")
 
     def check(rank):
@@ -229,10 +229,10 @@ def test_the_driver_says_where_managed_memory_is(job):
         with ThreadPoolExecutor() as with_no_context:  # As TensorFlow's threads may be.
             assert with_no_context.submit(rf._core.gpu_of_memory, capsule).result() == gpu
 
-    job.run(check)
+    gpu_ranks.run(check)
 
 
-def test_cupy_arrays_follow_cupys_stream(job):
+def test_cupy_arrays_follow_cupys_stream(gpu_ranks):
     cupy = pytest.importorskip("cupy", reason="this GPU test needs CuPy")
 
     def check(rank):
@@ -246,10 +246,10 @@ def test_cupy_arrays_follow_cupys_stream(job):
             assert isinstance(total, cupy.ndarray)
             assert rf.allgather(total).get().tolist() == [[rf.size()] * 4] * 3 * rf.size()
 
-    job.run(check)
+    gpu_ranks.run(check)
 
 
-def test_any_other_dlpack_array_is_finished_when_it_comes_back(job):
+def test_any_other_dlpack_array_is_finished_when_it_comes_back(gpu_ranks):
     pytest.importorskip("jax", reason="this GPU test needs JAX")
 
     def check(rank):
@@ -262,10 +262,10 @@ def test_any_other_dlpack_array_is_finished_when_it_comes_back(job):
         assert total.tolist() == [2 * (i + rf.size() - 1) for i in range(6)]
         assert rf.allgather(array[:1]).tolist() == list(range(rf.size()))
 
-    job.run(check)
+    gpu_ranks.run(check)
 
 
-def test_overlapping_sets_and_join(job):
+def test_overlapping_sets_and_join(gpu_ranks):
     def check(rank):
         if rf.size() == 3:
             sets = [rf.add_process_set(ranks) for ranks in ([0, 1], [1, 2], [0, 2])]
@@ -280,10 +280,10 @@ def test_overlapping_sets_and_join(job):
             assert rf.allreduce(torch.tensor(rank + 1.0).cuda(), op=rf.Min).item() == step + 1
         rf.join()
 
-    job.run(check)
+    gpu_ranks.run(check)
 
 
-def test_the_timeline_has_the_gpus_own_times(job, tmp_path):
+def test_the_timeline_has_the_gpus_own_times(gpu_ranks, tmp_path):
     path = str(tmp_path / "trace.json")
 
     def record(rank):
@@ -293,9 +293,9 @@ def test_the_timeline_has_the_gpus_own_times(job, tmp_path):
         rf.allreduce_(tensor, name="late")
         rf.stop_timeline()
 
-    job.run(record)
+    gpu_ranks.run(record)
     events = json.loads((tmp_path / "trace.json").read_text())
-    for rank in range(job.size):
+    for rank in range(gpu_ranks.size):
         named = {event["name"]: event for event in events if event["pid"] == rank}
         launch, work = named["LAUNCH_ALLREDUCE"], named["NCCL_ALLREDUCE"]
         assert work["args"]["tensors"] == ["allreduce.late"]

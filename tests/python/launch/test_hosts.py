@@ -39,9 +39,9 @@ def test_results_are_exact(launch, tmp_path, ranks_on_hosts, algorithms):
     assert {event["pid"] for event in transfers} == set(range(job.size))
 
 
+@pytest.mark.quick_only("2-no heartbeat for 2 s")
 @pytest.mark.parametrize(
-    ("deadline", "message"),
-    [(2, "no heartbeat for 2 s"), pytest.param(0, "lost the connection", marks=pytest.mark.full)],
+    ("deadline", "message"), [(2, "no heartbeat for 2 s"), (0, "lost the connection")]
 )
 def test_a_host_that_falls_silent_is_an_error(launch, deadline, message):
     def case(_):

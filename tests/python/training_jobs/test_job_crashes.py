@@ -53,7 +53,8 @@ def crash_repeatedly(jobs, way, uri, read_store, kills):
     return [int(line.split()[1]) for line in journal.read_text().splitlines()]
 
 
-@pytest.mark.parametrize("kills", [1, pytest.param(25, marks=pytest.mark.full)])
+@pytest.mark.quick_only("1")
+@pytest.mark.parametrize("kills", [1, 25])
 def test_the_next_run_resumes_from_a_whole_checkpoint(tmp_path, s3_server, kills):
     chance, prefix = random.Random(1), f"{tmp_path.name}/"
 
