@@ -129,12 +129,9 @@ class _NormalizeOnGpu(torch.autograd.Function):
         of_weight, of_values = centred * inverse_deviation, None
         if ctx.needs_input_grad[0]:
             slope, offset = _means(of_weight, of_bias, total)
-            one = values.new_ones(
-                1, dtype=torch.int32
-            )  # The count, which these are divided by already.
-            of_values = torch.batch_norm_backward_elemt(
-                *given, offset, slope / inverse_deviation, one
-            )
+            sums = offset, slope / inverse_deviation
+            count = values.new_ones(1, dtype=torch.int32)  # They are divided by it already.
+            of_values = torch.batch_norm_backward_elemt(*given, *sums, count)
         return _as_wanted(ctx, of_values, of_weight, of_bias)
 
 
