@@ -23,6 +23,7 @@ exec "$@"
 
 
 @pytest.mark.full
+@pytest.mark.alone  # Its build must end within a step's limit.
 @pytest.mark.skipif(not rf.cuda_built(), reason="there is no CUDA toolkit")
 def test_a_bare_host_gets_as_far_as_the_first_call_of_cuda(tmp_path):
     needs_root()
