@@ -99,8 +99,7 @@ void GpuExecutor::admit(Operation& operation) {
   }
   const KindTraits& traits = operation.traits();
   operation.needs_vote = set_ != 0 || !slots_.has_launched(operation.gpu_slot) ||
-                         (traits.gathers && !operation.even) ||
-                         operation.options.op == ReduceOp::kAdasum ||
+                         operation.rows_may_differ() || operation.options.op == ReduceOp::kAdasum ||
                          !all_tensors(operation, is_dense);
   operation.urgent = operation.options.bucket || operation.even || traits.has_splits ||
                      std::ranges::all_of(operation.inputs, [&](const TensorView& input) {

@@ -14,7 +14,7 @@ import ringfuse as rf
 
 from .._adapter.names import BATCH_NORM
 from .._comm.refusals import Place, keeps_place
-from ._buckets import is_channels_last, layout_of
+from ._layout import is_channels_last, layout_of
 
 
 def _other_dimensions(values: Tensor) -> list[int]:

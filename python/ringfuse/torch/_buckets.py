@@ -16,12 +16,12 @@ from .._adapter.gradients import Reduction
 from .._comm.compression import wire_of
 from .._comm.operations import grouped_allreduce
 from .._comm.refusals import Arguments, Place, keeps_place
-from ._flat import Flat, Part, separate
+from ._flat import Flat, Part
+from ._layout import in_memory_order
 
 # What the ranks hold as a parameter's gradient; between these, the number of sparse dimensions.
 # The largest value over the ranks is what they all end up with.
 MISSING, DENSE = 0, 127
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _VECTOR_BYTES = 16
 
 
@@ -51,7 +51,7 @@ class Slot:
     """What is known about one parameter of an optimizer."""
 
     __slots__ = (
-        *("_inherited", "arrival", "bucket", "hook", "kind"),
+        *("_known", "arrival", "bucket", "hook", "kind"),
         *("layout", "name", "parameter", "repeats"),
     )
 
@@ -61,13 +61,17 @@ class Slot:
         self.bucket: Bucket | None = None
         self.kind = MISSING  # In the latest reduction, over all ranks.
         self.layout = torch.contiguous_format  # Channels last if it is so on all ranks.
-        self._inherited = None if parameter.grad is None else weakref.ref(parameter.grad)
         self.arrival = 0  # Its place in this pass's order, from 1; 0 until it arrives.
         self.repeats = False  # Whether a backward pass has ever added to it twice.
+        self.pin_gradient()
 
-    def inherited(self, gradient: Tensor) -> bool:
-        """One from before the wrapping stays where it is, since a CUDA graph may write to it."""
-        return self._inherited is not None and self._inherited() is gradient
+    def pin_gradient(self) -> None:
+        """The script can see this gradient from now on, so it stays where it is."""
+        gradient = self.parameter.grad
+        self._known = None if gradient is None else weakref.ref(gradient)
+
+    def may_move(self, gradient: Tensor) -> bool:
+        return self.arrival > 0 and (self._known is None or self._known() is not gradient)
 
     def local_kind(self) -> int:
         gradient = self.parameter.grad
@@ -76,23 +80,8 @@ class Slot:
         return gradient.sparse_dim() if gradient.is_sparse else DENSE
 
 
-def layout_of(dimensions: int, channels_last: bool) -> torch.memory_format:
-    return _CHANNELS_LAST[dimensions] if channels_last else torch.contiguous_format
-
-
-def is_channels_last(tensor: Tensor) -> bool:
-    layout = _CHANNELS_LAST.get(tensor.dim())
-    return layout is not None and tensor.is_contiguous(memory_format=layout)
-
-
 def is_on_gpu(tensor: Tensor) -> bool:
     return tensor.is_cuda
-
-
-def _in_memory_order(gradient: Tensor, layout: torch.memory_format) -> Tensor:
-    if layout is torch.contiguous_format:
-        return gradient
-    return gradient.permute(0, *range(2, gradient.dim()), 1)
 
 
 class Bucket:
@@ -131,18 +120,35 @@ class Bucket:
                 gradient, may_move = _stand_in(slot.parameter), True
                 self._stand_ins.append((slot, gradient))
             else:
-                may_move = in_backward and not slot.inherited(gradient)
+                may_move = in_backward and slot.may_move(gradient)
                 self._versions.append((slot, gradient, gradient._version))
             parts.append(Part(gradient, slot.layout, may_move))
         self._follow_streams(parts)
-        # Compression has its own copies to make.
-        is_flat = self._is_flat and wire_of(reduction.compression) == 0
-        if is_flat and len({part.gradient.dtype for part in parts}) == 1:
+        if self._travels_flat(parts, reduction):
             self._flat = Flat(parts)
             tensors = [self._flat.tensor]
         else:
-            tensors = [_in_memory_order(gradient, layout) for gradient, layout, _ in parts]
+            tensors = [in_memory_order(gradient, layout) for gradient, layout, _ in parts]
         self._wait = start_in_place(reduction, tensors, self.name)
+
+    def _travels_flat(self, parts: list[Part], reduction: Reduction) -> bool:
+        # Compression has its own copies to make.
+        is_flat = self._is_flat and wire_of(reduction.compression) == 0
+        return is_flat and len({part.gradient.dtype for part in parts}) == 1
+
+    def lay_out(self, reduction: Reduction) -> None:
+        """Moves the gradients into a new bucket while they may, in case the script keeps them."""
+        gradients = [(slot, slot.parameter.grad) for slot in self._laid_out]
+        parts = [
+            Part(gradient, slot.layout, True)
+            for slot, gradient in gradients
+            if gradient is not None and not gradient.is_sparse and slot.may_move(gradient)
+        ]
+        if len(parts) == len(gradients) and self._travels_flat(parts, reduction):
+            for gradient, _, _ in parts:
+                if gradient.is_cuda:  # Its memory, which is freed, may be another stream's.
+                    gradient.record_stream(torch.cuda.current_stream(gradient.device))
+            Flat(parts)
 
     def _follow_streams(self, parts: list[Part]) -> None:
         while self._streams:
@@ -192,12 +198,6 @@ def _stand_in(parameter: Tensor) -> Tensor:
 
 def bytes_of(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
-
-
-def leave_flat_tensors(slots: list[Slot]) -> None:
-    """Before a new plan, so that the gradients can move to its buckets."""
-    pairs = [(slot, slot.parameter.grad) for slot in slots if is_on_gpu(slot.parameter)]
-    separate(g for slot, g in pairs if g is not None and not g.is_sparse and not slot.inherited(g))
 
 
 def fill_buckets(slots: list[Slot], name: str, lasting: bool = False) -> list[Bucket]:

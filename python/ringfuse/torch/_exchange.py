@@ -18,16 +18,8 @@ from numpy.typing import NDArray
 import ringfuse as rf
 
 from .._adapter.gradients import Reduction
-from ._buckets import (
-    DENSE,
-    MISSING,
-    Bucket,
-    Slot,
-    fill_buckets,
-    is_channels_last,
-    layout_of,
-    leave_flat_tensors,
-)
+from ._buckets import DENSE, MISSING, Bucket, Slot, fill_buckets
+from ._layout import is_channels_last, layout_of
 from ._sparse import no_entries, sparse_allreduce_async
 from ._step_state import StepState
 
@@ -87,6 +79,10 @@ class Exchange:
         if dense != planned:
             self._plan(dense)
         self._reduce(late, self.reduction)
+        for bucket in self.buckets if dense != planned else ():
+            bucket.lay_out(self.reduction)
+        for slot in self.slots:
+            slot.pin_gradient()
         reduced.update([id(slot.parameter) for slot in late])
 
     def make_equal(self, state: StepState) -> None:
@@ -125,7 +121,6 @@ class Exchange:
         """Fills buckets in the order in which backward gave the gradients."""
         self.forget_plan()
         self.take_over(slots)
-        leave_flat_tensors(slots)
         facts = [(slot.arrival, not is_channels_last(slot.parameter)) for slot in slots]
         agreed = self._combine(np.array(facts, np.int32), "plan", rf.Max).tolist()
         arrivals = {}

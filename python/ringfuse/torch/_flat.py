@@ -1,14 +1,14 @@
 """Lays a bucket's gradients out in one tensor, which NCCL then reduces where it lies.
 
 A gradient that backward has just made moves there for good, so it is copied once, or never again if
-the script keeps it. The flat tensor lives only through its gradients: unlike a buffer that is used
-again, it cannot overwrite one that the script has put aside.
+the script keeps it. An older one stays, since a CUDA graph may hold its address. The flat tensor
+lives only through its gradients: unlike a buffer that is used again, it cannot overwrite one that
+the script has put aside.
 """
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -33,18 +33,6 @@ def _lie_in_a_row(parts: Sequence[Part], first: Tensor) -> bool:
 def _users_of_memory(gradient: Tensor) -> int:
     storage = gradient.untyped_storage()  # It is a user too.
     return torch._C._storage_Use_Count(storage._cdata) - 1
-
-
-@torch.no_grad()
-def separate(gradients: Iterable[Tensor]) -> None:
-    """Gives memory of their own to those that share some, if nothing else does."""
-    by_storage = collections.defaultdict(list)
-    for gradient in set(gradients):
-        by_storage[gradient.untyped_storage().data_ptr()].append(gradient)
-    for sharers in by_storage.values():
-        if 1 < len(sharers) == _users_of_memory(sharers[0]):
-            for gradient in sharers:
-                gradient.data = gradient.clone()
 
 
 class Flat:

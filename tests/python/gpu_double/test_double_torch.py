@@ -50,7 +50,7 @@ def test_a_repeating_step_is_one_group_a_bucket_and_one_exchange(rank, set_to_no
             torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
         ):
             step(model, optimizer, number)
-        if number < 2:  # The first plans the buckets, and the second moves the gradients there.
+        if number == 0:  # It plans the buckets, and moves the gradients there.
             continue
         buckets = optimizer._distribution.reducer._exchange.buckets
         assert 1 < len(buckets) < 6

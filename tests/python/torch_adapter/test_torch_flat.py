@@ -1,7 +1,5 @@
 """What a script may do with gradients that lie in a GPU's flat buckets."""
 
-from unittest import mock
-
 import horovod.torch as hvd
 import pytest
 import torch
@@ -73,13 +71,16 @@ def test_an_edit_in_flight_is_still_an_error(rank):
 
 
 @on_ranks("torch_pair")
-def test_gradients_move_on_to_the_buckets_of_a_new_plan(rank):
+def test_a_gradient_that_the_script_has_seen_never_moves(rank):
+    """A captured CUDA graph would go on reading the old address."""
     model, optimizer = fresh(OneRank())
-    model[2].requires_grad_(False)
-    list(passes(model, optimizer, lambda: optimizer.zero_grad(set_to_none=False)))
-    model[2].requires_grad_(True)
-    with mock.patch("torch._foreach_copy_", wraps=torch._foreach_copy_) as copy:
+    addresses = {}
+    for frozen in True, False:  # The second round has a new plan.
+        model[2].requires_grad_(not frozen)
         for step in passes(model, optimizer, lambda: optimizer.zero_grad(set_to_none=False)):
-            assert_close(gradients_of(model), expected_gradients(step))
-            assert step < 2 or not copy.called
-            copy.reset_mock()
+            for name, parameter in model.named_parameters():
+                if parameter.grad is not None:
+                    address = parameter.grad.data_ptr()
+                    assert addresses.setdefault(name, address) == address, name
+            if not frozen:
+                assert_close(gradients_of(model), expected_gradients(step))
