@@ -17,6 +17,7 @@ add_library(ringfuse_objects OBJECT
   collectives/fused.cpp
   collectives/host_steps.cpp
   collectives/pipeline.cpp
+  collectives/reduce.cpp
   collectives/ring_allreduce.cpp
   collectives/side_channel.cpp
   collectives/single_copy.cpp
@@ -53,6 +54,7 @@ add_library(ringfuse_objects OBJECT
   diagnostics/stalls.cpp
   engine/driver.cpp
   engine/engine.cpp
+  engine/messages.cpp
   engine/progress_thread.cpp
   exec/executor.cpp
   exec/gpu/gpu_adasum.cpp
@@ -79,6 +81,11 @@ add_library(ringfuse_objects OBJECT
   ops/operation.cpp
   ops/plan.cpp
   ops/requests.cpp
+  p2p/gpu_handshake.cpp
+  p2p/links.cpp
+  p2p/messenger.cpp
+  p2p/network_link.cpp
+  p2p/protocol.cpp
   shm/heap.cpp
   shm/host_group.cpp
   shm/peer_memory.cpp

@@ -1,4 +1,6 @@
 // A communicator's collectives.
+#include <algorithm>
+
 #include "api/communicator_state.h"
 #include "core/strided.h"
 #include "ops/requests.h"
@@ -114,17 +116,70 @@ Handle Communicator::allgather_into_async(TensorView input, TensorView output, s
       make_allgather_into(std::move(input), std::move(output), state_->hosts(), std::move(name)));
 }
 
-Handle Communicator::alltoall_into_async(TensorView input, std::vector<std::int64_t> splits,
-                                         TensorView output, std::vector<std::int64_t> output_splits,
-                                         std::string name) {
-  return start(make_alltoall_into(std::move(input), std::move(splits), std::move(output),
-                                  std::move(output_splits), size(), std::move(name)));
+void Communicator::allgather_into(TensorView input, TensorView output, std::string name) {
+  run(*state_->engine,
+      make_allgather_into(std::move(input), std::move(output), state_->hosts(), std::move(name)));
 }
 
 Handle Communicator::alltoall_async(TensorView input,
                                     std::optional<std::vector<std::int64_t>> splits,
-                                    std::string name) {
-  return start(make_alltoall(std::move(input), std::move(splits), size(), std::move(name)));
+                                    std::string name, std::optional<Destination> output) {
+  return start(make_alltoall(std::move(input), std::move(splits), std::move(output), size(),
+                             std::move(name)));
+}
+
+void Communicator::alltoall(TensorView input, std::optional<std::vector<std::int64_t>> splits,
+                            Destination output, std::string name) {
+  run(*state_->engine, make_alltoall(std::move(input), std::move(splits), std::move(output), size(),
+                                     std::move(name)));
+}
+
+void Communicator::reduce(TensorView input, TensorView output, int root, ReduceOptions options) {
+  run(*state_->engine,
+      make_reduce(std::move(input), std::move(output), root, state_->ranks(), std::move(options)));
+}
+
+Handle Communicator::reduce_async(TensorView input, TensorView output, int root,
+                                  ReduceOptions options) {
+  return start(
+      make_reduce(std::move(input), std::move(output), root, state_->ranks(), std::move(options)));
+}
+
+Handle Communicator::gather_async(TensorView input, int root, std::string name,
+                                  std::optional<Destination> output) {
+  return start(
+      make_gather(std::move(input), root, std::move(output), state_->ranks(), std::move(name)));
+}
+
+Handle Communicator::scatter_async(TensorView input, int root,
+                                   std::optional<std::vector<std::int64_t>> splits,
+                                   std::string name, std::optional<TensorView> output) {
+  return start(make_scatter(std::move(input), root, std::move(splits), std::move(output),
+                            state_->ranks(), std::move(name)));
+}
+
+void Communicator::send(TensorView tensor, int destination, int tag) {
+  run(*state_->engine,
+      make_message(Kind::kSend, std::move(tensor), destination, tag, state_->ranks()));
+}
+
+Handle Communicator::send_async(TensorView tensor, int destination, int tag) {
+  return start(make_message(Kind::kSend, std::move(tensor), destination, tag, state_->ranks()));
+}
+
+int Communicator::recv(TensorView tensor, int source, int tag) {
+  return run(*state_->engine,
+             make_message(Kind::kRecv, std::move(tensor), source, tag, state_->ranks()))
+      ->sender;
+}
+
+Handle Communicator::recv_async(TensorView tensor, int source, int tag) {
+  return start(make_message(Kind::kRecv, std::move(tensor), source, tag, state_->ranks()));
+}
+
+void Communicator::set_timeout(std::chrono::milliseconds timeout) {
+  constexpr std::chrono::milliseconds kLongest = std::chrono::years(100);  // The clock can add it.
+  state_->engine->set_timeout(std::clamp(timeout, {}, kLongest));
 }
 
 TensorView Communicator::allocate(DType dtype, std::vector<std::int64_t> shape) {

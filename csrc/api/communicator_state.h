@@ -7,6 +7,7 @@
 
 #include "api/timeline_session.h"
 #include "engine/engine.h"
+#include "ops/requests.h"
 #include "ringfuse/communicator.h"
 
 namespace ringfuse {
@@ -15,6 +16,7 @@ struct Communicator::State {
   State(GroupContext group, std::shared_ptr<JobServices> job_services);
 
   [[nodiscard]] const Topology& hosts() const { return engine->group().hosts; }
+  [[nodiscard]] GroupRanks ranks() const { return {hosts(), engine->group().job_ranks}; }
 
   std::shared_ptr<JobServices> services;
   std::shared_ptr<Engine> engine;

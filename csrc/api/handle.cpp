@@ -78,8 +78,19 @@ TensorView Handle::result(std::size_t index) const {
 std::vector<std::int64_t> Handle::rows_by_rank(std::size_t index) const {
   await_engine();
   operation_->throw_if_failed();
-  require_result(*operation_, index);
+  if (index >= operation_->rows_by_rank.size()) require_result(*operation_, index);
   return operation_->rows_by_rank[index];
+}
+
+int Handle::source() const {
+  await_engine();
+  operation_->throw_if_failed();
+  return operation_->sender;
+}
+
+void Handle::hurry() const {
+  const std::shared_ptr<Engine> engine = engine_.lock();
+  if (engine && !operation_->traits().is_message) engine->hurry();
 }
 
 }  // namespace ringfuse

@@ -11,10 +11,11 @@ function(ringfuse_add_extension name)
 endfunction()
 
 ringfuse_add_extension(_core
-  SOURCES arrays.cpp call_site.cpp collectives.cpp modules/core.cpp dlpack.cpp faults.cpp interpreter.cpp
-          joining.cpp numbered.cpp options.cpp pending.cpp pins.cpp profiling.cpp refusals.cpp)
+  SOURCES arrays/arrays.cpp arrays/dlpack.cpp arrays/pins.cpp call_site.cpp collectives.cpp faults.cpp
+          interpreter.cpp joining.cpp flat_calls.cpp modules/core.cpp numbered.cpp operands.cpp
+          options.cpp pending.cpp profiling.cpp refusals.cpp)
 # Each file would compile pybind11's own functions again, which is most of the work.
-set_target_properties(_core PROPERTIES UNITY_BUILD ${RINGFUSE_UNITY_BINDINGS} UNITY_BUILD_BATCH_SIZE 7)
+set_target_properties(_core PROPERTIES UNITY_BUILD ${RINGFUSE_UNITY_BINDINGS} UNITY_BUILD_BATCH_SIZE 8)
 target_compile_definitions(_core PRIVATE RINGFUSE_VERSION="${PROJECT_VERSION}")
 if(TARGET ringfuse_cnn)
   ringfuse_add_extension(_cnn SOURCES modules/cnn.cpp LIBRARIES ringfuse_cnn)

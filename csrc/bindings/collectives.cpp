@@ -4,11 +4,12 @@
 
 #include <optional>
 
-#include "bindings/arrays.h"
+#include "bindings/arrays/arrays.h"
 #include "bindings/fast_call.h"
 #include "bindings/gil.h"
 #include "bindings/interpreter.h"
 #include "bindings/numbered.h"
+#include "bindings/operands.h"
 #include "bindings/options.h"
 #include "bindings/pending.h"
 #include "bindings/refusals.h"
@@ -16,91 +17,7 @@
 namespace ringfuse::bindings {
 namespace {
 
-void add_memory(std::vector<Pin>& memories, py::handle array) {
-  if (py::object memory = memory_of(array); !memory.is_none())
-    memories.push_back({std::move(memory)});
-}
-
-CallSite site_unless(bool is_named) { return is_named ? CallSite() : CallSite::current(); }
-
-template <class Run>
-void run_blocking(bool is_named, Run run) {
-  naming_call_site([=] { return site_unless(is_named); }, [&] { without_gil(run); });
-}
-
-// The tensors of one call.
-class Operands {
- public:
-  Operands(Communicator& communicator, const std::string& name, bool scatters = false)
-      : communicator_(communicator), is_named_(!name.empty()), scatters_(scatters) {}
-
-  const TensorView& add_input(py::handle source, bool writable = false) {
-    placement.add(source, inputs.emplace_back(import_array(source, writable)));
-    add_memory(memories, source);
-    return inputs.back();
-  }
-
-  // `target` is the output, True for the source itself, or None to have one allocated. Returns
-  // the `Result` in that last case, and otherwise None.
-  py::object add(py::handle source, py::handle target) {
-    const bool in_place = target.ptr() == Py_True;
-    const TensorView& input = add_input(source, in_place);
-    if (!target.is_none()) {
-      outputs.push_back(in_place ? input : import_array(target, true));
-      if (!in_place) add_memory(memories, target);
-      return py::none();
-    }
-    std::vector<std::int64_t> shape = input.shape;
-    if (scatters_ && !shape.empty()) shape[0] = communicator_.share_of(shape[0]);
-    outputs.push_back(communicator_.allocate_like(input, std::move(shape)));
-    return py::cast(outputs.back(), py::return_value_policy::copy);
-  }
-
-  // Runs the blocking or the asynchronous form of a collective. Gives None or the handle.
-  template <class Blocking, class Async>
-  py::object launch(bool blocking, Blocking run, Async submit) {
-    return then_release([&]() -> py::object {
-      if (!blocking) return py::cast(start(submit));
-      note_submission();
-      if (placement.blocks_host()) {
-        Pending{submit(), placement, {}, site_unless(is_named_)}.wait();
-      } else {
-        run_blocking(is_named_, run);
-      }
-      return py::none();
-    });
-  }
-
-  template <class Async>
-  py::object launch(bool blocking, Async submit) {
-    return launch(
-        blocking, [&] { submit().wait(); }, submit);
-  }
-
-  template <class Async>
-  Pending start(Async submit) {
-    note_submission();
-    return {submit(), placement, std::move(memories), site_unless(is_named_)};
-  }
-
-  std::vector<TensorView> inputs;
-  std::vector<TensorView> outputs;
-  Placement placement;
-  std::vector<Pin> memories;
-
- private:
-  Communicator& communicator_;
-  bool is_named_;
-  bool scatters_;
-};
-
-// As `cast`, which would look the type up by its name on every call.
-Communicator& communicator_in(py::handle object) {
-  static const auto* const type = py::detail::get_type_info(typeid(Communicator));
-  py::detail::type_caster_generic caster(type);
-  if (!caster.load(object, false)) throw py::type_error("expected a Communicator");
-  return *static_cast<Communicator*>(caster.value);
-}
+using Splits = std::optional<std::vector<std::int64_t>>;
 
 // Replaces `array` by `exporter(array)`, unless there is none or it can be read as it is.
 TensorView import_or_export(py::object& array, bool writable, py::handle exporter) {
@@ -200,10 +117,30 @@ py::tuple broadcast(Communicator& self, py::handle source, py::handle target, bo
   return py::make_tuple(handle, result);
 }
 
-Pending allgather(Communicator& self, py::handle source, std::string name) {
+py::tuple reduce(Communicator& self, py::handle source, py::handle target, bool blocking,
+                 const py::tuple& packed, int root) {
+  ReduceOptions options = unpack(packed);
+  Operands operands(self, options.name);
+  py::object result = py::none();
+  if (target.ptr() == Py_False) {
+    operands.outputs.push_back(operands.add_input(source));
+  } else {
+    result = operands.add(source, target);
+  }
+  const py::object handle = operands.launch(blocking, [&] {
+    return self.reduce_async(operands.inputs[0], operands.outputs[0], root, std::move(options));
+  });
+  return py::make_tuple(handle, result);
+}
+
+Pending allgather(Communicator& self, py::handle source, py::handle target, std::string name) {
   Operands operands(self, name);
   const TensorView& input = operands.add_input(source);
-  return operands.start([&] { return self.allgather_async(input, std::move(name)); });
+  const std::optional<TensorView> output = operands.add_output(target);
+  return operands.start([&] {
+    return output ? self.allgather_into_async(input, *output, std::move(name))
+                  : self.allgather_async(input, std::move(name));
+  });
 }
 
 Pending grouped_allgather(Communicator& self, const py::list& sources, std::string name,
@@ -215,29 +152,48 @@ Pending grouped_allgather(Communicator& self, const py::list& sources, std::stri
   });
 }
 
-Pending alltoall(Communicator& self, py::handle source,
-                 std::optional<std::vector<std::int64_t>> splits, std::string name) {
+std::optional<Destination> destination_in(std::optional<TensorView> output) {
+  return output ? std::optional(Destination{*std::move(output)}) : std::nullopt;
+}
+
+Pending alltoall(Communicator& self, py::handle source, py::handle target, std::string name,
+                 Splits splits) {
   Operands operands(self, name);
   const TensorView& input = operands.add_input(source);
+  const auto output = destination_in(operands.add_output(target));
   return operands.start(
-      [&] { return self.alltoall_async(input, std::move(splits), std::move(name)); });
+      [&] { return self.alltoall_async(input, std::move(splits), std::move(name), output); });
 }
 
-Pending allgather_into(Communicator& self, py::handle source, py::handle target) {
-  Operands operands(self, {});
-  operands.add(source, target);
-  return operands.start(
-      [&] { return self.allgather_into_async(operands.inputs[0], operands.outputs[0]); });
+Pending gather(Communicator& self, py::handle source, py::handle target, std::string name,
+               int root) {
+  Operands operands(self, name);
+  const TensorView& input = operands.add_input(source);
+  const auto output = destination_in(operands.add_output(target));
+  return operands.start([&] { return self.gather_async(input, root, std::move(name), output); });
 }
 
-Pending alltoall_into(Communicator& self, py::handle source, std::vector<std::int64_t> splits,
-                      py::handle target, std::vector<std::int64_t> target_splits) {
+Pending scatter(Communicator& self, py::handle source, py::handle target, std::string name,
+                int root, Splits splits) {
+  Operands operands(self, name);
+  const TensorView& input = operands.add_input(source);
+  const std::optional<TensorView> output = operands.add_output(target);
+  return operands.start(
+      [&] { return self.scatter_async(input, root, std::move(splits), std::move(name), output); });
+}
+
+Pending send_message(Communicator& self, py::handle source, int destination, int tag) {
   Operands operands(self, {});
-  operands.add(source, target);
-  return operands.start([&] {
-    return self.alltoall_into_async(operands.inputs[0], std::move(splits), operands.outputs[0],
-                                    std::move(target_splits));
-  });
+  const TensorView& input = operands.add_input(source);
+  return operands.start([&] { return self.send_async(input, destination, tag); });
+}
+
+py::tuple receive_message(Communicator& self, py::handle like, py::handle target, int source,
+                          int tag) {
+  Operands operands(self, {});
+  const py::object result = operands.add(like, target);
+  return py::make_tuple(
+      operands.start([&] { return self.recv_async(operands.outputs[0], source, tag); }), result);
 }
 
 std::uint64_t await_completions(Communicator& self, std::uint64_t seen,
@@ -259,9 +215,16 @@ void bind_collectives(py::module_& module, CommunicatorClass& communicator) {
       .def("broadcast", &broadcast)
       .def("allgather", &allgather)
       .def("grouped_allgather", &grouped_allgather)
-      .def("allgather_into", &allgather_into)
       .def("alltoall", &alltoall)
-      .def("alltoall_into", &alltoall_into)
+      .def("reduce", &reduce)
+      .def("gather", &gather)
+      .def("scatter", &scatter)
+      .def("send", &send_message)
+      .def("recv", &receive_message)
+      .def("set_timeout",
+           [](Communicator& self, std::int64_t milliseconds) {
+             self.set_timeout(std::chrono::milliseconds(milliseconds));
+           })
       .def("barrier", [](Communicator& self) { run_blocking(false, [&] { self.barrier(); }); })
       .def("barrier_async",
            [](Communicator& self) {

@@ -1,7 +1,7 @@
 #include "bindings/joining.h"
 
 #include "api/communicator_factory.h"
-#include "bindings/arrays.h"
+#include "bindings/arrays/arrays.h"
 #include "bindings/gil.h"
 #include "bindings/interpreter.h"
 #include "transport/launcher.h"

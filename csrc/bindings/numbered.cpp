@@ -4,9 +4,9 @@
 #include <unordered_map>
 #include <vector>
 
+#include "bindings/arrays/pins.h"
 #include "bindings/fast_call.h"
 #include "bindings/interpreter.h"
-#include "bindings/pins.h"
 
 namespace ringfuse::bindings {
 namespace {

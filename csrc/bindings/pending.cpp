@@ -2,7 +2,7 @@
 
 #include <pybind11/stl.h>
 
-#include "bindings/arrays.h"
+#include "bindings/arrays/arrays.h"
 #include "bindings/gil.h"
 #include "bindings/interpreter.h"
 
@@ -38,6 +38,7 @@ void bind_pending(py::module_& module) {
                return true;
              });
            })
+      .def("source", [](const Pending& self) { return self.handle.source(); })
       .def("result", [](const Pending& self, std::size_t i) { return self.handle.result(i); })
       .def("rows_by_rank",
            [](const Pending& self, std::size_t i) { return self.handle.rows_by_rank(i); });

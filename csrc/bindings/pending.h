@@ -4,8 +4,8 @@
 
 #include <vector>
 
+#include "bindings/arrays/pins.h"
 #include "bindings/call_site.h"
-#include "bindings/pins.h"
 #include "ringfuse/communicator.h"
 
 namespace ringfuse::bindings {

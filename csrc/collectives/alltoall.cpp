@@ -122,9 +122,8 @@ Route reducescatter(Context& context, const Reduction& reduction, std::span<cons
   const auto take = [&](std::size_t index, std::size_t length) {
     reduce_sources(context, reduction, output.all().slice(index, length), output);
   };
-  // Rank 0 has the largest share.
-  return run(context,
-             {inputs, [&](int /*rank*/) { return output.count(); }, inputs[0].count(), take});
+  const std::size_t longest = std::ranges::max_element(inputs, {}, &Fused::count)->count();
+  return run(context, {inputs, [&](int /*rank*/) { return output.count(); }, longest, take});
 }
 
 }  // namespace ringfuse

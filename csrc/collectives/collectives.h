@@ -33,6 +33,10 @@ Route reducescatter(Context& context, const Reduction& reduction, std::span<cons
 Route alltoall(Context& context, std::span<const Fused> inputs, std::span<const Fused> outputs,
                std::size_t longest);
 
+// Only the root's `output` is written.
+Route reduce_to(Context& context, int root, const Reduction& reduction, const Fused& input,
+                const Fused& output);
+
 // For a power of two of ranks. `tensors` are the ranges that each have their own dot products.
 Route adasum(Context& context, const Fused& input, const Fused& output,
              std::span<const Range> tensors, double scale);

@@ -7,7 +7,7 @@
 namespace ringfuse {
 namespace {
 
-static_assert(kFirstLaneTag + kLanes <= kTagsPerSet);
+static_assert(kFirstLaneTag + kLanes <= kPointToPointTag);
 
 struct Lane {
   Lane(Transport& transport, const Team& team, int tag, std::byte* lane_memory)

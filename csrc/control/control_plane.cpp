@@ -16,6 +16,7 @@ namespace {
 
 enum class Topic : std::uint64_t {
   kLeave,
+  kGiveUp,
   kFailure,
   kDeath,
   kSilence,
@@ -55,6 +56,10 @@ ControlPlane::ControlPlane(int rank, std::span<const int> job_ranks, Links links
 
 void ControlPlane::announce_leave(std::uint64_t last_round, const std::string& snapshot) {
   spread({.topic = Topic::kLeave, .last_round = last_round, .rank = rank_}, snapshot, rank_);
+}
+
+void ControlPlane::announce_giving_up(std::uint64_t last_round, const std::string& reason) {
+  spread({.topic = Topic::kGiveUp, .last_round = last_round, .rank = rank_}, reason, rank_);
 }
 
 void ControlPlane::announce_failure(const std::string& cause) {
@@ -218,8 +223,10 @@ void ControlPlane::spread(Header news, const std::string& text, int source) {
   {
     // Held from the start, so that whoever acts on the news cannot close a link before it is sent.
     const std::lock_guard lock(mutex_);
-    if (!(is_leave ? health_.note_leave(news.last_round, reason) : health_.note_failure(reason)))
-      return;
+    const bool is_new = is_leave || news.topic == Topic::kGiveUp
+                            ? health_.note_leave(news.rank, news.last_round, reason)
+                            : health_.note_failure(reason);
+    if (!is_new) return;
     origin_ = news.topic == Topic::kSilence ? Origin::kSilentPeer
               : is_loss || source != rank_  ? Origin::kPeer
                                             : Origin::kThisRank;

@@ -43,6 +43,8 @@ class ControlPlane {
 
   // A `snapshot` goes with the news, to `Mailbox::kFailureSnapshots`.
   void announce_leave(std::uint64_t last_round, const std::string& snapshot = {});
+  // A leave with a reason of its own.
+  void announce_giving_up(std::uint64_t last_round, const std::string& reason);
   void announce_failure(const std::string& cause);
   // For one that another set of ranks has heard of.
   void relay_failure(const std::string& reason);

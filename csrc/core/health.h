@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdint>
 #include <limits>
+#include <map>
 #include <mutex>
 #include <string>
 
@@ -18,7 +19,11 @@ inline std::string shut_down_because(const std::string& cause) {
 class Health {
  public:
   // Each returns whether it told something new.
-  bool note_leave(std::uint64_t last_round, const std::string& reason) {
+  bool note_leave(int rank, std::uint64_t last_round, const std::string& reason) {
+    {
+      const std::lock_guard lock(mutex_);
+      leavers_.emplace(rank, reason);
+    }
     return limit(last_round + 1, reason);
   }
   bool note_failure(const std::string& reason) { return limit(0, reason); }
@@ -26,6 +31,13 @@ class Health {
   [[nodiscard]] bool allows(std::uint64_t round) const { return round < first_lost_round_; }
   [[nodiscard]] bool whole() const { return first_lost_round_ == kNone; }
   [[nodiscard]] bool failed() const { return !allows(0); }
+
+  // Of a rank of the set. News of the first to leave reaches all ranks, and of others only some.
+  [[nodiscard]] bool has_left(int rank) const { return !whole() && !why_left(rank).empty(); }
+  [[nodiscard]] std::string why_left(int rank) const {
+    const std::lock_guard lock(mutex_);
+    return leavers_.contains(rank) ? leavers_.at(rank) : "";
+  }
 
   [[nodiscard]] std::string reason() const { return shut_down_because(cause()); }
   [[nodiscard]] std::string cause() const {
@@ -46,6 +58,7 @@ class Health {
 
   mutable std::mutex mutex_;
   std::string reason_;
+  std::map<int, std::string> leavers_;
   std::atomic<std::uint64_t> first_lost_round_{kNone};
 };
 

@@ -92,6 +92,9 @@ class Api {
                          Comm comm, Stream stream) = 0;
   virtual void reducescatter(const void* from, void* to, std::size_t count, NcclReduction reduction,
                              Comm comm, Stream stream) = 0;
+  // `to` may be null but on the root.
+  virtual void reduce(const void* from, void* to, std::size_t count, NcclReduction reduction,
+                      int root, Comm comm, Stream stream) = 0;
   virtual void allgather(const void* from, void* to, std::size_t bytes, Comm comm,
                          Stream stream) = 0;
   virtual void broadcast(const void* from, void* to, std::size_t bytes, int root, Comm comm,

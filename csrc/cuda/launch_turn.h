@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <mutex>
 #include <set>
 
@@ -11,12 +12,13 @@ namespace ringfuse::cuda {
 // The whole job's launches have one order already, and just wait for the turn. A subset launches
 // once a vote shows that every member holds its rank's turn, after as many of the job's launches as
 // the others. Those numbers, and then the moments of the votes, put all launches in one order. A
-// subset that loses gives the turn back, and votes again.
+// subset that loses gives the turn back, and votes again. A pair of ranks with a message votes as
+// a subset does, under a number above all sets.
 class LaunchTurn {
  public:
   class Claim {
    public:
-    Claim(LaunchTurn& turn, int set) : turn_(turn), set_(set) {
+    Claim(LaunchTurn& turn, std::int64_t set) : turn_(turn), set_(set) {
       const std::lock_guard lock(turn_.mutex_);
       turn_.claimants_.insert(set_);
     }
@@ -26,7 +28,7 @@ class LaunchTurn {
       if (set_ == 0 && holds_) turn_.is_odd_ = !turn_.is_odd_;
       give_back();
       const std::lock_guard lock(turn_.mutex_);
-      turn_.claimants_.erase(set_);
+      turn_.claimants_.erase(turn_.claimants_.find(set_));
     }
 
     bool try_take() {
@@ -45,13 +47,13 @@ class LaunchTurn {
 
    private:
     LaunchTurn& turn_;
-    int set_;
+    std::int64_t set_;
     bool holds_ = false;
   };
 
  private:
   std::mutex mutex_;
-  std::set<int> claimants_;
+  std::multiset<std::int64_t> claimants_;
   bool taken_ = false;
   bool is_odd_ = false;  // The holder's.
 };

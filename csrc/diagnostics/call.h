@@ -18,6 +18,7 @@ struct Call {
   [[nodiscard]] std::string kind() const { return label.substr(0, label.find('.')); }
   [[nodiscard]] std::string name() const { return label.substr(label.find('.') + 1); }
   [[nodiscard]] bool has_name() const;
+  [[nodiscard]] bool is_message() const { return kind() == "send" || kind() == "recv"; }
   // "allreduce `loss`", or "unnamed barrier 3 in the process set of ranks 0 and 2".
   [[nodiscard]] std::string phrase() const;
   // Null if that rank is no member.

@@ -4,34 +4,53 @@
 
 namespace ringfuse {
 
+PendingOps::Watched::Watched(PendingOps& pending, const Operation& message)
+    : pending_(pending), message_(message) {
+  const std::lock_guard lock(pending_.guard_);
+  pending_.messages_.emplace(&message_, kNever);
+}
+
+PendingOps::Watched::~Watched() {
+  const std::lock_guard lock(pending_.guard_);
+  pending_.messages_.erase(pending_.messages_.find(&message_));
+}
+
+// Calls `visit(operation, how long it has waited)`.
+template <class Visit>
+void PendingOps::for_each(Visit visit) {
+  const TimePoint now = Clock::now();
+  const auto look_at = [&](const Operation& operation, TimePoint& first_seen) {
+    first_seen = std::min(first_seen, now);
+    visit(operation, now - first_seen);
+  };
+  for (auto& [operation, first_seen] : entries_) look_at(*operation, first_seen);
+  for (auto& [operation, first_seen] : messages_) look_at(*operation, first_seen);
+}
+
 std::optional<Duration> PendingOps::longest_wait() {
   const std::lock_guard lock(guard_);
-  const TimePoint now = Clock::now();
-  TimePoint earliest = kNever;
-  for (Entry& entry : entries_) {
-    const Operation& operation = *entry.operation;
+  std::optional<Duration> longest;
+  for_each([&](const Operation& operation, Duration waited) {
     // A rank may rightly wait in a join for any time.
-    if (operation.agreed.load(std::memory_order_relaxed) || operation.kind == Kind::kJoin) continue;
-    entry.first_seen = std::min(entry.first_seen, now);
-    earliest = std::min(earliest, entry.first_seen);
-  }
-  watched_ = earliest != kNever;
-  return watched_ ? std::optional(now - earliest) : std::nullopt;
+    if (operation.agreed.load(std::memory_order_relaxed) || operation.kind == Kind::kJoin) return;
+    longest = std::max(longest.value_or(waited), waited);
+  });
+  watched_ = longest.has_value();
+  return longest;
 }
 
 RankSnapshot::Set PendingOps::current_snapshot() {
   RankSnapshot::Set set{.submitted = recorder_.count(), .recent = recorder_.labels()};
-  const TimePoint now = Clock::now();
-  for (Entry& entry : entries_) {
-    const Operation& operation = *entry.operation;
-    entry.first_seen = std::min(entry.first_seen, now);
+  for_each([&](const Operation& operation, Duration waited) {
     if (operation.kind == Kind::kJoin) {
       set.joined = true;
-    } else {
-      set.waits.push_back({operation.label(), in_seconds(now - entry.first_seen),
-                           operation.agreed.load(std::memory_order_relaxed)});
+      return;
     }
-  }
+    const bool has_peer = operation.traits().is_message && operation.root != kAnySource;
+    set.waits.push_back({operation.label(), in_seconds(waited),
+                         operation.agreed.load(std::memory_order_relaxed),
+                         has_peer ? std::vector{operation.root} : std::vector<int>()});
+  });
   return set;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -17,6 +18,19 @@ namespace ringfuse {
 // path, an operation's wait counts from the first look that finds it.
 class PendingOps {
  public:
+  // Lists a message for as long as a thread waits for it.
+  class [[nodiscard]] Watched {
+   public:
+    Watched(PendingOps& pending, const Operation& message);
+    Watched(const Watched&) = delete;
+    Watched& operator=(const Watched&) = delete;
+    ~Watched();
+
+   private:
+    PendingOps& pending_;
+    const Operation& message_;
+  };
+
   explicit PendingOps(std::mutex& guard) : guard_(guard) {}
 
   // With `guard` held. `add` returns true if the watcher has stopped looking, and must start again.
@@ -27,7 +41,7 @@ class PendingOps {
     entries_.push_back({&operation, kNever});
     return !std::exchange(watched_, true);
   }
-  // For a call that is over before it needs an `Operation`.
+  // For a message, or a call that is over before it needs an `Operation`.
   void note_finished(const OpDescriptor& descriptor, std::uint64_t number, std::string_view name) {
     recorder_.record(descriptor, number, name);
   }
@@ -53,9 +67,12 @@ class PendingOps {
   };
 
   RankSnapshot::Set current_snapshot();
+  template <class Visit>
+  void for_each(Visit visit);
 
   std::mutex& guard_;
   std::vector<Entry> entries_;
+  std::multimap<const Operation*, TimePoint> messages_;
   bool watched_ = false;
   std::optional<RankSnapshot::Set> sealed_;
   FlightRecorder recorder_;

@@ -13,7 +13,8 @@ constexpr int kMostRanks = 1 << 20;
 
 }  // namespace
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankSnapshot::Wait, operation, seconds, transferring)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(RankSnapshot::Wait, operation, seconds,
+                                                transferring, peers)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankSnapshot::Set, ranks, joined, waits, submitted, recent)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankSnapshot, job, rank, size, host, pid, ending, left, sets,
                                    neighbours, stopped_neighbours, place, stack, interpreter_busy)

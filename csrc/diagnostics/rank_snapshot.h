@@ -15,6 +15,7 @@ struct RankSnapshot {
     std::string operation;
     double seconds = 0;
     bool transferring = false;  // All ranks have submitted it.
+    std::vector<int> peers{};   // The only ranks that it needs, as a message does. Empty for all.
   };
 
   struct Set {

@@ -34,6 +34,7 @@ std::vector<Stall> find_stalls(std::span<const RankSnapshot> snapshots) {
         stall.waiting.push_back(rank);
         stall.seconds = std::max(stall.seconds, wait.seconds);
         stall.transferring |= wait.transferring;
+        stall.peers = wait.peers;
       }
     }
   }
@@ -41,8 +42,14 @@ std::vector<Stall> find_stalls(std::span<const RankSnapshot> snapshots) {
   std::iota(everyone.begin(), everyone.end(), 0);
   std::vector<Stall> stalls;
   for (auto& [call, stall] : by_call) {
-    for (const int rank : call.set.empty() ? everyone : call.set) {
+    const std::vector<int>& members = call.set.empty() ? everyone : call.set;
+    for (const int rank : members) {
       if (is_missing(rank, by_rank[rank], stall)) stall.missing.push_back(rank);
+    }
+    // Unlike a collective, a message gains nothing from others that wait for the same.
+    if (call.is_message() && !stall.transferring) {
+      if (!stall.peers.empty()) stall.missing = stall.peers;
+      if (stall.missing.empty()) stall.missing = members;
     }
     stalls.push_back(std::move(stall));
   }

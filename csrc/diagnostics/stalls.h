@@ -16,6 +16,7 @@ struct Stall {
   std::vector<int> missing{};  // They have not submitted it and not joined, or gave no snapshot.
   double seconds = 0;          // The longest of the waits.
   bool transferring = false;
+  std::vector<int> peers{};
 };
 
 // Who waits for whom, from the snapshots of the ranks that gave one. In the order of their calls.

@@ -8,12 +8,26 @@
 #include "control/agent_client.h"
 #include "core/keep_for_ever.h"
 #include "core/thread.h"
+#include "diagnostics/diagnosis.h"
 #include "ops/requests.h"
 
 namespace ringfuse {
 namespace {
 
 constexpr int kQuickBreaks = 10;
+
+template <class Wait>
+void wait_without_handle(Operation& operation, Wait wait) {
+  operation.release_by_program();
+  if (operation.ordering) operation.ordering->set_blocked_thread(std::this_thread::get_id());
+  try {
+    wait();
+  } catch (...) {  // From a signal's handler. The operation goes on.
+    if (operation.ordering) operation.ordering->set_blocked_thread({});
+    operation.abandon();
+    throw;
+  }
+}
 
 }  // namespace
 
@@ -33,6 +47,8 @@ Engine::Engine(GroupContext group, std::shared_ptr<JobServices> services,
       gpu_(services_->gpus, group_.hosts, group_.set, services_->settings, *observer_),
       driver_(std::make_shared<Driver>(group_, host_, gpu_, *services_, *observer_,
                                        [this](const auto& done) { complete(done); })),
+      messenger_(group_, host_, health_, gpu_,
+                 [this](const auto& done, auto route) { complete_message(done, route); }),
       control_(
           group_.topology.rank(), group_.job_ranks, std::move(group_.links), health_,
           [this] { hear_news(); }, services_->settings.heartbeat_timeout) {
@@ -62,6 +78,10 @@ Engine::Lock Engine::enter() {
 }
 
 void Engine::submit(const OperationPtr& operation) {
+  if (operation->traits().is_message) {
+    admit_message(operation);
+    return messenger_.post(operation);
+  }
   Lock lock = enter();
   enqueue(lock, operation);
   // The last rank to submit then launches it here, and the others have only the launch left.
@@ -83,21 +103,13 @@ void Engine::drive_without_waiting(Lock& lock, const Operation& operation) {
 }
 
 void Engine::submit_and_wait(const OperationPtr& operation) {
+  if (operation->traits().is_message) {
+    admit_message(operation);
+    return wait_without_handle(*operation, [&] { wait_for_message(*operation, operation); });
+  }
   Lock lock = enter();
   enqueue(lock, operation);
-  wait_without_handle(lock, *operation);
-}
-
-void Engine::wait_without_handle(Lock& lock, Operation& operation) {
-  operation.release_by_program();
-  if (operation.ordering) operation.ordering->set_blocked_thread(std::this_thread::get_id());
-  try {
-    wait(lock, operation);
-  } catch (...) {  // From a signal's handler. The operation goes on.
-    if (operation.ordering) operation.ordering->set_blocked_thread({});
-    operation.abandon();
-    throw;
-  }
+  wait_without_handle(*operation, [&] { wait(lock, *operation); });
 }
 
 void Engine::allreduce(const AllreduceCall& call) {
@@ -130,7 +142,7 @@ void Engine::allreduce(const AllreduceCall& call) {
     has_submitted_ = false;
     driver_->adopt(submitted_);
   }
-  wait_without_handle(lock, *operation);
+  wait_without_handle(*operation, [&] { wait(lock, *operation); });
   lock.unlock();
   operation->hand_over();
 }
@@ -141,7 +153,7 @@ void Engine::require_running() {
 }
 
 void Engine::throw_if_ended() const {
-  if (leaving_) throw ShutdownError(shut_down_because("this rank called shutdown"));
+  if (leaving_) throw ShutdownError(shut_down_because(why_left_));
   if (!ended_) return;
   blame_peer();
   throw ShutdownError(ending_);
@@ -219,6 +231,7 @@ void Engine::mark_submitted(OperationPtr operation) {
 }
 
 void Engine::wait(const Operation& operation) {
+  if (operation.traits().is_message) return wait_for_message(operation);
   Lock lock = enter();
   wait(lock, operation);
 }
@@ -255,8 +268,31 @@ void Engine::wait_until(Lock& lock, Done done, TimePoint limit) {
 }
 
 void Engine::wait(Lock& lock, const Operation& operation) {
-  wait_until(
-      lock, [&] { return operation.done.load(); }, kNever);
+  const auto done = [&] { return operation.done.load(); };
+  wait_until(lock, done, deadline_of_wait());
+  if (done()) return;
+  lock.unlock();
+  if (!operation.agreed) time_out();
+  lock.lock();
+  wait_until(lock, done, kNever);
+}
+
+TimePoint Engine::deadline_of_wait() const {
+  const Duration timeout = timeout_;
+  return timeout == Duration() ? kNever : Clock::now() + timeout;
+}
+
+// The operation cannot stay: if its peers came later, it would write to a tensor that is in use.
+void Engine::time_out() {
+  if (leaving_) return;
+  leave(cat("rank ", group_.job_rank(), " gave up at its timeout of ", in_seconds(timeout_),
+            " s: ", diagnose(services_->inspector.collect({}), {})));
+}
+
+void Engine::hurry() {
+  const Lock lock = enter();
+  polled_ = !submitted_.empty();
+  wake_progress_thread_if_useful();
 }
 
 std::uint64_t Engine::await_completions(std::uint64_t seen, TimePoint limit) {
@@ -268,6 +304,10 @@ std::uint64_t Engine::await_completions(std::uint64_t seen, TimePoint limit) {
 
 bool Engine::poll(const Operation& operation) {
   Lock lock = enter();
+  if (operation.traits().is_message) {
+    lock.unlock();
+    return messenger_.poll(operation);
+  }
   const bool done = operation.done;
   names_.release_completed();
   if (done) return true;
@@ -347,6 +387,7 @@ void Engine::hear_news() {
     relay_failure();
   }
   host_.mine().wait_slot.bell.ring();
+  messenger_.hear_news();
 }
 
 void Engine::relay_failure() {
@@ -390,10 +431,11 @@ std::string Engine::explain_ending(bool anything_waits) {
 
 void Engine::fail(const std::string& cause) { control_.announce_failure(cause); }
 
-void Engine::leave() {
+void Engine::leave(const std::string& reason) {
   Lock lock(mutex_);
   if (leaving_) return;
   leaving_ = true;
+  why_left_ = reason.empty() ? "this rank called shutdown" : reason;
   host_.mine().wait_slot.bell.ring();
   host_.mine().progress_bell.ring();
   changed_.notify_all();
@@ -401,9 +443,14 @@ void Engine::leave() {
   has_progress_owner_ = true;  // For good.
   lock.unlock();
   if (has_progress_thread_) progress_thread_.join();
-  control_.announce_leave(
-      driver_->finished_round(),
-      group_.set == 0 ? FailureSnapshots::for_leave(services_->rank_state->snapshot()) : "");
+  messenger_.close(why_left_);
+  if (!reason.empty()) {
+    control_.announce_giving_up(driver_->finished_round(), reason);
+  } else {
+    control_.announce_leave(
+        driver_->finished_round(),
+        group_.set == 0 ? FailureSnapshots::for_leave(services_->rank_state->snapshot()) : "");
+  }
   fail_everything();
 }
 

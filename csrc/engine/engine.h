@@ -15,6 +15,7 @@
 #include "engine/driver.h"
 #include "engine/job_services.h"
 #include "engine/name_table.h"
+#include "p2p/messenger.h"
 
 namespace ringfuse {
 
@@ -50,12 +51,17 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool poll(const Operation& operation);
   std::uint64_t await_completions(std::uint64_t seen, TimePoint limit);
 
+  // Has the progress thread take up what is submitted, even where it competes with the program.
+  void hurry();
+  // A longer wait makes this rank leave. Zero means no limit.
+  void set_timeout(Duration timeout) { timeout_ = timeout; }
+
   // Fails the communicator on every rank.
   void fail(const std::string& cause);
   // The same, for a reason that is not this rank's doing.
   void abort(const std::string& reason) { control_.relay_failure(reason); }
   // Ends the rounds for all ranks. News of failures still spreads until `disconnect`.
-  void leave();
+  void leave(const std::string& reason = {});
   // Waits for the GPUs first.
   void disconnect();
 
@@ -70,10 +76,16 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void mark_submitted(OperationPtr operation);
   bool can_publish_at_once(const Operation& operation);
   void drive_without_waiting(Lock& lock, const Operation& operation);
-  void wait_without_handle(Lock& lock, Operation& operation);
   void wait(Lock& lock, const Operation& operation);
   template <class Done>
   void wait_until(Lock& lock, Done done, TimePoint limit);
+
+  [[nodiscard]] TimePoint deadline_of_wait() const;
+  void time_out();
+
+  void admit_message(const OperationPtr& operation);
+  void wait_for_message(const Operation& operation, const OperationPtr& to_post = nullptr);
+  void complete_message(const OperationPtr& operation, std::string_view route);
 
   // Becomes the progress owner, and goes through rounds until `stop()` or the deadline.
   void drive(Lock& lock, const std::function<bool()>& stop, TimePoint deadline);
@@ -102,6 +114,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   HostGroup host_;
   GpuExecutor gpu_;
   std::shared_ptr<Driver> driver_;
+  p2p::Messenger messenger_;
+  std::atomic<Duration> timeout_{};
   std::vector<OperationPtr> publishing_;  // The driver's.
 
   std::mutex mutex_;
@@ -110,7 +124,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   PendingOps pending_{mutex_};
   std::array<std::uint64_t, 2 * kKindCount> unnamed_counts_{};
   NameTable names_;
-  std::string ending_;         // The message of every error, once `ended_`.
+  std::string ending_;  // The message of every error, once `ended_`.
+  std::string why_left_;
+  std::uint64_t messages_ = 0;
   std::uint64_t calls_ = 0;    // Submissions and waits: tells that a burst is still going on.
   int urgent_operations_ = 0;  // That are pending.
   bool has_progress_owner_ = false;

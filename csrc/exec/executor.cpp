@@ -31,9 +31,11 @@ std::size_t header_limit_for(const Context& context) {
 
 // The peers go ahead, so what does not fit the caller's output needs somewhere else to go.
 void set_output_aside(Operation& operation, const std::vector<std::int64_t>& expected) {
+  const std::string room =
+      expected.empty() ? std::to_string(operation.outputs[0].shape[0]) : format_shape(expected);
   operation.own_error = std::make_exception_ptr(std::invalid_argument(
       cat(operation.label(), ": the ranks sent ", format_shape(operation.rows_by_rank[0]),
-          " rows, but the output is for ", format_shape(expected))));
+          " rows, but the output is for ", room)));
   operation.outputs.clear();
   operation.has_results = true;
 }
@@ -127,6 +129,11 @@ void Executor::shape_outputs(std::span<const OperationPtr> operations) {
   std::vector<std::int64_t> own;
   for (const OperationPtr& operation : operations) {
     if (!operation->rows_may_differ() || operation->error) continue;
+    if (operation->even_split >= 0) {
+      operation->rows_by_rank = {operation->splits};
+      operation->longest_split = operation->even_split;
+      continue;
+    }
     shaped.push_back(operation.get());
     own.insert(own.end(), operation->splits.begin(), operation->splits.end());
     if (operation->traits().has_splits) continue;
@@ -152,10 +159,15 @@ void Executor::shape_outputs(std::span<const OperationPtr> operations) {
             std::max(operation->longest_split, *std::max_element(counts.begin(), counts.end()));
       }
       at += width;
-      if (!operation->has_results && rows == expected[0]) continue;
-      if (!operation->has_results) set_output_aside(*operation, expected[0]);
+      const std::int64_t total = std::reduce(rows.begin(), rows.end());
+      if (!operation->has_results) {
+        if (expected[0].empty() ? total == operation->outputs[0].shape[0] : rows == expected[0]) {
+          continue;
+        }
+        set_output_aside(*operation, expected[0]);
+      }
       operation->outputs.push_back({nullptr, input.dtype, input.shape});
-      operation->outputs.back().shape[0] = std::reduce(rows.begin(), rows.end());
+      operation->outputs.back().shape[0] = total;
     }
   }
 }

@@ -66,11 +66,18 @@ Route transfer_on_host(Context& context, const Batch& batch) {
     case Kind::kAllgather:
       return allgather(context, inputs_of(batch), incoming_blocks(batch, size));
     case Kind::kAlltoall:
+    case Kind::kGather:
+    case Kind::kScatter:
       return alltoall(context, outgoing_blocks(batch, size), incoming_blocks(batch, size),
                       std::size_t(first.longest_split) * row_length(first.inputs[0]));
     case Kind::kBroadcast:
       return broadcast(context, batch.root_in(context.job_ranks), inputs_of(batch),
                        outputs_of(batch));
+    case Kind::kReduce:
+      return reduce_to(context, batch.root_in(context.job_ranks), batch.reduction(size),
+                       inputs_of(batch), outputs_of(batch));
+    case Kind::kSend:
+    case Kind::kRecv:
     case Kind::kBarrier:
     case Kind::kJoin:
       break;

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "collectives/collectives.h"
+#include "core/hash.h"
 #include "core/text.h"
 #include "negotiation/mismatch.h"
 #include "negotiation/stand_in.h"
@@ -18,9 +19,11 @@ struct Announcement {
   std::uint32_t needs_vote;
 };
 
-// So ranks with equal digests know that they all need a vote, or that none does.
+// So ranks with equal digests know whether they all need a vote, and all have the same even splits.
 std::uint64_t digest_of(const Operation& operation) {
-  return operation.signature + (operation.needs_vote ? operation.key : 0);
+  const std::uint64_t splits =
+      operation.even_split < 0 ? 0 : Hash().add(operation.key).add(operation.even_split).value();
+  return operation.signature + (operation.needs_vote ? operation.key : 0) + splits;
 }
 
 int first_of(const std::vector<bool>& announced) {
@@ -70,6 +73,7 @@ void ReadinessTable::reconcile(std::vector<OperationPtr>& ready) {
       digest_[1] -= digest_of(*operation);
       --own_entries_;
     }
+    operation->even_split = -1;
     operation->needs_vote = entry.needs_vote || entry.ranks < context_.topology.size();
     ready.push_back(std::move(operation));
   }

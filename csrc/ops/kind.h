@@ -13,6 +13,11 @@ enum class Kind : std::uint8_t {
   kAllgather,
   kAlltoall,
   kBroadcast,
+  kReduce,
+  kGather,
+  kScatter,
+  kSend,
+  kRecv,
   kBarrier,
   kJoin,  // The last, for the check below.
 };
@@ -25,6 +30,7 @@ struct KindTraits {
   // The output has rows from each rank. Inputs may differ in their number, so the engine makes it.
   bool gathers = false;
   bool has_splits = false;  // The caller says how many rows go to each rank, so it never fuses.
+  bool is_message = false;  // It is between two ranks, and takes no part in the rounds.
 };
 
 // By `Kind`.
@@ -39,6 +45,19 @@ inline constexpr std::array kKindTraits{
                .gathers = true,
                .has_splits = true},
     KindTraits{.name = "broadcast", .activity = "BCAST"},
+    KindTraits{.name = "reduce", .activity = "REDUCE", .reduces = true},
+    KindTraits{.name = "gather",
+               .activity = "GATHER",
+               .scatters = true,
+               .gathers = true,
+               .has_splits = true},
+    KindTraits{.name = "scatter",
+               .activity = "SCATTER",
+               .scatters = true,
+               .gathers = true,
+               .has_splits = true},
+    KindTraits{.name = "send", .activity = "SEND", .is_message = true},
+    KindTraits{.name = "recv", .activity = "RECV", .is_message = true},
     KindTraits{.name = "barrier", .activity = "BARRIER"},
     KindTraits{.name = "join", .activity = "JOIN"},
 };

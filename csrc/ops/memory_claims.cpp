@@ -64,7 +64,7 @@ void MemoryClaims::for_each_clash(const Use& use, const TensorView& tensor, Visi
 
 template <class Clash>
 void MemoryClaims::add(Claim& claim, Use use, const TensorView& tensor, Clash on_clash) {
-  if (tensor.count() == 0) return;
+  if (tensor.count() == 0 || tensor.data == nullptr) return;
   use.extent = extent_of(tensor);
   use.strided = tensor.strides.empty() ? nullptr : &tensor;
   const auto next = apart_.lower_bound(use.extent.end);

@@ -29,6 +29,8 @@ class Observer {
   // On a GPU a transfer is only the launch. What this returns, if anything, is called from another
   // thread with the times at which the GPU began and ended the work.
   virtual std::function<void(TimePoint, TimePoint)> on_gpu_launch(const Batch& batch, int gpu) = 0;
+  // A message has gone or come. This and its `on_complete` may overlap the other calls.
+  virtual void on_message(const OperationPtr& operation, std::string_view route) = 0;
   // With or without an error, and with or without having been agreed.
   virtual void on_complete(const OperationPtr& operation) = 0;
 };

@@ -28,7 +28,7 @@ struct OpDescriptor {
   Kind kind = Kind::kBarrier;
   bool grouped = false;
   bool allows_join = false;  // Whether it may run without the ranks that have joined.
-  int root = 0;              // A rank of the job.
+  int root = 0;              // A rank of the job. Of a message, the other rank or `kAnySource`.
   int gpu_slot = kHost;      // Which of a rank's GPUs, in the order of their first use in the set.
   bool even = false;         // An allgather to which all ranks give as many rows.
 
@@ -56,10 +56,14 @@ std::string label_of(const OpDescriptor& descriptor, std::uint64_t number, std::
 struct Operation : OpDescriptor, std::enable_shared_from_this<Operation> {  // NOLINT(*-inheritance)
   ReduceOptions options;  // Kinds that do not reduce use only the name.
   std::vector<TensorView> inputs;
-  std::vector<TensorView> outputs;   // Filled in when it runs, if it `has_results`.
+  // Filled in when it runs, if it `has_results`. One with no data drops what is written to it.
+  std::vector<TensorView> outputs;
   std::vector<std::int64_t> splits;  // An alltoall's rows for each rank.
-  bool input_is_in_output = false;   // As this rank's part of an allgather.
-  bool has_results = false;          // Whether the engine allocates its outputs.
+  // If these and the output's are all equal, their value. It is part of the digest, so that ranks
+  // with equal digests need not exchange them.
+  std::int64_t even_split = -1;
+  bool input_is_in_output = false;  // As this rank's part of an allgather.
+  bool has_results = false;         // Whether the engine allocates its outputs.
   int gpu = kHost;
   // Whether agreement leaves something open before a launch on a GPU. Until then it is this rank's
   // own view, and afterwards true if it was so on any rank.
@@ -85,10 +89,16 @@ struct Operation : OpDescriptor, std::enable_shared_from_this<Operation> {  // N
   std::uint64_t signature = 0;
 
   // Known once it is agreed.
-  // Of each output that gathers. If the caller gave the output, it starts as what that is for.
+  // Of each output that gathers. It starts as what the caller expects, if the caller has said.
   std::vector<std::vector<std::int64_t>> rows_by_rank;
   std::int64_t longest_split = 0;  // Of an alltoall, over all ranks.
   int last_to_join = 0;
+
+  // Of a message.
+  int peer = 0;  // `root` as a rank of the set; once it is matched, never `kAnySource`.
+  int tag = 0;
+  int sender = 0;  // A rank of the job.
+  TimePoint matched_at{};
 
   std::size_t pending_slot = 0;
   std::atomic<bool> agreed{false};  // From then on it waits for no rank's submission.

@@ -35,6 +35,11 @@ void doom(Operation& operation, const Parts&... parts) {
 
 std::string place_of(int gpu) { return gpu == kHost ? "the CPU" : cat("GPU ", gpu); }
 
+std::string spell(const TensorView& tensor) {
+  return cat(tensor.opaque_type.empty() ? name_of(tensor.dtype) : tensor.opaque_type,
+             format_shape(tensor.shape));
+}
+
 void check_view(const Operation& operation, const TensorView& view) {
   if (std::any_of(view.shape.begin(), view.shape.end(), [](auto extent) { return extent < 0; })) {
     reject(operation, "the shape ", format_shape(view.shape), " has a negative extent");
@@ -81,13 +86,16 @@ void take_outputs(Operation& operation, std::vector<TensorView> outputs, Share s
     const TensorView& input = operation.inputs[i];
     const TensorView& output = operation.outputs[i];
     check_view(operation, output);
-    bool fits = input.dtype == output.dtype && input.shape.size() == output.shape.size();
+    bool fits = input.dtype == output.dtype && input.opaque_type == output.opaque_type &&
+                input.shape.size() == output.shape.size();
     for (std::size_t d = 0; fits && d < input.shape.size(); ++d) {
       fits = output.shape[d] == (d == 0 ? share(input.shape[0]) : input.shape[d]);
     }
     if (!fits) {
-      reject(operation, "the input is ", name_of(input.dtype), format_shape(input.shape),
-             " but the output is ", name_of(output.dtype), format_shape(output.shape));
+      TensorView wanted = input;
+      if (!wanted.shape.empty()) wanted.shape[0] = share(input.shape[0]);
+      reject(operation, "the input is ", spell(input), " but the output is ", spell(output),
+             wanted.shape == input.shape ? "" : ", and not " + spell(wanted));
     }
     if (overlaps_itself(output)) {
       reject(operation, "cannot write to a tensor whose elements share memory, as those of an ",
@@ -156,13 +164,48 @@ void check_splits(Operation& operation, std::int64_t rows, int size) {
   }
 }
 
-// For a caller that gives the output of an operation that gathers: `rows` come from each rank.
-void gather_into(Operation& operation, TensorView output, std::vector<std::int64_t> rows) {
+// For a caller that gives the output of an operation that gathers.
+void gather_into(Operation& operation, Destination destination) {
+  auto& [output, rows] = destination;
   if (output.count() > 0 && !is_dense(output)) reject(operation, "the output must be dense");
-  const std::int64_t total = std::reduce(rows.begin(), rows.end());
+  const std::int64_t any = output.shape.empty() ? 0 : output.shape[0];
+  const std::int64_t total = rows.empty() ? any : std::reduce(rows.begin(), rows.end());
   take_outputs(operation, only(std::move(output)), [&](std::int64_t /*rows*/) { return total; });
   operation.rows_by_rank = {std::move(rows)};
   operation.has_results = false;
+}
+
+// The same for one that scatters too, which cannot work in place.
+void exchange_into(Operation& operation, std::optional<Destination> destination, int size) {
+  if (!destination || operation.error) return;
+  if (!destination->splits.empty() && int(destination->splits.size()) != size) {
+    reject(operation, "the output has ", destination->splits.size(), " splits for ", size,
+           " ranks");
+  }
+  gather_into(operation, *std::move(destination));
+  const TensorView& input = operation.inputs[0];
+  const TensorView& output = operation.outputs[0];
+  if (input.count() > 0 && output.count() > 0 && overlap(input, output)) {
+    reject(operation, "the output overlaps the input; pass a copy");
+  }
+}
+
+// The root's place among `job_ranks`, or -1.
+int find_root(Operation& operation, std::span<const int> job_ranks) {
+  const auto found = std::ranges::lower_bound(job_ranks, operation.root);
+  if (found != job_ranks.end() && *found == operation.root) return int(found - job_ranks.begin());
+  doom(operation, "invalid ", operation.traits().is_message ? "rank " : "root rank ",
+       operation.root, "; it runs on ", format_ranks(job_ranks));
+  return -1;
+}
+
+// An output for a rank that gets nothing.
+TensorView no_output_for(const TensorView& input) {
+  return {.dtype = input.dtype,
+          .shape = input.shape,
+          .gpu = input.gpu,
+          .stream = input.stream,
+          .stream_ordered = true};
 }
 
 void take_splits(Operation& operation, std::optional<std::vector<std::int64_t>> splits, int size) {
@@ -198,9 +241,7 @@ OperationPtr make_broadcast(TensorView input, TensorView output, int root,
   const OpDescriptor descriptor{.kind = Kind::kBroadcast, .root = root};
   return make(descriptor, std::move(name), only(std::move(input)), [&](Operation& operation) {
     take_outputs(operation, only(std::move(output)), std::identity());
-    if (!std::binary_search(job_ranks.begin(), job_ranks.end(), root)) {
-      doom(operation, "invalid root rank ", root, "; it runs on ", format_ranks(job_ranks));
-    }
+    find_root(operation, job_ranks);
   });
 }
 
@@ -218,25 +259,92 @@ OperationPtr make_allgather_into(TensorView input, TensorView output, const Topo
     const TensorView& own = operation.inputs[0];
     const void* own_part = static_cast<std::byte*>(output.data) + ranks.rank() * own.bytes();
     operation.input_is_in_output = own.data == own_part && is_dense(own);
-    gather_into(operation, std::move(output), std::vector(ranks.size(), own.shape[0]));
+    gather_into(operation, {std::move(output), std::vector(ranks.size(), own.shape[0])});
   });
 }
 
 OperationPtr make_alltoall(TensorView input, std::optional<std::vector<std::int64_t>> splits,
-                           int size, std::string name) {
-  return make({Kind::kAlltoall}, std::move(name), only(std::move(input)),
-              [&](Operation& operation) { take_splits(operation, std::move(splits), size); });
+                           std::optional<Destination> destination, int size, std::string name) {
+  const OpDescriptor descriptor{.kind = Kind::kAlltoall};
+  return make(descriptor, std::move(name), only(std::move(input)), [&](Operation& operation) {
+    take_splits(operation, std::move(splits), size);
+    exchange_into(operation, std::move(destination), size);
+    if (operation.has_results || operation.error) return;
+    const auto is_first = [&](std::int64_t rows) { return rows == operation.splits[0]; };
+    if (std::ranges::all_of(operation.splits, is_first) &&
+        std::ranges::all_of(operation.rows_by_rank[0], is_first) &&
+        operation.outputs[0].shape[0] == size * operation.splits[0]) {
+      operation.even_split = operation.splits[0];
+    }
+  });
 }
 
-OperationPtr make_alltoall_into(TensorView input, std::vector<std::int64_t> splits,
-                                TensorView output, std::vector<std::int64_t> output_splits,
-                                int size, std::string name) {
-  return make({Kind::kAlltoall}, std::move(name), only(std::move(input)),
-              [&](Operation& operation) {
-                take_splits(operation, std::move(splits), size);
-                if (!operation.error)
-                  gather_into(operation, std::move(output), std::move(output_splits));
-              });
+OperationPtr make_reduce(TensorView input, TensorView output, int root, const GroupRanks& group,
+                         ReduceOptions options) {
+  const OpDescriptor descriptor{.kind = Kind::kReduce, .root = root};
+  return make(descriptor, options.name, only(std::move(input)), [&](Operation& operation) {
+    operation.options = std::move(options);
+    if (find_root(operation, group.job_ranks) == group.hosts.rank()) {
+      take_outputs(operation, only(std::move(output)), std::identity());
+    } else {
+      operation.outputs = only(no_output_for(operation.inputs[0]));
+    }
+    check_reduction(operation, group.hosts);
+  });
+}
+
+OperationPtr make_gather(TensorView input, int root, std::optional<Destination> destination,
+                         const GroupRanks& group, std::string name) {
+  const OpDescriptor descriptor{.kind = Kind::kGather, .root = root};
+  return make(descriptor, std::move(name), only(std::move(input)), [&](Operation& operation) {
+    require_rows<Error>(operation);
+    const int place = find_root(operation, group.job_ranks);
+    if (operation.error) return;
+    operation.splits.resize(group.hosts.size());
+    operation.splits[place] = operation.inputs[0].shape[0];
+    if (place != group.hosts.rank()) return;
+    exchange_into(operation, std::move(destination), group.hosts.size());
+  });
+}
+
+OperationPtr make_scatter(TensorView input, int root,
+                          std::optional<std::vector<std::int64_t>> splits,
+                          std::optional<TensorView> output, const GroupRanks& group,
+                          std::string name) {
+  const OpDescriptor descriptor{.kind = Kind::kScatter, .root = root};
+  const int size = group.hosts.size();
+  return make(descriptor, std::move(name), only(std::move(input)), [&](Operation& operation) {
+    require_rows<Error>(operation);
+    const int place = find_root(operation, group.job_ranks);
+    if (operation.error) return;
+    if (place != group.hosts.rank()) {
+      operation.inputs[0].shape[0] = 0;
+      splits.reset();
+    }
+    take_splits(operation, std::move(splits), size);
+    if (output) exchange_into(operation, Destination{*std::move(output)}, size);
+  });
+}
+
+OperationPtr make_message(Kind kind, TensorView tensor, int peer, int tag,
+                          const GroupRanks& group) {
+  const bool sends = kind == Kind::kSend;
+  const bool from_any = !sends && peer == kAnySource;
+  std::string name = sends ? "to_" : "from_";
+  name.append(from_any ? "any" : std::to_string(peer)).append(".tag_").append(std::to_string(tag));
+  const OpDescriptor descriptor{.kind = kind, .root = peer};
+  return make(descriptor, std::move(name), only(std::move(tensor)), [&](Operation& operation) {
+    operation.tag = tag;
+    operation.peer = from_any ? kAnySource : find_root(operation, group.job_ranks);
+    if (sends) {
+      operation.outputs = only(no_output_for(operation.inputs[0]));
+    } else {
+      take_outputs(operation, operation.inputs, std::identity());
+    }
+    if (operation.gpu != kHost && operation.peer == group.hosts.rank()) {
+      reject(operation, "a rank cannot send a GPU's tensor to itself; copy it");
+    }
+  });
 }
 
 OperationPtr make_barrier(std::string name) {

@@ -12,19 +12,30 @@
 // the call reports. An argument that the ranks could disagree on only sets `error`, for the wait.
 namespace ringfuse {
 
+struct GroupRanks {
+  const Topology& hosts;
+  std::span<const int> job_ranks;
+};
+
 OperationPtr make_reduction(OpDescriptor descriptor, std::vector<TensorView> inputs,
                             std::vector<TensorView> outputs, ReduceOptions options,
                             const Topology& hosts);
 OperationPtr make_broadcast(TensorView input, TensorView output, int root,
                             std::span<const int> job_ranks, std::string name);
 OperationPtr make_allgather(bool grouped, std::vector<TensorView> inputs, GatherOptions options);
-OperationPtr make_alltoall(TensorView input, std::optional<std::vector<std::int64_t>> splits,
-                           int size, std::string name);
 OperationPtr make_allgather_into(TensorView input, TensorView output, const Topology& ranks,
                                  std::string name);
-OperationPtr make_alltoall_into(TensorView input, std::vector<std::int64_t> splits,
-                                TensorView output, std::vector<std::int64_t> output_splits,
-                                int size, std::string name);
+OperationPtr make_alltoall(TensorView input, std::optional<std::vector<std::int64_t>> splits,
+                           std::optional<Destination> destination, int size, std::string name);
+OperationPtr make_reduce(TensorView input, TensorView output, int root, const GroupRanks& group,
+                         ReduceOptions options);
+OperationPtr make_gather(TensorView input, int root, std::optional<Destination> destination,
+                         const GroupRanks& group, std::string name);
+OperationPtr make_scatter(TensorView input, int root,
+                          std::optional<std::vector<std::int64_t>> splits,
+                          std::optional<TensorView> output, const GroupRanks& group,
+                          std::string name);
+OperationPtr make_message(Kind kind, TensorView tensor, int peer, int tag, const GroupRanks& group);
 // One with a name is the library's own, and needs every rank.
 OperationPtr make_barrier(std::string name = {});
 OperationPtr make_join(int gpu);

@@ -6,13 +6,12 @@
 #include <cstdint>
 #include <memory>
 
+#include "shm/inbox.h"
 #include "shm/segment.h"
 #include "shm/waiter.h"
 
 namespace ringfuse {
 
-// Two cache lines, because the hardware prefetches them in pairs.
-inline constexpr std::size_t kApart = 128;
 inline constexpr std::size_t kWindowBytes = std::size_t{512} << 10;
 inline constexpr std::size_t kHeaderPayloadBytes = std::size_t{32} << 10;
 
@@ -41,6 +40,7 @@ struct RankBlock {
   // A leader's news from the other hosts: twice the round, plus one if all digests were equal.
   alignas(kApart) std::atomic<std::uint64_t> verdict;
   std::array<RoundHeader, 2> headers;
+  Inbox inbox;
   alignas(4096) std::array<std::array<std::byte, kWindowBytes>, 2> windows;
 };
 

@@ -28,8 +28,6 @@ constexpr Duration kLongestPoll = 16ms;
 constexpr Duration kLongestPause = 1ms;
 constexpr Duration kLongestSleep = 250ms;
 constexpr Duration kStalled = 1s;
-// Once a rank has left, news of a death may no longer reach everyone.
-constexpr Duration kStalledAfterLeave = 60s;
 
 class Asleep {
  public:
@@ -52,6 +50,10 @@ class Asleep {
 };
 
 }  // namespace
+
+Duration poll_interval(Duration waited, Duration slack) {
+  return std::clamp(std::max(waited / kPollsPerWait, slack), kShortestPoll, kLongestPoll);
+}
 
 Waiter::Waiter(const Health& health, Interrupter* interrupter)
     : Waiter(health, own_slot_, own_sleepers_, true) {
@@ -123,9 +125,8 @@ bool Waiter::sleep_until(const std::function<bool()>& ready, const Awaited& awai
     }
     if (!awaited.between_transfers) check_stalled_transfer(now - start);
     if (errand_ && !awaited.network) errand_();
-    const Duration poll = std::max((now - start) / kPollsPerWait, slack_for(awaited));
     const Duration nap =
-        awaited.network || errand_ ? std::clamp(poll, kShortestPoll, kLongestPoll) : kLongestSleep;
+        awaited.network || errand_ ? poll_interval(now - start, slack_for(awaited)) : kLongestSleep;
     slot_.bell.sleep(ticket, std::min(nap, awaited.deadline - now));
   }
 }

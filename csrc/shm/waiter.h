@@ -14,6 +14,12 @@ namespace ringfuse {
 inline constexpr int kNoPeer = -1;
 inline constexpr int kAnyPeer = -2;
 
+// Once a rank has left, news of a death may no longer reach everyone.
+inline constexpr Duration kStalledAfterLeave = std::chrono::seconds(60);
+
+// How long to sleep before the next look at the network, and at least `slack`.
+Duration poll_interval(Duration waited, Duration slack = {});
+
 // Where a rank's peers look to see whether it sleeps, and for whom. All zeros is valid.
 struct WaitSlot {
   Doorbell bell;

@@ -55,6 +55,9 @@ class PhaseTimerObserver final : public Observer {
   std::function<void(TimePoint, TimePoint)> on_gpu_launch(const Batch& batch, int gpu) override {
     return next_->on_gpu_launch(batch, gpu);
   }
+  void on_message(const OperationPtr& operation, std::string_view route) override {
+    next_->on_message(operation, route);
+  }
   void on_complete(const OperationPtr& operation) override { next_->on_complete(operation); }
 
  private:

@@ -99,6 +99,22 @@ void TimelineEvents::ran_on_gpu(int gpu, const Batch& batch, TimePoint begin, Ti
              end);
 }
 
+void TimelineEvents::messaged(const Operation& operation, std::string_view route, TimePoint end) {
+  const TensorView& tensor = operation.inputs[0];
+  file_.end(track_of(operation), operation.matched_at);
+  file_.span({track_of(operation),
+              "operation",
+              span_name(operation),
+              operation.matched_at,
+              {{"name", operation.label()},
+               {"dtype", name_of(tensor.dtype)},
+               {"bytes", tensor.bytes()},
+               {"algorithm", route},
+               {"peer", operation.kind == Kind::kSend ? operation.root : operation.sender},
+               {"shape", format_shape(tensor.shape)}}},
+             end);
+}
+
 void TimelineEvents::completed(const Operation& operation, TimePoint time) {
   const int track = track_of(operation);
   file_.end(track, time);  // If it was never agreed.
@@ -120,7 +136,8 @@ int TimelineEvents::track_of(const Operation& operation) {
   if (const auto own = named_tracks_.find(operation.key); own != named_tracks_.end()) {
     return own->second;
   }
-  if (!operation.options.name.empty() && named_tracks_.size() < kMostNamedTracks) {
+  const bool has_own_name = !operation.options.name.empty() && !operation.traits().is_message;
+  if (has_own_name && named_tracks_.size() < kMostNamedTracks) {
     const int track = kFirstNamedTrack + int(named_tracks_.size());
     file_.name_track(track, operation.label());
     return named_tracks_[operation.key] = track;

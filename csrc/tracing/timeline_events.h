@@ -22,6 +22,7 @@ class TimelineEvents {
               TimePoint waiting_since, TimePoint time);
   void transferred(int set, const Batch& batch, Route route, TimePoint begin, TimePoint end);
   void ran_on_gpu(int gpu, const Batch& batch, TimePoint begin, TimePoint end);
+  void messaged(const Operation& operation, std::string_view route, TimePoint end);
   void completed(const Operation& operation, TimePoint time);
 
   void span_began(int thread, const std::string& name, TimePoint time);
@@ -39,7 +40,7 @@ class TimelineEvents {
   std::set<int> named_gpus_;
   std::unordered_map<int, int> thread_tracks_;
   std::unordered_map<std::uint64_t, int> named_tracks_;
-  // Unnamed operations, and names past a limit, borrow a track while they are in flight.
+  // Unnamed operations, messages and names past a limit borrow a track while they are in flight.
   std::unordered_map<std::uint64_t, int> borrowed_tracks_;
   std::set<int> free_tracks_;
 };

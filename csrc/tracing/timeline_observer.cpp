@@ -49,6 +49,13 @@ std::function<void(TimePoint, TimePoint)> TimelineObserver::on_gpu_launch(const 
   };
 }
 
+void TimelineObserver::on_message(const OperationPtr& operation, std::string_view route) {
+  if (!recorder_.recording()) return;
+  recorder_.record([operation, route](TimelineEvents& events, TimePoint now) {
+    events.messaged(*operation, route, now);
+  });
+}
+
 void TimelineObserver::on_complete(const OperationPtr& operation) {
   if (!recorder_.recording()) return;
   recorder_.record(

@@ -17,6 +17,7 @@ class TimelineObserver final : public Observer {
   void on_transfer_begin() override;
   void on_transfer_end(const Batch& batch, Route route) override;
   std::function<void(TimePoint, TimePoint)> on_gpu_launch(const Batch& batch, int gpu) override;
+  void on_message(const OperationPtr& operation, std::string_view route) override;
   void on_complete(const OperationPtr& operation) override;
 
  private:

@@ -45,6 +45,7 @@ inline constexpr int kRoundTag = 2;
 inline constexpr int kLeaveTag = 3;
 inline constexpr int kSubsetTag = 4;
 inline constexpr int kFirstLaneTag = 5;
+inline constexpr int kPointToPointTag = 15;
 inline constexpr int kTagsPerSet = 16;
 
 }  // namespace ringfuse

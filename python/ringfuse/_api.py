@@ -32,6 +32,7 @@ from ._comm.features import (
 from ._comm.handles import poll, synchronize
 from ._comm.join import join
 from ._comm.memory import empty
+from ._comm.messages import recv, recv_, recv_async, recv_async_, send, send_async
 from ._comm.objects import allgather_object, broadcast_object
 from ._comm.observers import on_init
 from ._comm.place import cross_rank, cross_size, local_rank, local_size, rank, size
@@ -50,6 +51,16 @@ from ._comm.reductions import (
     grouped_reducescatter_async,
     reducescatter,
     reducescatter_async,
+)
+from ._comm.rooted import (
+    gather,
+    gather_async,
+    reduce,
+    reduce_,
+    reduce_async,
+    reduce_async_,
+    scatter,
+    scatter_async,
 )
 from ._comm.timeline import span, start_timeline, stop_timeline
 from ._comm.world import init, is_homogeneous, is_initialized, shutdown
@@ -91,6 +102,8 @@ __all__ = [
     "cuda_built",
     "ddl_built",
     "empty",
+    "gather",
+    "gather_async",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",
@@ -114,11 +127,23 @@ __all__ = [
     "nccl_built",
     "poll",
     "rank",
+    "recv",
+    "recv_",
+    "recv_async",
+    "recv_async_",
+    "reduce",
+    "reduce_",
+    "reduce_async",
+    "reduce_async_",
     "reducescatter",
     "reducescatter_async",
     "remove_process_set",
     "rocm_built",
     "run",
+    "scatter",
+    "scatter_async",
+    "send",
+    "send_async",
     "shutdown",
     "size",
     "span",

@@ -1,6 +1,6 @@
-"""Tells the debugger and the profiler when a framework has been imported.
+"""Tells the debugger, the profiler and the replacement for Gloo when a framework has been imported.
 
-`ringfuse.pth` imports this, only where the launcher or a job has turned one of them on.
+`ringfuse.pth` imports this, only where a variable has turned one of them on.
 """
 
 import os
@@ -50,6 +50,8 @@ class _Loader:
 
 
 def _on_import(name: str, began: float) -> None:
+    if name == "torch" and os.environ.get("RINGFUSE_REPLACE"):
+        __import__("ringfuse.torch")  # That registers the back end.
     if os.environ.get("RINGFUSE_DEBUG"):
         from ringfuse.debugger._record.automatic import on_import
 

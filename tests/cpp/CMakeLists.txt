@@ -18,12 +18,14 @@ add_executable(ringfuse_tests
   hand_back_test.cpp
   join_test.cpp
   kernels_test.cpp
+  messages_test.cpp
   mismatch_test.cpp
   numerics_test.cpp
   overlap_test.cpp
   peer_memory_test.cpp
   phase_timer_test.cpp
   progress_test.cpp
+  rooted_test.cpp
   scatter_test.cpp
   settings_test.cpp
   small_calls_test.cpp

@@ -81,7 +81,7 @@ void check_alltoall(Communicator& communicator, const std::function<std::int64_t
   EXPECT_EQ(handle.rows_by_rank(), received);
 
   Table output(DType::kInt64, std::reduce(received.begin(), received.end()), kColumns);
-  communicator.alltoall_into_async(input.view(), sent, output.view(), received).wait();
+  communicator.alltoall(input.view(), sent, {output.view(), received});
   EXPECT_EQ(output.values(), wanted);
 }
 
@@ -229,8 +229,9 @@ TEST(Splits, ThatDoNotFitOneRanksOutputFailOnlyThereAndLeaveItAlone) {
     const int me = communicator.rank();
     std::vector input{10 * me, 10 * me + 1};
     std::vector output{-1, -1};
-    const Handle handle = communicator.alltoall_into_async(view(input), {1, 1}, view(output),
-                                                           me == 0 ? Counts{1, 1} : Counts{2, 0});
+    const Handle handle = communicator.alltoall_async(
+        view(input), Counts{1, 1}, {},
+        Destination{view(output), me == 0 ? Counts{1, 1} : Counts{2, 0}});
     EXPECT_THAT(message_of<std::invalid_argument>([&] { handle.wait(); }),
                 HasSubstr(me == 0 ? "nothing" : "sent [1, 1] rows, but the output is for [2, 0]"));
     EXPECT_EQ(output, me == 0 ? (std::vector{0, 10}) : (std::vector{-1, -1}));

@@ -1,8 +1,8 @@
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 
+#include "bindings/arrays/numpy_view.h"
 #include "bindings/gil.h"
-#include "bindings/numpy_view.h"
 #include "cnn/trainer.h"
 
 namespace ringfuse::bindings {

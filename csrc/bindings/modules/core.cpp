@@ -3,10 +3,11 @@
 
 #include <algorithm>
 
-#include "bindings/arrays.h"
+#include "bindings/arrays/arrays.h"
+#include "bindings/arrays/dlpack.h"
 #include "bindings/collectives.h"
-#include "bindings/dlpack.h"
 #include "bindings/faults.h"
+#include "bindings/flat_calls.h"
 #include "bindings/gil.h"
 #include "bindings/interpreter.h"
 #include "bindings/joining.h"
@@ -145,6 +146,7 @@ PYBIND11_MODULE(_core, module) {
   bind_joining(module, communicator);
   bind_lifecycle(communicator);
   bind_collectives(module, communicator);
+  bind_flat_calls(module);
   bind_refusals(module, communicator);
   bind_timeline(communicator);
   bind_faults(module, communicator);

@@ -51,6 +51,8 @@ class ModuleApi final : public Api {
                  Stream stream) override;
   void reducescatter(const void* from, void* to, std::size_t count, NcclReduction reduction,
                      Comm comm, Stream stream) override;
+  void reduce(const void* from, void* to, std::size_t count, NcclReduction reduction, int root,
+              Comm comm, Stream stream) override;
   void allgather(const void* from, void* to, std::size_t bytes, Comm comm, Stream stream) override;
   void broadcast(const void* from, void* to, std::size_t bytes, int root, Comm comm,
                  Stream stream) override;

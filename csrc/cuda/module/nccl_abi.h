@@ -51,6 +51,7 @@ struct Config {
   X(GroupEnd, Result())                                                                   \
   X(AllReduce, Result(const void*, void*, std::size_t, Type, Op, Comm, cudaStream_t))     \
   X(ReduceScatter, Result(const void*, void*, std::size_t, Type, Op, Comm, cudaStream_t)) \
+  X(Reduce, Result(const void*, void*, std::size_t, Type, Op, int, Comm, cudaStream_t))   \
   X(AllGather, Result(const void*, void*, std::size_t, Type, Comm, cudaStream_t))         \
   X(Broadcast, Result(const void*, void*, std::size_t, Type, int, Comm, cudaStream_t))    \
   X(Send, Result(const void*, std::size_t, Type, int, Comm, cudaStream_t))                \

@@ -81,6 +81,12 @@ void ModuleApi::reducescatter(const void* from, void* to, std::size_t count,
                 raw(stream));
 }
 
+void ModuleApi::reduce(const void* from, void* to, std::size_t count, NcclReduction reduction,
+                       int root, Comm comm, Stream stream) {
+  RINGFUSE_NCCL(Reduce, from, to, count, type_of(reduction.dtype), op_of(reduction.op), root, comm,
+                raw(stream));
+}
+
 void ModuleApi::allgather(const void* from, void* to, std::size_t bytes, Comm comm, Stream stream) {
   RINGFUSE_NCCL(AllGather, from, to, bytes, Type::kUInt8, comm, raw(stream));
 }

@@ -79,12 +79,7 @@ GpuExecutor::GpuExecutor(cuda::Gpus& gpus, const Topology& hosts, int set, const
                          Observer& observer)
     : gpus_(gpus), hosts_(hosts), set_(set), settings_(settings), observer_(observer) {}
 
-void GpuExecutor::admit(Operation& operation) {
-  if (operation.kind == Kind::kJoin) {
-    gpu_of_join_ = std::exchange(operation.gpu, kHost);
-    return;
-  }
-  operation.gpu_slot = slots_.slot_of(operation.gpu);
+void GpuExecutor::order(Operation& operation) {
   if (operation.error) return;
   try {
     const std::shared_ptr<cuda::Gpu> gpu = gpus_.get(operation.gpu);
@@ -95,8 +90,17 @@ void GpuExecutor::admit(Operation& operation) {
     const std::string& name = operation.options.name;
     operation.error = std::make_exception_ptr(
         Error(cat(operation.title(), name.empty() ? "" : ".", name, ": ", error.what())));
+  }
+}
+
+void GpuExecutor::admit(Operation& operation) {
+  if (operation.kind == Kind::kJoin) {
+    gpu_of_join_ = std::exchange(operation.gpu, kHost);
     return;
   }
+  operation.gpu_slot = slots_.slot_of(operation.gpu);
+  order(operation);
+  if (operation.error) return;
   const KindTraits& traits = operation.traits();
   operation.needs_vote = set_ != 0 || !slots_.has_launched(operation.gpu_slot) ||
                          operation.rows_may_differ() || operation.options.op == ReduceOp::kAdasum ||
@@ -222,7 +226,7 @@ void GpuExecutor::launch(GpuTransfer& transfer, const std::shared_ptr<cuda::Cliq
   const Batch& batch = transfer.batch;
   cuda::Watchdog& watchdog = gpus_.watchdog();
   waiter.until([&] { return watchdog.has_room(); }, {.network = true});
-  observer_.on_transfer_begin();
+  if (!batch.first().traits().is_message) observer_.on_transfer_begin();
   cuda::Gpu& gpu = clique->gpu();
   const cuda::OnGpu on_gpu(gpu.api(), gpu.index());
   Stream stream = transfer.stream = stream_of_blocked_caller(batch).value_or(gpu.stream());
@@ -256,13 +260,54 @@ void GpuExecutor::launch(GpuTransfer& transfer, const std::shared_ptr<cuda::Cliq
   watchdog.watch(std::move(ticket));
 }
 
+bool GpuExecutor::name_pair(const Operation& send, int peers_gpu, cuda::CommId& id) {
+  if (pairs_.contains({send.peer, send.gpu, peers_gpu})) return false;
+  try {
+    const cuda::OnGpu on_gpu(*gpus_.api(), send.gpu);
+    id = gpus_.api()->create_comm_id();
+  } catch (const Error& error) {
+    gpus_.watchdog().fail(error.what());
+  }
+  return true;
+}
+
+void GpuExecutor::launch_message(const OperationPtr& operation, int peers_gpu, bool in_place,
+                                 const cuda::CommId& id, Waiter& waiter) {
+  const int own_place = hosts_.rank() < operation->peer ? 0 : 1;
+  const Topology pair(own_place, std::array{0, 1});
+  const Batch batch{{{operation, 0}}, operation->inputs[0].bytes()};
+  GpuTransfer transfer(batch, pair, {});
+  transfer.root = 1 - own_place;
+  (in_place ? transfer.in_place : transfer.fused).push_back(batch.members.data());
+  try {
+    if (gpus_.watchdog().has_failed()) throw Error("the job has failed");
+    std::shared_ptr<cuda::Clique>& clique = pairs_[{operation->peer, operation->gpu, peers_gpu}];
+    if (!clique) {
+      const cuda::OnGpu on_gpu(*gpus_.api(), operation->gpu);
+      clique = std::make_shared<cuda::Clique>(gpus_.get(operation->gpu), settings_);
+      gpus_.watchdog().guard(clique);
+      const cuda::Watchdog::InNccl in_nccl(gpus_.watchdog(), operation->label());
+      clique->connect(id, 2, own_place, waiter);
+    }
+    launch(transfer, clique, waiter);
+  } catch (const Error& error) {
+    gpus_.watchdog().fail(error.what());
+    operation->error = std::make_exception_ptr(
+        ShutdownError(operation->label() + ": " + shut_down_because(error.what())));
+  }
+}
+
 void GpuExecutor::close(Interrupter* interrupter) {
   const std::lock_guard lock(closing_mutex_);
-  if (cliques_.empty()) return;
+  if (cliques_.empty() && pairs_.empty()) return;
   gpus_.watchdog().drain(interrupter);
-  for (const auto& [slot, clique] : std::exchange(cliques_, {})) {
-    if (!gpus_.watchdog().has_failed()) clique->close();
-  }
+  const auto close_all = [&](auto cliques) {
+    for (const auto& [key, clique] : cliques) {
+      if (clique && !gpus_.watchdog().has_failed()) clique->close();
+    }
+  };
+  close_all(std::exchange(cliques_, {}));
+  close_all(std::exchange(pairs_, {}));
 }
 
 }  // namespace ringfuse

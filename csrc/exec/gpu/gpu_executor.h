@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <functional>
 #include <map>
@@ -31,6 +32,15 @@ class GpuExecutor {
   void run(Context& context, std::span<const Batch> batches,
            const std::function<void(const Batch&)>& finish);
 
+  // For messages, which have an NCCL communicator for each pair of GPUs. `order` is their `admit`.
+  void order(Operation& operation);
+  cuda::LaunchTurn& turn() { return gpus_.turn(); }
+  // These two need the turn. The first makes `id`, and returns true, if the pair is new.
+  bool name_pair(const Operation& send, int peers_gpu, cuda::CommId& id);
+  // An error fails the job.
+  void launch_message(const OperationPtr& operation, int peers_gpu, bool in_place,
+                      const cuda::CommId& id, Waiter& waiter);
+
   // After the last round: waits for the GPUs, and frees the communicators.
   void close(Interrupter* interrupter);
 
@@ -52,7 +62,8 @@ class GpuExecutor {
   Observer& observer_;
   GpuSlots slots_;
   std::atomic<int> gpu_of_join_{kHost};
-  std::map<int, std::shared_ptr<cuda::Clique>> cliques_;  // By slot.
+  std::map<int, std::shared_ptr<cuda::Clique>> cliques_;               // By slot.
+  std::map<std::array<int, 3>, std::shared_ptr<cuda::Clique>> pairs_;  // By peer, and both GPUs.
   std::mutex closing_mutex_;
 };
 

@@ -57,6 +57,8 @@ void call_nccl(const GpuTransfer& transfer, const Sides<Block>& blocks, cuda::Ap
       }
       return;
     case Kind::kAlltoall:
+    case Kind::kGather:
+    case Kind::kScatter:
       for (int peer = 0; peer < transfer.hosts.size(); ++peer) {
         const Block& mine = blocks.outgoing[peer];
         const Block& theirs = blocks.incoming[peer];
@@ -67,6 +69,12 @@ void call_nccl(const GpuTransfer& transfer, const Sides<Block>& blocks, cuda::Ap
       return;
     case Kind::kBroadcast:
       return api.broadcast(from.data, to.data, to.scalars * width, transfer.root, comm, stream);
+    case Kind::kReduce:
+      return api.reduce(from.data, to.data, count, reduction, transfer.root, comm, stream);
+    case Kind::kSend:
+      return api.send(from.data, from.scalars * width, transfer.root, comm, stream);
+    case Kind::kRecv:
+      return api.receive(to.data, to.scalars * width, transfer.root, comm, stream);
     case Kind::kBarrier:
     case Kind::kJoin:
       throw std::logic_error(first.title() + " has no tensors to transfer");
@@ -139,6 +147,8 @@ std::size_t longest_of(const GpuTransfer& transfer, const Sides<Sequence>& seque
 bool launch_fused(const GpuTransfer& transfer, cuda::Clique& clique) {
   const Sides<Sequence> sequences = sequences_of(transfer);
   const Kind kind = transfer.batch.first().kind;
+  const bool only_receives =
+      kind == Kind::kRecv || (kind == Kind::kBroadcast && transfer.root != transfer.hosts.rank());
   const bool shares_a_slot = !traits_of(kind).scatters && !traits_of(kind).gathers;
   const std::size_t first_incoming = shares_a_slot ? 0 : sequences.outgoing.size();
   const std::size_t slots = first_incoming + sequences.incoming.size();
@@ -166,9 +176,7 @@ bool launch_fused(const GpuTransfer& transfer, cuda::Clique& clique) {
     };
     const Sides<Block> blocks{blocks_of(sequences.outgoing, 0),
                               blocks_of(sequences.incoming, first_incoming)};
-    if (kind != Kind::kBroadcast || transfer.root == transfer.hosts.rank()) {
-      copy(transfer.format.pack, sequences.outgoing, blocks.outgoing);
-    }
+    if (!only_receives) copy(transfer.format.pack, sequences.outgoing, blocks.outgoing);
     clique.group([&](cuda::Api& api, cuda::Comm comm) {
       if (piece.begin == 0) call_nccl_in_place(transfer, api, comm);
       call_nccl(transfer, blocks, api, comm);
@@ -190,10 +198,11 @@ GpuTransfer::GpuTransfer(const Batch& of, const Topology& ranks, std::span<const
     : batch(of), hosts(ranks), root(of.root_in(job_ranks)), format(format_of(of, ranks.size())) {}
 
 bool GpuTransfer::allows_in_place(const Member& member) const {
-  // A reducescatter's output has no room for its scaled input.
-  const bool needs_buffer =
-      member.operation->kind == Kind::kReducescatter &&
-      (member.input().shape[0] % hosts.size() != 0 || !copies_bits(format.pack));
+  // The outputs of these two have no room for a scaled input.
+  const Kind kind = member.operation->kind;
+  const bool scatters = kind == Kind::kReducescatter;
+  const bool needs_buffer = (scatters && member.input().shape[0] % hosts.size() != 0) ||
+                            ((scatters || kind == Kind::kReduce) && !copies_bits(format.pack));
   return format.keeps_dtype() && !needs_buffer && !is_adasum() && !member.operation->stands_in &&
          is_dense(member.input()) && is_dense(member.output());
 }

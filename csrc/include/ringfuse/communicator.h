@@ -40,6 +40,16 @@ struct GatherOptions {
   bool allow_join = false;
 };
 
+/// Where the rows of an alltoall or a gather go, if not to a new result. If other rows come than it
+/// is for, the wait throws `std::invalid_argument` on this rank alone.
+struct Destination {
+  TensorView tensor;                   ///< Dense.
+  std::vector<std::int64_t> splits{};  ///< The rows from each rank, or empty for any that fill it.
+};
+
+/// For a `recv` that takes a message of any rank.
+inline constexpr int kAnySource = -1;
+
 /// Lets an embedding program, such as an interpreter, break into waits.
 class RINGFUSE_API Interrupter {
  public:
@@ -67,11 +77,16 @@ class RINGFUSE_API Handle {
   void wait(Stream stream) const;
   /// Waits, and on a GPU also blocks until the work has finished there, as `poll` tells.
   void synchronize() const;
-  /// Waits, and returns an output that an allgather or alltoall allocated. On a GPU it is for
+  /// Waits, and returns an output that the operation allocated. On a GPU it is for
   /// use on the stream that waited, which must outlive it.
   [[nodiscard]] TensorView result(std::size_t index = 0) const;
   /// Waits, and returns how many rows of that output came from each rank.
   [[nodiscard]] std::vector<std::int64_t> rows_by_rank(std::size_t index = 0) const;
+  /// Waits, and returns the rank of the job that a `recv` took its message from.
+  [[nodiscard]] int source() const;
+  /// Starts the work in the background at once. Otherwise, where the host has no spare cores, it
+  /// waits until some rank needs it.
+  void hurry() const;
   /// Says that the program may never wait, as dropping the last handle does. A later operation on
   /// the same memory then waits for this one when it is submitted, and is not refused.
   void detach() const;
@@ -157,6 +172,7 @@ class RINGFUSE_API Communicator {
                                                GatherOptions options = {});
   /// For inputs of one shape on all ranks. `output` is dense, and `input` may be this rank's part
   /// of it.
+  void allgather_into(TensorView input, TensorView output, std::string name = {});
   [[nodiscard]] Handle allgather_into_async(TensorView input, TensorView output,
                                             std::string name = {});
 
@@ -164,13 +180,38 @@ class RINGFUSE_API Communicator {
   /// shares without `splits`. The result is what arrived, in rank order.
   [[nodiscard]] Handle alltoall_async(TensorView input,
                                       std::optional<std::vector<std::int64_t>> splits = {},
-                                      std::string name = {});
-  /// The same, into a dense `output` that has `output_splits[r]` rows for rank r. If others come,
-  /// the wait throws `std::invalid_argument` on this rank alone.
-  [[nodiscard]] Handle alltoall_into_async(TensorView input, std::vector<std::int64_t> splits,
-                                           TensorView output,
-                                           std::vector<std::int64_t> output_splits,
-                                           std::string name = {});
+                                      std::string name = {},
+                                      std::optional<Destination> output = {});
+  void alltoall(TensorView input, std::optional<std::vector<std::int64_t>> splits,
+                Destination output, std::string name = {});
+
+  /// An allreduce whose result only the root gets. The other ranks' `output` is ignored.
+  void reduce(TensorView input, TensorView output, int root, ReduceOptions options = {});
+  [[nodiscard]] Handle reduce_async(TensorView input, TensorView output, int root,
+                                    ReduceOptions options = {});
+
+  /// An allgather whose result only the root gets. The others' has no rows.
+  [[nodiscard]] Handle gather_async(TensorView input, int root, std::string name = {},
+                                    std::optional<Destination> output = {});
+
+  /// Divides the root's rows among the ranks, as an alltoall does. Of the other ranks' `input` only
+  /// the dtype and the shape of a row matter. `output` is dense.
+  [[nodiscard]] Handle scatter_async(TensorView input, int root,
+                                     std::optional<std::vector<std::int64_t>> splits = {},
+                                     std::string name = {}, std::optional<TensorView> output = {});
+
+  /// Messages between two ranks, which are numbered as in the whole job. A `recv` takes the
+  /// earliest message of its source and tag, which must have its dtype and its number of elements.
+  /// A `send` is complete once its tensor may be used again, for which it may need its `recv`.
+  void send(TensorView tensor, int destination, int tag = 0);
+  [[nodiscard]] Handle send_async(TensorView tensor, int destination, int tag = 0);
+  /// Returns the sender.
+  int recv(TensorView tensor, int source, int tag = 0);
+  [[nodiscard]] Handle recv_async(TensorView tensor, int source, int tag = 0);
+
+  /// If a wait then lasts longer for a rank that has not submitted its part, this communicator ends
+  /// for all its ranks, with a `ShutdownError` that says who was late. Zero means no limit.
+  void set_timeout(std::chrono::milliseconds timeout);
 
   /// Uninitialised host memory that the other ranks of this host can reach. An allreduce within a
   /// host makes no copy if all its tensors are in such memory on every rank. Not collective. The

@@ -9,6 +9,10 @@ from pathlib import Path
 # The launcher or a job puts a whole config in these. That turns on capture with no script change.
 DEBUG_VARIABLE, PROFILE_VARIABLE = "RINGFUSE_DEBUG", "RINGFUSE_PROFILE"
 
+REPLACE_VARIABLE = "RINGFUSE_REPLACE"
+# MASTER_ADDR and MASTER_PORT as `ringfuse run` set them, which tells them from a script's own.
+LAUNCHERS_MASTER = "RINGFUSE_AGENT_MASTER"
+
 TORCHRUNS_VARIABLES = "RANK", "WORLD_SIZE", "LOCAL_RANK"
 # The same three, as other launchers give them.
 LAUNCHERS_VARIABLES = (
@@ -25,6 +29,13 @@ def launched_rank_and_size() -> tuple[int, int] | None:
         if os.environ.get(rank, "").isdecimal() and os.environ.get(size, "").isdecimal():
             return int(os.environ[rank]), int(os.environ[size])
     return None
+
+
+def replaces_gloo() -> bool:
+    text = os.environ.get(REPLACE_VARIABLE, "").strip()
+    if text.lower() not in ("", "gloo"):
+        raise ValueError(f"{REPLACE_VARIABLE} must be gloo, or empty, not {text!r}")
+    return bool(text)
 
 
 # As in csrc/core/settings.cpp.

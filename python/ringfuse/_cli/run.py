@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from .._base.environment import REPLACE_VARIABLE
 from .._core import __version__
 from .._launch.choice import launcher_for
 from .._launch.elasticity import choose_elasticity
@@ -62,6 +63,12 @@ def _make_parser(program: str) -> argparse.ArgumentParser:
     add("--debug-config", metavar="FILE", help="what else to save: a DebugHookConfig in JSON")
     add("--profile", metavar="DIR", help="record where the time goes, for `ringfuse report`")
     add("--profile-config", metavar="FILE", help="a ProfilerConfig in JSON; it may change later")
+    add(
+        "--replace",
+        type=str.lower,
+        choices=["gloo"],
+        help="serve every group of torch.distributed that asks for Gloo",
+    )
     add("--mpi-args", default="", metavar="ARGS", help="more for mpirun")
     add("--binding-args", default="", metavar="ARGS", help="for mpirun, in place of --bind-to none")
     add("--tcp", action="store_true", help="keep NCCL off InfiniBand")
@@ -150,6 +157,8 @@ def _make_plan(options: argparse.Namespace, more: dict[str, str]) -> Plan:
         if (text := getattr(options, setting.key)) is not None:
             settings[setting.variable] = value_of(setting, text, setting.flag)
     variables = {f"HOROVOD_{name}": value for name, value in settings.items()} | more
+    if options.replace:
+        variables[REPLACE_VARIABLE] = options.replace
     if options.tcp:
         variables["NCCL_IB_DISABLE"] = "1"
     elastic = choose_elasticity(

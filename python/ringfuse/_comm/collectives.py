@@ -2,6 +2,7 @@
 
 A trailing underscore means in place. An `_async` form returns a handle for `poll` and
 `synchronize`; until then the operation may read its tensor at any time, and write it if in place.
+`out` is an array for the result, which is then neither allocated nor copied.
 """
 
 from __future__ import annotations
@@ -66,18 +67,29 @@ def broadcast_async_(
 
 @keeps_place("allgather")
 def allgather(
-    tensor: Any, name: str | None = None, process_set: ProcessSet = global_process_set
+    tensor: Any,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    *,
+    out: Any = None,
 ) -> Any:
-    """Joins all ranks' tensors along their first dimension, whose length may differ."""
-    return operations.allgather(tensor, BLOCKING, name, process_set)
+    """Joins all ranks' tensors along their first dimension, whose length may differ.
+
+    If one rank gives `out`, all do, and their tensors have one shape.
+    """
+    return operations.allgather(tensor, BLOCKING, name, process_set, out)
 
 
 @keeps_place("allgather")
 def allgather_async(
-    tensor: Any, name: str | None = None, process_set: ProcessSet = global_process_set
+    tensor: Any,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    *,
+    out: Any = None,
 ) -> int:
     """Starts an `allgather`."""
-    handle: int = operations.allgather(tensor, ASYNC, name, process_set)
+    handle: int = operations.allgather(tensor, ASYNC, name, process_set, out)
     return handle
 
 
@@ -104,12 +116,14 @@ def alltoall(
     splits: Any = None,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
+    *,
+    out: Any = None,
 ) -> Any:
     """Sends `splits[r]` rows to each rank r in turn, and returns the rows that came, in rank order.
 
     With `splits` it also returns their number from each rank. Without, the shares are equal.
     """
-    pair = operations.alltoall(tensor, splits, BLOCKING, name, process_set)
+    pair = operations.alltoall(tensor, splits, BLOCKING, name, process_set, out)
     return pair[0] if splits is None else pair
 
 
@@ -119,9 +133,11 @@ def alltoall_async(
     splits: Any = None,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
+    *,
+    out: Any = None,
 ) -> int:
     """Starts an `alltoall`, whose output is always the pair."""
-    handle: int = operations.alltoall(tensor, splits, ASYNC, name, process_set)
+    handle: int = operations.alltoall(tensor, splits, ASYNC, name, process_set, out)
     return handle
 
 

@@ -11,11 +11,11 @@ from types import MethodType
 from typing import Any
 
 from .. import _core
-from .._core import Communicator, Result, encode_name
+from .._core import Communicator, Handle, Result, encode_name
 from .arrays import HasLazySign, Library, as_array, library_of
 from .handles import conclude
 from .opaque import mover_of
-from .process_sets import ProcessSet, communicator_of
+from .process_sets import ProcessSet, communicator_of, global_process_set
 from .reduce_ops import Adasum, Max, Min
 
 NEW, IN_PLACE = False, True
@@ -27,7 +27,7 @@ Contents = Sequence[Sequence[tuple[Any, int]]]
 watchers: list[Callable[[Sequence[Any], str | None, ProcessSet, Contents], None]] = []
 
 
-def _show(
+def show(
     tensors: Sequence[Any],
     name: str | None,
     op: int | None,
@@ -59,7 +59,24 @@ def export_in_place(tensor: Any) -> Any:
     return library_of(tensor).export_in_place(tensor)
 
 
-class _Operand:
+def _export_out(out: Any, find_library: Callable[[Any], Library] = mover_of) -> Any:
+    try:
+        return None if out is None else find_library(out).export_in_place(out)
+    except HasLazySign:
+        raise ValueError("out is a conjugate or negative view; resolve it first") from None
+
+
+def as_rank(rank: int, what: str = "root rank") -> int:
+    if abs(number := operator.index(rank)) >= 1 << 31:
+        raise ValueError(f"invalid {what} {number}")
+    return number
+
+
+def _job_rank() -> int:
+    return communicator_of(global_process_set).rank()
+
+
+class Operand:
     """A tensor that is reduced or broadcast, and where its output goes."""
 
     __slots__ = ("library", "output", "source", "target", "tensor")
@@ -101,7 +118,7 @@ class _Operand:
         return self.output
 
 
-class _Recycling(_Operand):
+class _Recycling(Operand):
     """Takes the memory of its last result, if that is free. New pages cost more than a sum."""
 
     __slots__ = ("index", "spares")
@@ -122,7 +139,7 @@ class _Recycling(_Operand):
         return output
 
 
-def _run(method: Any, operand: _Operand, blocking: bool, *arguments: Any) -> Any:
+def _run(method: Any, operand: Operand, blocking: bool, *arguments: Any) -> Any:
     handle, result = method(operand.source, operand.target, blocking, *arguments)
     if handle is None:
         return operand.finish(result)
@@ -130,7 +147,7 @@ def _run(method: Any, operand: _Operand, blocking: bool, *arguments: Any) -> Any
 
 
 def _run_group(
-    method: Any, operands: list[_Operand], blocking: bool, options: Any, container: Any
+    method: Any, operands: list[Operand], blocking: bool, options: Any, container: Any
 ) -> Any:
     sources, targets = [each.source for each in operands], [each.target for each in operands]
     handle, results = method(sources, targets, blocking, options)
@@ -156,7 +173,7 @@ def allreduce(
     communicator = _reducing(op, process_set)
     options = name, op, prescale, postscale, wire, bucket
     if watchers:
-        _show([tensor], name, op, process_set)
+        show([tensor], name, op, process_set)
     if not in_place:
         tensor = as_array(tensor)
         library = library_of(tensor)
@@ -170,7 +187,7 @@ def allreduce(
             communicator, tensor, True, blocking, options, tensor, export_in_place
         )
     except HasLazySign:
-        operand = _Operand(tensor, IN_PLACE)
+        operand = Operand(tensor, IN_PLACE)
     return _core.allreduce(
         communicator, operand.source, operand.target, blocking, options, operand.finish, None
     )
@@ -197,9 +214,9 @@ def grouped_allreduce(
     method = _reducing(op, process_set).grouped_allreduce
     options = name, op, prescale, postscale, wire, bucket
     if watchers:
-        _show(tensors, name, op, process_set, contents)
+        show(tensors, name, op, process_set, contents)
     operands = [
-        _Operand(tensor, in_place) if spares is None else _Recycling(tensor, spares, index)
+        Operand(tensor, in_place) if spares is None else _Recycling(tensor, spares, index)
         for index, tensor in enumerate(tensors)
     ]
     return _run_group(method, operands, blocking, options, tuple)
@@ -214,25 +231,38 @@ def reducescatter(
     postscale: float,
     process_set: ProcessSet,
     wire: int = 0,
+    out: Any = None,
 ) -> Any:
     communicator = _reducing(op, process_set)
     options = name, op, prescale, postscale, wire, False
     if watchers:
-        _show([tensor], name, op, process_set)
-    operand = _Operand(tensor, False, communicator)
-    return _run(communicator.reducescatter, operand, blocking, options)
+        show([tensor], name, op, process_set)
+    method = communicator.reducescatter
+    if out is None:
+        return _run(method, Operand(tensor, NEW, communicator), blocking, options)
+    handle, _ = method(_export(as_array(tensor)), _export_out(out, library_of), blocking, options)
+    return conclude(handle, blocking, lambda: out)
 
 
-def reducescatter_into(
-    tensor: Any, output: Any, op: int, process_set: ProcessSet, bucket: bool
-) -> int:
-    """This and the two like it write to the caller's output, and return a handle."""
-    method = _reducing(op, process_set).reducescatter
+def reduce(
+    tensor: Any,
+    in_place: bool,
+    blocking: bool,
+    root_rank: int,
+    name: str | None,
+    op: int,
+    prescale: float,
+    postscale: float,
+    process_set: ProcessSet,
+) -> Any:
+    communicator, root = _reducing(op, process_set), as_rank(root_rank)
+    options = name, op, prescale, postscale, 0, False
     if watchers:
-        _show([tensor], None, op, process_set)
-    options = None, op, 1.0, 1.0, 0, bucket
-    handle, _ = method(_export(tensor), export_in_place(output), ASYNC, options)
-    return int(conclude(handle, ASYNC, lambda: output))
+        show([tensor], name, op, process_set)
+    if root == _job_rank():
+        return _run(communicator.reduce, Operand(tensor, in_place), blocking, options, root)
+    handle, _ = communicator.reduce(_export(as_array(tensor)), False, blocking, options, root)
+    return conclude(handle, blocking, lambda: tensor if in_place else None)
 
 
 def grouped_reducescatter(
@@ -248,8 +278,8 @@ def grouped_reducescatter(
     communicator = _reducing(op, process_set)
     options = name, op, prescale, postscale, wire, False
     if watchers:
-        _show(tensors, name, op, process_set)
-    operands = [_Operand(tensor, False, communicator) for tensor in tensors]
+        show(tensors, name, op, process_set)
+    operands = [Operand(tensor, False, communicator) for tensor in tensors]
     return _run_group(communicator.grouped_reducescatter, operands, blocking, options, list)
 
 
@@ -262,11 +292,8 @@ def broadcast(
     process_set: ProcessSet,
 ) -> Any:
     method = communicator_of(process_set).broadcast
-    root = operator.index(root_rank)
-    if abs(root) >= 1 << 31:
-        raise ValueError(f"invalid root rank {root}")
-    operand = _Operand(tensor, in_place, find_library=mover_of)
-    return _run(method, operand, blocking, encode_name(name), root)
+    operand = Operand(tensor, in_place, find_library=mover_of)
+    return _run(method, operand, blocking, encode_name(name), as_rank(root_rank))
 
 
 def _with_library(tensor: Any) -> tuple[Any, Library]:
@@ -275,25 +302,26 @@ def _with_library(tensor: Any) -> tuple[Any, Library]:
     return tensor, (mover_of if getattr(tensor, "ndim", 1) else library_of)(tensor)
 
 
-def allgather(tensor: Any, blocking: bool, name: str | None, process_set: ProcessSet) -> Any:
+def _start_rows(
+    method: Any, tensor: Any, out: Any, name: str | None, *arguments: Any
+) -> tuple[Handle, Callable[[], Any]]:
+    """For a collective that moves rows: its handle, and the function that gives its output."""
     tensor, library = _with_library(tensor)
-    handle = communicator_of(process_set).allgather(library.export(tensor), encode_name(name))
-    return conclude(handle, blocking, lambda: library.adopt(handle.result(0), tensor))
+    handle = method(library.export(tensor), _export_out(out), encode_name(name), *arguments)
+    return handle, lambda: library.adopt(handle.result(0), tensor) if out is None else out
 
 
-def allgather_into(tensor: Any, output: Any, process_set: ProcessSet) -> int:
-    library, method = mover_of(tensor), communicator_of(process_set).allgather_into
-    handle = method(library.export(tensor), library.export_in_place(output))
-    return int(conclude(handle, ASYNC, lambda: output))
+def allgather(
+    tensor: Any, blocking: bool, name: str | None, process_set: ProcessSet, out: Any = None
+) -> Any:
+    handle, output = _start_rows(communicator_of(process_set).allgather, tensor, out, name)
+    return conclude(handle, blocking, output)
 
 
 def counted_allgather(tensor: Any, process_set: ProcessSet) -> Any:
     """A handle whose output is a pair: the rows, and a list of their number from each rank."""
-    tensor, library = _with_library(tensor)
-    handle = communicator_of(process_set).allgather(library.export(tensor), encode_name(None))
-    return conclude(
-        handle, ASYNC, lambda: (library.adopt(handle.result(0), tensor), handle.rows_by_rank(0))
-    )
+    handle, output = _start_rows(communicator_of(process_set).allgather, tensor, None, None)
+    return conclude(handle, ASYNC, lambda: (output(), handle.rows_by_rank(0)))
 
 
 def grouped_allgather(
@@ -305,7 +333,7 @@ def grouped_allgather(
 ) -> Any:
     """With `allow_join`, ranks that have joined give no rows. That is for sums in disguise."""
     if watchers and allow_join:
-        _show(tensors, name, None, process_set)
+        show(tensors, name, None, process_set)
     pairs = [_with_library(tensor) for tensor in tensors]
     sources = [library.export(tensor) for tensor, library in pairs]
     handle = communicator_of(process_set).grouped_allgather(sources, encode_name(name), allow_join)
@@ -319,7 +347,9 @@ def grouped_allgather(
     return conclude(handle, blocking, outputs)
 
 
-def _as_counts(splits: Any) -> list[int]:
+def _as_counts(splits: Any) -> list[int] | None:
+    if splits is None:
+        return None
     try:
         counts = list(map(operator.index, getattr(splits, "tolist", lambda: splits)()))
     except TypeError:
@@ -330,24 +360,39 @@ def _as_counts(splits: Any) -> list[int]:
 
 
 def alltoall(
-    tensor: Any, splits: Any, blocking: bool, name: str | None, process_set: ProcessSet
+    tensor: Any,
+    splits: Any,
+    blocking: bool,
+    name: str | None,
+    process_set: ProcessSet,
+    out: Any = None,
 ) -> Any:
     """The output is a pair: the rows that came, and their number from each rank."""
-    tensor, library = _with_library(tensor)
-    counts = None if splits is None else _as_counts(splits)
-    communicator = communicator_of(process_set)
-    handle = communicator.alltoall(library.export(tensor), counts, encode_name(name))
-
-    def outputs() -> tuple[Any, Any]:
-        received = library.counts(handle.rows_by_rank(0), splits)
-        return library.adopt(handle.result(0), tensor), received
-
-    return conclude(handle, blocking, outputs)
+    method, library = communicator_of(process_set).alltoall, library_of(as_array(tensor))
+    handle, output = _start_rows(method, tensor, out, name, _as_counts(splits))
+    return conclude(
+        handle, blocking, lambda: (output(), library.counts(handle.rows_by_rank(0), splits))
+    )
 
 
-def alltoall_into(
-    tensor: Any, splits: list[int], output: Any, output_splits: list[int], process_set: ProcessSet
-) -> int:
-    library, method = mover_of(tensor), communicator_of(process_set).alltoall_into
-    handle = method(library.export(tensor), splits, library.export_in_place(output), output_splits)
-    return int(conclude(handle, ASYNC, lambda: output))
+def gather(
+    tensor: Any, blocking: bool, root_rank: int, name: str | None, process_set: ProcessSet, out: Any
+) -> Any:
+    method, root = communicator_of(process_set).gather, as_rank(root_rank)
+    is_root = root == _job_rank()
+    handle, output = _start_rows(method, tensor, out if is_root else None, name, root)
+    return conclude(handle, blocking, output if is_root else lambda: None)
+
+
+def scatter(
+    tensor: Any,
+    blocking: bool,
+    root_rank: int,
+    splits: Any,
+    name: str | None,
+    process_set: ProcessSet,
+    out: Any,
+) -> Any:
+    method = communicator_of(process_set).scatter
+    handle, output = _start_rows(method, tensor, out, name, as_rank(root_rank), _as_counts(splits))
+    return conclude(handle, blocking, output)

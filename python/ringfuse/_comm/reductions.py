@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from .. import _core
 from . import operations
 from .arrays import HasLazySign
-from .compression import Compression, Compressor, all_compressed, compressed
+from .compression import Compression, Compressor, all_compressed, compressed, wire_of
 from .operations import ASYNC, BLOCKING, IN_PLACE, NEW, export_in_place, watchers
 from .process_sets import ProcessSet, communicator_of, global_process_set
 from .reduce_ops import Average, Sum, resolve_op
@@ -190,11 +190,17 @@ def reducescatter(
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    *,
+    out: Any = None,
 ) -> Any:
     """Returns this rank's share of the rows of an `allreduce`. Low ranks get the spare rows."""
     terms = name, resolve_op(op, None), prescale_factor, postscale_factor, process_set
+    if out is not None and wire_of(compression) is None:
+        raise ValueError("out takes only Ringfuse's own kinds of compression")
     return compressed(
-        compression, tensor, lambda x, wire: operations.reducescatter(x, BLOCKING, *terms, wire)
+        compression,
+        tensor,
+        lambda x, wire: operations.reducescatter(x, BLOCKING, *terms, wire, out),
     )
 
 
@@ -206,11 +212,12 @@ def reducescatter_async(
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    *,
+    out: Any = None,
 ) -> int:
     """Starts a `reducescatter`."""
-    handle: int = operations.reducescatter(
-        tensor, ASYNC, name, resolve_op(op, None), prescale_factor, postscale_factor, process_set
-    )
+    terms = name, resolve_op(op, None), prescale_factor, postscale_factor, process_set
+    handle: int = operations.reducescatter(tensor, ASYNC, *terms, 0, out)
     return handle
 
 

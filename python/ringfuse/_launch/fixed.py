@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from . import torchrun
 from .command import CommandLauncher
 from .hosts import Host
 from .launcher import JobFailed
@@ -18,6 +19,7 @@ class FixedLauncher(CommandLauncher):
         super().__init__(plan)
         self._hosts: dict[str, Host] = {}  # By the name of its spawner.
         self._loss: JobFailed | None = None
+        self._master = torchrun.choose_master(plan.hosts)
 
     def _watch(self) -> Callable[[], BaseException] | None:
         plan = self._plan
@@ -65,12 +67,16 @@ class FixedLauncher(CommandLauncher):
     def _on_agent(self, agent: Agent) -> None:
         super()._on_agent(agent)
         for number in self._hosts[agent.spawner].ranks if self._hosts else ():
-            variables = self._plan.variables_of(number)
+            variables = self._plan.variables_of(number) | self._torchruns_variables(number)
             local_size = len(self._hosts[agent.spawner].ranks)
             self._spawn(agent, number, self._plan.spec(number, variables, local_size))
 
     def _on_slot(self, agent: Agent, number: int) -> None:
-        self._spawn(agent, number, self._plan.spec(number, {}, None))
+        spec = self._plan.spec(number, self._torchruns_variables(number), None)
+        self._spawn(agent, number, {**spec, "copies": torchrun.FROM_OPEN_MPI})
+
+    def _torchruns_variables(self, rank: int) -> dict[str, str]:
+        return torchrun.variables_of(rank, self._plan.hosts) | self._master
 
     def _on_agent_end(self, agent: Agent) -> None:
         for rank in self.ranks.values():

@@ -24,6 +24,7 @@ from .rendezvous import Rendezvous, Reply
 from .server import AgentServer
 from .spawn_commands import SpawnCommand, agent_command
 from .spawned_process import SpawnedProcess
+from .store import KeyValueStores
 
 _SECONDS_FOR_THE_BLAMED = 10.0
 _SECONDS_FOR_AN_EXIT = 2.0
@@ -62,6 +63,7 @@ class Launcher:
         self._server = AgentServer(self._serve)
         self._secret = secrets.token_hex(32)
         self._rendezvous = Rendezvous()
+        self._stores = KeyValueStores()
         self._spawners: dict[str, SpawnedProcess] = {}
         self._agents: list[Agent] = []  # While connected.
         self.ranks: dict[int, Rank] = {}
@@ -241,6 +243,10 @@ class Launcher:
             reply("secret", self._secret)
         elif kind == "allgather":
             self._rendezvous.arrive(rank.number, tuple(detail["members"]), detail["payload"], reply)
+        elif kind == "open store":
+            reply("store", self._stores.open(rank.number))
+        elif kind == "store":
+            reply("store", self._stores.answer(*detail))
         elif kind == "failure":
             # A wrapper decides for itself what its child's exception or exit means.
             if is_own or detail["cause"] not in ("exception", "exit"):

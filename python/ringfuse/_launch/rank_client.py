@@ -7,6 +7,8 @@ way, is a line of JSON: `[kind, detail]`. csrc/control/agent_client.cpp speaks t
 |---|---|---|
 | `secret` | | `secret`, with the job's |
 | `allgather` | `members`, and `payload` in hex | `gathered`, or `called off` |
+| `open store` | | `store`, with its number |
+| `store` | That number, a call, a key and values | `store`, with the result |
 | `failure` | `cause`, and its `text` or `status` | `noted` |
 
 A cause is `exception`, `exit`, `peer` or `silent peer`. An elastic job's worker keeps one
@@ -20,6 +22,7 @@ import json
 import os
 import socket
 import traceback
+from typing import Any
 
 REMOVED, ADDED = 1, 2  # The bits of `hosts updated`, as in Horovod's `HostUpdateResult`.
 _SECONDS_TO_REPORT = 2
@@ -38,6 +41,15 @@ def connect() -> socket.socket:
         link.close()
         raise
     return link
+
+
+def ask(kind: str, detail: object = None) -> Any:
+    """Returns the reply's detail."""
+    with connect() as link, link.makefile("rb") as replies:
+        link.sendall(encode(kind, detail))
+        if not (line := replies.readline()):
+            raise ConnectionError("the launcher has gone")
+        return json.loads(line)[1]
 
 
 def report_failure(cause: str, **details: object) -> None:

@@ -51,6 +51,12 @@ def _wants_gradient(tensor: object) -> bool:
     return getattr(tensor, "requires_grad", False) and torch.is_grad_enabled()
 
 
+def _is_recorded(tensor: Tensor, out: Tensor | None) -> bool:
+    if out is not None and _wants_gradient(tensor):
+        raise ValueError("a call with out has no gradient; detach the tensor, or leave out away")
+    return _wants_gradient(tensor)
+
+
 def _record_reduction(
     run: Callable[[Sequence[Tensor], Compressor], Sequence[Tensor]],
     rule: _Rule,
@@ -162,14 +168,18 @@ def _allgather_rule(tensors: Sequence[Tensor], name: str | None, process_set: Pr
 
 @keeps_place("allgather")
 def allgather(
-    tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
+    tensor: Tensor,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Joins all ranks' tensors along their first dimension, whose length may differ.
 
     Its gradient is this rank's rows of the ranks' average gradient.
     """
-    if not _wants_gradient(tensor):
-        output: Tensor = rf.allgather(tensor, name, process_set)
+    if not _is_recorded(tensor, out):
+        output: Tensor = rf.allgather(tensor, name, process_set, out=out)
         return output
     return _record(
         lambda inputs: [rf.allgather(inputs[0], name, process_set)],
@@ -223,13 +233,15 @@ def alltoall(
     splits: Tensor | Sequence[int] | None = None,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
+    *,
+    out: Tensor | None = None,
 ) -> Any:
     """Sends `splits[r]` rows to rank r. With `splits`, also returns how many came from each rank.
 
     Gradients go back the way that their rows came.
     """
-    if not _wants_gradient(tensor):
-        return rf.alltoall(tensor, splits, name, process_set)
+    if not _is_recorded(tensor, out):
+        return rf.alltoall(tensor, splits, name, process_set, out=out)
     shape, received = tensor.shape, None
 
     def forward(inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -281,14 +293,16 @@ def reducescatter(
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Returns this rank's rows of the allreduce.
 
     For Sum and Average its gradient is Horovod's, which is the derivative times the ranks' number.
     """
     options = op, process_set, prescale_factor, postscale_factor
-    if not _wants_gradient(tensor):
-        output: Tensor = rf.reducescatter(tensor, name, compression, *options)
+    if not _is_recorded(tensor, out):
+        output: Tensor = rf.reducescatter(tensor, name, compression, *options, out=out)
         return output
     return _record_reduction(
         lambda inputs, wire: [rf.reducescatter(inputs[0], name, wire, *options)],

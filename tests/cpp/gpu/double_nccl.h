@@ -101,6 +101,11 @@ class DoubleNccl final : public DoubleCuda {
     add("reducescatter", {Kind::kReducescatter, from, to, count, reduction}, comm, stream);
   }
 
+  void reduce(const void* from, void* to, std::size_t count, cuda::NcclReduction reduction,
+              int root, cuda::Comm comm, Stream stream) override {
+    add("reduce", {Kind::kReduce, from, to, count, reduction, root}, comm, stream);
+  }
+
   void allgather(const void* from, void* to, std::size_t bytes, cuda::Comm comm,
                  Stream stream) override {
     add("allgather", {Kind::kAllgather, from, to, bytes}, comm, stream);

@@ -75,15 +75,17 @@ void run_collective(Calls calls, std::mt19937& random) {
   const std::size_t share = first.count * size_of(first.reduction.dtype);
   std::shuffle(calls.begin(), calls.end(), random);
   std::vector<std::byte> result(first.kind == Kind::kAllgather ? share * calls.size() : share);
-  if (first.kind == Kind::kAllreduce) result = reduce(calls, first.count);
+  const bool has_one_result = first.kind == Kind::kReduce;
+  if (first.kind == Kind::kAllreduce || has_one_result) result = reduce(calls, first.count);
   if (first.kind == Kind::kReducescatter) result = reduce(calls, first.count * calls.size());
   std::ranges::sort(calls, {}, [](const NcclCallPtr& call) { return call->rank; });
   for (std::size_t rank = 0; rank < calls.size(); ++rank) {
     const NcclCallPtr& call = calls[rank];
     if (first.kind == Kind::kAllgather) std::memcpy(&result[rank * share], call->from, share);
-    if (call->rank == first.peer) std::memcpy(result.data(), call->from, share);
+    if (call->rank == first.peer && !has_one_result) std::memcpy(result.data(), call->from, share);
   }
   for (const NcclCallPtr& call : calls) {
+    if (has_one_result && call->rank != first.peer) continue;
     const bool scatters = first.kind == Kind::kReducescatter;
     std::memcpy(call->to, &result[scatters ? call->rank * share : 0],
                 scatters ? share : result.size());

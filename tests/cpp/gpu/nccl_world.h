@@ -11,7 +11,7 @@
 namespace ringfuse::test {
 
 struct NcclCall {
-  enum class Kind { kAllreduce, kReducescatter, kAllgather, kBroadcast, kSend, kReceive };
+  enum class Kind { kAllreduce, kReducescatter, kReduce, kAllgather, kBroadcast, kSend, kReceive };
 
   [[nodiscard]] bool is_collective() const { return kind != Kind::kSend && kind != Kind::kReceive; }
 

@@ -2,7 +2,8 @@
 
 A rank's spec has its `command`, its `variables` and the `local_size` among which the cores are
 shared. It may have `has_stdin`, `takes_slot`, a `call` for `call.py`, a `directory`, the prefixes
-of variables to `unset`, and descriptors of `namespaces` to enter.
+of variables to `unset`, variables that are `copies` of others, and descriptors of `namespaces` to
+enter.
 """
 
 from __future__ import annotations
@@ -100,7 +101,8 @@ def _environment(
         local_size = spec["local_size"] or int(base[b"OMPI_COMM_WORLD_LOCAL_SIZE"])
         share = _count_cores(os.sched_getaffinity(0)) // local_size
         environment[b"OMP_NUM_THREADS"] = b"%d" % max(1, min(_count_cores(cores), share))
-    return environment | {os.fsencode(k): os.fsencode(v) for k, v in spec["variables"].items()}
+    environment |= {os.fsencode(k): os.fsencode(v) for k, v in spec["variables"].items()}
+    return environment | {k.encode(): base[v.encode()] for k, v in spec.get("copies", {}).items()}
 
 
 def _count_cores(cpus: Collection[int]) -> int:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch.distributed as dist
 
-SAGEMAKER_NAME = "smddp"
+from ..._base.environment import replaces_gloo
+
+NAME, SAGEMAKER_NAME, GLOO = "ringfuse", "smddp", "gloo"
 
 
 def register() -> None:
     """Makes the back end known to torch. It is also the target of the package's entry point."""
     if not dist.is_available() or hasattr(dist.Backend, "RINGFUSE"):
         return
-    from .group import NAME
-    from .joining import create_group, let_launchers_give_ranks
+    from .joining import can_replace_gloo, create_group, let_launchers_give_ranks
 
-    for name in NAME, SAGEMAKER_NAME:
-        dist.Backend.register_backend(
-            name, create_group, extended_api=True, devices=["cpu", "cuda"]
-        )
+    for name in NAME, SAGEMAKER_NAME, *[GLOO] * (replaces_gloo() and can_replace_gloo()):
+        create = functools.partial(create_group, name)
+        dist.Backend.register_backend(name, create, extended_api=True, devices=["cpu", "cuda"])
     let_launchers_give_ranks()

@@ -4,41 +4,95 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator
-from typing import Any, NoReturn
-from urllib.parse import parse_qs, urlparse
+import sys
+import weakref
+from typing import Any
+from urllib.parse import parse_qsl, urlparse
 
+import numpy as np
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 from torch.distributed.rendezvous import _rendezvous_handlers
 
-from ..._base.environment import LAUNCHERS_VARIABLES, TORCHRUNS_VARIABLES
+from ..._base.environment import (
+    LAUNCHERS_MASTER,
+    LAUNCHERS_VARIABLES,
+    TORCHRUNS_VARIABLES,
+    launched_rank_and_size,
+)
 from ..._comm.bootstrap import watched
-from ..._comm.store_rendezvous import join_through_store
-from ..._core import Communicator
-from .group import Group
+from ..._comm.operations import BLOCKING, allgather
+from ..._comm.process_sets import PrivateSet
+from ..._core import Communicator, RingfuseError, claim_rank, has_torch_launcher
+from .calls import Calls, Members
+from .group import TAKES_BACKENDS, Backend, Group, TorchBackend, join_members, whole
+from .stores import absent_store, launchers_store
+
+Meeting = tuple[Store, int, int]  # With the rank and the size.
 
 _RANKS_GIVEN = {"rank", "world_size", "RANK", "WORLD_SIZE"}
 _SET_BY_LAUNCHERS = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK", "RINGFUSE_AGENT_RENDEZVOUS"}
 
-# The job that the latest `env://` rendezvous joined, until the default group takes it.
+# Whether the latest `env://` rendezvous was of the launcher's ranks, until the default group has
+# heard; and their job, if it had to be joined to learn the rank.
+_is_launchers_job = False
 _launched: Communicator | None = None
 _exported: set[str] = set()  # The variables that `export_ranks` set.
+# The back end of the default group, by that group's name.
+_worlds: weakref.WeakValueDictionary[str, Calls] = weakref.WeakValueDictionary()
 
 
-def create_group(options: Any, backend_options: object) -> Group:
-    global _launched
+def can_replace_gloo() -> bool:
+    if not TAKES_BACKENDS and (launched_rank_and_size() or (0,))[0] == 0:
+        _say(f"Gloo stays Gloo: RINGFUSE_REPLACE needs torch 2.16, and this is {torch.__version__}")
+    return bool(TAKES_BACKENDS)
+
+
+@functools.cache
+def _say(line: str) -> None:
+    sys.stderr.write(f"ringfuse: {line}\n")
+
+
+def create_group(name: str, options: Any, backend_options: object) -> Calls:
     rank, size = options.group_rank, options.group_size
-    members = list(options.global_ranks_in_group)  # Empty for the default group.
-    launched, _launched = _launched, None
-    world = dist.group.WORLD
-    if isinstance(world, Group) and members == sorted(members):
-        return Group(world.communicator.subset(members), members, options.group_id)
-    if launched and not members and (launched.rank(), launched.size()) == (rank, size):
-        communicator = launched
+    ranks = list(options.global_ranks_in_group)  # Empty for the default group.
+    if ranks:
+        world = _worlds.get(dist.distributed_c10d._world.pg_names[dist.group.WORLD])
+        is_running = world is not None and world.is_running
+        members = join_members(world.members if is_running else None, ranks, options.store, rank)
     else:
-        communicator = watched(lambda: join_through_store(options.store, rank, size))
-    return Group(communicator, list(range(size)), options.group_id)
+        everyone = list(range(size))
+        members = _join_launchers_job(rank, size) or join_members(
+            None, everyone, options.store, rank
+        )
+    if name == "gloo" and (ranks or range(size))[rank] == 0:
+        _say("serving the groups that ask for Gloo, since RINGFUSE_REPLACE is set")
+    group = _backend(members, name, options) if TAKES_BACKENDS else Group(members, name, options)
+    if not ranks:
+        _worlds[options.group_id] = group
+    return group
+
+
+def _backend(members: Members, name: str, given: Any) -> Backend:
+    options = TorchBackend.Options(name, timeout=given.timeout)
+    options.global_ranks_in_group, options.group_name = given.global_ranks_in_group, given.group_id
+    return Backend(members, options)
+
+
+def _join_launchers_job(rank: int, size: int) -> Members | None:
+    """None on all ranks if the script numbers them otherwise than the launcher does."""
+    global _is_launchers_job, _launched
+    is_launchers_job, communicator = _is_launchers_job, _launched
+    _is_launchers_job, _launched = False, None
+    if not is_launchers_job:
+        return None
+    communicator = communicator or watched(Communicator)
+    said = allgather(np.array([rank]), BLOCKING, None, PrivateSet(communicator))
+    if said.tolist() == list(range(size)):
+        return whole(communicator)
+    communicator.shutdown()
+    return None
 
 
 def export_ranks() -> None:
@@ -50,40 +104,47 @@ def export_ranks() -> None:
                 _exported.add(name)
 
 
+def _is_launchers_rank() -> bool:
+    """Not if torchrun is the inner launcher, or this is a child of a rank that has joined."""
+    if not os.environ.keys() & _SET_BY_LAUNCHERS or has_torch_launcher():
+        return False
+    try:
+        claim_rank()
+    except RingfuseError:
+        return False
+    return True
+
+
+def _under_ringfuse_run(given: dict[str, str]) -> Meeting | None:
+    """It has set torchrun's variables, which a script may have changed."""
+    global _is_launchers_job
+    place = launched_rank_and_size() or (0, 0)
+    rank = int(given.get("rank", os.environ.get("RANK", place[0])))
+    size = int(given.get("world_size", os.environ.get("WORLD_SIZE", place[1])))
+    master = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+    has_own_master = os.environ[LAUNCHERS_MASTER] != master
+    is_own_job = size != place[1] or (has_own_master and "rank" in given)
+    _is_launchers_job = not is_own_job and _is_launchers_rank()
+    return (launchers_store(), rank, size) if _is_launchers_job and not has_own_master else None
+
+
 def let_launchers_give_ranks() -> None:
-    """Extends `env://` to `mpirun` and `ringfuse run`, where it would fail for want of RANK."""
+    """Makes `env://` use the ranks of `mpirun` and `ringfuse run`, and open no port for a store."""
     from_variables = _rendezvous_handlers["env"]
 
-    def rendezvous(url: str, **options: Any) -> Iterator[tuple[Store, int, int]]:
-        global _launched
-        _launched = None
-        given = {*parse_qs(urlparse(url).query), *(os.environ.keys() - _exported)}
-        if given & _RANKS_GIVEN or not given & _SET_BY_LAUNCHERS:
-            yield from from_variables(url, **options)
-            return
-        _launched = watched(Communicator)
+    def meet(url: str, options: dict[str, Any]) -> Meeting:
+        global _is_launchers_job, _launched
+        _is_launchers_job, _launched = False, None
+        given = dict(parse_qsl(urlparse(url).query))
+        if LAUNCHERS_MASTER in os.environ:
+            return _under_ringfuse_run(given) or next(from_variables(url, **options))
+        if _RANKS_GIVEN & {*given, *os.environ.keys() - _exported} or not _is_launchers_rank():
+            return next(from_variables(url, **options))
+        _is_launchers_job, _launched = True, watched(Communicator)
         rank, size = _launched.rank(), _launched.size()
-        if "MASTER_ADDR" in os.environ:
-            yield from from_variables(f"env://?rank={rank}&world_size={size}", **options)
-        else:
-            yield _absent_store(), rank, size
+        if "MASTER_ADDR" not in os.environ:
+            return absent_store(), rank, size
+        return next(from_variables(f"env://?rank={rank}&world_size={size}", **options))
 
     # `register_rendezvous_handler` refuses to replace one.
-    _rendezvous_handlers["env"] = rendezvous
-
-
-class _AbsentStore(Store):
-    """torch wants a store. Ringfuse needs none, so it opens no port for one unless asked to."""
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise RuntimeError(
-            "this needs torch.distributed's store: set MASTER_ADDR and MASTER_PORT on every rank"
-        )
-
-    set = get = add = wait = check = compare_set = delete_key = num_keys = _refuse  # type: ignore[assignment]
-
-
-# Cached, since torch does not keep a store's Python half alive.
-@functools.cache
-def _absent_store() -> Store:
-    return _AbsentStore()
+    _rendezvous_handlers["env"] = lambda url, **options: iter([meet(url, options)])

@@ -1,35 +1,42 @@
-"""torch's collectives in terms of Ringfuse's. Each function submits one operation."""
+"""Turns the calls of `torch.distributed` into Ringfuse's operations.
+
+The core takes dense tensors where they lie. Any other goes through a copy.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
+from torch.distributed import ReduceOp
 
-from ringfuse import Average, Max, Min, ProcessSet, Product, Sum
+from ringfuse import Average, Max, Min, Product, Sum, poll
 
+from ... import _core
 from ..._comm import operations
-from ..._comm.operations import ASYNC, IN_PLACE
+from ..._comm.opaque import mover_of
+from ..._comm.process_sets import PrivateSet
 from .._sparse import start_sparse_allreduce
+from .work import Step, Tracker
 
 _NATIVE = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
 _ON_BOOLS = {"SUM": Max, "MAX": Max, "MIN": Min, "PRODUCT": Min}
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
+_IN_PLACE = _core.flat_allreduce, _core.flat_reduce, _core.flat_broadcast, _core.flat_recv
+
+Function = Callable[..., Any]
 
 
-class Step(NamedTuple):
-    """An operation in flight, and what puts its output where torch wants it."""
-
-    handle: int
-    deliver: Callable[[Any], None] | None = None
+def _options(op: int, alone: bool = True) -> tuple[Any, ...]:
+    """One that is `alone` fuses with no other, so its rounding repeats."""
+    return None, op, 1.0, 1.0, 0, alone
 
 
-def flatten(tensors: Sequence[Tensor]) -> Tensor:
-    parts = [tensor.detach().contiguous().view(-1) for tensor in tensors]
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+# The core's options for each op that it has.
+OPTIONS = {getattr(ReduceOp, name): _options(op) for name, op in _NATIVE.items()}
 
 
 def _write(target: Tensor, source: Tensor) -> None:
@@ -40,58 +47,32 @@ def _write(target: Tensor, source: Tensor) -> None:
             tensor.record_stream(torch.cuda.current_stream(target.device))
 
 
-def _deal(targets: Sequence[Tensor], flat: Tensor) -> None:
-    counts = [target.numel() for target in targets]
-    if sum(counts) != flat.numel():
-        raise ValueError(f"{flat.numel()} elements came, but the output holds {sum(counts)}")
-    for target, part in zip(targets, flat.split_with_sizes(counts)):
+def _scatter(targets: Sequence[Tensor], flat: Tensor) -> None:
+    for target, part in zip(targets, flat.reshape(-1).split_with_sizes(counts_of(targets))):
         _write(target, part.view(target.shape))
 
 
+def counts_of(tensors: Sequence[Tensor]) -> list[int]:
+    return [tensor.numel() for tensor in tensors]
+
+
 def _is_plain(tensor: Tensor) -> bool:
-    """Whether the core can write to it as a flat array."""
+    """Whether the core can take it as a flat array."""
+    if tensor.layout is not torch.strided:
+        raise ValueError(f"the tensor's layout is {tensor.layout}; call to_dense() on it first")
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
-def _shares_memory(output: Tensor, flat: Tensor) -> bool:
-    """For contiguous tensors."""
-    starts = output.data_ptr(), flat.data_ptr()
-    return max(starts) < min(starts[0] + output.nbytes, starts[1] + flat.nbytes)
-
-
-def _filling(output: Tensor, start: Callable[[Tensor], int], apart: bool) -> Step:
-    """`start` submits an operation that writes to a flat tensor: the output itself, if it can."""
-    if _is_plain(output) and not apart:
-        return Step(start(output.detach().view(-1)))
-    flat = output.new_empty(output.numel())
-    return Step(start(flat), lambda _: _deal([output], flat))
-
-
-def _deal_counted(targets: Sequence[Tensor], expected: list[int], pair: tuple[Tensor, Any]) -> None:
-    counts = list(map(int, pair[1]))
-    if counts != expected:
-        raise ValueError(f"the ranks sent {counts} elements, but the output is for {expected}")
-    _deal(targets, pair[0])
-
-
-def _as_native(tensor: Tensor, op: Any) -> tuple[Tensor, int]:
-    """A tensor and a reduce op of Ringfuse's that give the same result."""
-    name = op.op.name
-    if name == "PREMUL_SUM":
-        _, factor = op.__getstate__()
-        return (tensor.detach() * factor).to(tensor.dtype).view(tensor.shape), Sum
-    if tensor.dtype is torch.bool and name in _ON_BOOLS:
-        return tensor.view(torch.uint8), _ON_BOOLS[name]
-    if name not in _NATIVE:
-        raise ValueError(f"the ringfuse back end cannot reduce with {name}")
-    return tensor, _NATIVE[name]
+def _check_dtype(outputs: Sequence[Tensor], tensor: Tensor) -> None:
+    if any(output.dtype != tensor.dtype for output in outputs):
+        raise ValueError(f"the output must have the input's dtype, {tensor.dtype}")
 
 
 def title_of(collective: str, op: Any) -> str:
     """The operation that carries a collective. With a bitwise op it is one that does not reduce."""
     if op is None or op.op.name not in _BITWISE:
         return collective
-    return "allgather" if collective == "allreduce" else "alltoall"
+    return "alltoall" if collective == "reducescatter" else "allgather"
 
 
 def _fold_bits(op: Any, tensor: Tensor) -> Callable[[Tensor], Tensor] | None:
@@ -104,83 +85,136 @@ def _fold_bits(op: Any, tensor: Tensor) -> Callable[[Tensor], Tensor] | None:
     return lambda rows: functools.reduce(combine, rows.unbind())
 
 
-def allreduce(ranks: ProcessSet, tensor: Tensor, op: Any, alone: bool = True) -> Step:
-    """In place. One that is `alone` fuses with no other, so its rounding repeats."""
-    if fold := _fold_bits(op, tensor):
-        handle = operations.allgather(tensor.detach()[None], ASYNC, None, ranks)
-        return Step(handle, lambda rows: _write(tensor, fold(rows)))
-    operand, native = _as_native(tensor, op)
-    if tensor.is_sparse:
-        handle, reduce = start_sparse_allreduce(operand, None, native, ranks)
-        return Step(handle, lambda entries: _write(tensor, reduce(*entries).coalesce()))
-    handle = operations.allreduce(operand, IN_PLACE, ASYNC, None, native, 1, 1, ranks, 0, alone)
-    if operand is tensor:
-        return Step(handle)
-    return Step(handle, lambda result: _write(tensor, result.view(tensor.dtype)))
+class Submitter:
+    """Starts one group's operations. A root or a peer is a rank of the job."""
+
+    def __init__(self, ranks: PrivateSet, tracker: Tracker) -> None:
+        self._ranks, self._tracker = ranks, tracker
+        self._communicator = ranks.communicator
+
+    def _values_of(self, tensor: Tensor) -> Tensor:
+        """For a copy. The core orders its own reads after earlier calls, but not these."""
+        self._tracker.finish_users_of([tensor], staged_only=False)
+        return tensor.detach()
+
+    def flatten(self, tensors: Sequence[Tensor]) -> Tensor:
+        if len(tensors) == 1:
+            return tensors[0]
+        return torch.cat([self._values_of(tensor).reshape(-1) for tensor in tensors])
+
+    def start(
+        self, function: Function, source: Tensor, target: Any, peer: int = 0, detail: Any = None
+    ) -> Step:
+        """`function` is one of the core's flat calls."""
+        handle = function(self._communicator, source, target, peer, detail, False)
+        if handle is not NotImplemented:
+            return Step(handle)
+        in_place = function in _IN_PLACE
+
+        def attempt(read: Tensor, written: Tensor | None) -> Any:
+            library = mover_of(read)
+            exported = library.export_in_place(read) if in_place else library.export(read)
+            output = None if written is None else mover_of(written).export_in_place(written)
+            return function(self._communicator, exported, output, peer, detail, False)
+
+        read = source
+        if not _is_plain(source):
+            read = self._values_of(source).resolve_conj().resolve_neg().contiguous()
+        if in_place or target is None:
+            is_copy = in_place and read is not source
+            return Step(attempt(read, None), (lambda: _write(source, read)) if is_copy else None)
+        if _is_plain(target) and (handle := attempt(read, target)) is not NotImplemented:
+            return Step(handle)
+        flat = target.new_empty(target.numel())
+        return Step(attempt(read, flat), lambda: _scatter([target], flat))
+
+    def start_for_many(
+        self, function: Function, source: Tensor, targets: Sequence[Tensor], peer: int, detail: Any
+    ) -> Step:
+        """The output fills the targets one after another."""
+        if len(targets) == 1:
+            return self.start(function, source, targets[0], peer, detail)
+        _check_dtype(targets, source)
+        flat = source.new_empty(sum(counts_of(targets)))
+        step = self.start(function, source, flat, peer, detail)
+        return Step(step.handle, lambda: _scatter(targets, flat))
+
+    def _as_native(self, tensor: Tensor, op: Any) -> tuple[Tensor, int]:
+        """A tensor and a reduce op of Ringfuse's that give the same result."""
+        name = op.op.name
+        if name == "PREMUL_SUM":
+            _, factor = op.__getstate__()
+            return (self._values_of(tensor) * factor).to(tensor.dtype).view(tensor.shape), Sum
+        if tensor.dtype is torch.bool and name in _ON_BOOLS:
+            return tensor.view(torch.uint8), _ON_BOOLS[name]
+        if name not in _NATIVE or tensor.dtype is torch.bool:
+            raise ValueError(f"the ringfuse back end cannot reduce {tensor.dtype} with {name}")
+        return tensor, _NATIVE[name]
+
+    def _start_sum(
+        self, function: Function, operand: Tensor, target: Any, root: int, op: int, alone: bool
+    ) -> Step:
+        if operations.watchers:
+            operations.show([operand], None, op, self._ranks)
+        return self.start(function, operand, target, root, _options(op, alone))
+
+    def reduce(
+        self, tensor: Tensor, op: Any, root: int | None, keeps: bool = True, alone: bool = True
+    ) -> Step:
+        """In place, on the ranks that `keeps` is true on. With no root it is an allreduce."""
+        if fold := _fold_bits(op, tensor):
+            rows = tensor.new_empty((self._communicator.size(), *tensor.shape))
+            step = self.start(_core.flat_allgather, tensor, rows)
+            return Step(step.handle, (lambda: _write(tensor, fold(rows))) if keeps else None)
+        operand, native = self._as_native(tensor, op)
+        if tensor.is_sparse:
+            operand = self._values_of(operand)
+            handle, add_up = start_sparse_allreduce(operand, None, native, self._ranks)
+
+            def take(entries: Any) -> None:
+                if keeps:
+                    _write(tensor, add_up(*entries).coalesce())
+
+            return _started(handle, take)
+        function = _core.flat_allreduce if root is None else _core.flat_reduce
+        is_copy = operand.data_ptr() != tensor.data_ptr()
+        if is_copy:
+            operand = operand.contiguous()
+        step = self._start_sum(function, operand, None, root or 0, native, alone)
+        return Step(step.handle, lambda: _write(tensor, operand)) if is_copy and keeps else step
+
+    def reducescatter(self, output: Tensor, tensor: Tensor, op: Any, alone: bool = True) -> Step:
+        size = self._communicator.size()
+        if tensor.numel() != size * output.numel() or tensor.dtype != output.dtype:
+            raise ValueError(
+                f"the input must be {size} times the output's {output.numel()} elements of "
+                f"{output.dtype}, but it is {tensor.numel()} of {tensor.dtype}"
+            )
+        if fold := _fold_bits(op, tensor):
+            rows = tensor.new_empty((size, output.numel()))
+            step = self.start(_core.flat_alltoall, tensor, rows)
+            return Step(step.handle, lambda: _scatter([output], fold(rows)))
+        operand, native = self._as_native(tensor, op)
+        target = output if operand.dtype is output.dtype else output.view(operand.dtype)
+        return self._start_sum(_core.flat_reducescatter, operand, target, 0, native, alone)
+
+    def allgather(self, outputs: Sequence[Tensor], expected: list[int], tensor: Tensor) -> Step:
+        """The ranks' elements, which `expected` counts, fill the outputs one after another."""
+        _check_dtype(outputs, tensor)
+
+        def take(pair: tuple[Tensor, list[int]]) -> None:
+            flat, counts = pair
+            if counts != expected:
+                raise ValueError(
+                    f"the ranks sent {counts} elements, but the output is for {expected}"
+                )
+            _scatter(outputs, flat)
+
+        flat = self._values_of(tensor).reshape(-1)
+        return _started(operations.counted_allgather(flat, self._ranks), take)
 
 
-def reducescatter(ranks: ProcessSet, output: Tensor, flat: Tensor, op: Any, alone: bool) -> Step:
-    size = ranks.size() or 1
-    if flat.numel() != size * output.numel() or flat.dtype != output.dtype:
-        raise ValueError(
-            f"the input must be {size} times the output's {output.numel()} elements of "
-            f"{output.dtype}, but it is {flat.numel()} of {flat.dtype}"
-        )
-    rows = flat.view(size, output.numel())
-    if fold := _fold_bits(op, rows):
-        handle = operations.alltoall(rows, None, ASYNC, None, ranks)
-        return Step(handle, lambda pair: _deal([output], fold(pair[0])))
-    operand, native = _as_native(rows, op)
-
-    def start(share: Tensor) -> int:
-        target = share.view(operand.dtype)[None]
-        return operations.reducescatter_into(operand, target, native, ranks, alone)
-
-    # As with NCCL, the output may be this rank's part of the input.
-    return _filling(output, start, apart=_shares_memory(output, operand))
-
-
-def broadcast(ranks: ProcessSet, tensor: Tensor, root: int) -> Step:
-    return Step(operations.broadcast(tensor, IN_PLACE, ASYNC, root, None, ranks))
-
-
-def _check_dtype(outputs: Sequence[Tensor], tensor: Tensor) -> None:
-    if any(output.dtype != tensor.dtype for output in outputs):
-        raise ValueError(f"the output must have the input's dtype, {tensor.dtype}")
-
-
-def allgather_into(ranks: ProcessSet, output: Tensor, tensor: Tensor) -> Step:
-    """Every rank gives as many elements."""
-    _check_dtype([output], tensor)
-    flat, size = flatten([tensor]), ranks.size() or 1
-    if output.numel() != size * flat.numel():
-        raise ValueError(
-            f"the output must be {size} times the input's {flat.numel()} elements, but it is "
-            f"{output.numel()}"
-        )
-    own_part = output.data_ptr() + (ranks.rank() or 0) * flat.nbytes
-    apart = flat.data_ptr() != own_part and _shares_memory(output, flat)
-    return _filling(output, lambda whole: operations.allgather_into(flat, whole, ranks), apart)
-
-
-def allgather(
-    ranks: ProcessSet, outputs: Sequence[Tensor], expected: list[int], tensor: Tensor
-) -> Step:
-    """The ranks' elements, which `expected` counts, fill the outputs one after another."""
-    _check_dtype(outputs, tensor)
-    handle = operations.counted_allgather(flatten([tensor]), ranks)
-    return Step(handle, functools.partial(_deal_counted, outputs, expected))
-
-
-def alltoall(
-    ranks: ProcessSet, outputs: Sequence[Tensor], expected: list[int], flat: Tensor, sent: list[int]
-) -> Step:
-    """`sent` and `expected` count the elements for and from each rank."""
-    if [(output.dtype, output.numel()) for output in outputs] == [(flat.dtype, sum(expected))]:
-
-        def start(whole: Tensor) -> int:
-            return operations.alltoall_into(flat, sent, whole, expected, ranks)
-
-        return _filling(outputs[0], start, _shares_memory(outputs[0], flat))
-    handle = operations.alltoall(flat, sent, ASYNC, None, ranks)
-    return Step(handle, functools.partial(_deal_counted, outputs, expected))
+def _started(handle: int, take: Callable[[Any], None]) -> Step:
+    """For an operation that has a result of its own."""
+    poll(handle)  # That starts it, as the flat calls start theirs.
+    return Step(handle, take=take)

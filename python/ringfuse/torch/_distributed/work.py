@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import queue
 import threading
 import time
+from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, Callable, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from ringfuse import RingfuseError, poll, synchronize
-
-from .steps import Step
+from ..._base.threads import in_thread
+from ..._core import RingfuseError, poll, synchronize
 
 _MOST_UNCLAIMED = 1024
 _POLL_SECONDS = 0.001
-_numbers = itertools.count()
+
+
+class Step(NamedTuple):
+    """An operation in flight, and what then puts its output where torch wants it."""
+
+    handle: int
+    copy_out: Callable[[], None] | None = None
+    take: Callable[[Any], None] | None = None  # It gets the operation's result.
 
 
 def _handle_of_stream(gpu: Any) -> int:
@@ -32,25 +38,27 @@ def _handle_of_stream(gpu: Any) -> int:
 class Work(dist.Work):
     """Whichever thread waits first drives the steps, and writes their outputs."""
 
+    inputs: Sequence[Tensor] = ()
+    is_collective = False
+    sender = -1
+    on_end: Callable[[], None] | None = None
+    _error: Exception | None = None
+    _future: Future[Any] | None = None
+    _written: Any = None  # On a GPU, the event after which the outputs are ready.
+    _written_on = 0  # The stream that has waited already.
+
     def __init__(self, tracker: Tracker, steps: list[Step], outputs: list[Tensor]) -> None:
         super().__init__()
-        self._tracker, self._steps, self.outputs = tracker, steps, outputs
-        self.number = next(_numbers)
+        self._tracker, self.steps, self.outputs = tracker, steps, outputs
         self._finishing = threading.Lock()
-        self._error: Exception | None = None
-        self._future: Future[Any] | None = None
-        self._written: Any = None  # On a GPU, the event after which the outputs are ready.
-        self._written_on = 0  # The stream that has waited already.
         self.gpu = outputs[0].device if outputs and outputs[0].is_cuda else None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if timeout:
-            deadline = time.monotonic() + timeout.total_seconds()
-            while not self.is_completed():
-                if time.monotonic() > deadline:
-                    raise RingfuseError(f"the operation is still running after {timeout}")
-                time.sleep(_POLL_SECONDS)
-        self._tracker.finish_before(self)
+        if timeout and not self.completes_by(time.monotonic() + timeout.total_seconds()):
+            raise RingfuseError(f"the operation is still running after {timeout}")
+        if self.is_collective:
+            for earlier in self._tracker.earlier_than(self):
+                earlier.finish()
         self.finish()
         self._tracker.release(self)
         if self._error is not None:
@@ -59,36 +67,55 @@ class Work(dist.Work):
             torch.cuda.current_stream(self.gpu).wait_event(self._written)
         return True
 
+    def completes_by(self, deadline: float) -> bool:
+        began = time.monotonic()
+        while not self.is_completed():
+            if (now := time.monotonic()) > deadline:
+                return False
+            time.sleep(min((now - began) / 16, _POLL_SECONDS))
+        return True
+
     def finish(self) -> None:
         """Waits, and keeps an error for `wait`."""
         with self._finishing:
             self._finish()
 
     def _finish(self) -> None:
-        if not self._steps:
+        if not self.steps:
             return
-        while self._steps:  # A KeyboardInterrupt leaves the rest for the next wait.
-            handle, deliver = self._steps[0]
+        while self.steps:  # A KeyboardInterrupt leaves the rest for the next wait.
+            handle, copy_out, take = self.steps[0]
             try:
-                output = synchronize(handle)
-                if deliver is not None:
-                    deliver(output)
+                result = synchronize(handle)
+                if copy_out is not None:
+                    copy_out()
+                if take is not None:
+                    take(result)
             except Exception as error:
                 self._error = self._error or error
-            del self._steps[0]
+            del self.steps[0]
+        self._tracker.pending.pop(id(self), None)
         if self.gpu is not None:
             self._written = torch.cuda.current_stream(self.gpu).record_event()
             self._written_on = _handle_of_stream(self.gpu)
+        if self.on_end is not None:
+            self.on_end()
 
-    def is_completed(self) -> bool:
+    def _try_to_finish(self) -> bool:
         if not self._finishing.acquire(blocking=False):
             return False
         try:
-            if not all(poll(step.handle) for step in self._steps):
+            if not all(poll(step.handle) for step in self.steps):
                 return False
             self._finish()
+            return True
         finally:
             self._finishing.release()
+
+    def is_completed(self) -> bool:
+        earlier = self._tracker.earlier_than(self) if self.is_collective else []
+        if not all(work._try_to_finish() for work in (*earlier, self)):
+            return False
         return self._written is None or bool(self._written.query())
 
     def is_success(self) -> bool:
@@ -104,12 +131,18 @@ class Work(dist.Work):
         self.wait()
         return self.outputs
 
+    def source_rank(self) -> int:
+        self.wait()
+        return self.sender
+
+    _source_rank = source_rank
+
     def get_future(self) -> Future[Any]:
         if self._future is None:
             promise: Future[Any] = Future(devices=None if self.gpu is None else [self.gpu])
             # C++ takes `set_exception` for a value, but a callback that raises for an error.
             self._future = promise.then(Future.value)
-            if self._steps:
+            if self.steps:
                 self._tracker.fulfil_later(self, promise)
             else:
                 self.fulfil(promise)
@@ -124,11 +157,27 @@ class Work(dist.Work):
             promise.set_result(outputs)
 
 
+def _extent_of(tensor: Tensor) -> tuple[int, int]:
+    if tensor.layout is not torch.strided:
+        return -tensor._cdata, 1 - tensor._cdata
+    if tensor.is_contiguous():
+        return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+    storage = tensor.untyped_storage()
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+
+def _overlap(ours: Sequence[tuple[int, int]], tensors: Sequence[Tensor]) -> bool:
+    return any(max(a, c) < min(b, d) for c, d in map(_extent_of, tensors) for a, b in ours)
+
+
 class Tracker:
-    """Holds a group's works until they are waited for, and completes their futures in a thread."""
+    """Keeps a group's calls in order, and completes their futures in a thread."""
 
     def __init__(self) -> None:
-        # torch's C++ may hold a work without its Python half, which must not die before the wait.
+        self.pending: dict[int, Work] = {}  # The oldest first.
+        # Those of them whose tensors the core does not know of, or does not order calls on.
+        self.staged: list[Work] = []
+        # Older torch may hold a work without its Python half, which must not die before the wait.
         self._held: dict[int, Work] = {}
         self._last_count: Work | None = None
         self._promised: queue.SimpleQueue[tuple[Work, Future[Any]] | None] = queue.SimpleQueue()
@@ -137,33 +186,63 @@ class Tracker:
         self._closed = False
         self._thread.start()
 
-    def track(self, steps: list[Step], outputs: list[Tensor]) -> Work:
+    def track(
+        self, steps: list[Step], inputs: list[Tensor], outputs: list[Tensor], is_collective: bool
+    ) -> Work:
         if len(self._held) >= _MOST_UNCLAIMED:  # Some are never waited for, as in DDP's `join`.
             with contextlib.suppress(RuntimeError, KeyError):  # Another thread released one.
-                self._held.pop(next(iter(self._held))).get_future()
+                self._let_go(self._held.pop(next(iter(self._held))))
         work = Work(self, steps, outputs)
-        self._held[id(work)] = work
+        work.inputs, work.is_collective = inputs, is_collective
+        self._held[id(work)] = self.pending[id(work)] = work
+        for _, copy_out, take in steps:
+            if copy_out or take:
+                self.staged.append(work)
+                break
         return work
 
-    def finish_before(self, work: Work) -> None:
-        """A script may wait only for its last call, and then use all the tensors again."""
-        for earlier in list(self._held.values()):
-            if earlier.number >= work.number:
-                return
-            earlier.finish()
+    def _let_go(self, work: Work) -> None:
+        if work.is_collective:
+            work.get_future()
+        elif not work.is_completed():
+            self._held[id(work)] = work
+
+    def earlier_than(self, work: Work) -> list[Work]:
+        """The unfinished collectives. A script may wait for its last, and use all the tensors."""
+        earlier = []
+        for each in list(self.pending.values()) if id(work) in self.pending else ():
+            if each is work:
+                break
+            if each.is_collective:
+                earlier.append(each)
+        return earlier
+
+    def finish_users_of(self, tensors: Sequence[Tensor], staged_only: bool) -> None:
+        """Waits for the calls whose effect on these tensors must come first."""
+        self.staged = [work for work in self.staged if work.steps]
+        works = self.staged if staged_only else list(self.pending.values())
+        extents = list(map(_extent_of, tensors)) if works else []
+        for work in list(works):
+            if _overlap(extents, [*work.outputs, *work.inputs] if staged_only else work.outputs):
+                for each in (*(self.earlier_than(work) if work.is_collective else ()), work):
+                    each.finish()
 
     def release(self, work: Work) -> None:
         self._held.pop(id(work), None)
+        if self.staged:
+            self.staged = [each for each in self.staged if each.steps]
         # DDP's `join` counts the active ranks, and its C++ asks for the result after the wait.
-        if work.outputs and work.outputs[0].numel() == 1:
+        if work.is_collective and work.outputs and work.outputs[0].numel() == 1:
             self._last_count = work
 
     def fulfil_later(self, work: Work, promise: Future[Any]) -> None:
         # A callback that runs in the thread may go on to wait for this future, as PowerSGD's do.
         if self._closed or threading.current_thread() is self._thread:
             work.fulfil(promise)
-        else:
+        elif work.is_collective:
             self._promised.put((work, promise))
+        else:  # A message has no place in any order, and may be long in coming.
+            in_thread(self._fulfil_aside, work, promise)
 
     def _serve(self) -> None:
         while (item := self._promised.get()) is not None:

@@ -1,4 +1,4 @@
-#include "bindings/dlpack.h"
+#include "bindings/arrays/dlpack.h"
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-#include "bindings/pins.h"
+#include "bindings/arrays/pins.h"
 
 #include <pybind11/numpy.h>
 

@@ -1,4 +1,4 @@
-#include "bindings/arrays.h"
+#include "bindings/arrays/arrays.h"
 
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
@@ -6,9 +6,9 @@
 #include <set>
 #include <string>
 
-#include "bindings/dlpack.h"
+#include "bindings/arrays/dlpack.h"
+#include "bindings/arrays/numpy_view.h"
 #include "bindings/interpreter.h"
-#include "bindings/numpy_view.h"
 
 namespace ringfuse::bindings {
 namespace {
