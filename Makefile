@@ -70,7 +70,7 @@ gpu-check:
 test-python: build test-cuda-build $(VENV)/has-test build/seaweedfs
 	$(PYTEST) -m 'not full'
 
-test-full: test test-cpp-address
+test-full: test test-cpp-address $(VENV)/has-stacks
 	tools/system-packages browser
 	tools/system-packages ssh
 	$(PYTEST) -m 'full and not alone'
@@ -79,7 +79,7 @@ test-full: test test-cpp-address
 soak: build $(VENV)/has-test
 	PYTHONPATH=tests/python/scripts $(VENV)/bin/python tests/python/support/soak.py $(SOAK)
 
-bench: build $(VENV)/has-test build/seaweedfs
+bench: build $(VENV)/has-stacks build/seaweedfs
 	tools/system-packages browser
 	$(VENV)/bin/python benchmarks/table.py $(BENCH)
 
@@ -118,6 +118,10 @@ $(VENV)/has-build: pyproject.toml tools/system-packages
 $(VENV)/has-test: $(VENV)/has-build
 	tools/system-packages test
 	$(UV_INSTALL) --group test --requirement pyproject.toml --all-extras --compile-bytecode
+	touch $@
+
+$(VENV)/has-stacks: $(VENV)/has-test
+	$(UV_INSTALL) --group stacks
 	touch $@
 
 # The tests' S3 server. Without micromamba they use moto's.

@@ -134,7 +134,13 @@ py::object flat_call(Arguments arguments) {
     return operands.launch(
         true, [&] { call.run<kKind>(); }, submit);
   }
-  Pending pending = operands.start(submit);
+  note_submission();
+  Handle handle = submit();
+  if (kKind == Kind::kSend && call.input.gpu == kHost && handle.ready()) {
+    handle.wait();
+    return py::none();
+  }
+  Pending pending = operands.start([&] { return std::move(handle); });
   pending.handle.detach();
   pending.handle.hurry();
   Output output{py::none(), kKind == Kind::kRecv && call.peer == kAnySource};

@@ -146,7 +146,8 @@ def allreduce(
 # These take torch's tensors, or their exports, as flat arrays. The arguments are the communicator,
 # the input, the output unless it works in place, the root or the peer, a detail, and whether to
 # block. The detail is a reduction's options, a message's tag, or the elements for and from each
-# rank (None for equal shares). They give None if they blocked, and otherwise a number. They give
+# rank (None for equal shares). They give None if they blocked, or if a send is over at once, and
+# otherwise a number. They give
 # NotImplemented, and do nothing, if a tensor needs exporting, has gaps, or overlaps the other.
 _Flat: TypeAlias = Callable[[Communicator, Any, Any, int, Any, bool], Any]
 flat_allreduce: _Flat

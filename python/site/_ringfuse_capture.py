@@ -6,24 +6,46 @@
 import os
 import sys
 import time
+from _thread import get_ident
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
 _FRAMEWORKS = ("torch", "tensorflow", "keras", "tf_keras")
-_importing: "list[str]" = []
+_importing: "list[str]" = []  # Frameworks.
 _imported: "list[str]" = []
+
+
+class ImportTime:
+    """Of all that the main thread imports, until the profiler has seen a step."""
+
+    is_measured = bool(os.environ.get("RINGFUSE_PROFILE"))
+    seconds = 0.0
+    depth = 0
+    thread = get_ident()
+
+    @classmethod
+    def count(cls, work, *arguments):
+        if not cls.is_measured or get_ident() != cls.thread:
+            return work(*arguments)
+        began, before = time.monotonic(), cls.seconds
+        cls.depth += 1
+        try:
+            return work(*arguments)
+        finally:
+            cls.depth -= 1
+            cls.seconds = before + time.monotonic() - began
 
 
 class Finder:
     @classmethod
     def find_spec(cls, name: str, path: None = None, target: None = None) -> "ModuleSpec | None":
-        if name not in _FRAMEWORKS:
+        if name not in _FRAMEWORKS and (ImportTime.depth or not ImportTime.is_measured):
             return None
         for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :]:
             if spec := hasattr(finder, "find_spec") and finder.find_spec(name, path, target):
-                if spec.origin is not None:
+                if spec.has_location and hasattr(spec.loader, "exec_module"):
                     spec.loader = _Loader(spec.loader)
                 return spec
         return None
@@ -36,20 +58,28 @@ class _Loader:
     def __getattr__(self, name):
         return getattr(self._loader, name)
 
+    def create_module(self, spec):
+        return ImportTime.count(self._loader.create_module, spec)
+
     def exec_module(self, module):
         module.__loader__ = module.__spec__.loader = self._loader
+        is_framework = module.__name__ in _FRAMEWORKS
+        ImportTime.count(
+            self._import_framework if is_framework else self._loader.exec_module, module
+        )
+
+    def _import_framework(self, module):
         _importing.append(name := module.__name__)
-        began = time.monotonic()
         try:
             self._loader.exec_module(module)
         finally:
             _importing.remove(name)
         _imported.append(name)
         while _imported and not _importing:  # Frameworks import each other, and must all be whole.
-            _on_import(_imported.pop(0), began)
+            _on_import(_imported.pop(0))
 
 
-def _on_import(name: str, began: float) -> None:
+def _on_import(name: str) -> None:
     if name == "torch" and os.environ.get("RINGFUSE_REPLACE"):
         __import__("ringfuse.torch")  # That registers the back end.
     if os.environ.get("RINGFUSE_DEBUG"):
@@ -59,7 +89,7 @@ def _on_import(name: str, began: float) -> None:
     if os.environ.get("RINGFUSE_PROFILE"):
         from ringfuse.profiler._record.automatic import on_import
 
-        on_import(name, began)
+        on_import(name)
 
 
 sys.meta_path.insert(0, Finder)

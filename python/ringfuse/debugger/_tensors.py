@@ -40,8 +40,16 @@ class _Arrays:
         raise NotImplementedError
 
 
+def local_part(tensor: Any) -> Any:
+    """Of a DTensor, whose whole value would take a collective. A pending result is waited for."""
+    if hasattr(tensor, "to_local"):
+        tensor = tensor.detach().to_local()
+    return tensor.wait() if hasattr(tensor, "trigger_wait") else tensor
+
+
 class _Torch(_Arrays):
     def plain(self, value: Any) -> Any:
+        value = local_part(value)
         return value if value.layout is sys.modules["torch"].strided else value.detach().to_dense()
 
     def copy(self, tensor: Any) -> NDArray[Any]:
@@ -102,6 +110,7 @@ def _opened(value: Any) -> tuple[_Arrays, Any]:
 
 
 def shape_of(value: Any) -> tuple[int, ...]:
+    value = local_part(value)
     return tuple(value.shape if hasattr(value, "shape") else np.shape(value))
 
 

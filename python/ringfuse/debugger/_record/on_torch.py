@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 import functools
+import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,9 +17,13 @@ from ..._capture.patching import wrap
 from ..._capture.torch import is_compiling, listeners, patch_torch
 from ..._rules.modes import modes
 from .._selection import Label
+from .._tensors import local_part
 from .recorder import guarded
 from .sessions import Session
 from .torch_activations import Activations
+from .torch_shards import Shards
+
+Named = Iterable[tuple[str, nn.Parameter]]
 
 _BACKWARD = nn.Module()  # Stands for the running root while checkpointed parts run again.
 _LOSS = Label("loss_output_0", ("losses",))
@@ -84,7 +89,9 @@ class TorchFeed:
         self._roots: list[weakref.ref[nn.Module]] = []  # Those of this step.
         self._loss: Callable[[], Any] | None = None  # A weak reference to this step's.
         self._has_gone_back = self._compares = self._is_scaled = False
+        self._gives_losses = False  # Whether an evaluation will, with no loss module.
         self._gradient_hooks: list[Any] = []
+        self._shards = Shards(self._watch)
         if self.recorder.is_on:
             self._install()
 
@@ -122,8 +129,11 @@ class TorchFeed:
             return
         if self._activations:
             self._activations.after(module, outputs)
+        if self._shards.paths and self._running is not None and module in self._shards.paths:
+            self._on_unsharded(module)
         if module is self._running:
             self._leave()
+            self._on_result(outputs)
         elif self._is_loss[type(module)] and self._running is not _BACKWARD:
             self._on_loss_module(module, inputs, outputs)
 
@@ -158,10 +168,11 @@ class TorchFeed:
         elif is_repeat:
             return
         self._roots.append(reference)
+        self._shards.find_in(root, name)
         if self._compares and phase is modes.TRAIN:
             self._watch.compare(self._trained(root))
         if recorder.due:
-            self._save_parameters(root, name, phase)
+            self._save_parameters(root.named_parameters(), f"{name}_", phase)
             if Activations.may_be_wanted(recorder):
                 self._trace(module, root, inputs, phase)
 
@@ -182,18 +193,32 @@ class TorchFeed:
         recorder.begin_step(phase, recorder.mode or (phase if self._finds_roots else modes.GLOBAL))
         self._compares = phase is modes.TRAIN and watch.begin_training_step()
         self._roots, self._loss, self._has_gone_back = [], None, False
+        self._shards.begin_step()
         watch.weights, watch.gradients = self._weights, self._gradients
+        if is_first:
+            _watch_lightnings_logs()
         if is_first and isinstance(module, nn.parallel.DistributedDataParallel):
-            backend = torch.distributed.get_backend(module.process_group)
-            if not any(ours in backend for ours in ("ringfuse", "smddp")):
+            group = module.process_group
+            if not hasattr(group._get_backend(torch.device(module.device_type)), "communicator"):
+                backend = torch.distributed.get_backend(group)
                 recorder.tell(f"allreduces are not watched for NaNs, since they run on {backend}")
 
-    def _save_parameters(self, root: nn.Module, name: str, phase: modes) -> None:
+    @guarded
+    def _on_unsharded(self, module: nn.Module) -> None:
+        """FSDP2's parameters are whole only while their module runs."""
+        if self._running is _BACKWARD or not (step := self.recorder.step):
+            return
+        if self._shards.is_new(module):
+            self._shards.watch_gradients(module)
+        if self.recorder.due:
+            self._save_parameters(self._shards.whole_in(module), "", step.phase)
+
+    def _save_parameters(self, parameters: Named, prefix: str, phase: modes) -> None:
         recorder = self.recorder
-        for path, parameter in root.named_parameters():
+        for path, parameter in parameters:
             if nn.parameter.is_lazy(parameter):
                 continue
-            weight, gradient = _labels(f"{name}_{path}", parameter.requires_grad)
+            weight, gradient = _labels(prefix + path, parameter.requires_grad)
             recorder.save(weight, parameter)
             if phase is modes.TRAIN and parameter.requires_grad and recorder.wants(gradient):
                 hook = functools.partial(self._on_gradient, gradient)
@@ -238,12 +263,26 @@ class TorchFeed:
             Label(f"{name}_output_0", ("losses",)), loss, len(inputs[0]) if is_sum else 1
         )
 
+    @guarded
+    def _on_result(self, outputs: Any) -> None:
+        """Hugging Face's models return their loss. In training, what is differentiated counts."""
+        if isinstance(outputs, Mapping) and "loss" in outputs:
+            self.on_named_value("loss", outputs["loss"])
+
+    @guarded
+    def on_named_value(self, name: Any, value: Any) -> None:
+        step = self.recorder.step
+        if self._finds_losses and step and "loss" in str(name).lower():
+            self._gives_losses = True
+            if step.phase is modes.EVAL and not self._loss and self._has_step(value):
+                self._record_loss(_LOSS, value)
+
     def _has_step(self, loss: Any) -> bool:
         is_ours = bool(self._roots) and not self._session.is_fitting
         return is_ours and isinstance(loss, torch.Tensor) and _is_real_pass() and not loss.is_meta
 
     def _record_loss(self, label: Label, loss: torch.Tensor, rows: int = 1) -> None:
-        self._loss = weakref.ref(loss)
+        self._loss, loss = weakref.ref(loss), local_part(loss)
         if self.recorder.due:
             self.recorder.save(label, loss)
         if self.recorder.saves:
@@ -257,7 +296,7 @@ class TorchFeed:
         if not self._finds_losses or not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             return
         if self._has_step(loss) and (not self._loss or self._loss() is not loss):
-            if not (self._loss or self._has_gone_back):
+            if not (self._loss or self._has_gone_back or self._gives_losses):
                 self.recorder.tell(
                     "the loss is saved for training, but not for evaluation: that needs a loss "
                     "module such as nn.CrossEntropyLoss, or the hook's record_tensor_value"
@@ -296,7 +335,8 @@ class TorchFeed:
 
     def _gradients(self) -> list[tuple[str, torch.Tensor]]:
         named = reversed(self._weights()) if self._has_gone_back else ()
-        return [(f"gradient/{name}", each.grad) for name, each in named if each.grad is not None]
+        held = [(name, each.grad) for name, each in named if each.grad is not None]
+        return [(f"gradient/{name}", each) for name, each in (*self._shards.non_finite, *held)]
 
 
 def _scale(original: Any, scaler: Any, outputs: Any) -> Any:
@@ -305,6 +345,21 @@ def _scale(original: Any, scaler: Any, outputs: Any) -> Any:
             if isinstance(feed, TorchFeed):
                 feed.on_scaling(outputs)
     return original(scaler, outputs)
+
+
+def _log(original: Any, module: Any, name: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    for feed in () if is_compiling() else listeners:
+        if isinstance(feed, TorchFeed):
+            feed.on_named_value(name, value)
+    return original(module, name, value, *args, **kwargs)
+
+
+@functools.cache
+def _watch_lightnings_logs() -> None:
+    """A script for Lightning logs its evaluation's loss, and may compute it in any way."""
+    for package in "lightning.pytorch", "pytorch_lightning":
+        if package in sys.modules:
+            wrap(sys.modules[package].LightningModule, "log", _log)
 
 
 @functools.cache

@@ -40,6 +40,13 @@ class Watch:
         recorder.on_close.append(lambda: operations.watchers.remove(self._on_reduce))
         recorder.on_close.append(self._settle)
 
+    @property
+    def is_looking(self) -> bool:
+        """For values that are not finite, in this step."""
+        interval = self.recorder.config.non_finite_interval
+        is_due = interval and max(self._steps, 0) % interval == 0
+        return bool(is_due and self.recorder.is_on and not (self._has_found or self._suspect))
+
     def note_loss_scaler(self) -> None:
         if not self._is_scaled:
             self._is_scaled = True
@@ -93,7 +100,7 @@ class Watch:
             ranks = list(process_set.ranks or ())
             self._group = ranks if len(ranks) < self.recorder.workers else self._group
         self._operations += 1
-        if self._has_found or self._suspect or not interval or max(self._steps, 0) % interval:
+        if not self.is_looking:
             return
         try:
             if _core.known_to_be_finite(tensors):  # Usually, this is all that a step pays.

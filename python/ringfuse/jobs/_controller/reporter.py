@@ -39,7 +39,7 @@ def _store(request: Request, name: str, analysis: Analysis, rules: Sequence[Rule
     in_parallel(lambda file: Store().write(join(folder, file), [files[file]]), files)
 
 
-def _verdict(name: str, rules: Sequence[Rule]) -> Verdict:
+def _verdict(name: str, rules: Sequence[Rule], has_steps: bool) -> Verdict:
     first, *rest = ranked(rules)
     if not rest:
         return first.verdict()._replace(rule=name)
@@ -47,6 +47,8 @@ def _verdict(name: str, rules: Sequence[Rule]) -> Verdict:
         return Verdict(name, "IssuesFound", message=" ".join(causes))
     if all(rule.lack for rule in rules):
         return Verdict(name, "Error", message="No data: nothing has been recorded.")
+    if not has_steps:
+        return Verdict(name, "Error", message="No data: the job has finished no step.")
     return Verdict(name, "NoIssuesFound")
 
 
@@ -59,7 +61,7 @@ def _scan(request: Request, groups: dict[str, list[Rule]], is_last: bool) -> Ite
         seen = profile.ended - (profile.loop_began or profile.began)
         is_sure = len(rules) == 1 and rules[0].finding and 1e6 * seen >= rules[0].scan_interval_us
         if is_last or is_sure:
-            yield _verdict(name, rules)
+            yield _verdict(name, rules, profile.loop_began is not None)
 
 
 def _has_ended_within(run: str, seconds: float) -> bool:

@@ -5,14 +5,11 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-import time
 
 from ..._comm import observers
 from ..._core import Communicator
 from .._config import LaunchSpec, say
 from .recorder import Recorder
-
-_imported_by = 0.0
 
 
 @functools.cache
@@ -21,13 +18,10 @@ def _recorder() -> Recorder:
     return recorder
 
 
-def on_import(name: str, began: float) -> None:
-    """`name` is a framework's module, whose import `began` at that monotonic time."""
-    global _imported_by
+def on_import(name: str) -> None:
+    """`name` is a framework's module."""
     try:
-        recorder, now = _recorder(), time.monotonic()
-        recorder.about["imports"] += now - max(began, _imported_by)
-        _imported_by = now
+        recorder = _recorder()
         if name in ("torch", "tensorflow"):
             importlib.import_module(f".on_{name}", __package__).watch(recorder)
         else:

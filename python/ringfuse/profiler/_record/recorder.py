@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -90,11 +91,18 @@ class Recorder:
         """`began` is when the process set out to join."""
         self.phase_timer.attach(communicator)
         if self._journal is None:
+            self._count_imports()
             self.about["joining"] = time.monotonic() - began
             self.phase_timer.keep_spans(self.is_on)
             self._start()
 
+    def _count_imports(self) -> None:
+        if (hook := sys.modules.get("_ringfuse_capture")) and hook.ImportTime.is_measured:
+            self.about["imports"] = hook.ImportTime.seconds
+            hook.ImportTime.is_measured = self.step < 0
+
     def _turn(self) -> None:
+        self._count_imports()
         if journal := self._journal or self._start():
             self._next_turn = math.inf
             if self._has_failed or not self._spec.settings.is_on:

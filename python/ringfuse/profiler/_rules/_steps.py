@@ -81,7 +81,7 @@ class MaxInitializationTime(Rule):
         advice = "Cache what it downloads or prepares, and load data as it is needed."
         if not profile.loop_began:
             if start <= 60 * self.threshold:
-                return None
+                raise NoData("no step has begun")
             evidence = "The script may hang, or take its steps in a way that is not seen."
             return Finding(f"No step has begun in {in_words(start)}.", evidence, advice, start)
         own = {
@@ -95,7 +95,7 @@ class MaxInitializationTime(Rule):
         if not is_long and start <= 60 * self.threshold:
             return None
         evidence = (
-            f"Importing the frameworks took {in_words(imports)}, and the script's own work "
+            f"Imports took {in_words(imports)}, and the script's own work "
             f"{in_words(max(0, own[slowest]))}"
         )
         ahead = own[slowest] - statistics.median(own[rank] for rank in others or [slowest])

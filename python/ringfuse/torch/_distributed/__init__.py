@@ -15,9 +15,12 @@ def register() -> None:
     """Makes the back end known to torch. It is also the target of the package's entry point."""
     if not dist.is_available() or hasattr(dist.Backend, "RINGFUSE"):
         return
+    from .group import DEVICES, WANTS_FLIGHT_RECORDER
     from .joining import can_replace_gloo, create_group, let_launchers_give_ranks
 
     for name in NAME, SAGEMAKER_NAME, *[GLOO] * (replaces_gloo() and can_replace_gloo()):
         create = functools.partial(create_group, name)
-        dist.Backend.register_backend(name, create, extended_api=True, devices=["cpu", "cuda"])
+        dist.Backend.register_backend(name, create, extended_api=True, devices=DEVICES)
+        if not WANTS_FLIGHT_RECORDER:
+            getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(name)
     let_launchers_give_ranks()

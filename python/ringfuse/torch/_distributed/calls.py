@@ -40,6 +40,10 @@ def _op_in(opts: Any) -> Any:
     return _SUM if opts is None else opts.reduceOp
 
 
+def _checked(tag: int) -> int:
+    return tag if 0 <= tag < 1 << 31 else as_natural(tag, "tag")
+
+
 def _keeps_place(title: str) -> Callable[[_Method], _Method]:
     def locate(given: Arguments) -> Place:
         op = getattr(given.get("opts"), "reduceOp", None)
@@ -66,6 +70,8 @@ class Calls:
         self._tracker = Tracker()
         self._submitter = Submitter(self._ranks, self._tracker)
         self._coalesced: tuple[list[Step], Tensors, Tensors] | None = None
+        self._sent = Work(self._tracker, [], [])  # Stands for each send that is over at once.
+        self._collectives = 0
         self._barrier_tags = itertools.count(-1, -1)
         # Older releases only drop a group that is destroyed. This also runs when Python exits.
         self._finalizer = weakref.finalize(self, _end, communicator, self._tracker)
@@ -83,6 +89,12 @@ class Calls:
     def getBackendName(self) -> str:
         return self._backend_name
 
+    def _get_sequence_number_for_group(self) -> int:
+        return self._collectives
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from 0."""
+
     def set_timeout(self, timeout: timedelta) -> None:
         self.communicator.set_timeout(timeout // timedelta(milliseconds=1))
 
@@ -90,13 +102,14 @@ class Calls:
         self, opts: Any, function: Function, source: Tensor, target: Any, peer: int, detail: Any
     ) -> bool:
         """Runs a blocking call to its end if nothing is in its way. A `Work` would cost as much."""
-        return (
-            self._may_block
-            and opts is not None
-            and not (opts.asyncOp or self._tracker.pending or self._coalesced)
-            and not (watchers or profiler._is_profiler_enabled)
-            and function(self.communicator, source, target, peer, detail, True) is None
-        )
+        if not self._may_block or opts is None or opts.asyncOp or profiler._is_profiler_enabled:
+            return False
+        if self._tracker.pending or self._coalesced or watchers:
+            return False
+        if function(self.communicator, source, target, peer, detail, True) is NotImplemented:
+            return False
+        self._collectives += 1
+        return True
 
     def _start(
         self,
@@ -110,6 +123,7 @@ class Calls:
         if tracker.staged:
             tracker.finish_users_of([*inputs, *outputs], staged_only=True)
         steps = submit()
+        self._collectives += is_collective
         if self._coalesced is not None and is_collective:
             # As with NCCL, only the work that ends the block stands for them.
             for gathered, more in zip(self._coalesced, (steps, inputs, outputs)):
@@ -318,9 +332,16 @@ class Calls:
         return self._tracker.track(steps, inputs, outputs, is_collective=True)
 
     def _send(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        [tensor] = tensors
-        call = _core.flat_send, tensor, None, self._job_rank_of(peer, "rank"), tag
-        return self._start("send", tensors, [], lambda: [self._submitter.start(*call)], False)
+        [tensor], tracker = tensors, self._tracker
+        call = tensor, None, self._job_rank_of(peer, "rank"), tag
+        if not (tracker.staged or profiler._is_profiler_enabled):
+            handle = _core.flat_send(self.communicator, *call, False)
+            if handle is None:
+                return self._sent
+            if handle is not NotImplemented:
+                return tracker.track([Step(handle)], tensors, [], is_collective=False)
+        start = self._submitter.start
+        return self._start("send", tensors, [], lambda: [start(_core.flat_send, *call)], False)
 
     def _recv(self, tensors: Tensors, peer: int, tag: int) -> Work:
         [tensor] = tensors
@@ -330,14 +351,14 @@ class Calls:
         return work
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        return self._send(tensors, peer, as_natural(tag, "tag"))
+        return self._send(tensors, peer, _checked(tag))
 
     def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        return self._recv(tensors, peer, as_natural(tag, "tag"))
+        return self._recv(tensors, peer, _checked(tag))
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         [tensor] = tensors
-        call = _core.flat_recv, tensor, None, ANY_SOURCE, as_natural(tag, "tag")
+        call = _core.flat_recv, tensor, None, ANY_SOURCE, _checked(tag)
         work = self._start(
             "recvAnySource", tensors, tensors, lambda: [self._submitter.start(*call)], False
         )

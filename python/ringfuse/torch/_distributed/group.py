@@ -1,13 +1,15 @@
-"""The two classes that torch may take a back end written in Python as."""
+"""The classes that torch takes a back end written in Python as."""
 
 from __future__ import annotations
 
 import inspect
+import os
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch._C._distributed_c10d import Backend as TorchBackend
 
 from ..._comm.bootstrap import watched
@@ -16,7 +18,12 @@ from ..._core import Communicator
 from .calls import Calls, Members
 from .work import Work
 
+DEVICES = ["cpu", "cuda"]
 TAKES_BACKENDS = torch.__version__ >= "2.16"
+# torch's doubles the time of a small call, and Ringfuse has one of its own.
+WANTS_FLIGHT_RECORDER = any(
+    map(os.getenv, ["TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"])
+)
 
 
 def whole(communicator: Communicator) -> Members:
@@ -65,6 +72,34 @@ class Backend(Calls, TorchBackend):
         """The first operation on a GPU connects it."""
 
 
+class OwnGroup(dist.ProcessGroup):
+    """A process group with only our back end. torch's own would give its name as "custom"."""
+
+    def __init__(self, backend: Backend, store: Any) -> None:
+        super().__init__(store, backend.rank(), backend.size())
+        self._backend, custom = backend, dist.ProcessGroup.BackendType.CUSTOM
+        self._set_default_backend(custom)
+        for device in DEVICES:
+            self._register_backend(torch.device(device), custom, backend)
+
+    def getBackendName(self) -> str:
+        # DDP's logger casts a back end that says "gloo" to Gloo's own class.
+        return "ringfuse" if (name := self._backend.getBackendName()) == "gloo" else name
+
+    # The way through torch's dispatcher and back takes longer than a small message does.
+    def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Any:
+        return (self._backend if _is_ordinary(tensors) else super()).send(tensors, dstRank, tag)
+
+    def recv(self, tensors: list[Tensor], srcRank: int, tag: int) -> Any:
+        return (self._backend if _is_ordinary(tensors) else super()).recv(tensors, srcRank, tag)
+
+
+def _is_ordinary(tensors: list[Tensor]) -> bool:
+    """Whether the dispatcher would do nothing but call the back end."""
+    is_plain = type(tensors[0]) is Tensor and tensors[0].is_cpu
+    return is_plain and not (WANTS_FLIGHT_RECORDER or torch._C._len_torch_dispatch_stack())
+
+
 class Group(Calls, dist.ProcessGroup):
     """Before torch 2.16, a back end in Python must be the whole process group."""
 
@@ -100,7 +135,7 @@ def _hide_from_dynamo() -> None:
     if not hasattr(frames, "set_code_exec_strategy"):
         return
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    for kind in Calls, Backend, Work:
+    for kind in Calls, Backend, OwnGroup, Work:
         for method in vars(kind).values():
             if code := getattr(inspect.unwrap(method), "__code__", None):
                 frames.set_code_exec_strategy(code, skip)

@@ -26,7 +26,7 @@ from ..._comm.operations import BLOCKING, allgather
 from ..._comm.process_sets import PrivateSet
 from ..._core import Communicator, RingfuseError, claim_rank, has_torch_launcher
 from .calls import Calls, Members
-from .group import TAKES_BACKENDS, Backend, Group, TorchBackend, join_members, whole
+from .group import TAKES_BACKENDS, Backend, Group, OwnGroup, TorchBackend, join_members, whole
 from .stores import absent_store, launchers_store
 
 Meeting = tuple[Store, int, int]  # With the rank and the size.
@@ -54,7 +54,7 @@ def _say(line: str) -> None:
     sys.stderr.write(f"ringfuse: {line}\n")
 
 
-def create_group(name: str, options: Any, backend_options: object) -> Calls:
+def create_group(name: str, options: Any, backend_options: object) -> Calls | OwnGroup:
     rank, size = options.group_rank, options.group_size
     ranks = list(options.global_ranks_in_group)  # Empty for the default group.
     if ranks:
@@ -71,7 +71,12 @@ def create_group(name: str, options: Any, backend_options: object) -> Calls:
     group = _backend(members, name, options) if TAKES_BACKENDS else Group(members, name, options)
     if not ranks:
         _worlds[options.group_id] = group
-    return group
+    # torch tells a factory nothing of the group's other back ends, but its own frame has the name.
+    if isinstance(group, Group) or sys._getframe(1).f_locals.get("backend") != name:
+        return group
+    own = OwnGroup(group, options.process_group.get_group_store())
+    own.bound_device_id = options.process_group.bound_device_id
+    return own
 
 
 def _backend(members: Members, name: str, given: Any) -> Backend:

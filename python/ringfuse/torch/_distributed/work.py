@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.001
 class Step(NamedTuple):
     """An operation in flight, and what then puts its output where torch wants it."""
 
-    handle: int
+    handle: int | None  # None if it is over.
     copy_out: Callable[[], None] | None = None
     take: Callable[[Any], None] | None = None  # It gets the operation's result.
 
@@ -86,7 +86,7 @@ class Work(dist.Work):
         while self.steps:  # A KeyboardInterrupt leaves the rest for the next wait.
             handle, copy_out, take = self.steps[0]
             try:
-                result = synchronize(handle)
+                result = handle and synchronize(handle)
                 if copy_out is not None:
                     copy_out()
                 if take is not None:
@@ -105,7 +105,7 @@ class Work(dist.Work):
         if not self._finishing.acquire(blocking=False):
             return False
         try:
-            if not all(poll(step.handle) for step in self.steps):
+            if not all(poll(step.handle) for step in self.steps if step.handle):
                 return False
             self._finish()
             return True
