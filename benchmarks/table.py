@@ -58,6 +58,11 @@ def training(**_):
     yield "cnn", python_job("cnn_throughput.py")
 
 
+def distributed(**_):
+    yield "c10d", python_job("c10d_calls.py")
+    yield "lm", python_job("lm_step.py")
+
+
 def on_each_transport(name):
     yield f"{name}/one_host", python_job(f"{name}.py")
     for controller in ("mpi", "gloo"):
@@ -128,7 +133,7 @@ def growth(output, **_):
     yield "growth", launching.records_of([build / "benchmarks/native/ringfuse_growth"])
 
 
-OF_COLLECTIVES = native, crowded, python, training, footprint, network, tensorflow
+OF_COLLECTIVES = native, crowded, python, training, distributed, footprint, network, tensorflow
 OTHERS = endurance, recovery, jobs, debugger, profiler, growth
 PARTS = {part.__name__: part for part in (*OF_COLLECTIVES, *OTHERS)}
 

@@ -42,6 +42,11 @@ def slower_half(record):
     return max(record["float16"], record["bfloat16"]) / record["float32"]
 
 
+def over_limit(record):
+    return record["ringfuse"] / (record["mpi4py"] + record["wrapper"])
+
+
+CALLS = "all_.*|broadcast|reduce_scatter"
 SMALL, LARGE = (8, 32 * KIB), (64 * KIB, 256 * MIB)
 # fmt: off
 TARGETS = [
@@ -62,6 +67,15 @@ TARGETS = [
     Target("Reference CNN: speed of twice one rank", 0.95,
            "cnn", "reference_cnn", over("one_rank")),
     Target("Reference CNN: speedup over DDP", 2, "cnn", "reference_cnn", faster_torch),
+    *(Target(f"torch.distributed, {title}: time over the limit", bound,
+             "c10d", races, over_limit, sizes, is_ceiling=True)
+      for what, races in (("collectives", CALLS), ("messages", "send_recv"))
+      for title, bound, sizes in ((f"small {what}", 1.3, (0, MIB - 1)),
+                                  (f"large {what}", 1.1, (MIB, 256 * MIB)))),
+    Target("torch.distributed: speedup over Gloo", 2, "c10d", ".*", over("gloo")),
+    Target("DDP: speed of no communication", 0.96, "lm", "lm_step", over("alone", "ddp_ringfuse")),
+    Target("FSDP2: speed on the fake back end", 0.95,
+           "lm", "lm_step", over("fsdp_fake", "fsdp_ringfuse")),
     Target("tf.function step: speed of no communication", 0.9,
            "tensorflow/one_host", "tensorflow_step", over("alone")),
     Target("tf.function step: speedup over multi-worker", 1,

@@ -117,15 +117,18 @@ class Races {
   }
 
   Timings allgather() {
-    return with_new_output(
-        [&](std::size_t i) { return input_value(0, i % share_, int(i / share_)); },
-        [&] { return communicator_.allgather(view(input_.first(share_))); }, MPI_Allgather);
+    return into_buffer([&](std::size_t i) { return input_value(0, i % share_, int(i / share_)); },
+                       [&](const TensorView& output) {
+                         communicator_.allgather_into(view(input_.first(share_)), output);
+                       },
+                       MPI_Allgather);
   }
 
   Timings alltoall() {
-    return with_new_output(
+    return into_buffer(
         [&](std::size_t i) { return input_value(0, rank_ * share_ + i % share_, int(i / share_)); },
-        [&] { return communicator_.alltoall_async(view(input_)).result(); }, MPI_Alltoall);
+        [&](const TensorView& output) { communicator_.alltoall(view(input_), {}, {output}); },
+        MPI_Alltoall);
   }
 
  private:
@@ -141,25 +144,24 @@ class Races {
              })}};
   }
 
-  // Ringfuse returns a new tensor. MPI is timed with one too, and with a buffer that it reuses.
-  Timings with_new_output(const Values& expected, const std::function<TensorView()>& ours,
-                          decltype(&MPI_Allgather) collective) {
-    const TensorView reused = allocate(count_);
-    const auto theirs = [&](const std::function<TensorView()>& output) {
-      return giving(expected, [=, this] {
-        result_ = {};
-        result_ = output();
-        collective(input_.data(), int(share_), MPI_FLOAT, result_.data, int(share_), MPI_FLOAT,
-                   MPI_COMM_WORLD);
-      });
+  Timings into_buffer(const Values& expected, const std::function<void(const TensorView&)>& ours,
+                      decltype(&MPI_Allgather) theirs) {
+    const TensorView buffer = allocate(count_);
+    const auto filling = [&](const Call& call) {
+      Contestant contestant = giving(expected, call);
+      contestant.check = [=, this, check = contestant.check] {
+        std::ranges::fill(floats(buffer), -1);
+        result_ = buffer;
+        return check();
+      };
+      return contestant;
     };
-    return race({{"ringfuse", giving(expected,
-                                     [&] {
-                                       result_ = {};
-                                       result_ = ours();
-                                     })},
-                 {"mpi", theirs([&] { return view(floats(reused)); })},
-                 {"mpi_allocating", theirs([&] { return allocate(count_); })}});
+    const TensorView output = view(floats(buffer));
+    return race({{"ringfuse", filling([&] { ours(output); })},
+                 {"mpi", filling([&] {
+                    theirs(input_.data(), int(share_), MPI_FLOAT, buffer.data, int(share_),
+                           MPI_FLOAT, MPI_COMM_WORLD);
+                  })}});
   }
 
   Contestant summing(Floats values, const Call& call) {
