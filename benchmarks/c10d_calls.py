@@ -19,10 +19,10 @@ WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
 
 
-def there_and_back(send, recv, message):
+def there_and_back(send, recv, message, *group):
     """Between ranks 0 and 1."""
     for call in (send, recv)[:: 1 - 2 * RANK] if RANK < 2 else ():
-        call(message, 1 - RANK)
+        call(message, 1 - RANK, *group)
 
 
 def calls(count):
@@ -53,9 +53,7 @@ def calls(count):
             *(wide, other, SIZE),
         ),
         "send_recv": (
-            lambda group: there_and_back(
-                lambda *a: dist.send(*a, group), lambda *a: dist.recv(*a, group), x
-            ),
+            lambda group: there_and_back(dist.send, dist.recv, x, group),
             lambda: there_and_back(WORLD.Send, WORLD.Recv, xs),
             *(x, x, 1 if RANK < 2 else RANK + 1),
         ),

@@ -42,6 +42,7 @@ py::object Operands::add(py::handle source, py::handle target) {
   std::vector<std::int64_t> shape = input.shape;
   if (scatters_ && !shape.empty()) shape[0] = communicator_.share_of(shape[0]);
   outputs.push_back(communicator_.allocate_like(input, std::move(shape)));
+  outputs.back().opaque_type = input.opaque_type;
   return py::cast(outputs.back(), py::return_value_policy::copy);
 }
 

@@ -15,6 +15,7 @@ namespace ringfuse {
 namespace {
 
 constexpr int kQuickBreaks = 10;
+constexpr Duration kTimeForStacks = std::chrono::milliseconds(200);
 
 template <class Wait>
 void wait_without_handle(Operation& operation, Wait wait) {
@@ -286,7 +287,7 @@ TimePoint Engine::deadline_of_wait() const {
 void Engine::time_out() {
   if (leaving_) return;
   leave(cat("rank ", group_.job_rank(), " gave up at its timeout of ", in_seconds(timeout_),
-            " s: ", diagnose(services_->inspector.collect({}), {})));
+            " s: ", diagnose(services_->inspector.collect(kTimeForStacks), {})));
 }
 
 void Engine::hurry() {

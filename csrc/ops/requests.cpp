@@ -86,7 +86,8 @@ void take_outputs(Operation& operation, std::vector<TensorView> outputs, Share s
     const TensorView& input = operation.inputs[i];
     const TensorView& output = operation.outputs[i];
     check_view(operation, output);
-    bool fits = input.dtype == output.dtype && input.opaque_type == output.opaque_type &&
+    bool fits = input.dtype == output.dtype &&
+                (output.opaque_type.empty() || input.opaque_type == output.opaque_type) &&
                 input.shape.size() == output.shape.size();
     for (std::size_t d = 0; fits && d < input.shape.size(); ++d) {
       fits = output.shape[d] == (d == 0 ? share(input.shape[0]) : input.shape[d]);

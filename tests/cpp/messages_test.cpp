@@ -187,7 +187,7 @@ TEST_P(Messages, FailWhenTheJobDoes) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Messages, testing::Values(one_host(3), host_each(3), Job{"aabb"}),
-                         [](const auto& info) { return name_of(info.param); });
+                         [](const auto& test) { return name_of(test.param); });
 
 TEST(MessageOfARankThatLeft, ComesIfItWasSentAndIsOtherwiseAnError) {
   for (const Job& job : {one_host(2), host_each(2)}) {

@@ -87,7 +87,7 @@ TEST_P(Rooted, AnAlltoallTakesEvenSplitsBesideUnevenOnes) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Rooted, testing::ValuesIn(every_route()),
-                         [](const auto& info) { return name_of(info.param); });
+                         [](const auto& test) { return name_of(test.param); });
 
 }  // namespace
 }  // namespace ringfuse::test

@@ -136,3 +136,9 @@ def test_the_notebook_runs_its_job_plots_it_and_fetches_the_report(training_jobs
     assert "What is missing" not in page
     assert '"text": "Loss"' in page
     assert "timeline.json" in printed
+
+
+def test_a_job_that_took_no_step_is_not_called_clear(training_jobs):
+    rules = [rule("ProfilerReport"), rule("MaxInitializationTime")]
+    described = training_jobs.run("import time; time.sleep(1)", ProfilerRuleConfigurations=rules)
+    assert set(statuses(described).values()) == {"Error"}

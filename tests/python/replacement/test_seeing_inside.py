@@ -9,6 +9,7 @@ import pytest
 from jobs import RINGFUSE, run, succeed
 from ringfuse.debugger import modes
 from ringfuse.debugger.trials import create_trial
+from ringfuse.profiler._profile import Profile
 from workloads import launch
 
 # A workload, the weight that it poisons, and the name of its loss.
@@ -45,9 +46,12 @@ def test_the_debugger_saves_the_run_and_names_the_weight_behind_a_nan(tmp_path, 
         assert values.shape in [tuple(each.shape) for each in result["weights"]]
         assert np.isfinite(values).all()
         assert values.any()
-    history = [step for step in trial.tensor(loss).steps(modes.TRAIN)]
-    assert history[0] == 0
+    assert trial.tensor(loss).steps(modes.TRAIN)[0] == 0
     assert trial.tensor(loss).steps(modes.EVAL)
+    history = trial._run.workers[0].losses[loss, modes.TRAIN].values
+    assert history[:3] == pytest.approx(
+        result["losses"][:3], rel=0.1 if name == "trainer" else 1e-6
+    )
     source = findings(tmp_path / "run")["NonFiniteSource"]
     assert (source["rank"], source["tensor"]) == (1, f"gradient/{weight}")
     report = json.loads(succeed(RINGFUSE, "report", tmp_path / "profile", "--json"))
@@ -62,3 +66,16 @@ def test_a_tensor_parallel_run_saves_its_shards_and_has_no_finding(tmp_path):
     for name in "Sequential_0.weight", "gradient/Sequential_0.weight":
         assert trial.tensor(name).value(0).shape == (rows // 2, columns)
     assert not findings(tmp_path / "run")
+
+
+def test_the_profiler_does_not_call_imports_the_scripts_own_work(tmp_path):
+    (tmp_path / "slow_library.py").write_text("import time\ntime.sleep(1.5)\n")
+    (tmp_path / "train.py").write_text(
+        "import ringfuse, slow_library\n"
+        "ringfuse.init()\n"
+        "with ringfuse.span('forward'): pass\n"
+        "with ringfuse.span('backward'): pass\n"
+    )
+    profiled = RINGFUSE, "run", "-np", 1, "--gloo", "--profile", tmp_path / "profile"
+    succeed(*profiled, sys.executable, tmp_path / "train.py")
+    assert Profile(str(tmp_path / "profile")).ranks[0].about["imports"] >= 1.5

@@ -35,6 +35,8 @@ def launch(launcher, folder, *names, **variables):
     """Returns what each workload has saved, and the job's standard error."""
     folder.mkdir(parents=True, exist_ok=True)
     script = SCRIPTS / ("stack_workloads.py" if names[0] in STACKS else "torch_workloads.py")
-    finished = run(*launcher, script, folder, *names, cwd=folder, timeout=600, **OFFLINE, **variables)
+    finished = run(
+        *launcher, script, folder, *names, cwd=folder, timeout=600, **OFFLINE, **variables
+    )
     assert finished.returncode == 0, finished.stdout + finished.stderr
     return {name: torch.load(folder / f"{name}.pt") for name in names}, finished.stderr

@@ -247,7 +247,8 @@ def test_a_wait_may_time_out_and_be_repeated(torchrun_pair):
 
 def test_works_that_nobody_waits_for_do_not_pile_up(torchrun_pair):
     def case(rank):
-        first = weakref.ref(dist.all_reduce(of(rank), async_op=True))
+        first = weakref.ref(dist.all_reduce(tensor := of(rank), async_op=True) and tensor)
+        del tensor
         for _ in range(1100):
             last = dist.all_reduce(of(rank), async_op=True)
         last.get_future().wait()
@@ -262,13 +263,11 @@ def test_errors_say_what_is_wrong_and_the_group_goes_on(torchrun_pair):
         x, uneven = of(rank), of(rank, 1 + 2 * rank)
         twice = uneven.repeat(2)
         for error, message, collective, *arguments in (
-            (NotImplementedError, "no send or recv", dist.send, x, 1 - rank),
-            (NotImplementedError, "no send or recv", dist.irecv, x),
             (ringfuse.MismatchError, "tensor shapes", dist.all_reduce, of(rank, rank + 1)),
             (ValueError, "BOR needs integers", dist.all_reduce, x, ReduceOp.BOR),
             (ValueError, "invalid root rank 2", dist.broadcast, x, 2),
             (ValueError, "1 tensors for 2 ranks", dist.all_gather, [x], x),
-            (ValueError, "must be 2 times", dist.all_gather_into_tensor, x.clone(), x),
+            (ValueError, r"and not float32\[12\]", dist.all_gather_into_tensor, x.clone(), x),
             (ValueError, r"sent \[1, 3\]", dist.all_gather, [of(0, 2), of(0, 2)], uneven),
             (ringfuse.MismatchError, "shapes", dist.all_gather_into_tensor, twice, uneven),
             (ValueError, "must be 2 times", dist.reduce_scatter_tensor, x.clone(), x),

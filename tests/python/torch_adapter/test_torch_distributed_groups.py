@@ -21,11 +21,15 @@ def gathered(value, group=None):
     return [part.item() for part in parts]
 
 
+def transport_of_world():
+    return dist.group.WORLD._get_backend(torch.device("cpu")).communicator.transport()
+
+
 def test_each_launcher_brings_its_transport(torchrun_pair, mpirun_trio):
     needs_mpi()
 
     def case(rank):
-        transport = dist.group.WORLD.communicator.transport()
+        transport = transport_of_world()
         return dist.get_rank(), dist.get_world_size(), dist.get_backend(), transport
 
     assert torchrun_pair.run(case) == [(rank, 2, "ringfuse", "tcp") for rank in range(2)]
@@ -97,7 +101,7 @@ def test_every_way_to_start_repeats_and_leaks_nothing(torch_pair, tmp_path):
     def case(rank):
         def round_of(transport, **options):
             dist.init_process_group("ringfuse", **options)
-            assert dist.group.WORLD.communicator.transport() == transport
+            assert transport_of_world() == transport
             assert gathered(rank, dist.new_group()) == [0, 1]
             dist.barrier(async_op=True).get_future().wait()
             dist.destroy_process_group()

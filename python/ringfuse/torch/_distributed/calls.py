@@ -23,7 +23,7 @@ from ..._core import Communicator
 from .events import begin_event
 from .monitored_barrier import monitored_barrier
 from .steps import OPTIONS, Function, Submitter, counts_of, title_of
-from .work import Step, Tracker, Work
+from .work import Sent, Step, Tracker, Work
 
 _SUM = dist.ReduceOp(dist.ReduceOp.SUM)
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -70,7 +70,7 @@ class Calls:
         self._tracker = Tracker()
         self._submitter = Submitter(self._ranks, self._tracker)
         self._coalesced: tuple[list[Step], Tensors, Tensors] | None = None
-        self._sent = Work(self._tracker, [], [])  # Stands for each send that is over at once.
+        self._sent = Sent(self._tracker, [], [])
         self._collectives = 0
         self._barrier_tags = itertools.count(-1, -1)
         # Older releases only drop a group that is destroyed. This also runs when Python exits.
@@ -331,37 +331,31 @@ class Calls:
         (steps, inputs, outputs), self._coalesced = self._coalesced or ([], [], []), None
         return self._tracker.track(steps, inputs, outputs, is_collective=True)
 
-    def _send(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        [tensor], tracker = tensors, self._tracker
-        call = tensor, None, self._job_rank_of(peer, "rank"), tag
-        if not (tracker.staged or profiler._is_profiler_enabled):
-            handle = _core.flat_send(self.communicator, *call, False)
-            if handle is None:
-                return self._sent
-            if handle is not NotImplemented:
-                return tracker.track([Step(handle)], tensors, [], is_collective=False)
-        start = self._submitter.start
-        return self._start("send", tensors, [], lambda: [start(_core.flat_send, *call)], False)
-
-    def _recv(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        [tensor] = tensors
-        call = _core.flat_recv, tensor, None, self._job_rank_of(peer, "rank"), tag
-        work = self._start("recv", tensors, tensors, lambda: [self._submitter.start(*call)], False)
+    def _message(self, function: Function, tensors: Tensors, peer: int | None, tag: int) -> Work:
+        [tensor], tracker, sends = tensors, self._tracker, function is _core.flat_send
+        rank = ANY_SOURCE if peer is None else self._job_rank_of(peer, "rank")
+        outputs, handle = [] if sends else tensors, NotImplemented
+        if not (tracker.staged or profiler._is_profiler_enabled):  # The usual case, in fewer calls.
+            handle = function(self.communicator, tensor, None, rank, tag, False)
+        if handle is None:
+            return self._sent
+        if handle is NotImplemented:
+            event = "send" if sends else "recvAnySource" if peer is None else "recv"
+            call, start = (function, tensor, None, rank, tag), self._submitter.start
+            work = self._start(event, tensors, outputs, lambda: [start(*call)], False)
+        else:
+            work = tracker.track([Step(handle)], tensors, outputs, False)
         work.sender = peer
         return work
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        return self._send(tensors, peer, _checked(tag))
+        return self._message(_core.flat_send, tensors, peer, _checked(tag))
 
     def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        return self._recv(tensors, peer, _checked(tag))
+        return self._message(_core.flat_recv, tensors, peer, _checked(tag))
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
-        [tensor] = tensors
-        call = _core.flat_recv, tensor, None, ANY_SOURCE, _checked(tag)
-        work = self._start(
-            "recvAnySource", tensors, tensors, lambda: [self._submitter.start(*call)], False
-        )
+        work = self._message(_core.flat_recv, tensors, None, _checked(tag))
 
         def take(sender: int) -> None:
             work.sender = self.members.job_ranks.index(sender)
@@ -374,11 +368,10 @@ class Calls:
         monitored_barrier(
             self._rank,
             self._size,
-            lambda tensor, peer: self._send([tensor], peer, tag),
-            lambda tensor, peer: self._recv([tensor], peer, tag),
+            lambda tensor, peer: self._message(_core.flat_send, [tensor], peer, tag),
+            lambda tensor, peer: self._message(_core.flat_recv, [tensor], peer, tag),
             opts.timeout,
             wait_all_ranks,
         )
-        for work in list(self._tracker.pending.values()):  # All ranks have made these calls.
-            if work.is_collective:
-                work.finish()
+        for work in self._tracker.collectives():  # All ranks have made these calls.
+            work.finish()

@@ -40,7 +40,7 @@ class Work(dist.Work):
 
     inputs: Sequence[Tensor] = ()
     is_collective = False
-    sender = -1
+    sender: int | None = None
     on_end: Callable[[], None] | None = None
     _error: Exception | None = None
     _future: Future[Any] | None = None
@@ -59,7 +59,8 @@ class Work(dist.Work):
         if self.is_collective:
             for earlier in self._tracker.earlier_than(self):
                 earlier.finish()
-        self.finish()
+        with self._finishing:
+            self._finish()
         self._tracker.release(self)
         if self._error is not None:
             raise self._error
@@ -133,7 +134,7 @@ class Work(dist.Work):
 
     def source_rank(self) -> int:
         self.wait()
-        return self.sender
+        return -1 if self.sender is None else self.sender
 
     _source_rank = source_rank
 
@@ -157,6 +158,13 @@ class Work(dist.Work):
             promise.set_result(outputs)
 
 
+class Sent(Work):
+    """Stands for each send that was over at once."""
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+
 def _extent_of(tensor: Tensor) -> tuple[int, int]:
     if tensor.layout is not torch.strided:
         return -tensor._cdata, 1 - tensor._cdata
@@ -175,7 +183,7 @@ class Tracker:
 
     def __init__(self) -> None:
         self.pending: dict[int, Work] = {}  # The oldest first.
-        # Those of them whose tensors the core does not know of, or does not order calls on.
+        # Those collectives whose tensors the core does not know of, or does not order calls on.
         self.staged: list[Work] = []
         # Older torch may hold a work without its Python half, which must not die before the wait.
         self._held: dict[int, Work] = {}
@@ -195,10 +203,8 @@ class Tracker:
         work = Work(self, steps, outputs)
         work.inputs, work.is_collective = inputs, is_collective
         self._held[id(work)] = self.pending[id(work)] = work
-        for _, copy_out, take in steps:
-            if copy_out or take:
-                self.staged.append(work)
-                break
+        if is_collective and any(step.copy_out or step.take for step in steps):
+            self.staged.append(work)
         return work
 
     def _let_go(self, work: Work) -> None:
@@ -207,24 +213,22 @@ class Tracker:
         elif not work.is_completed():
             self._held[id(work)] = work
 
+    def collectives(self) -> list[Work]:
+        return [work for work in list(self.pending.values()) if work.is_collective]
+
     def earlier_than(self, work: Work) -> list[Work]:
-        """The unfinished collectives. A script may wait for its last, and use all the tensors."""
-        earlier = []
-        for each in list(self.pending.values()) if id(work) in self.pending else ():
-            if each is work:
-                break
-            if each.is_collective:
-                earlier.append(each)
-        return earlier
+        """A script may wait only for its last collective, and then use all the tensors."""
+        works = self.collectives() if len(self.pending) > 1 else []
+        return works[: works.index(work)] if work in works else []
 
     def finish_users_of(self, tensors: Sequence[Tensor], staged_only: bool) -> None:
-        """Waits for the calls whose effect on these tensors must come first."""
+        """Waits for the collectives whose effect on these tensors must come first."""
         self.staged = [work for work in self.staged if work.steps]
-        works = self.staged if staged_only else list(self.pending.values())
+        works = self.staged if staged_only else self.collectives()
         extents = list(map(_extent_of, tensors)) if works else []
         for work in list(works):
             if _overlap(extents, [*work.outputs, *work.inputs] if staged_only else work.outputs):
-                for each in (*(self.earlier_than(work) if work.is_collective else ()), work):
+                for each in (*self.earlier_than(work), work):
                     each.finish()
 
     def release(self, work: Work) -> None:
