@@ -15,6 +15,11 @@ void require_result(const Operation& operation, std::size_t index) {
   }
 }
 
+void order_unless_waited_for(const Operation& operation) {
+  if (operation.ordering && !operation.ordering->has_follower()) operation.hand_over();
+  operation.throw_if_failed();
+}
+
 }  // namespace
 
 Handle::Handle(std::weak_ptr<Engine> engine, std::shared_ptr<Operation> operation)
@@ -67,9 +72,8 @@ void Handle::synchronize() const {
 
 TensorView Handle::result(std::size_t index) const {
   await_engine();
+  order_unless_waited_for(*operation_);
   const cuda::Ordering* ordering = operation_->ordering.get();
-  if (ordering != nullptr && !ordering->has_follower()) operation_->hand_over();
-  operation_->throw_if_failed();
   require_result(*operation_, index);
   const TensorView& result = operation_->outputs[index];
   return ordering != nullptr ? ordering->lend(result) : result;
@@ -84,7 +88,7 @@ std::vector<std::int64_t> Handle::rows_by_rank(std::size_t index) const {
 
 int Handle::source() const {
   await_engine();
-  operation_->throw_if_failed();
+  order_unless_waited_for(*operation_);
   return operation_->sender;
 }
 

@@ -140,5 +140,5 @@ def test_the_notebook_runs_its_job_plots_it_and_fetches_the_report(training_jobs
 
 def test_a_job_that_took_no_step_is_not_called_clear(training_jobs):
     rules = [rule("ProfilerReport"), rule("MaxInitializationTime")]
-    described = training_jobs.run("import time; time.sleep(1)", ProfilerRuleConfigurations=rules)
-    assert set(statuses(described).values()) == {"Error"}
+    training_jobs.run("import time; time.sleep(1)", ProfilerRuleConfigurations=rules)
+    assert set(statuses(training_jobs.describe()).values()) == {"Error"}
