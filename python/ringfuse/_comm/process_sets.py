@@ -172,7 +172,7 @@ def stop_process_sets() -> None:
 def _ranks_given_by_each(ranks: list[int], purpose: str) -> list[list[int]]:
     job = communicator_of(global_process_set)
     own = np.array(ranks, np.int64).clip(-1, job.size())
-    handle = job.allgather(own, f"process_set.{purpose}".encode())
+    handle = job.allgather(own, None, f"process_set.{purpose}".encode())
     handle.wait()
     parts = np.split(handle.result(0).numpy(own.dtype), np.cumsum(handle.rows_by_rank(0))[:-1])
     return [part.tolist() for part in parts]

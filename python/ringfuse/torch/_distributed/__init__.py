@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch.distributed as dist
 
@@ -18,9 +19,10 @@ def register() -> None:
     from .group import DEVICES, WANTS_FLIGHT_RECORDER
     from .joining import can_replace_gloo, create_group, let_launchers_give_ranks
 
+    unrecorded: set[str] = getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set())
     for name in NAME, SAGEMAKER_NAME, *[GLOO] * (replaces_gloo() and can_replace_gloo()):
-        create = functools.partial(create_group, name)
+        create: Any = functools.partial(create_group, name)
         dist.Backend.register_backend(name, create, extended_api=True, devices=DEVICES)
         if not WANTS_FLIGHT_RECORDER:
-            getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(name)
+            unrecorded.add(name)
     let_launchers_give_ranks()

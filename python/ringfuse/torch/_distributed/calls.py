@@ -126,8 +126,9 @@ class Calls:
         self._collectives += is_collective
         if self._coalesced is not None and is_collective:
             # As with NCCL, only the work that ends the block stands for them.
-            for gathered, more in zip(self._coalesced, (steps, inputs, outputs)):
-                gathered += more
+            self._coalesced[0].extend(steps)
+            self._coalesced[1].extend(inputs)
+            self._coalesced[2].extend(outputs)
             return Work(tracker, [], outputs)
         work = tracker.track(steps, inputs, outputs, is_collective)
         if profiler._is_profiler_enabled:

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import torch
 from torch import Tensor
+from torch._C import _autograd
 
 
 @functools.cache
@@ -17,6 +17,6 @@ def _other_thread() -> ThreadPoolExecutor:
 
 def begin_event(name: str, inputs: Sequence[Tensor]) -> Callable[[], None]:
     """Returns what ends it. torch takes an event that ends on another thread as asynchronous."""
-    event = torch.autograd._record_function_with_args_enter(name, *inputs)
-    end = torch.autograd._record_function_with_args_exit
+    event = _autograd._record_function_with_args_enter(name, *inputs)
+    end = _autograd._record_function_with_args_exit
     return lambda: _other_thread().submit(end, event).result()

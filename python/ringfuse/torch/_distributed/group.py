@@ -88,10 +88,12 @@ class OwnGroup(dist.ProcessGroup):
 
     # The way through torch's dispatcher and back takes longer than a small message does.
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Any:
-        return (self._backend if _is_ordinary(tensors) else super()).send(tensors, dstRank, tag)
+        send = self._backend.send if _is_ordinary(tensors) else super().send
+        return send(tensors, dstRank, tag)
 
     def recv(self, tensors: list[Tensor], srcRank: int, tag: int) -> Any:
-        return (self._backend if _is_ordinary(tensors) else super()).recv(tensors, srcRank, tag)
+        recv = self._backend.recv if _is_ordinary(tensors) else super().recv
+        return recv(tensors, srcRank, tag)
 
 
 def _is_ordinary(tensors: list[Tensor]) -> bool:
@@ -100,7 +102,7 @@ def _is_ordinary(tensors: list[Tensor]) -> bool:
     return is_plain and not (WANTS_FLIGHT_RECORDER or torch._C._len_torch_dispatch_stack())
 
 
-class Group(Calls, dist.ProcessGroup):
+class Group(Calls, dist.ProcessGroup):  # type: ignore[misc]
     """Before torch 2.16, a back end in Python must be the whole process group."""
 
     supports_splitting = supports_coalescing = False

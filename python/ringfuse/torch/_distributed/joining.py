@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl, urlparse
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Backend as TorchBackend
 from torch._C._distributed_c10d import Store
 from torch.distributed.rendezvous import _rendezvous_handlers
 
@@ -26,7 +27,7 @@ from ..._comm.operations import BLOCKING, allgather
 from ..._comm.process_sets import PrivateSet
 from ..._core import Communicator, RingfuseError, claim_rank, has_torch_launcher
 from .calls import Calls, Members
-from .group import TAKES_BACKENDS, Backend, Group, OwnGroup, TorchBackend, join_members, whole
+from .group import TAKES_BACKENDS, Backend, Group, OwnGroup, join_members, whole
 from .stores import absent_store, launchers_store
 
 Meeting = tuple[Store, int, int]  # With the rank and the size.
@@ -58,9 +59,10 @@ def create_group(name: str, options: Any, backend_options: object) -> Calls | Ow
     rank, size = options.group_rank, options.group_size
     ranks = list(options.global_ranks_in_group)  # Empty for the default group.
     if ranks:
-        world = _worlds.get(dist.distributed_c10d._world.pg_names[dist.group.WORLD])
-        is_running = world is not None and world.is_running
-        members = join_members(world.members if is_running else None, ranks, options.store, rank)
+        c10d = dist.distributed_c10d
+        world = _worlds.get(c10d._world.pg_names[c10d._get_default_group()])
+        parent = world.members if world is not None and world.is_running else None
+        members = join_members(parent, ranks, options.store, rank)
     else:
         everyone = list(range(size))
         members = _join_launchers_job(rank, size) or join_members(

@@ -23,6 +23,8 @@ def _hex(value: str | bytes) -> str:
 class _LaunchersStore(Store):
     """Its keys are with `ringfuse run`, whose channel admits only the job's ranks."""
 
+    timeout: timedelta  # torch's property, which its stubs lack.
+
     def __init__(self) -> None:
         super().__init__()
         self._number = ask("open store")
@@ -87,7 +89,7 @@ class _AbsentStore(Store):
             "this needs torch.distributed's store: set MASTER_ADDR and MASTER_PORT on every rank"
         )
 
-    set = get = add = wait = check = compare_set = delete_key = num_keys = _refuse  # type: ignore[assignment]
+    set = get = add = wait = check = compare_set = delete_key = num_keys = _refuse
 
 
 @functools.cache
