@@ -92,6 +92,16 @@ def _in_prefix(name, prefix, headers, options=(), **variables):
     )
 
 
+def _oneccl(prefix):
+    """With Intel MPI. Its worker thread would fight its rank for the core, so the rank works."""
+    variables = {"CCL_WORKER_OFFLOAD": "0", "CCL_KVS_IFACE": "lo", "CCL_LOG_LEVEL": "error"}
+    variables.update(I_MPI_ROOT=str(prefix), I_MPI_FABRICS="shm", LD_LIBRARY_PATH=f"{prefix}/lib")
+    if mpi := _in_prefix("oneccl", prefix, prefix, **variables):
+        mpi.compiler.append("-DWITH_ONECCL")
+        mpi.libraries += _linking(prefix, "libccl.so.1")
+    return mpi
+
+
 def find_mpis(peers):
     """By name, with None for those that are not installed. All bind a rank to a core."""
     openmpi5, mpich, intel = (peers / name for name in ("openmpi5", "mpich", "intel"))
@@ -101,6 +111,7 @@ def find_mpis(peers):
         "mpich": _in_prefix("mpich", mpich, mpich, ["-bind-to", "core"]),
         # Intel's runtime has no header, but shares MPICH's ABI.
         "intel": _in_prefix("intel", intel, mpich, I_MPI_ROOT=str(intel), I_MPI_FABRICS="shm"),
+        "oneccl": _oneccl(peers / "oneccl"),
     }
 
 

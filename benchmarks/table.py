@@ -27,7 +27,8 @@ def sweep(race, smallest, largest, step=4):
 
 def native(mpis, **_):
     for name, mpi in mpis.items():
-        yield name, mpi.race(sweep("staged", 8, 256 * MIB, 2))
+        race = ("bfloat16", 8 * KIB, MIB) if name == "oneccl" else ("staged", 8, 256 * MIB)
+        yield name, mpi.race(sweep(*race, 2))
     requests = sweep("zero_copy", MIB, 256 * MIB) + sweep("halves", MIB, 64 * MIB)
     for name in ("broadcast", "allgather", "reducescatter", "alltoall"):
         requests += sweep(name, 64 * KIB, 64 * MIB)
@@ -61,6 +62,9 @@ def training(**_):
 def distributed(**_):
     yield "c10d", python_job("c10d_calls.py")
     yield "lm", python_job("lm_step.py")
+    command, support = [sys.executable, HERE / "unchanged_scripts.py"], "tests/python/support"
+    for record in launching.records_of(command, PYTHONPATH=str(HERE.parent / support)):
+        yield f"unchanged/{record['race']}", [record]
 
 
 def on_each_transport(name):

@@ -73,6 +73,7 @@ TARGETS = [
       for title, bound, sizes in ((f"small {what}", 1.3, (0, MIB - 1)),
                                   (f"large {what}", 1.1, (MIB, 256 * MIB)))),
     Target("torch.distributed: speedup over Gloo", 2, "c10d", ".*", over("gloo")),
+    Target("Unchanged scripts: speedup over Gloo", 1, "unchanged/.*", ".*", over("gloo")),
     Target("DDP: speed of no communication", 0.96, "lm", "lm_step", over("alone", "ddp_ringfuse")),
     Target("FSDP2: speed on the fake back end", 0.95,
            "lm", "lm_step", over("fsdp_fake", "fsdp_ringfuse")),
@@ -82,6 +83,7 @@ TARGETS = [
            "tensorflow/.*", "tensorflow_step", over("multi_worker")),
     Target("16-bit floats: time over float32's", 1.3,
            "openmpi", "halves", slower_half, is_ceiling=True),
+    Target("bfloat16: speedup over oneCCL", 1, "oneccl", "bfloat16", over("oneccl")),
     *(Target(f"{name}: speedup over Open MPI", 1, "openmpi", name, over("mpi"))
       for name in ("broadcast", "allgather", "reducescatter", "alltoall")),
     Target("4 and 8 ranks: speedup over Open MPI", 1, "crowded/.*", "allreduce", over("mpi")),

@@ -11,6 +11,9 @@
 #include "bench/race.h"
 #include "benchmarks/native/bare_loops.h"
 #include "ringfuse/ringfuse.h"
+#ifdef WITH_ONECCL
+#include "benchmarks/native/oneccl.h"
+#endif
 
 namespace ringfuse::bench {
 namespace {
@@ -74,23 +77,18 @@ class Races {
 
   // As many bytes of each type.
   Timings halves() {
-    const auto of = [&](DType dtype, std::uint16_t one, std::uint16_t two) {
-      const std::span bits(reinterpret_cast<std::uint16_t*>(input_.data()), 2 * count_);
-      const Call call = [=, this] { sum({bits.data(), dtype, {std::int64_t(bits.size())}}); };
-      return Contestant{call, [=, this] {
-                          const auto is_set = [](std::size_t i) { return i % 251 % 2 == 0; };
-                          for (std::size_t i = 0; i < bits.size(); ++i)
-                            bits[i] = is_set(i) && rank_ < 2 ? one : 0;
-                          call();
-                          std::int64_t wrong = 0;
-                          for (std::size_t i = 0; i < bits.size(); ++i)
-                            wrong += bits[i] == (is_set(i) ? two : 0) ? 0 : 1;
-                          return over_all_ranks(wrong);
-                        }};
-    };
     return race({{"float32", summing(input_, [&] { sum(view(input_)); })},
-                 {"float16", of(DType::kFloat16, 0x3c00, 0x4000)},
-                 {"bfloat16", of(DType::kBFloat16, 0x3f80, 0x4000)}});
+                 {"float16", summing_halves(DType::kFloat16)},
+                 {"bfloat16", summing_halves(DType::kBFloat16)}});
+  }
+
+  Timings bfloat16() {
+    Contestants contestants{{"ringfuse", summing_halves(DType::kBFloat16)}};
+#ifdef WITH_ONECCL
+    static auto* const oneccl = new OneCcl;  // Its destructor would run after MPI_Finalize.
+    contestants["oneccl"] = summing_halves(DType::kBFloat16, [&] { oneccl->sum_bfloat16(bits()); });
+#endif
+    return race(contestants);
   }
 
   Timings broadcast() {
@@ -172,6 +170,31 @@ class Races {
             }};
   }
 
+  std::span<std::uint16_t> bits() {
+    return {reinterpret_cast<std::uint16_t*>(input_.data()), 2 * count_};
+  }
+
+  Contestant summing_halves(DType dtype) {
+    return summing_halves(dtype, [=, this] {
+      sum({bits().data(), dtype, {std::int64_t(bits().size())}});
+    });
+  }
+
+  Contestant summing_halves(DType dtype, const Call& call) {
+    const std::uint16_t one = dtype == DType::kFloat16 ? 0x3c00 : 0x3f80;
+    const std::uint16_t two = 0x4000;
+    return {call, [=, this] {
+              const auto is_set = [](std::size_t i) { return i % 251 % 2 == 0; };
+              for (std::size_t i = 0; i < bits().size(); ++i)
+                bits()[i] = is_set(i) && rank_ < 2 ? one : 0;
+              call();
+              std::int64_t wrong = 0;
+              for (std::size_t i = 0; i < bits().size(); ++i)
+                wrong += bits()[i] == (is_set(i) ? two : 0) ? 0 : 1;
+              return over_all_ranks(wrong);
+            }};
+  }
+
   // One that leaves `expected` in `result_`.
   Contestant giving(const Values& expected, const Call& call) {
     return {call, [=, this] { return check(input_, expected, call); }};
@@ -211,15 +234,12 @@ Communicator join_over_tcp() {
 }
 
 void run(bool over_mpi, std::span<const std::string> requests) {
-  const std::map<std::string, Timings (Races::*)()> races{{"allreduce", &Races::allreduce},
-                                                          {"staged", &Races::staged},
-                                                          {"zero_copy", &Races::zero_copy},
-                                                          {"compressed", &Races::compressed},
-                                                          {"halves", &Races::halves},
-                                                          {"broadcast", &Races::broadcast},
-                                                          {"reducescatter", &Races::reducescatter},
-                                                          {"allgather", &Races::allgather},
-                                                          {"alltoall", &Races::alltoall}};
+  const std::map<std::string, Timings (Races::*)()> races{
+      {"allreduce", &Races::allreduce}, {"staged", &Races::staged},
+      {"zero_copy", &Races::zero_copy}, {"compressed", &Races::compressed},
+      {"halves", &Races::halves},       {"bfloat16", &Races::bfloat16},
+      {"broadcast", &Races::broadcast}, {"reducescatter", &Races::reducescatter},
+      {"allgather", &Races::allgather}, {"alltoall", &Races::alltoall}};
   Communicator communicator = over_mpi ? Communicator::from_environment() : join_over_tcp();
   for (const std::string& request : requests) {
     const std::string name = request.substr(0, request.find(':'));

@@ -45,7 +45,7 @@ def test_hsdp_and_a_checkpoint_that_loads_at_another_size(tmp_path):
 @pytest.mark.full
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_stack_under_its_own_launcher(tmp_path, stack):
-    compare(lambda: usual_launcher(stack, tmp_path), tmp_path, stack)
+    compare(lambda: usual_launcher(stack), tmp_path, stack)
 
 
 def test_another_value_of_the_variable_is_refused():

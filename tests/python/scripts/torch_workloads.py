@@ -19,6 +19,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 FOLDER = Path(sys.argv[1])
+SAVED = FOLDER / "checkpoint"
 WIDTH, STEPS = int(os.environ.get("WIDTH", 16)), int(os.environ.get("STEPS", 4))
 POISONED = os.environ.get("POISONED")  # In that step, one gradient of rank 1 is infinite.
 
@@ -38,16 +39,25 @@ def whole(tensor):
     return getattr(tensor, "full_tensor", tensor.detach)().detach().clone()
 
 
-def train(model, take_loss):
-    optimizer, losses, seconds = torch.optim.SGD(model.parameters(), 0.1), [], []
+def repeat(take_step):
+    seconds = []
     for step in range(STEPS):
         began = time.perf_counter()
+        take_step(step)
+        seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds)
+
+
+def train(model, take_loss):
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.1), []
+
+    def take_step(step):
         optimizer.zero_grad()
         losses.append(take_loss(step))
         optimizer.step()
-        seconds.append(time.perf_counter() - began)
-    weights = [whole(each) for each in model.parameters()]
-    return {"losses": losses, "weights": weights, "seconds": statistics.median(seconds)}
+
+    seconds = repeat(take_step)
+    return {"losses": losses, "weights": list(map(whole, model.parameters())), "seconds": seconds}
 
 
 def regress(model, seed):
@@ -127,14 +137,15 @@ def pipelining():
 
 def async_save():
     result = regress(model := sharded(), dist.get_rank())
-    dcp.async_save(model.state_dict(), checkpoint_id=FOLDER / "checkpoint").result()
-    return result
+    seconds = repeat(lambda _: dcp.async_save(model.state_dict(), checkpoint_id=SAVED).result())
+    return {**result, "seconds": seconds}
 
 
 def load():
     """What `async_save` wrote, on another number of ranks."""
-    dcp.load((model := sharded()).state_dict(), checkpoint_id=FOLDER / "checkpoint")
-    return {"weights": [whole(each) for each in model.parameters()]}
+    model = sharded()
+    seconds = repeat(lambda _: dcp.load(model.state_dict(), checkpoint_id=SAVED))
+    return {"weights": list(map(whole, model.parameters())), "seconds": seconds}
 
 
 dist.init_process_group("gloo")

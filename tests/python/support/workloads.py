@@ -21,7 +21,7 @@ def torchrun(ranks):
     return sys.executable, "-m", "torch.distributed.run", *store, "--nproc-per-node", ranks
 
 
-def usual_launcher(name, folder, ranks=2):
+def usual_launcher(name, ranks=2):
     if name == "lightning":  # It starts the other rank itself.
         return (sys.executable,)
     if name != "accelerate":
