@@ -278,6 +278,11 @@ void Engine::wait(Lock& lock, const Operation& operation) {
   wait_until(lock, done, kNever);
 }
 
+void Engine::set_timeout(Duration timeout) {
+  timeout_ = timeout;
+  messenger_.set_timeout(timeout);
+}
+
 TimePoint Engine::deadline_of_wait() const {
   const Duration timeout = timeout_;
   return timeout == Duration() ? kNever : Clock::now() + timeout;
@@ -286,8 +291,10 @@ TimePoint Engine::deadline_of_wait() const {
 // The operation cannot stay: if its peers came later, it would write to a tensor that is in use.
 void Engine::time_out() {
   if (leaving_) return;
+  std::vector<RankSnapshot> snapshots = services_->inspector.collect(kTimeForStacks);
+  for (RankSnapshot& snapshot : snapshots) snapshot.ending.clear();  // That was another set's.
   leave(cat("rank ", group_.job_rank(), " gave up at its timeout of ", in_seconds(timeout_),
-            " s: ", diagnose(services_->inspector.collect(kTimeForStacks), {})));
+            " s: ", diagnose(snapshots, {})));
 }
 
 void Engine::hurry() {

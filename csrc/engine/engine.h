@@ -54,7 +54,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // Has the progress thread take up what is submitted, even where it competes with the program.
   void hurry();
   // A longer wait makes this rank leave. Zero means no limit.
-  void set_timeout(Duration timeout) { timeout_ = timeout; }
+  void set_timeout(Duration timeout);
 
   // Fails the communicator on every rank.
   void fail(const std::string& cause);

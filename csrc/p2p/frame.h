@@ -29,6 +29,7 @@ struct Envelope {
   Step step{};
   bool is_dense = false;
   bool has_odd_turn = false;
+  bool counts_bytes = false;
   std::uint32_t payload_bytes = 0;
   std::int32_t gpu = kHost;
   std::int32_t tag = 0;

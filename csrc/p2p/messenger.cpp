@@ -116,6 +116,11 @@ void Messenger::run_progress_thread() {
   }
 }
 
+void Messenger::set_timeout(Duration timeout) {
+  const Lock lock(mutex_);
+  protocol_.set_timeout(timeout);
+}
+
 void Messenger::hear_news() {
   inbox_.wait_slot.bell.ring();
   inbox_.progress_bell.ring();

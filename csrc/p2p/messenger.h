@@ -29,6 +29,7 @@ class Messenger {
   void hear_news();
   // Lets the small messages that count as sent leave, and fails the rest.
   void close(const std::string& cause);
+  void set_timeout(Duration timeout);
 
  private:
   using Lock = std::unique_lock<std::mutex>;

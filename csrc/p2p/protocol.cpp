@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/hash.h"
 #include "core/strided.h"
 #include "core/text.h"
 #include "ringfuse/errors.h"
@@ -10,18 +11,27 @@ namespace ringfuse::p2p {
 namespace {
 
 constexpr std::size_t kEagerBytes = Inbox::kPayloadBytes;
+constexpr std::size_t kShownOfLongName = 8;
 
 Envelope describe(Step step, const Operation& operation, std::uint64_t id) {
   const TensorView& tensor = operation.inputs[0];
   Envelope envelope{.step = step,
                     .is_dense = is_dense(tensor),
+                    .counts_bytes = !tensor.opaque_type.empty() && size_of(tensor.dtype) == 1,
                     .gpu = operation.gpu,
                     .tag = operation.tag,
                     .id = id,
                     .count = tensor.count(),
                     .address = static_cast<const std::byte*>(tensor.data)};
-  (tensor.opaque_type.empty() ? name_of(tensor.dtype) : tensor.opaque_type)
-      .copy(envelope.dtype.data(), envelope.dtype.size() - 1);
+  const std::string_view name =
+      tensor.opaque_type.empty() ? name_of(tensor.dtype) : tensor.opaque_type;
+  const std::size_t room = envelope.dtype.size() - 1;
+  if (name.size() <= room) {
+    name.copy(envelope.dtype.data(), room);
+  } else {  // Two records may differ only in their last fields.
+    cat(name.substr(0, kShownOfLongName), "...", Hash().add(name).value())
+        .copy(envelope.dtype.data(), room);
+  }
   return envelope;
 }
 
@@ -31,7 +41,7 @@ bool fits(const Envelope& sent, const Envelope& wanted) {
 }
 
 std::string contents_of(const Envelope& envelope) {
-  return cat(envelope.count, " of ", envelope.dtype.data(),
+  return cat(envelope.count, envelope.counts_bytes ? " bytes of " : " of ", envelope.dtype.data(),
              envelope.gpu == kHost ? "" : " on a GPU");
 }
 
@@ -57,8 +67,8 @@ Protocol::Protocol(const GroupContext& group, const HostGroup& host, const Healt
 
 void Protocol::post(const OperationPtr& operation) {
   open_.push_back(operation);
-  if (!ending_.empty()) return close(ending_);
   if (operation->kind == Kind::kRecv) return post_receive(operation);
+  if (!ending_.empty()) return close(ending_);
   // A small message would count as sent, and be lost.
   const int peer = operation->peer;
   const Inbox* inbox = links_.inbox_of(peer);
@@ -82,11 +92,13 @@ void Protocol::post_receive(const OperationPtr& receive) {
   const auto found = std::ranges::find_if(unexpected_, [&](const Message& message) {
     return takes(*receive, message.source, message.envelope);
   });
-  if (found != unexpected_.end()) {
+  // One that has come whole outlives the job.
+  if (found != unexpected_.end() && (ending_.empty() || found->envelope.step == Step::kEager)) {
     const Message message = std::move(*found);
     unexpected_.erase(found);
     return match(receive, message.source, message.envelope, message.payload);
   }
+  if (!ending_.empty()) return close(ending_);
   posted_.push_back(receive);
   if (receive->peer != kAnySource) return links_.listen_to(receive->peer);
   for (int peer = 0; peer < group_.topology.size(); ++peer) links_.listen_to(peer);
@@ -245,7 +257,7 @@ bool Protocol::fail_if_peers_are_gone(bool moved) {
   }
   const bool stands_still = !moved && !open_.empty() && !health_.whole();
   stands_still_since_ = stands_still ? std::min(stands_still_since_, Clock::now()) : kNever;
-  if (stands_still && Clock::now() - stands_still_since_ > kStalledAfterLeave) {
+  if (stands_still && Clock::now() - stands_still_since_ > std::max(kStalledAfterLeave, timeout_)) {
     close(health_.cause());
   }
   return open_.size() < before;

@@ -34,6 +34,7 @@ class Protocol final : private Listener {
   bool advance();
   // Fails all that is open, and all that comes later.
   void close(const std::string& cause);
+  void set_timeout(Duration timeout) { timeout_ = timeout; }
 
  private:
   struct Message {
@@ -73,6 +74,7 @@ class Protocol final : private Listener {
   std::map<std::uint64_t, OperationPtr> offered_;
   std::map<std::pair<int, std::uint64_t>, Arriving> arriving_;
   std::uint64_t last_id_ = 0;
+  Duration timeout_{};
   TimePoint stands_still_since_ = kNever;  // Only once a rank has left.
   std::string ending_;
 };

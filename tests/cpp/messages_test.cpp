@@ -203,6 +203,22 @@ TEST(MessageOfARankThatLeft, ComesIfItWasSentAndIsOtherwiseAnError) {
   }
 }
 
+TEST(MessagesOfARankThatFailed, AllComeIfTheyWereSent) {
+  one_host(2).run([](Communicator& world) {
+    std::vector value{0};
+    if (world.rank() == 0) {
+      for (value[0] = 1; value[0] <= 3; ++value[0]) world.send(view(value), 1);
+      return CommunicatorFactory::abort(world, "the power is off");
+    }
+    EXPECT_THROW(world.barrier(), ShutdownError);
+    for (const int sent : {1, 2, 3}) {
+      world.recv(view(value), 0);
+      EXPECT_EQ(value[0], sent);
+    }
+    EXPECT_THROW(world.recv(view(value), 0), ShutdownError);
+  });
+}
+
 TEST(MessageThatWaits, IsNamedInAStallReportWithItsPeerAlone) {
   const CapturedLog log;
   Job job{"aab"};

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import threading
+from collections.abc import Callable
 from typing import Any
 
+from .._base.exiting import at_exit
 from .._core import Communicator, RingfuseError
 from . import bootstrap, elastic_client
 from .process_sets import NotInitializedError, start_process_sets, stop_process_sets
 
 current: Communicator | None = None
 _joined_in = 0  # The process that made `current`.
+_cancel_at_exit: Callable[[], None]
 _lock = threading.RLock()
 
 
@@ -23,7 +25,7 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     time. `comm`, a list of the launcher's ranks or an mpi4py communicator, narrows the job.
     `process_sets` is a list of `ProcessSet`, the same on all ranks.
     """
-    global current, _joined_in
+    global current, _joined_in, _cancel_at_exit
     if current is not None and _joined_in != os.getpid():
         raise RingfuseError(
             f"process {_joined_in} has joined the job as this rank, so a child that it forks "
@@ -42,7 +44,7 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
         current = bootstrap.watched(
             elastic_client.join if is_elastic else lambda: bootstrap.join(comm)
         )
-        atexit.register(shutdown)
+        _cancel_at_exit = at_exit(shutdown)
         try:
             start_process_sets(current, process_sets, comm)
         except BaseException:
@@ -56,7 +58,7 @@ def shutdown() -> None:
     with _lock:
         ending, current = current, None
         if ending is not None:
-            atexit.unregister(shutdown)
+            _cancel_at_exit()
             ending.shutdown()
             elastic_client.leave()
             stop_process_sets()

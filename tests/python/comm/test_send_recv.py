@@ -97,6 +97,20 @@ def test_bad_arguments_name_their_cause(pair):
     pair.run(case)
 
 
+def test_records_that_differ_only_in_a_late_field_do_not_match(pair):
+    def case(rank):
+        def record(last):
+            return np.ones(1, [("position_in_space", "f4"), ("velocity", last)])
+
+        if rank == 0:
+            return rf.send(record("i4"), 1), rf.send(record("i4"), 1)
+        assert rf.recv(record("i4"), 0) == record("i4")
+        with pytest.raises(rf.MismatchError, match="Mismatched elements"):
+            rf.recv(record("f4"), 0)
+
+    pair.run(case)
+
+
 def test_the_timeline_has_each_message(pair, tmp_path):
     path = tmp_path / "timeline.json"
 

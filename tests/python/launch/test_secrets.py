@@ -232,11 +232,13 @@ def test_tensorflows_servers_admit_only_the_jobs_hosts(tmp_path):
 
 # Each host's first rank says at which ports mpirun, or its daemon, listens.
 SHOWS_DAEMONS = """
-import os, socket, time, psutil, ringfuse as rf
+import contextlib, os, socket, time, psutil, ringfuse as rf
 rf.init()
 own = os.stat("/proc/self/ns/net").st_ino
 for each in psutil.process_iter(["name"]):
-    if each.info["name"] in ("mpirun", "orted", "prte", "prterun", "prted"):
+    if each.info["name"] not in ("mpirun", "orted", "prte", "prterun", "prted"):
+        continue
+    with contextlib.suppress(FileNotFoundError):  # Another test's has ended.
         if os.stat(f"/proc/{each.pid}/ns/net").st_ino == own:
             for link in each.net_connections("tcp4"):
                 if link.status == "LISTEN" and link.laddr.ip == "0.0.0.0":

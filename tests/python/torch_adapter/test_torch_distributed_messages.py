@@ -1,5 +1,6 @@
 """Point-to-point calls of `torch.distributed`, the order of calls, and timeouts."""
 
+import sys
 import time
 from datetime import timedelta
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import ringfuse
+from jobs import succeed
 from torch_support import DEVICE, draw
 
 newest_torch = pytest.mark.skipif(
@@ -184,3 +186,99 @@ def test_columns_of_one_matrix_are_exchanged_at_once(torchrun_pair):
         assert_close(matrix[:, [0, 3]], of(peer, 3000, 4)[:, 1:3])
 
     torchrun_pair.run(case)
+
+
+def test_messages_on_one_tensor_do_not_wait_for_each_other(torchrun_pair):
+    def case(rank):
+        peer, count = 1 - rank, 100_000
+        x = of(rank, count)
+        for work in [dist.isend(x, peer), dist.irecv(x, peer)][::-1]:
+            work.wait()
+        assert_close(x, of(peer, count))
+        works = [dist.irecv(x, peer, tag=tag) for tag in (0, 1)]
+        for work in works + [dist.isend(of(7, count), peer, tag=tag) for tag in (0, 1)]:
+            work.wait()
+        assert_close(x, of(7, count))
+        x, y = of(rank, count), of(9, count)
+        work = dist.isend(x, 1) if rank == 0 else None
+        dist.broadcast(x, 0)
+        (work or dist.irecv(y, 0)).wait()
+        assert_close([x, y], [of(0, count), of(0 if rank else 9, count)])
+
+    torchrun_pair.run(case)
+
+
+def test_destroying_a_group_finishes_its_collectives(torchrun_pair):
+    def case(rank):
+        group, x = dist.new_group(), torch.ones(3, device=DEVICE)
+        time.sleep(0.2 * rank)
+        dist.all_reduce(x, group=group, async_op=True)
+        dist.destroy_process_group(group)
+        del group  # Older torch only drops it.
+        return x.tolist()
+
+    assert torchrun_pair.run(case) == [[2, 2, 2]] * 2
+
+
+def test_a_calls_own_timeout_overrides_the_groups(torchrun_pair):
+    def case(rank):
+        group, options = dist.new_group(timeout=timedelta(seconds=0.3)), dist.AllreduceOptions()
+        options.timeout = timedelta(seconds=60)
+        time.sleep(rank)
+        group.allreduce([x := torch.ones(1, device=DEVICE)], options).wait()
+        if rank == 0:
+            with pytest.raises(
+                ringfuse.ShutdownError, match=r"its timeout of 0\.3 s: rank 0 waits"
+            ):
+                dist.all_reduce(x.clone(), group=group)
+        dist.barrier()
+        dist.destroy_process_group(group)
+        return x.item()
+
+    assert torchrun_pair.run(case) == [2, 2]
+
+
+def test_a_strided_parameter_can_be_broadcast_before_backward(torchrun_pair):
+    def case(rank):
+        weight = of(0).t().requires_grad_()
+        loss = (weight * weight).sum()
+        dist.broadcast(weight, 0)
+        loss.backward()
+        assert_close(weight.grad, 2 * of(0).t())
+
+    torchrun_pair.run(case)
+
+
+def test_the_parts_of_a_reduce_scatter_may_differ_in_size(mpirun_trio):
+    def case(rank):
+        sizes = [1, 0, 5]
+        parts, output = list(of(rank, 6).split(sizes)), of(9, sizes[rank])
+        dist.reduce_scatter(output, parts)
+        assert_close(output, sum(of(each, 6) for each in range(3)).split(sizes)[rank])
+        assert_close(torch.cat(parts), of(rank, 6))
+
+    mpirun_trio.run(case)
+
+
+FORKED_RANKS = """
+import multiprocessing, sys, time, torch, torch.distributed as dist, ringfuse.torch
+
+def main(rank):
+    dist.init_process_group("ringfuse", f"file://{sys.argv[1]}", rank=rank, world_size=3)
+    group = dist.new_group([0, 1])
+    dist.barrier()
+    if rank < 2:
+        time.sleep(1)
+        dist.all_reduce(x := torch.ones(()), group=group)
+        print("sum", x.item(), flush=True)
+
+ranks = [multiprocessing.get_context("fork").Process(target=main, args=[r]) for r in range(3)]
+for each in ranks:
+    each.start()
+for each in ranks:
+    each.join()
+"""
+
+
+def test_a_forked_rank_that_returns_has_left_and_not_died(tmp_path):
+    assert succeed(sys.executable, "-c", FORKED_RANKS, tmp_path / "store").count("sum 2.0") == 2

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import collections
 import functools
 import os
@@ -14,6 +13,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from ..._base.exiting import at_exit
 from ..._base.spelling import nearest
 from ..._comm.worker_rank import find_place
 from ..._rules.modes import modes
@@ -67,7 +67,7 @@ class Recorder:
         self._lock = threading.RLock()
         self._process = os.getpid()
         os.register_at_fork(after_in_child=self._leave_to_parent)
-        atexit.register(self.close)
+        self._cancel_at_exit = at_exit(self.close)
 
     def begin_step(self, phase: modes, mode: modes) -> None:
         """A framework's pass begins. It takes over a step that only the script has saved to."""
@@ -167,7 +167,7 @@ class Recorder:
             self._writer.flush()
 
     def close(self) -> None:
-        atexit.unregister(self.close)
+        self._cancel_at_exit()
         while self.on_close:
             self.on_close.pop()()
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import math
 import os
 import sys
@@ -14,6 +13,7 @@ from threading import get_ident
 from typing import Any, TypeVar
 
 from ... import _core
+from ..._base.exiting import at_exit
 from ..._base.threads import in_thread
 from ..._comm.observers import BACKWARD, DATA, OPTIMIZER, OTHER
 from ..._storage.store import is_local
@@ -34,7 +34,7 @@ class Recorder:
         self.windows = Windows(self.about, self.note)
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
-        atexit.register(self._close)
+        at_exit(self._close)
 
     def _reset(self) -> None:
         self.phase_timer = _core.PhaseTimer()

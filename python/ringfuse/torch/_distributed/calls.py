@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import weakref
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.autograd import profiler
 
 from ... import _core
+from ..._base.exiting import at_exit
 from ..._comm.handles import conclude
 from ..._comm.messages import ANY_SOURCE, as_natural
 from ..._comm.operations import watchers
@@ -26,7 +28,9 @@ from .steps import OPTIONS, Function, Submitter, counts_of, title_of
 from .work import Sent, Step, Tracker, Work
 
 _SUM = dist.ReduceOp(dist.ReduceOp.SUM)
+_UNSET = timedelta(0)  # torch gives a call with no timeout of its own a negative one.
 _Method = TypeVar("_Method", bound=Callable[..., Any])
+_Item = TypeVar("_Item")
 Tensors = list[Tensor]
 
 
@@ -38,6 +42,12 @@ class Members(NamedTuple):
 
 def _op_in(opts: Any) -> Any:
     return _SUM if opts is None else opts.reduceOp
+
+
+def _only(tensors: list[_Item]) -> _Item:
+    if len(tensors) != 1:
+        raise ValueError(f"a call takes one tensor from each rank, not a list of {len(tensors)}")
+    return tensors[0]
 
 
 def _checked(tag: int) -> int:
@@ -73,14 +83,18 @@ class Calls:
         self._sent = Sent(self._tracker, [], [])
         self._collectives = 0
         self._barrier_tags = itertools.count(-1, -1)
-        # Older releases only drop a group that is destroyed. This also runs when Python exits.
+        # Older releases only drop a group that is destroyed. The later finalizer then runs first.
         self._finalizer = weakref.finalize(self, _end, communicator, self._tracker)
+        weakref.finalize(self, self._tracker.finish_collectives).atexit = False
+        weakref.finalize(self, at_exit(self._finalizer)).atexit = False
         self.set_timeout(timeout)
 
     def shutdown(self) -> None:
-        self._finalizer()
+        self._tracker.finish_collectives()
+        self.abort()
 
-    abort = shutdown
+    def abort(self) -> None:
+        self._finalizer()
 
     @property
     def is_running(self) -> bool:
@@ -96,7 +110,15 @@ class Calls:
         """Every rank counts from 0."""
 
     def set_timeout(self, timeout: timedelta) -> None:
+        self._milliseconds = timeout // timedelta(milliseconds=1)
+        self.communicator.set_timeout(self._milliseconds)
+
+    def _synchronize_within(self, timeout: timedelta, handle: int) -> Any:
         self.communicator.set_timeout(timeout // timedelta(milliseconds=1))
+        try:
+            return _core.synchronize(handle)
+        finally:
+            self.communicator.set_timeout(self._milliseconds)
 
     def _ran(
         self, opts: Any, function: Function, source: Tensor, target: Any, peer: int, detail: Any
@@ -104,7 +126,7 @@ class Calls:
         """Runs a blocking call to its end if nothing is in its way. A `Work` would cost as much."""
         if not self._may_block or opts is None or opts.asyncOp or profiler._is_profiler_enabled:
             return False
-        if self._tracker.pending or self._coalesced or watchers:
+        if self._tracker.pending or self._coalesced or watchers or opts.timeout > _UNSET:
             return False
         if function(self.communicator, source, target, peer, detail, True) is NotImplemented:
             return False
@@ -114,6 +136,7 @@ class Calls:
     def _start(
         self,
         event: str,
+        opts: Any,
         inputs: Tensors,
         outputs: Tensors,
         submit: Callable[[], list[Step]],
@@ -131,6 +154,8 @@ class Calls:
             self._coalesced[2].extend(outputs)
             return Work(tracker, [], outputs)
         work = tracker.track(steps, inputs, outputs, is_collective)
+        if opts is not None and opts.timeout > _UNSET:
+            work.synchronize_step = functools.partial(self._synchronize_within, opts.timeout)
         if profiler._is_profiler_enabled:
             work.on_end = begin_event(f"{self._backend_name}:{event}", inputs)
         return work
@@ -152,62 +177,66 @@ class Calls:
 
     @_keeps_place("allreduce")
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
-        [tensor], op = tensors, _op_in(opts)
+        tensor, op = _only(tensors), _op_in(opts)
         options = OPTIONS.get(op.op)
         if options and self._ran(opts, _core.flat_allreduce, tensor, None, 0, options):
             return None
         reduce = self._submitter.reduce
-        return self._start("all_reduce", tensors, tensors, lambda: [reduce(tensor, op, None)])
+        return self._start("all_reduce", opts, tensors, tensors, lambda: [reduce(tensor, op, None)])
 
     @_keeps_place("allreduce")
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         def submit() -> list[Step]:
             return [self._submitter.reduce(t, _op_in(opts), None, alone=False) for t in tensors]
 
-        return self._start("all_reduce", tensors, tensors, submit)
+        return self._start("all_reduce", opts, tensors, tensors, submit)
 
     @_keeps_place("reduce")
     def reduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
-        [tensor], op, (root, is_root) = tensors, _op_in(opts), self._root_in(opts)
+        tensor, op, (root, is_root) = _only(tensors), _op_in(opts), self._root_in(opts)
         options = OPTIONS.get(op.op)
         if options and self._ran(opts, _core.flat_reduce, tensor, None, root, options):
             return None
         reduce = self._submitter.reduce
-        return self._start("reduce", tensors, tensors, lambda: [reduce(tensor, op, root, is_root)])
+        return self._start(
+            "reduce", opts, tensors, tensors, lambda: [reduce(tensor, op, root, is_root)]
+        )
 
     @_keeps_place("broadcast")
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Work | None:
-        [tensor] = tensors
-        call = _core.flat_broadcast, tensor, None, self._root_in(opts)[0], None
-        if self._ran(opts, *call):
+        tensor, (root, is_root) = _only(tensors), self._root_in(opts)
+        if self._ran(opts, _core.flat_broadcast, tensor, None, root, None):
             return None
-        return self._start("broadcast", tensors, tensors, lambda: [self._submitter.start(*call)])
+        broadcast = self._submitter.broadcast
+        return self._start(
+            "broadcast", opts, tensors, tensors, lambda: [broadcast(tensor, root, is_root)]
+        )
 
     @_keeps_place("allgather")
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        [parts] = outputs
-        return self._gather_all([[part] for part in self._one_a_rank(parts)], inputs)
+        parts = _only(outputs)
+        return self._gather_all([[part] for part in self._one_a_rank(parts)], inputs, opts)
 
     @_keeps_place("allgather")
     def allgather_coalesced(
         self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
     ) -> Work:
-        return self._gather_all(outputs, inputs)
+        return self._gather_all(outputs, inputs, opts)
 
-    def _gather_all(self, by_rank: list[Tensors], inputs: Tensors) -> Work:
+    def _gather_all(self, by_rank: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         parts, submitter = [part for of_rank in by_rank for part in of_rank], self._submitter
         expected = [sum(counts_of(of_rank)) for of_rank in by_rank]
 
         def submit() -> list[Step]:
             return [submitter.allgather(parts, expected, submitter.flatten(inputs))]
 
-        return self._start("all_gather", inputs, parts, submit)
+        return self._start("all_gather", opts, inputs, parts, submit)
 
     @_keeps_place("allgather")
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work | None:
         if self._ran(opts, _core.flat_allgather, tensor, output, 0, None):
             return None
-        return self.all_gather_single_coalesced([output], [tensor])
+        return self.all_gather_single_coalesced([output], [tensor], opts)
 
     @_keeps_place("allgather")
     def all_gather_single_coalesced(
@@ -216,20 +245,23 @@ class Calls:
         def submit() -> list[Step]:
             return [self._submitter.start(_core.flat_allgather, *p) for p in zip(inputs, outputs)]
 
-        return self._start("all_gather", inputs, outputs, submit)
+        return self._start("all_gather", opts, inputs, outputs, submit)
 
     @_keeps_place("reducescatter")
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
-        [output], [parts], submitter = outputs, inputs, self._submitter
-        if counts_of(self._one_a_rank(parts)) != [output.numel()] * self._size:
+        output, parts, submitter = _only(outputs), _only(inputs), self._submitter
+        counts = counts_of(self._one_a_rank(parts))
+        if counts[self._rank] != output.numel():
             raise ValueError(
-                f"each input must have the output's {output.numel()} elements: {counts_of(parts)}"
+                f"input {self._rank} must have the output's {output.numel()} elements: {counts}"
             )
 
         def submit() -> list[Step]:
+            if len(set(counts)) > 1:
+                return submitter.reduce_each(output, parts, _op_in(opts), self.members.job_ranks)
             return [submitter.reducescatter(output, submitter.flatten(parts), _op_in(opts))]
 
-        return self._start("reduce_scatter", parts, outputs, submit)
+        return self._start("reduce_scatter", opts, parts, outputs, submit)
 
     @_keeps_place("reducescatter")
     def reduce_scatter_single(
@@ -249,10 +281,16 @@ class Calls:
             terms = _op_in(opts), len(inputs) == 1
             return [self._submitter.reducescatter(*pair, *terms) for pair in zip(outputs, inputs)]
 
-        return self._start("reduce_scatter", inputs, outputs, submit)
+        return self._start("reduce_scatter", opts, inputs, outputs, submit)
 
     def _exchange(
-        self, event: str, function: Function, inputs: Tensors, outputs: Tensors, *terms: Any
+        self,
+        event: str,
+        opts: Any,
+        function: Function,
+        inputs: Tensors,
+        outputs: Tensors,
+        *terms: Any,
     ) -> Work:
         submitter = self._submitter
 
@@ -260,12 +298,12 @@ class Calls:
             source = submitter.flatten(inputs) if inputs else outputs[0].new_empty(0)
             return [submitter.start_for_many(function, source, outputs, *terms)]
 
-        return self._start(event, inputs, outputs, submit)
+        return self._start(event, opts, inputs, outputs, submit)
 
     @_keeps_place("alltoall")
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         counts = counts_of(self._one_a_rank(inputs)), counts_of(self._one_a_rank(outputs))
-        return self._exchange("all_to_all", _core.flat_alltoall, inputs, outputs, 0, counts)
+        return self._exchange("all_to_all", opts, _core.flat_alltoall, inputs, outputs, 0, counts)
 
     @_keeps_place("alltoall")
     def all_to_all_single(
@@ -286,7 +324,9 @@ class Calls:
             counts = self._shares(tensor, input_rows), self._shares(output, output_rows)
         if self._ran(opts, _core.flat_alltoall, tensor, output, 0, counts):
             return None
-        return self._exchange("all_to_all", _core.flat_alltoall, [tensor], [output], 0, counts)
+        return self._exchange(
+            "all_to_all", opts, _core.flat_alltoall, [tensor], [output], 0, counts
+        )
 
     def _shares(self, tensor: Tensor, rows: list[int]) -> list[int]:
         """Each rank's number of elements, given its rows. No rows mean equal shares."""
@@ -300,21 +340,21 @@ class Calls:
         root, is_root = self._root_in(opts)
         parts = self._one_a_rank(outputs[0]) if is_root else []
         counts: Any = [], counts_of(parts)
-        return self._exchange("gather", _core.flat_gather, inputs, parts, root, counts)
+        return self._exchange("gather", opts, _core.flat_gather, inputs, parts, root, counts)
 
     @_keeps_place("gather")
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         root, is_root = self._root_in(opts)
         outputs = [output] if is_root else []
         counts: Any = [], [tensor.numel()] * self._size
-        return self._exchange("gather", _core.flat_gather, [tensor], outputs, root, counts)
+        return self._exchange("gather", opts, _core.flat_gather, [tensor], outputs, root, counts)
 
     @_keeps_place("scatter")
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
         root, is_root = self._root_in(opts)
         parts = self._one_a_rank(inputs[0]) if is_root else []
         counts: Any = counts_of(parts), []
-        return self._exchange("scatter", _core.flat_scatter, parts, outputs, root, counts)
+        return self._exchange("scatter", opts, _core.flat_scatter, parts, outputs, root, counts)
 
     def barrier(self, opts: Any = None) -> Work:
         def submit() -> list[Step]:
@@ -323,7 +363,7 @@ class Calls:
                 _core.poll(handle)  # That starts it.
             return [Step(handle)]
 
-        return self._start("barrier", [], [], submit)
+        return self._start("barrier", opts, [], [], submit)
 
     def start_coalescing(self, *device: torch.device) -> None:
         self._coalesced = [], [], []
@@ -333,20 +373,24 @@ class Calls:
         return self._tracker.track(steps, inputs, outputs, is_collective=True)
 
     def _message(self, function: Function, tensors: Tensors, peer: int | None, tag: int) -> Work:
-        [tensor], tracker, sends = tensors, self._tracker, function is _core.flat_send
+        tensor, tracker, sends = _only(tensors), self._tracker, function is _core.flat_send
         rank = ANY_SOURCE if peer is None else self._job_rank_of(peer, "rank")
         outputs, handle = [] if sends else tensors, NotImplemented
-        if not (tracker.staged or profiler._is_profiler_enabled):  # The usual case, in fewer calls.
+        # The usual case, in fewer calls.
+        if not (
+            (tracker.pending and (tracker.staged or tracker.messages_on(tensor)))
+            or profiler._is_profiler_enabled
+        ):
             handle = function(self.communicator, tensor, None, rank, tag, False)
         if handle is None:
             return self._sent
         if handle is NotImplemented:
             event = "send" if sends else "recvAnySource" if peer is None else "recv"
-            call, start = (function, tensor, None, rank, tag), self._submitter.start
-            work = self._start(event, tensors, outputs, lambda: [start(*call)], False)
+            call, start = (function, tensor, rank, tag), self._submitter.message
+            work = self._start(event, None, tensors, outputs, lambda: [start(*call)], False)
         else:
             work = tracker.track([Step(handle)], tensors, outputs, False)
-        work.sender = peer
+        work.sender, work.address = peer, tensor.data_ptr()
         return work
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
@@ -374,5 +418,4 @@ class Calls:
             opts.timeout,
             wait_all_ranks,
         )
-        for work in self._tracker.collectives():  # All ranks have made these calls.
-            work.finish()
+        self._tracker.finish_collectives()  # All ranks have made these calls.

@@ -26,6 +26,7 @@ _NATIVE = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Produc
 _ON_BOOLS = {"SUM": Max, "MAX": Max, "MIN": Min, "PRODUCT": Min}
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
 _IN_PLACE = _core.flat_allreduce, _core.flat_reduce, _core.flat_broadcast, _core.flat_recv
+_OVERLAPS = 1
 
 Function = Callable[..., Any]
 
@@ -41,7 +42,8 @@ OPTIONS = {getattr(ReduceOp, name): _options(op) for name, op in _NATIVE.items()
 
 def _write(target: Tensor, source: Tensor) -> None:
     with torch.inference_mode(target.is_inference()), torch.no_grad():
-        target.copy_(source)
+        # As with Gloo, autograd does not hear of it.
+        (target if target.is_sparse else target.data).copy_(source)
     if target.is_cuda and not target.is_sparse:  # They may have been allocated on another stream.
         for tensor in target, source:
             tensor.record_stream(torch.cuda.current_stream(target.device))
@@ -97,6 +99,9 @@ class Submitter:
         self._tracker.finish_users_of([tensor], staged_only=False)
         return tensor.detach()
 
+    def _copy_of(self, tensor: Tensor) -> Tensor:
+        return self._values_of(tensor).clone(memory_format=torch.contiguous_format)
+
     def flatten(self, tensors: Sequence[Tensor]) -> Tensor:
         if len(tensors) == 1:
             return tensors[0]
@@ -119,6 +124,8 @@ class Submitter:
 
         read = source
         if not _is_plain(source):
+            if in_place and torch._debug_has_internal_overlap(source) == _OVERLAPS:
+                raise ValueError("cannot write to a tensor whose elements share memory; clone it")
             read = self._values_of(source).resolve_conj().resolve_neg().contiguous()
         if in_place or target is None:
             is_copy = in_place and read is not source
@@ -127,6 +134,31 @@ class Submitter:
             return Step(handle)
         flat = target.new_empty(target.numel())
         return Step(attempt(read, flat), lambda: _scatter([target], flat))
+
+    def broadcast(self, tensor: Tensor, root: int, is_root: bool) -> Step:
+        if is_root and (not _is_plain(tensor) or self._tracker.messages_on(tensor)):
+            tensor = self._copy_of(tensor)
+        return self.start(_core.flat_broadcast, tensor, None, root)
+
+    def message(self, function: Function, tensor: Tensor, peer: int, tag: int) -> Step:
+        """As with Gloo, it does not wait for other messages on its tensor."""
+        others = self._tracker.messages_on(tensor)
+        if function is _core.flat_send:
+            is_written = any(other.outputs for other in others)
+            return self.start(
+                function, self._copy_of(tensor) if is_written else tensor, None, peer, tag
+            )
+        if not others:
+            return self.start(function, tensor, None, peer, tag)
+        received = torch.empty_like(tensor)
+
+        def copy_out() -> None:
+            for other in others:
+                if not other.outputs:  # It still sends the old values.
+                    other.finish()
+            _write(tensor, received)
+
+        return Step(self.start(function, received, None, peer, tag).handle, copy_out)
 
     def start_for_many(
         self, function: Function, source: Tensor, targets: Sequence[Tensor], peer: int, detail: Any
@@ -197,6 +229,14 @@ class Submitter:
         operand, native = self._as_native(tensor, op)
         target = output if operand.dtype is output.dtype else output.view(operand.dtype)
         return self._start_sum(_core.flat_reducescatter, operand, target, 0, native, alone)
+
+    def reduce_each(
+        self, output: Tensor, parts: Sequence[Tensor], op: Any, roots: list[int]
+    ) -> list[Step]:
+        """A reducescatter whose parts differ in size."""
+        sums, own = list(map(self._copy_of, parts)), self._communicator.rank()
+        steps = [self.reduce(part, op, root) for part, root in zip(sums, roots)]
+        return [*steps, Step(None, lambda: _scatter([output], sums[own]))]
 
     def allgather(self, outputs: Sequence[Tensor], expected: list[int], tensor: Tensor) -> Step:
         """The ranks' elements, which `expected` counts, fill the outputs one after another."""

@@ -41,6 +41,8 @@ class Work(dist.Work):
     inputs: Sequence[Tensor] = ()
     is_collective = False
     sender: int | None = None
+    address = 0  # Of a message's tensor.
+    synchronize_step: Callable[[int], Any] = staticmethod(synchronize)
     on_end: Callable[[], None] | None = None
     _error: Exception | None = None
     _future: Future[Any] | None = None
@@ -87,7 +89,7 @@ class Work(dist.Work):
         while self.steps:  # A KeyboardInterrupt leaves the rest for the next wait.
             handle, copy_out, take = self.steps[0]
             try:
-                result = handle and synchronize(handle)
+                result = handle and self.synchronize_step(handle)
                 if copy_out is not None:
                     copy_out()
                 if take is not None:
@@ -96,6 +98,7 @@ class Work(dist.Work):
                 self._error = self._error or error
             del self.steps[0]
         self._tracker.pending.pop(id(self), None)
+        self._tracker.staged.pop(id(self), None)
         if self.gpu is not None:
             self._written = torch.cuda.current_stream(self.gpu).record_event()
             self._written_on = _handle_of_stream(self.gpu)
@@ -184,7 +187,7 @@ class Tracker:
     def __init__(self) -> None:
         self.pending: dict[int, Work] = {}  # The oldest first.
         # Those collectives whose tensors the core does not know of, or does not order calls on.
-        self.staged: list[Work] = []
+        self.staged: dict[int, Work] = {}
         # Older torch may hold a work without its Python half, which must not die before the wait.
         self._held: dict[int, Work] = {}
         self._last_count: Work | None = None
@@ -204,7 +207,7 @@ class Tracker:
         work.inputs, work.is_collective = inputs, is_collective
         self._held[id(work)] = self.pending[id(work)] = work
         if is_collective and any(step.copy_out or step.take for step in steps):
-            self.staged.append(work)
+            self.staged[id(work)] = work
         return work
 
     def _let_go(self, work: Work) -> None:
@@ -216,6 +219,17 @@ class Tracker:
     def collectives(self) -> list[Work]:
         return [work for work in list(self.pending.values()) if work.is_collective]
 
+    def finish_collectives(self) -> None:
+        for work in self.collectives():
+            work.finish()
+
+    def messages_on(self, tensor: Tensor) -> list[Work]:
+        """The core would make a call wait for these, whose peers may be waiting for that call."""
+        address = (
+            tensor.data_ptr() if tensor.layout is torch.strided and tensor.is_contiguous() else 0
+        )
+        return [work for work in list(self.pending.values()) if work.address == address != 0]
+
     def earlier_than(self, work: Work) -> list[Work]:
         """A script may wait only for its last collective, and then use all the tensors."""
         works = self.collectives() if len(self.pending) > 1 else []
@@ -223,18 +237,15 @@ class Tracker:
 
     def finish_users_of(self, tensors: Sequence[Tensor], staged_only: bool) -> None:
         """Waits for the collectives whose effect on these tensors must come first."""
-        self.staged = [work for work in self.staged if work.steps]
-        works = self.staged if staged_only else self.collectives()
+        works = list(self.staged.values()) if staged_only else self.collectives()
         extents = list(map(_extent_of, tensors)) if works else []
-        for work in list(works):
+        for work in works:
             if _overlap(extents, [*work.outputs, *work.inputs] if staged_only else work.outputs):
                 for each in (*self.earlier_than(work), work):
                     each.finish()
 
     def release(self, work: Work) -> None:
         self._held.pop(id(work), None)
-        if self.staged:
-            self.staged = [each for each in self.staged if each.steps]
         # DDP's `join` counts the active ranks, and its C++ asks for the result after the wait.
         if work.is_collective and work.outputs and work.outputs[0].numel() == 1:
             self._last_count = work
