@@ -59,12 +59,17 @@ def training(**_):
     yield "cnn", python_job("cnn_throughput.py")
 
 
+def each_race(job, records):
+    """As a job of its own, since a target takes the median of a job's records."""
+    return ((f"{job}/{record['race']}", [record]) for record in records)
+
+
 def distributed(**_):
-    yield "c10d", python_job("c10d_calls.py")
+    yield from each_race("c10d", python_job("c10d_calls.py"))
     yield "lm", python_job("lm_step.py")
     command, support = [sys.executable, HERE / "unchanged_scripts.py"], "tests/python/support"
-    for record in launching.records_of(command, PYTHONPATH=str(HERE.parent / support)):
-        yield f"unchanged/{record['race']}", [record]
+    records = launching.records_of(command, PYTHONPATH=str(HERE.parent / support))
+    yield from each_race("unchanged", records)
 
 
 def on_each_transport(name):

@@ -68,11 +68,11 @@ TARGETS = [
            "cnn", "reference_cnn", over("one_rank")),
     Target("Reference CNN: speedup over DDP", 2, "cnn", "reference_cnn", faster_torch),
     *(Target(f"torch.distributed, {title}: time over the limit", bound,
-             "c10d", races, over_limit, sizes, is_ceiling=True)
+             "c10d/.*", races, over_limit, sizes, is_ceiling=True)
       for what, races in (("collectives", CALLS), ("messages", "send_recv"))
       for title, bound, sizes in ((f"small {what}", 1.3, (0, MIB - 1)),
                                   (f"large {what}", 1.1, (MIB, 256 * MIB)))),
-    Target("torch.distributed: speedup over Gloo", 2, "c10d", ".*", over("gloo")),
+    Target("torch.distributed: speedup over Gloo", 2, "c10d/.*", ".*", over("gloo")),
     Target("Unchanged scripts: speedup over Gloo", 1, "unchanged/.*", ".*", over("gloo")),
     Target("DDP: speed of no communication", 0.96, "lm", "lm_step", over("alone", "ddp_ringfuse")),
     Target("FSDP2: speed on the fake back end", 0.95,

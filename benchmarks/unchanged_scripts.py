@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from workloads import STACKS, launch, usual_launcher
 
-SIZES = {"WIDTH": 256, "STEPS": 30}
+SIZES = {"WIDTH": "256", "STEPS": "30"}
 JOBS = [
     (2, "ddp", "compiled_ddp", "fsdp2", "tensor_parallel", "pipelining"),
     (4, "hsdp", "async_save"),
