@@ -301,7 +301,7 @@ void GpuExecutor::close(Interrupter* interrupter) {
   const std::lock_guard lock(closing_mutex_);
   if (cliques_.empty() && pairs_.empty()) return;
   gpus_.watchdog().drain(interrupter);
-  const auto close_all = [&](auto cliques) {
+  const auto close_all = [&](const auto& cliques) {
     for (const auto& [key, clique] : cliques) {
       if (clique && !gpus_.watchdog().has_failed()) clique->close();
     }
