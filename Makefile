@@ -49,7 +49,7 @@ RUN_CPP_TESTS = timeout 1200 $(shell setarch -R true 2>/dev/null && echo setarch
 # The second run puts the tensors on the GPU double. It leaves out the numerics that only the CPU
 # promises, the CPU's own algorithms and faults in them, and the tests that use the double anyway.
 NOT_ON_GPU_DOUBLE := *DoNotRoundAtEachHop* *ABucketAlwaysDoes* SharedMemory.* \
-  *InTheMiddleOfATransfer* *InAFrozenTransfer* Kernel* Tcp* Gpu* Streams.* \
+  *InTheMiddleOfATransfer* *InAFrozenTransfer* MessagesOfARankThatFailed.* Kernel* Tcp* Gpu* Streams.* \
   AdasumInChunks.* Agreement.* Autotune.* CostModel.* HalvingDoubling.* HandBack.* Heap.* SingleCopy.* ZeroCopy.*
 comma := ,
 
