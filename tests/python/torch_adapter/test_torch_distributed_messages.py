@@ -208,6 +208,28 @@ def test_messages_on_one_tensor_do_not_wait_for_each_other(torchrun_pair):
     torchrun_pair.run(case)
 
 
+def test_a_call_reads_what_a_pending_irecv_brings(torchrun_pair):
+    def case(rank):
+        for convert in torch.clone, torch.t:
+            x, wanted = convert(of(rank)), convert(of(0))
+            for forward, to, take in (dist.send, 0, dist.recv), (dist.broadcast, 1, dist.broadcast):
+                if rank == 1:
+                    x.zero_()
+                    work = dist.irecv(x, 0)
+                    forward(x, to)
+                    work.wait()
+                    dist.barrier()
+                    continue
+                time.sleep(0.1)
+                dist.send(wanted, 1)
+                x.zero_()
+                take(x, 1)
+                dist.barrier()
+                assert_close(x, wanted)
+
+    torchrun_pair.run(case)
+
+
 def test_destroying_a_group_finishes_its_collectives(torchrun_pair):
     def case(rank):
         group, x = dist.new_group(), torch.ones(3, device=DEVICE)

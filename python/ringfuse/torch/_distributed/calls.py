@@ -145,6 +145,8 @@ class Calls:
         tracker = self._tracker
         if tracker.staged:
             tracker.finish_users_of([*inputs, *outputs], staged_only=True)
+        if tracker.pending and (is_collective or not outputs):
+            tracker.finish_receives_on(inputs)
         steps = submit()
         self._collectives += is_collective
         if self._coalesced is not None and is_collective:

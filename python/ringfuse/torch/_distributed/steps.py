@@ -141,21 +141,15 @@ class Submitter:
         return self.start(_core.flat_broadcast, tensor, None, root)
 
     def message(self, function: Function, tensor: Tensor, peer: int, tag: int) -> Step:
-        """As with Gloo, it does not wait for other messages on its tensor."""
+        """A receive starts at once, but fills its tensor after the earlier messages on it."""
         others = self._tracker.messages_on(tensor)
-        if function is _core.flat_send:
-            is_written = any(other.outputs for other in others)
-            return self.start(
-                function, self._copy_of(tensor) if is_written else tensor, None, peer, tag
-            )
-        if not others:
+        if function is _core.flat_send or not others:
             return self.start(function, tensor, None, peer, tag)
         received = torch.empty_like(tensor)
 
         def copy_out() -> None:
             for other in others:
-                if not other.outputs:  # It still sends the old values.
-                    other.finish()
+                other.finish()
             _write(tensor, received)
 
         return Step(self.start(function, received, None, peer, tag).handle, copy_out)

@@ -225,10 +225,15 @@ class Tracker:
 
     def messages_on(self, tensor: Tensor) -> list[Work]:
         """The core would make a call wait for these, whose peers may be waiting for that call."""
-        address = (
-            tensor.data_ptr() if tensor.layout is torch.strided and tensor.is_contiguous() else 0
-        )
+        address = tensor.data_ptr() if tensor.layout is torch.strided else 0
         return [work for work in list(self.pending.values()) if work.address == address != 0]
+
+    def finish_receives_on(self, tensors: Sequence[Tensor]) -> None:
+        """The core does not know the tensor of one that goes through a copy."""
+        for tensor in tensors:
+            for work in self.messages_on(tensor):
+                if work.outputs:
+                    work.finish()
 
     def earlier_than(self, work: Work) -> list[Work]:
         """A script may wait only for its last collective, and then use all the tensors."""
