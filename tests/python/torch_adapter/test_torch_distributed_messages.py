@@ -292,7 +292,7 @@ def main(rank):
     if rank < 2:
         time.sleep(1)
         dist.all_reduce(x := torch.ones(()), group=group)
-        print("sum", x.item(), flush=True)
+        sys.stdout.write(f"sum {x.item()}\\n")
 
 ranks = [multiprocessing.get_context("fork").Process(target=main, args=[r]) for r in range(3)]
 for each in ranks:
