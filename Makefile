@@ -50,7 +50,7 @@ RUN_CPP_TESTS = timeout 1200 $(shell setarch -R true 2>/dev/null && echo setarch
 # promises, the CPU's own algorithms and faults in them, and the tests that use the double anyway.
 NOT_ON_GPU_DOUBLE := *DoNotRoundAtEachHop* *ABucketAlwaysDoes* SharedMemory.* \
   *InTheMiddleOfATransfer* *InAFrozenTransfer* MessagesOfARankThatFailed.* Kernel* Tcp* Gpu* Streams.* \
-  AdasumInChunks.* Agreement.* Autotune.* CostModel.* HalvingDoubling.* HandBack.* Heap.* SingleCopy.* ZeroCopy.*
+  AdasumInChunks.* *Codec* *Quantized* Pacing.* *WithDigest* Agreement.* Autotune.* CostModel.* HalvingDoubling.* HandBack.* Heap.* SingleCopy.* ZeroCopy.*
 comma := ,
 
 # The kernels compile for each architecture with no spills, and our declarations of NCCL agree with

@@ -16,9 +16,13 @@ add_library(ringfuse_objects OBJECT
   collectives/direct_allreduce.cpp
   collectives/fused.cpp
   collectives/host_steps.cpp
+  collectives/link_meter.cpp
+  collectives/pacing.cpp
   collectives/pipeline.cpp
+  collectives/quantized.cpp
   collectives/reduce.cpp
   collectives/ring_allreduce.cpp
+  collectives/shard.cpp
   collectives/side_channel.cpp
   collectives/single_copy.cpp
   collectives/topology.cpp
@@ -62,12 +66,15 @@ add_library(ringfuse_objects OBJECT
   exec/gpu/gpu_rendezvous.cpp
   exec/gpu/gpu_transfer.cpp
   exec/host_transfer.cpp
+  exec/quantizer.cpp
+  kernels/codec.cpp
   kernels/convert.cpp
   kernels/copy.cpp
   kernels/reduce.cpp
   kernels/reduce_float.cpp
   kernels/reduce_integer.cpp
   kernels/statistics.cpp
+  negotiation/host_sums.cpp
   negotiation/mismatch.cpp
   negotiation/readiness_table.cpp
   negotiation/rounds.cpp
@@ -100,6 +107,7 @@ add_library(ringfuse_objects OBJECT
   transport/in_process.cpp
   transport/launcher.cpp
   transport/rank_claim.cpp
+  transport/socket_alarm.cpp
   transport/tcp_rendezvous.cpp
   transport/tcp_stream.cpp
   transport/tcp_transport.cpp

@@ -63,7 +63,7 @@ void Handle::synchronize() const {
     const Health always_well;  // A failure ends the wait by way of `has_finished`.
     Waiter waiter(always_well, nullptr);
     const auto finished = [&] { return operation_->ordering->has_finished(); };
-    while (!waiter.until(finished, {.network = true, .deadline = Clock::now() + kSignalInterval})) {
+    while (!waiter.until(finished, {.polls = true, .deadline = Clock::now() + kSignalInterval})) {
       if (engine->interrupter() != nullptr) engine->interrupter()->handle_signals();
     }
   }

@@ -6,7 +6,6 @@
 #include <initializer_list>
 #include <limits>
 
-#include "collectives/pipeline.h"
 #include "core/dtype.h"
 #include "core/range.h"
 
@@ -23,12 +22,13 @@ Algorithm cheapest(std::initializer_list<Algorithm> candidates, const CostModel&
 }  // namespace
 
 std::string_view name_of(Algorithm algorithm) {
-  constexpr std::array<std::string_view, 14> kNames{"copy",
+  constexpr std::array<std::string_view, 15> kNames{"copy",
                                                     "with_header",
                                                     "one_shot",
                                                     "two_shot",
                                                     "zero_copy",
                                                     "single_copy",
+                                                    "with_digest",
                                                     "recursive_doubling",
                                                     "halving_doubling",
                                                     "ring",
@@ -46,7 +46,7 @@ std::size_t chunk_bytes(Algorithm algorithm, const Pacing& pacing, int members) 
     // Partners swap half of a chunk, but a guest sends all of it.
     return (std::has_single_bit(unsigned(members)) ? 2 : 1) * pacing.message_bytes;
   }
-  return message_bytes_for(members, pacing.message_bytes) * members;
+  return pacing.message_for(members) * members;
 }
 
 double cost_of(Algorithm algorithm, const CostModel& costs, int members, std::size_t bytes) {
@@ -65,9 +65,10 @@ double cost_of(Algorithm algorithm, const CostModel& costs, int members, std::si
     return steps * costs.message + sent * costs.network_byte + reduced * costs.host_byte;
   };
   // How often the steps count. Half of a message's time is the processor's, which each chunk pays;
-  // the other half is a wait, which the lanes share.
-  const double chunks = std::max(1.0, size / double(chunk_bytes(algorithm, costs.pacing, members)));
-  const double waves = (chunks + std::max(1.0, chunks / double(costs.pacing.lanes))) / 2;
+  // the other half is a wait, which the lanes share. The choice decides the rounding, so it must
+  // not follow the measured pacing.
+  const double chunks = std::max(1.0, size / double(chunk_bytes(algorithm, Pacing(), members)));
+  const double waves = (chunks + std::max(1.0, chunks / double(kLanes))) / 2;
   const auto depth = double(std::bit_width(unsigned(members - 1)));
   // Beyond a power of two, ranks hand their values to a partner and get the result back.
   const double guests = std::has_single_bit(unsigned(members)) ? 0 : 1;
@@ -94,6 +95,12 @@ Algorithm cheapest_between_hosts(const CostModel& costs, int hosts, std::size_t 
                   costs, hosts, bytes);
 }
 
+bool must_round_once(const Reduction& reduction) {
+  if (is_integer(reduction.dtype)) return reduction.divisor > 1;
+  return is_half(reduction.dtype) &&
+         (reduction.op == ReduceOp::kSum || reduction.op == ReduceOp::kProduct);
+}
+
 Route choose_allreduce(const Context& context, const Reduction& reduction, std::size_t bytes) {
   const Topology& topology = context.topology;
   if (topology.size() == 1) return {Algorithm::kCopy};
@@ -104,8 +111,7 @@ Route choose_allreduce(const Context& context, const Reduction& reduction, std::
   // An exact integer average can be rounded nowhere on its way, not even once a host.
   if (is_integer(reduction.dtype) && reduction.divisor > 1) return {Algorithm::kDirect};
   const bool two_level = topology.largest_host() > 1;
-  const bool rounds = reduction.op == ReduceOp::kSum || reduction.op == ReduceOp::kProduct;
-  if (is_half(reduction.dtype) && rounds) return {Algorithm::kDirect, two_level};
+  if (must_round_once(reduction)) return {Algorithm::kDirect, two_level};
   if (context.force_ring) return {Algorithm::kRing};
   return {cheapest_between_hosts(context.costs, topology.host_count(), bytes), two_level};
 }

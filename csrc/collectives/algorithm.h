@@ -18,6 +18,7 @@ enum class Algorithm {
   kZeroCopy,
   kSingleCopy,
   // Between hosts.
+  kWithDigest,
   kRecursiveDoubling,
   kHalvingDoubling,
   kRing,
@@ -33,8 +34,9 @@ struct Route {
   Algorithm algorithm;
   // Shared memory within each host, and `algorithm` between them.
   bool two_level = false;
+  std::size_t wire_bytes = 0;  // What this rank sent through the transport.
 
-  [[nodiscard]] bool uses_network() const { return algorithm >= Algorithm::kRecursiveDoubling; }
+  [[nodiscard]] bool uses_network() const { return algorithm >= Algorithm::kWithDigest; }
 };
 
 std::string_view name_of(Algorithm algorithm);
@@ -44,6 +46,9 @@ std::size_t chunk_bytes(Algorithm algorithm, const Pacing& pacing, int members);
 
 // The model's microseconds for `bytes` on each of `members`: ranks of a host, or else hosts.
 double cost_of(Algorithm algorithm, const CostModel& costs, int members, std::size_t bytes);
+
+// Whether a rounding at each step between hosts would lose too much.
+bool must_round_once(const Reduction& reduction);
 
 // The cheapest allreduce between hosts that may round at each step.
 Algorithm cheapest_between_hosts(const CostModel& costs, int hosts, std::size_t bytes);

@@ -42,22 +42,23 @@ void by_bruck(Context& context, std::span<const Fused> outputs) {
   std::byte* blocks = context.lanes.reserve(offsets.back());
   block(0).gather(block(0).all(), blocks);
   run_task(bruck_allgather(wire, blocks, offsets), wire, context.host.waiter());
+  context.traffic += wire.traffic();
   for (int k = 1; k < team.size(); ++k) block(k).scatter(block(k).all(), blocks + offsets[k]);
 }
 
 // Passes one slice of every rank's block round the ring, in p - 1 steps.
 ChunkTask ring_allgather(Wire& wire, const Team& team, std::span<const Fused> outputs,
-                         std::size_t chunk, std::byte* lane) {
+                         std::size_t chunk, std::size_t message_bytes, std::byte* lane) {
   const std::size_t element = outputs[0].element();
   const auto block = [&](int step) -> const Fused& {
     return outputs[team.ranks[wire.wrap(team.index - step)]];
   };
   const auto slice = [&](int step) {
-    return block(step).all().slice(chunk, kMessageBytes / element);
+    return block(step).all().slice(chunk, message_bytes / element);
   };
   const std::byte* outgoing = block(0).read(slice(0), lane);
   for (int step = 1; step < team.size(); ++step) {
-    std::byte* spare = lane + step % 2 * kMessageBytes;
+    std::byte* spare = lane + step % 2 * message_bytes;
     std::byte* incoming = block(step).prepare(slice(step), spare);
     wire.receive(team.index - 1, {incoming, slice(step).count * element});
     wire.send(team.index + 1, {outgoing, slice(step - 1).count * element});
@@ -69,11 +70,14 @@ ChunkTask ring_allgather(Wire& wire, const Team& team, std::span<const Fused> ou
 
 void by_ring(Context& context, std::span<const Fused> outputs) {
   const Team& team = context.topology.everyone();
+  const std::size_t message_bytes = context.pacing.relayed_message_for(team.size());
   Pipeline{
-      .chunks = slices_of_longest(outputs, kMessageBytes / outputs[0].element()),
-      .lane_bytes = 2 * kMessageBytes,
-      .launch = [&](std::size_t chunk, Wire& wire,
-                    std::byte* lane) { return ring_allgather(wire, team, outputs, chunk, lane); },
+      .chunks = slices_of_longest(outputs, message_bytes / outputs[0].element()),
+      .lane_bytes = 2 * message_bytes,
+      .launch =
+          [&](std::size_t chunk, Wire& wire, std::byte* lane) {
+            return ring_allgather(wire, team, outputs, chunk, message_bytes, lane);
+          },
       .finish = [](std::size_t /*chunk*/, std::byte* /*lane*/) {},
   }
       .run(context, team);

@@ -11,18 +11,49 @@
 namespace ringfuse {
 namespace {
 
-// The elements in a chunk: as many for each member, and no more than cover `count`.
-std::size_t chunk_length(const Context& context, Algorithm algorithm, int members,
-                         std::size_t element, std::size_t count) {
-  const std::size_t most = std::max<std::size_t>(
-      1, chunk_bytes(algorithm, context.costs.pacing, members) / element / members);
-  return std::min(most, divide_up(count, members)) * members;
-}
+// How a batch is cut into chunks. In a ring, where an element's sum starts decides its rounding. So
+// that this does not depend on the pacing, the batch is first cut into a stripe for each member,
+// and a chunk has a slice of each stripe.
+class Cut {
+ public:
+  // `shards` ranks of a host share each slice.
+  Cut(const Context& context, Algorithm algorithm, int members, const Fused& batch, int shards = 1)
+      : all_(batch.all()), stripes_(algorithm == Algorithm::kRing ? members : 1), shards_(shards) {
+    const Pacing pacing = context.pacing.for_allreduce(batch.bytes());
+    const std::size_t most = chunk_bytes(algorithm, pacing, members) / batch.element();
+    const std::size_t for_each = std::clamp<std::size_t>(
+        most / members, 1, divide_up(batch.count(), std::size_t(members) * shards));
+    length_ = for_each * members / stripes_;
+    bytes_ = length_ * batch.element();
+  }
 
-ChunkTask launch(Algorithm algorithm, Wire& wire, const Chunk& chunk) {
-  if (algorithm == Algorithm::kRing) return ring_allreduce(wire, chunk);
-  if (algorithm == Algorithm::kDirect) return direct_allreduce(wire, chunk);
-  return butterfly_allreduce(wire, chunk, algorithm == Algorithm::kHalvingDoubling);
+  [[nodiscard]] int stripes() const { return stripes_; }
+  [[nodiscard]] std::size_t chunks() const {
+    return divide_up(all_.part(0, stripes_).count, length_ * shards_);
+  }
+  [[nodiscard]] Range range(std::size_t chunk, int stripe) const {
+    return all_.part(stripe, stripes_).slice(chunk, length_ * shards_);
+  }
+
+  // A lane has a slot for each stripe, and then the inbox.
+  [[nodiscard]] std::size_t lane_bytes() const { return (stripes_ + 1) * bytes_; }
+  [[nodiscard]] std::byte* slot(std::byte* lane, int stripe) const {
+    return lane + stripe * bytes_;
+  }
+  [[nodiscard]] std::byte* inbox(std::byte* lane) const { return slot(lane, stripes_); }
+
+ private:
+  Range all_;
+  int stripes_;
+  int shards_;
+  std::size_t length_;
+  std::size_t bytes_;
+};
+
+ChunkTask launch(Algorithm algorithm, Wire& wire, std::vector<Chunk> stripes) {
+  if (algorithm == Algorithm::kRing) return ring_allreduce(wire, std::move(stripes));
+  if (algorithm == Algorithm::kDirect) return direct_allreduce(wire, stripes[0]);
+  return butterfly_allreduce(wire, stripes[0], algorithm == Algorithm::kHalvingDoubling);
 }
 
 void alone(Context& context, const Reduction& reduction, const Fused& input, const Fused& output) {
@@ -37,22 +68,27 @@ void alone(Context& context, const Reduction& reduction, const Fused& input, con
 void over_all_ranks(Context& context, Algorithm algorithm, const Reduction& reduction,
                     const Fused& input, const Fused& output) {
   const Team& team = context.topology.everyone();
-  const std::size_t length =
-      chunk_length(context, algorithm, team.size(), input.element(), input.count());
-  const std::size_t bytes = length * input.element();
-  const auto range_of = [&](std::size_t chunk) { return input.all().slice(chunk, length); };
+  const Cut cut(context, algorithm, team.size(), input);
   Pipeline{
-      .chunks = divide_up(input.count(), length),
-      .most_lanes = context.costs.pacing.lanes,
-      .lane_bytes = 2 * bytes,
+      .chunks = cut.chunks(),
+      .lane_bytes = cut.lane_bytes(),
       .launch =
           [&](std::size_t chunk, Wire& wire, std::byte* lane) {
-            const Range range = range_of(chunk);
-            return launch(algorithm, wire,
-                          {reduction, range.count, input.read(range, lane),
-                           output.prepare(range, lane), lane + bytes});
+            std::vector<Chunk> stripes(cut.stripes());
+            for (int stripe = 0; stripe < cut.stripes(); ++stripe) {
+              const Range range = cut.range(chunk, stripe);
+              std::byte* slot = cut.slot(lane, stripe);
+              stripes[stripe] = {reduction, range.count, input.read(range, slot),
+                                 output.prepare(range, slot), cut.inbox(lane)};
+            }
+            return launch(algorithm, wire, std::move(stripes));
           },
-      .finish = [&](std::size_t chunk, std::byte* lane) { output.commit(range_of(chunk), lane); },
+      .finish =
+          [&](std::size_t chunk, std::byte* lane) {
+            for (int stripe = 0; stripe < cut.stripes(); ++stripe) {
+              output.commit(cut.range(chunk, stripe), cut.slot(lane, stripe));
+            }
+          },
   }
       .run(context, team);
 }
@@ -73,36 +109,41 @@ void in_two_levels(Context& context, Algorithm algorithm, const Reduction& reduc
   const bool sharded = algorithm != Algorithm::kRecursiveDoubling;
   const int shards = sharded ? topology.smallest_host() : 1;
   const Team& team = sharded ? topology.counterparts() : topology.leaders();
-
-  Reduction within = reduction.partial();
-  Reduction between = reduction;
-  within.divisor = headroom_for(reduction, topology);
-  between.scale *= within.divisor;
-
-  const std::size_t shard = chunk_length(context, algorithm, topology.host_count(), input.element(),
-                                         divide_up(input.count(), shards));
-  const std::size_t bytes = shard * input.element();
-  const auto range_of = [&](std::size_t chunk) { return input.all().slice(chunk, shard * shards); };
+  const Levels levels(reduction, topology);
+  const Cut cut(context, algorithm, topology.host_count(), input, shards);
   Pipeline{
-      .chunks = divide_up(input.count(), shard * shards),
-      .most_lanes = context.costs.pacing.lanes,
-      .lane_bytes = 2 * bytes,
+      .chunks = cut.chunks(),
+      .lane_bytes = cut.lane_bytes(),
       .launch =
           [&](std::size_t chunk, Wire& wire, std::byte* lane) {
-            host_reduce_scatter(context, within, input, range_of(chunk), shards, lane);
-            if (!team.includes_me()) return ChunkTask();
-            const std::size_t count = range_of(chunk).part(context.host.index(), shards).count;
-            return launch(algorithm, wire, {between, count, lane, lane, lane + bytes});
+            std::vector<Chunk> stripes(cut.stripes());
+            for (int stripe = 0; stripe < cut.stripes(); ++stripe) {
+              const Range range = cut.range(chunk, stripe);
+              std::byte* slot = cut.slot(lane, stripe);
+              host_reduce_scatter(context, levels.within, input, range, shards, slot);
+              stripes[stripe] = {levels.between, range.part(context.host.index(), shards).count,
+                                 slot, slot, cut.inbox(lane)};
+            }
+            return team.includes_me() ? launch(algorithm, wire, std::move(stripes)) : ChunkTask();
           },
       .finish =
           [&](std::size_t chunk, std::byte* lane) {
-            host_allgather(context, lane, range_of(chunk), shards, output);
+            for (int stripe = 0; stripe < cut.stripes(); ++stripe) {
+              host_allgather(context, cut.slot(lane, stripe), cut.range(chunk, stripe), shards,
+                             output);
+            }
           },
   }
       .run(context, team);
 }
 
 }  // namespace
+
+Levels::Levels(const Reduction& reduction, const Topology& topology)
+    : within(reduction.partial()), between(reduction) {
+  within.divisor = headroom_for(reduction, topology);
+  between.scale *= within.divisor;
+}
 
 Route allreduce(Context& context, const Reduction& reduction, const Fused& input,
                 const Fused& output) {

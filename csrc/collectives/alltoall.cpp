@@ -73,7 +73,7 @@ ChunkTask exchange_slices(Wire& wire, const Team& team, const Exchange& exchange
 void over_network(Context& context, const Exchange& exchange) {
   const Team& team = context.topology.everyone();
   const std::size_t length =
-      std::min(exchange.longest, message_bytes_for(team.size()) / exchange.element());
+      std::min(exchange.longest, context.pacing.message_for(team.size()) / exchange.element());
   const std::size_t bytes = length * exchange.element();
   Pipeline{
       .chunks = divide_up(exchange.longest, length),

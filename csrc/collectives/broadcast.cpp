@@ -57,11 +57,12 @@ Route broadcast(Context& context, int root, const Fused& input, const Fused& out
   speakers[topology.host_of(root)] = root;
   const Team team = topology.team_of(std::move(speakers));
   const auto algorithm = route.algorithm == Algorithm::kTree ? tree_broadcast : chain_broadcast;
-  const std::size_t length = kMessageBytes / output.element();
+  const std::size_t message_bytes = context.pacing.relayed_message_for(team.size());
+  const std::size_t length = message_bytes / output.element();
   const auto range_of = [&](std::size_t chunk) { return output.all().slice(chunk, length); };
   Pipeline{
       .chunks = divide_up(output.count(), length),
-      .lane_bytes = kMessageBytes,
+      .lane_bytes = message_bytes,
       .launch =
           [&](std::size_t chunk, Wire& wire, std::byte* lane) {
             if (!team.includes_me()) return ChunkTask();

@@ -62,4 +62,21 @@ ChunkTask butterfly_allreduce(Wire& wire, Chunk chunk, bool halving) {
   }
 }
 
+void reduce_as_butterfly(const Reduction& reduction, std::span<std::byte* const> values,
+                         std::byte* result, std::size_t count) {
+  const std::size_t core = std::bit_floor(values.size());
+  const auto pair = [&](std::size_t first, std::size_t distance) {
+    return std::array<const std::byte*, 2>{values[first], values[first + distance]};
+  };
+  for (std::size_t at = 0; at + core < values.size(); ++at) {
+    reduce(reduction.partial(), pair(at, core), values[at], count);
+  }
+  for (std::size_t distance = 1; 2 * distance < core; distance *= 2) {
+    for (std::size_t at = 0; at < core; at += 2 * distance) {
+      reduce(reduction.partial(), pair(at, distance), values[at], count);
+    }
+  }
+  reduce(reduction, pair(0, core / 2), result, count);
+}
+
 }  // namespace ringfuse

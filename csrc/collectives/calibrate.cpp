@@ -72,10 +72,6 @@ void calibrate(Context& context) {
   const int ranks = context.topology.size();
   const int hosts = context.topology.host_count();
   if (hosts > 1) {
-    // Where the processor is the limit, fewer bytes in flight stay in its cache, and longer
-    // messages cost it less.
-    choose(context, Algorithm::kRing, context.costs.pacing,
-           {{kMessageBytes, 3}, {512 << 10, 4}, {512 << 10, 2}});
     fit(context, &CostModel::message, Algorithm::kRecursiveDoubling, hosts, kTinyBytes);
     fit(context, &CostModel::network_byte, Algorithm::kRing, hosts, kLargeBytes);
   } else if (ranks > 1) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "collectives/cost_model.h"
+#include "collectives/pacing.h"
 #include "collectives/topology.h"
 #include "shm/heap.h"
 #include "shm/host_group.h"
@@ -43,6 +44,8 @@ struct Context {
   bool force_ring = false;
   HeapView heap;
   CostModel costs;
+  Pacing pacing{};
+  Traffic traffic{};  // Of the transfer that is under way.
   PeerMemory peer_memory{};
 
   // For a piece that is not in place, whether of a window or a slice.

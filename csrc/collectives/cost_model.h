@@ -4,24 +4,12 @@
 
 namespace ringfuse {
 
-// Under the 64 KiB up to which Open MPI sends over TCP without first asking the receiver. On a full
-// link, that question waits behind the data.
-inline constexpr std::size_t kMessageBytes = std::size_t{60} << 10;
-inline constexpr std::size_t kLanes = 8;
-
-// How an allreduce between hosts is cut up.
-struct Pacing {
-  std::size_t message_bytes = kMessageBytes;
-  std::size_t lanes = kLanes;
-};
-
 // What the steps of an algorithm take, in microseconds. All ranks must hold the same values.
 struct CostModel {
   double barrier = 0.5;              // Of the ranks of a host.
   double host_byte = 1.0 / 10'000;   // To read a byte that another core wrote, and reduce it.
   double message = 25;               // From one host to another.
   double network_byte = 1.0 / 1250;  // 10 Gbit/s.
-  Pacing pacing;
   // What each owner reduces between two barriers, as far as a window has room. This much is still
   // in the core's own cache when its result comes back.
   std::size_t host_slice_bytes = std::size_t{64} << 10;

@@ -64,6 +64,11 @@ void Fused::append(std::byte* dense, std::size_t count) {
   count_ += count;
 }
 
+void Fused::pad(std::size_t count) {
+  static const auto* const nothing = new TensorView;  // A progress thread may outlive statics.
+  append(*nothing, {0, count});
+}
+
 const Fused::Piece* Fused::piece_at(std::size_t index) const {
   return &*std::partition_point(pieces_.begin(), pieces_.end(),
                                 [&](const Piece& piece) { return piece.range.end() <= index; });

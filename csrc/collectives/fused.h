@@ -23,6 +23,8 @@ class Fused {
   void append(const TensorView& tensor) { append(tensor, {0, tensor.count()}); }
   void append(const TensorView& tensor, Range elements);
   void append(std::byte* dense, std::size_t count);
+  // Appends elements that read as the identity, and drop what is written.
+  void pad(std::size_t count);
 
   [[nodiscard]] DType dtype() const { return dtype_; }
   [[nodiscard]] std::size_t element() const { return element_; }

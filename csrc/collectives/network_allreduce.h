@@ -2,7 +2,9 @@
 
 #include <cstddef>
 #include <span>
+#include <vector>
 
+#include "collectives/topology.h"
 #include "core/range.h"
 #include "kernels/reduce.h"
 #include "transport/wire.h"
@@ -26,8 +28,21 @@ struct Chunk {
   }
 };
 
-ChunkTask ring_allreduce(Wire& wire, Chunk chunk);
+// Takes a chunk for each member, whose sum starts there. They share an inbox.
+ChunkTask ring_allreduce(Wire& wire, std::vector<Chunk> parts);
 ChunkTask butterfly_allreduce(Wire& wire, Chunk chunk, bool halving);
 ChunkTask direct_allreduce(Wire& wire, Chunk chunk);
+
+// The bits that a butterfly gives, from every member's values at hand. It overwrites those.
+void reduce_as_butterfly(const Reduction& reduction, std::span<std::byte* const> values,
+                         std::byte* result, std::size_t count);
+
+// What each level of a two-level allreduce computes.
+struct Levels {
+  Levels(const Reduction& reduction, const Topology& topology);
+
+  Reduction within;
+  Reduction between;
+};
 
 }  // namespace ringfuse

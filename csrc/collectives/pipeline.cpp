@@ -7,7 +7,7 @@
 namespace ringfuse {
 namespace {
 
-static_assert(kFirstLaneTag + kLanes <= kPointToPointTag);
+static_assert(kFirstLaneTag + kMostLanes <= kPointToPointTag);
 
 struct Lane {
   Lane(Transport& transport, const Team& team, int tag, std::byte* lane_memory)
@@ -21,7 +21,7 @@ struct Lane {
 }  // namespace
 
 void Pipeline::run(Context& context, const Team& team) const {
-  const std::size_t depth = std::min(most_lanes, chunks);
+  const std::size_t depth = std::min(context.pacing.lanes, chunks);
   const std::size_t stride = divide_up(lane_bytes, kApart) * kApart;
   std::byte* memory = context.lanes.reserve(depth * stride);
   std::deque<Lane> lanes;
@@ -37,8 +37,12 @@ void Pipeline::run(Context& context, const Team& team) const {
   };
   // What a quarter of the lanes take to move. If the naps are what holds them up, it shrinks.
   const auto slack = [&] {
-    return moves < std::int64_t(depth) ? Duration()
-                                       : (Clock::now() - start) / moves * int(depth) / 4;
+    if (moves >= std::int64_t(depth)) return (Clock::now() - start) / moves * int(depth) / 4;
+    if (context.pacing.rate == 0) return Duration();
+    std::size_t sent = 0;
+    for (const Lane& lane : lanes) sent += lane.wire.traffic().sent;
+    return Duration(
+        std::chrono::microseconds(std::int64_t(double(sent) / 4 / context.pacing.rate)));
   };
   const Waiter::Errand errand(context.host.waiter(), std::ref(advance_any));
 
@@ -55,6 +59,7 @@ void Pipeline::run(Context& context, const Team& team) const {
       lane.task.advance(lane.wire);
     }
   }
+  for (const Lane& lane : lanes) context.traffic += lane.wire.traffic();
 }
 
 void run_task(ChunkTask task, Wire& wire, Waiter& waiter) {

@@ -18,6 +18,7 @@ SideChannel::SideChannel(Transport& transport, int tag, const Health& health,
       team_{std::vector<int>(transport.size()), transport.rank()},
       wire_(transport, team_, tag),
       waiter_(health, interrupter) {
+  waiter_.listen_to(transport.alarm());
   std::iota(team_.ranks.begin(), team_.ranks.end(), 0);
 }
 

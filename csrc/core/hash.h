@@ -11,7 +11,7 @@ namespace ringfuse {
 // these up to compare sets, so each input bit has to reach every output bit.
 class Hash {
  public:
-  Hash& add(std::uint64_t word) {
+  constexpr Hash& add(std::uint64_t word) {
     state_ = scramble(state_ ^ word);
     return *this;
   }
@@ -26,7 +26,7 @@ class Hash {
     return *this;
   }
 
-  [[nodiscard]] std::uint64_t value() const { return state_; }
+  [[nodiscard]] constexpr std::uint64_t value() const { return state_; }
 
  private:
   // The SplitMix64 output function: a bijection.

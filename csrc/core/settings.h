@@ -33,6 +33,7 @@ struct Settings {
 
   // No variable sets these.
   Duration hold_back = std::chrono::microseconds(200);  // A pause this long ends a burst of calls.
+  std::size_t message_bytes = 0, lanes = 0;             // Unless zero, in place of the measured.
   std::size_t gpu_buffer_bytes = std::size_t{64} << 20;
   Duration gpu_abort_grace = std::chrono::seconds(1);   // For a launch to return, before an abort.
   Duration gpu_abort_limit = std::chrono::seconds(60);  // For the GPU to stop, after one.

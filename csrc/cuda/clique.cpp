@@ -57,7 +57,7 @@ void Clique::connect(const CommId& id, int size, int rank, Waiter& waiter) {
   };
   call_aside(create, [&](const std::future<void>& ended) {
     return waiter.until([&] { return ended.wait_for(0s) == std::future_status::ready; },
-                        {.network = true});
+                        {.polls = true});
   });
 }
 

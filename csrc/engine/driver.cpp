@@ -30,7 +30,7 @@ Driver::Driver(const GroupContext& group, HostGroup& host, GpuExecutor& gpu,
       observer_(observer),
       rounds_(context_),
       readiness_(context_),
-      executor_(context_, gpu, services.settings.fusion_threshold, observer, std::move(complete)),
+      executor_(context_, gpu, services.settings, observer, std::move(complete)),
       log_{services.settings.log_level, group.job_rank()},
       wants_tuning_(services.settings.autotune) {}
 
@@ -54,14 +54,16 @@ void Driver::take(std::vector<OperationPtr>& submitted) {
 
 void Driver::publish(std::vector<OperationPtr>& submitted) {
   take(submitted);
-  if (packed_in_header_) executor_.pack_into_header(rounds_);
-  rounds_.publish(readiness_.digest());
+  rounds_.publish(readiness_.digest(),
+                  packed_in_header_ ? executor_.pack_into_header(rounds_) : Payload());
   context_.host.waiter().enter_round(rounds_.number());
 }
 
 bool Driver::can_try_at_once(const AllreduceCall& call) const {
-  return executor_.fits_header(call.input.bytes()) && call.is_plain() && !busy() && !peers_wait() &&
-         !wants_tuning_ && !observer_.listening();
+  const Reduction reduction =
+      reduction_for(call.options, call.input.dtype, context_.topology.size());
+  return executor_.fits_header(call.input.bytes(), reduction) && call.is_plain() && !busy() &&
+         !peers_wait() && !wants_tuning_ && !observer_.listening();
 }
 
 bool Driver::try_at_once(const AllreduceCall& call, std::uint64_t key) {
@@ -71,12 +73,10 @@ bool Driver::try_at_once(const AllreduceCall& call, std::uint64_t key) {
   const std::size_t bytes = input.bytes();
   const auto* own = static_cast<const std::byte*>(input.data);
   copy_bytes(rounds_.next_payload(bytes), own, bytes);
-  rounds_.publish({key, signature});
+  rounds_.publish({key, signature},
+                  {reduction_for(options, input.dtype, context_.topology.size()), input.count()});
   if (!rounds_.try_conclude_unanimously()) return false;
-  reduce(reduction_for(options, input.dtype, context_.host.size()),
-         executor_.headers(rounds_, own, bytes), static_cast<std::byte*>(output.data),
-         input.count());
-  rounds_.release_payloads(bytes);
+  rounds_.reduce_payloads(own, static_cast<std::byte*>(output.data));
   finished_round_ = rounds_.number();
   return true;
 }
@@ -89,8 +89,12 @@ void Driver::adopt(std::vector<OperationPtr>& submitted) {
 bool Driver::finish_round(const std::function<bool()>& stop, TimePoint deadline) {
   while (!rounds_.try_conclude()) {
     const int peer = rounds_.awaited_peer();
+    const std::uint64_t hops = rounds_.hops();  // After each, the wait polls often again.
     const bool in_time = context_.host.waiter().until(
-        [&] { return rounds_.try_conclude() || rounds_.awaited_peer() != peer || stop(); },
+        [&] {
+          return rounds_.try_conclude() || rounds_.awaited_peer() != peer ||
+                 rounds_.hops() != hops || stop();
+        },
         {.peer = peer,
          .network = peer == kNoPeer,
          .between_transfers = true,
@@ -135,8 +139,7 @@ void Driver::tune() {
          costs.host_slice_bytes, " bytes between barriers");
   } else {
     log_(LogLevel::kInfo, "autotune: a message ", among, " takes ", costs.message,
-         " us, and the network gives ", 1e-3 / costs.network_byte, " GB/s with ",
-         costs.pacing.lanes, " messages of up to ", costs.pacing.message_bytes, " bytes in flight");
+         " us, and the network gives ", 1e-3 / costs.network_byte, " GB/s");
   }
 }
 

@@ -53,6 +53,7 @@ Engine::Engine(GroupContext group, std::shared_ptr<JobServices> services,
       control_(
           group_.topology.rank(), group_.job_ranks, std::move(group_.links), health_,
           [this] { hear_news(); }, services_->settings.heartbeat_timeout) {
+  host_.waiter().listen_to(group_.transport->alarm());
   services_->claims->count_engines(1);
   services_->rank_state->watch(pending_, group_);
   if (group_.set == 0) services_->inspector.start(control_);
@@ -128,6 +129,7 @@ void Engine::allreduce(const AllreduceCall& call) {
     const bool needs_claim = !claims.is_idle();
     if (needs_claim) claim = claims.try_claim(call.input, call.output);
     published = names_.is_unused(key) && bool(claim) == needs_claim;
+    host_.waiter().serve_program(interrupter_);
     if (published && driver_->try_at_once(call, key)) {
       pending_.note_finished(AllreduceCall::kDescriptor, count, name);
       if (name.empty()) ++count;

@@ -7,7 +7,6 @@
 
 #include "collectives/calibrate.h"
 #include "collectives/collectives.h"
-#include "collectives/host_steps.h"
 #include "core/text.h"
 #include "exec/host_transfer.h"
 
@@ -21,11 +20,12 @@ bool may_ride_header(const Operation& operation) {
 
 // The first size that does not travel in a header.
 std::size_t header_limit_for(const Context& context) {
+  const auto fits = [&](std::size_t bytes) {
+    if (context.topology.host_count() > 1) return HostSums::suits(context, bytes);
+    return choose_allreduce(context, {}, bytes).algorithm == Algorithm::kOneShot;
+  };
   std::size_t bytes = 0;
-  while (bytes <= kHeaderPayloadBytes &&
-         choose_allreduce(context, {}, bytes).algorithm == Algorithm::kOneShot) {
-    bytes += kApart;
-  }
+  while (bytes <= kHeaderPayloadBytes && fits(bytes)) bytes += kApart;
   return bytes == 0 ? 0 : bytes - kApart + 1;
 }
 
@@ -42,14 +42,18 @@ void set_output_aside(Operation& operation, const std::vector<std::int64_t>& exp
 
 }  // namespace
 
-Executor::Executor(Context& context, GpuExecutor& gpu, std::uint64_t fusion_threshold,
-                   Observer& observer, Complete complete)
+Executor::Executor(Context& context, GpuExecutor& gpu, const Settings& settings, Observer& observer,
+                   Complete complete)
     : context_(context),
       gpu_(gpu),
-      fusion_threshold_(fusion_threshold),
+      fusion_threshold_(settings.fusion_threshold),
+      spans_hosts_(context.topology.host_count() > 1),
+      measures_link_(settings.lanes == 0),
       observer_(observer),
       complete_(std::move(complete)),
-      header_limit_(header_limit_for(context)) {}
+      header_limit_(header_limit_for(context)) {
+  if (!measures_link_) context.pacing = {settings.message_bytes, settings.lanes};
+}
 
 void Executor::tune() {
   calibrate(context_);
@@ -61,34 +65,33 @@ bool Executor::plan_for_header(std::vector<OperationPtr>& operations) {
   for (const OperationPtr& operation : operations) {
     if (!may_ride_header(*operation)) return false;
     for (const TensorView& input : operation->inputs) bytes += input.bytes();
-    if (!fits_header(bytes)) return false;
+    if (bytes >= header_limit_) return false;
   }
   sort_by_key(operations);
   batches_ = plan_batches(operations, fusion_threshold_);
-  return batches_.size() == 1;
+  return batches_.size() == 1 && !(spans_hosts_ && batches_[0].codec()) &&
+         fits_header(bytes, batches_[0].reduction(context_.topology.size()));
 }
 
-void Executor::pack_into_header(const Rounds& rounds) {
+Payload Executor::pack_into_header(const Rounds& rounds) {
   const Fused input = inputs_of(batches_[0]);
   input.gather(input.all(), rounds.next_payload(input.bytes()));
+  return {batches_[0].reduction(context_.topology.size()), input.count()};
 }
 
-Sources Executor::headers(const Rounds& rounds, const std::byte* own, std::size_t bytes) {
-  context_.sources.resize(context_.host.size());
-  for (int peer = 0; peer < context_.host.size(); ++peer) {
-    context_.sources[peer] = peer == context_.host.index() ? own : rounds.payload_of(peer, bytes);
-  }
-  return context_.sources;
-}
-
-void Executor::run_from_headers(const Rounds& rounds) {
+void Executor::run_from_headers(Rounds& rounds) {
   const Batch& batch = batches_[0];
   observer_.on_transfer_begin();
   const Fused output = outputs_of(batch);
-  headers(rounds, inputs_of(batch).read(output.all(), context_.spare()), output.bytes());
-  reduce_sources(context_, batch.reduction(context_.host.size()), output.all(), output);
-  rounds.release_payloads(output.bytes());
-  finish(batch, {Algorithm::kWithHeader});
+  std::byte* spare = context_.spare();
+  rounds.reduce_payloads(inputs_of(batch).read(output.all(), spare),
+                         output.prepare(output.all(), spare));
+  output.commit(output.all(), spare);
+  const Topology& topology = context_.topology;
+  const std::size_t sums_sent = rounds.polls_network() ? topology.host_count() - 1 : 0;
+  finish(batch, spans_hosts_ ? Route{Algorithm::kWithDigest, topology.largest_host() > 1,
+                                     sums_sent * output.bytes()}
+                             : Route{Algorithm::kWithHeader});
   batches_.clear();
 }
 
@@ -103,14 +106,31 @@ void Executor::run(std::vector<OperationPtr>& operations) {
       TensorView& output = operation->outputs[index];
       if (operation->has_results) output = TensorView::allocate(output.dtype, output.shape);
     }
-    finish(batch, transfer_on_host(context_, batch));
+    finish(batch, transfer(batch));
   }
   batches_.clear();
   // What remains moves nothing: failures, empty groups, barriers and joins, which thus come last.
   for (const OperationPtr& operation : operations) {
-    if (operation->kind == Kind::kJoin) find_last_to_join(*operation);
+    if (operation->kind == Kind::kJoin) {
+      find_last_to_join(*operation);
+      quantizer_.begin_epoch();
+    }
     if (!operation->done) complete_(operation);
   }
+}
+
+Route Executor::transfer(const Batch& batch) {
+  if (!spans_hosts_) return transfer_on_host(context_, batch);
+  context_.traffic = {};
+  const TimePoint start = Clock::now();
+  const std::optional<Codec> codec = batch.codec();
+  Route route =
+      codec ? quantizer_.transfer(context_, batch, *codec) : transfer_on_host(context_, batch);
+  route.wire_bytes = context_.traffic.sent;
+  if (measures_link_ && !batch.first().traits().has_splits) {
+    link_meter_.note(context_, batch.bytes, context_.traffic, Clock::now() - start);
+  }
+  return route;
 }
 
 // First, since the GPUs then work while the host does. Takes their batches out.

@@ -6,7 +6,10 @@
 #include <vector>
 
 #include "collectives/context.h"
+#include "collectives/link_meter.h"
+#include "core/settings.h"
 #include "exec/gpu/gpu_executor.h"
+#include "exec/quantizer.h"
 #include "negotiation/rounds.h"
 #include "ops/observer.h"
 #include "ops/plan.h"
@@ -18,19 +21,19 @@ class Executor {
  public:
   using Complete = std::function<void(const OperationPtr&)>;
 
-  Executor(Context& context, GpuExecutor& gpu, std::uint64_t fusion_threshold, Observer& observer,
+  Executor(Context& context, GpuExecutor& gpu, const Settings& settings, Observer& observer,
            Complete complete);
 
   // Whether an allreduce of this size should travel in a round's header, so that agreeing on it
   // also moves it.
-  [[nodiscard]] bool fits_header(std::size_t bytes) const { return bytes < header_limit_; }
+  [[nodiscard]] bool fits_header(std::size_t bytes, const Reduction& reduction) const {
+    return bytes < header_limit_ && (!spans_hosts_ || HostSums::suits(context_, reduction));
+  }
   // Whether everything that this rank is about to publish is one such batch.
   bool plan_for_header(std::vector<OperationPtr>& operations);
-  void pack_into_header(const Rounds& rounds);
-  // These follow a round with equal digests. The first finishes that batch.
-  void run_from_headers(const Rounds& rounds);
-  // `own` stands in for this rank's payload, which a peer may have handed back already.
-  Sources headers(const Rounds& rounds, const std::byte* own, std::size_t bytes);
+  Payload pack_into_header(const Rounds& rounds);
+  // Finishes that batch, after a round with equal digests.
+  void run_from_headers(Rounds& rounds);
 
   // Measures the costs that algorithms are chosen by. Collective.
   void tune();
@@ -41,16 +44,21 @@ class Executor {
  private:
   void shape_outputs(std::span<const OperationPtr> operations);
   void run_on_gpus();
+  Route transfer(const Batch& batch);
   void find_last_to_join(Operation& join);
   void finish(const Batch& batch, Route route);
 
   Context& context_;
   GpuExecutor& gpu_;
   std::uint64_t fusion_threshold_;
+  bool spans_hosts_;
+  bool measures_link_;
   Observer& observer_;
   Complete complete_;
   std::vector<Batch> batches_;
   std::size_t header_limit_;
+  Quantizer quantizer_;
+  LinkMeter link_meter_;
 };
 
 }  // namespace ringfuse

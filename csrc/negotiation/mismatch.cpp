@@ -50,7 +50,6 @@ constexpr std::size_t kLeadingFacts = 2;
 std::vector<Fact> facts_of(const Operation& operation) {
   const std::string fault = fault_of(operation);
   const ReduceOptions& options = operation.options;
-  constexpr std::array kCompressions{"none", "fp16", "bf16"};
   std::vector<Fact> facts{
       {"calls", operation.refused ? cat("one that was refused (", fault, ')') : "an accepted one"},
       {"numbers of tensors", std::to_string(operation.inputs.size())},
@@ -59,7 +58,7 @@ std::vector<Fact> facts_of(const Operation& operation) {
        cat("prescale ", exactly(options.prescale), " and postscale ", exactly(options.postscale))},
       {"root ranks", cat("root ", operation.root)},
       {"bucket options", options.bucket ? "a bucket" : "no bucket"},
-      {"compression", kCompressions.at(std::size_t(options.compression))},
+      {"compression", std::string(name_of(options.compression))},
       {"join options", operation.allows_join ? "allow_join" : "no allow_join"},
       {"outputs", operation.even ? "an output for equal parts" : "none for equal parts"},
       {"CPU/GPU device selection", device_of(operation)},

@@ -1,32 +1,58 @@
 #include "negotiation/rounds.h"
 
-#include "core/bytes.h"
+#include <cstring>
+#include <utility>
+
 #include "kernels/copy.h"
 
 namespace ringfuse {
+namespace {
+
+// A longer flight leaves the time to make an `Operation` meanwhile.
+constexpr Duration kQuickFlight = std::chrono::microseconds(50);
+
+}  // namespace
 
 Rounds::Rounds(Context& context)
-    : host_(context.host),
+    : context_(context),
+      host_(context.host),
       spans_hosts_(context.topology.host_count() > 1),
+      sums_(context),
       wire_(context.transport, context.topology.leaders(), kRoundTag) {}
 
-void Rounds::release_payloads(std::size_t bytes) const {
+Sources Rounds::local_payloads() {
+  const std::size_t bytes = payload_.bytes();
+  context_.sources.resize(host_.size());
+  for (int peer = 0; peer < host_.size(); ++peer) {
+    context_.sources[peer] = header(peer, number_).payload(bytes);
+  }
+  return context_.sources;
+}
+
+void Rounds::reduce_payloads(const std::byte* own, std::byte* result) {
+  const std::size_t bytes = payload_.bytes();
+  if (spans_hosts_) return copy_bytes(result, header(0, number_).payload(bytes), bytes);
+  local_payloads();
+  context_.sources[host_.index()] = own;
+  reduce(payload_.reduction, context_.sources, result, payload_.count);
   RoundHeader& theirs = header(host_.size() - 1 - host_.index(), number_);
   if (host_.size() == 2 && bytes > theirs.tiny.size()) hand_back_lines(theirs.large.data(), bytes);
   claim_lines(next_payload(bytes), bytes);
 }
 
-void Rounds::publish(const Digest& digest) {
+void Rounds::publish(const Digest& digest, const Payload& payload) {
   RoundHeader& mine = header(host_.index(), ++number_);
   mine.digest = digest;
   host_.signal(mine.round, number_);
   open_ = true;
   peers_tallied_ = 0;
   tally_ = {digest, 1};
+  payload_ = payload;
   if (polls_network()) flight_ = tally_hosts();
 }
 
 bool Rounds::try_conclude() {
+  if (error_) std::rethrow_exception(std::exchange(error_, {}));
   if (spans_hosts_ && !polls_network()) {
     const std::uint64_t verdict = host_.block(0).verdict;
     if (verdict / 2 != number_) return false;
@@ -43,7 +69,18 @@ bool Rounds::try_conclude() {
 }
 
 bool Rounds::try_conclude_unanimously() {
-  open_ = !(host_.waiter().briefly_until([&] { return tally_host(); }) && unanimous());
+  Waiter& waiter = host_.waiter();
+  bool concluded = false;
+  try {
+    concluded = spans_hosts_ ? waiter.until([&] { return try_conclude(); },
+                                            {.network = polls_network(),
+                                             .between_transfers = true,
+                                             .deadline = Clock::now() + kQuickFlight})
+                             : waiter.briefly_until([&] { return tally_host(); });
+  } catch (const std::exception&) {
+    error_ = std::current_exception();
+  }
+  open_ = !(concluded && unanimous());
   return !open_;
 }
 
@@ -59,12 +96,23 @@ bool Rounds::tally_host() {
 
 // Dissemination: after k steps a leader has heard from the 2^k hosts up to its own.
 ChunkTask Rounds::tally_hosts() {
-  for (int distance = 1; distance < wire_.size(); distance *= 2) {
-    wire_.receive(wire_.index() - distance, writable_bytes_of(incoming_));
-    wire_.send(wire_.index() + distance, bytes_of(tally_));
+  static_assert(sizeof(Tally) <= HostSums::kHeadBytes);
+  const auto carries_sums = [&] { return payload_.count > 0 && unanimous(); };
+  if (carries_sums()) sums_.begin(payload_, local_payloads());
+  for (int distance = 1; distance < wire_.size(); distance *= 2, ++hops_) {
+    const std::span message = sums_.outgoing(distance, carries_sums());
+    std::memset(message.data(), 0, HostSums::kHeadBytes);
+    std::memcpy(message.data(), &tally_, sizeof tally_);
+    wire_.send(wire_.index() + distance, message);
+    wire_.receive(wire_.index() - distance, sums_.incoming());
     co_await WaitAll();
-    if (incoming_.unanimous == 0 || incoming_.digest != tally_.digest) tally_.unanimous = 0;
+    Tally theirs{};
+    std::memcpy(&theirs, sums_.incoming().data(), sizeof theirs);
+    if (theirs.unanimous == 0 || theirs.digest != tally_.digest) tally_.unanimous = 0;
+    if (carries_sums()) sums_.take_incoming(distance);
   }
+  // The host's other ranks read the result in place of the leader's payload.
+  if (carries_sums()) sums_.finish(header(0, number_).payload(payload_.bytes()));
 }
 
 bool Rounds::next_has_begun() {

@@ -2,8 +2,10 @@
 
 #include <array>
 #include <cstdint>
+#include <exception>
 
 #include "collectives/context.h"
+#include "negotiation/host_sums.h"
 #include "transport/wire.h"
 
 namespace ringfuse {
@@ -22,20 +24,18 @@ class Rounds {
   // Whether that round has yet to conclude here.
   [[nodiscard]] bool open() const { return open_; }
 
-  // Bytes that travel with the next digest, and those that came with the last, on this host.
+  // Where to put the bytes that travel with the next digest.
   [[nodiscard]] std::byte* next_payload(std::size_t bytes) const {
     return header(host_.index(), number_ + 1).payload(bytes);
   }
-  [[nodiscard]] const std::byte* payload_of(int local_peer, std::size_t bytes) const {
-    return header(local_peer, number_).payload(bytes);
-  }
+  // After a round with equal digests. `own` is this rank's payload, since a peer may have handed
+  // its copy back already.
+  void reduce_payloads(const std::byte* own, std::byte* result);
 
-  // Once this rank has read the payloads of the last round.
-  void release_payloads(std::size_t bytes) const;
-
-  void publish(const Digest& digest);
+  void publish(const Digest& digest, const Payload& payload = {});
   bool try_conclude();
-  // On one host. Leaves the round open unless all digests come at once, and are equal.
+  // Leaves the round open unless all digests come at once, and are equal. It never sleeps or
+  // throws.
   bool try_conclude_unanimously();
   [[nodiscard]] bool unanimous() const { return tally_.unanimous != 0; }
 
@@ -48,6 +48,7 @@ class Rounds {
 
   // Whose step `try_conclude` needs next, and whether this rank listens to other hosts.
   [[nodiscard]] int awaited_peer() const;
+  [[nodiscard]] std::uint64_t hops() const { return hops_; }  // Between hosts, so far.
   [[nodiscard]] bool polls_network() const { return spans_hosts_ && host_.index() == 0; }
 
   // Gives up the open round's messages.
@@ -65,16 +66,21 @@ class Rounds {
   [[nodiscard]] RoundHeader& header(int peer, std::uint64_t round) const {
     return host_.block(peer).headers[round % 2];
   }
+  Sources local_payloads();
   bool tally_host();
   ChunkTask tally_hosts();
 
+  Context& context_;
   HostGroup& host_;
   bool spans_hosts_;
   std::uint64_t number_ = 0;
   bool open_ = false;
   int peers_tallied_ = 0;
   Tally tally_{};
-  Tally incoming_{};
+  Payload payload_;
+  std::uint64_t hops_ = 0;
+  std::exception_ptr error_;  // For the next `try_conclude`.
+  HostSums sums_;
   ChunkTask flight_;
   Wire wire_;
 };

@@ -16,6 +16,11 @@ std::string capital_name_of(Kind kind) {
   return name;
 }
 
+std::string_view name_of(Compression compression) {
+  constexpr std::array kNames{"none", "fp16", "bf16", "int8", "int4"};
+  return kNames.at(std::size_t(compression));
+}
+
 std::uint64_t key_of(int set, const OpDescriptor& descriptor, std::uint64_t number,
                      std::string_view name) {
   Hash hash;

@@ -22,6 +22,11 @@ class Ordering;
 }
 
 std::string capital_name_of(Kind kind);
+std::string_view name_of(Compression compression);
+
+constexpr bool quantizes(Compression compression) {
+  return compression == Compression::kInt8 || compression == Compression::kInt4;
+}
 
 // What all ranks must agree on, apart from the tensors and `ReduceOptions`.
 struct OpDescriptor {

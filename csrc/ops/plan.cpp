@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/dtype.h"
+
 namespace ringfuse {
 namespace {
 
@@ -38,8 +40,18 @@ std::vector<Range> Member::incoming() const {
 DType Batch::wire_dtype() const {
   const Compression compression = first().options.compression;
   const bool wide = dtype() == DType::kFloat32 || dtype() == DType::kFloat64;
-  if (!wide || compression == Compression::kNone) return dtype();
+  if (!wide || compression == Compression::kNone || quantizes(compression)) return dtype();
   return compression == Compression::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
+}
+
+std::optional<Codec> Batch::codec() const {
+  const ReduceOptions& options = first().options;
+  const bool adds = options.op == ReduceOp::kSum || options.op == ReduceOp::kAverage;
+  if (!quantizes(options.compression) || !adds || !is_real_float(dtype()) ||
+      first().kind == Kind::kReduce) {
+    return {};
+  }
+  return Codec{options.compression == Compression::kInt8 ? 8 : 4};
 }
 
 Reduction Batch::reduction(int size) const {

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
+#include "kernels/codec.h"
 #include "kernels/reduce.h"
 #include "ops/operation.h"
 
@@ -33,8 +35,10 @@ struct Batch {
 
   [[nodiscard]] const Operation& first() const { return *members.front().operation; }
   [[nodiscard]] DType dtype() const { return members.front().input().dtype; }
-  // After compression.
+  // After compression to 16 bits.
   [[nodiscard]] DType wire_dtype() const;
+  // What quantizes it, if it goes between hosts.
+  [[nodiscard]] std::optional<Codec> codec() const;
   // In the wire's dtype.
   [[nodiscard]] Reduction reduction(int size) const;
   // The root's place among `job_ranks`.

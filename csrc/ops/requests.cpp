@@ -147,6 +147,10 @@ void check_reduction(Operation& operation, const Topology& hosts) {
       doom(operation, name_of(input.dtype), " tensors support Sum and Average, not ", op);
     }
   }
+  if (quantizes(options.compression) && operation.gpu != kHost) {
+    doom<UnsupportedError>(operation, name_of(options.compression),
+                           " compression is for tensors on the CPU; on a GPU use fp16 or bf16");
+  }
   if (options.op == ReduceOp::kAdasum) check_adasum(operation, hosts);
 }
 

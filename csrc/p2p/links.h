@@ -36,7 +36,9 @@ class Links {
 
   [[nodiscard]] bool is_sending() const;
   // Whether progress may come with no ring of a bell.
-  [[nodiscard]] bool needs_polling() const { return network_links_ > 0 || queued_ > 0; }
+  [[nodiscard]] bool needs_polling() const { return uses_network() || waits_for_room(); }
+  [[nodiscard]] bool uses_network() const { return network_links_ > 0; }
+  [[nodiscard]] bool waits_for_room() const { return queued_ > 0; }
   // Whether it has woken a sleeping peer since the last call.
   bool woke_peer() { return std::exchange(woke_peer_, false); }
 

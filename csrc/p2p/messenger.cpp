@@ -20,7 +20,9 @@ Messenger::Messenger(const GroupContext& group, const HostGroup& host, const Hea
       inbox_(protocol_.links().inbox()),
       may_use_thread_(group.topology.host_count() == 1 ||
                       group.transport->allows_background_thread()),
-      waiter_(health, inbox_.wait_slot, sleepers_, group.crowded()) {}
+      waiter_(health, inbox_.wait_slot, sleepers_, group.crowded()) {
+  waiter_.listen_to(group.transport->alarm());
+}
 
 void Messenger::post(const OperationPtr& operation) {
   const Lock lock(mutex_);
@@ -63,7 +65,9 @@ bool Messenger::wait_until(Lock& lock, Done done, TimePoint deadline) {
     }
     has_poller_ = true;
     if (protocol_.links().woke_peer()) waiter_.note_woken_peer();
-    const Awaited awaited{.network = protocol_.needs_polling(), .deadline = deadline};
+    const Awaited awaited{.network = protocol_.links().uses_network(),
+                          .polls = protocol_.gets_no_signal(),
+                          .deadline = deadline};
     const std::uint64_t seen = changes_;
     lock.unlock();
     // A failure closes the protocol, which is a change, so this does not throw.
@@ -71,7 +75,8 @@ bool Messenger::wait_until(Lock& lock, Done done, TimePoint deadline) {
         [&] {
           const Lock polling(mutex_);
           return protocol_.advance() || changes_ != seen || done() ||
-                 protocol_.needs_polling() != awaited.network;
+                 protocol_.links().uses_network() != awaited.network ||
+                 protocol_.gets_no_signal() != awaited.polls;
         },
         awaited);
     lock.lock();

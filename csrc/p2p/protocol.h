@@ -25,8 +25,10 @@ class Protocol final : private Listener {
   [[nodiscard]] bool has_work() const { return !open_.empty() || links_.is_sending(); }
   // Whether a peer relies on something that this rank has yet to do, though no operation waits.
   [[nodiscard]] bool owes_peers() const { return links_.is_sending() || gpus_.has_promised(); }
-  [[nodiscard]] bool needs_polling() const {
-    return links_.needs_polling() || gpus_.is_busy() || !health_.whole();
+  [[nodiscard]] bool needs_polling() const { return links_.uses_network() || gets_no_signal(); }
+  // Whether it waits for something that not even the transport's alarm tells of.
+  [[nodiscard]] bool gets_no_signal() const {
+    return links_.waits_for_room() || gpus_.is_busy() || !health_.whole();
   }
 
   void post(const OperationPtr& operation);

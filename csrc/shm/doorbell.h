@@ -42,4 +42,27 @@ class Doorbell {
   std::atomic<bool> asleep_{false};
 };
 
+// Rings bells for events that come from outside shared memory. Thread-safe.
+class Alarm {
+ public:
+  // The bell rings at each event for as long as this exists.
+  class [[nodiscard]] Set {
+   public:
+    Set(Alarm& alarm, Doorbell& bell) : alarm_(alarm), bell_(bell) { alarm.add(bell); }
+    Set(const Set&) = delete;
+    Set& operator=(const Set&) = delete;
+    ~Set() { alarm_.remove(bell_); }
+
+   private:
+    Alarm& alarm_;
+    Doorbell& bell_;
+  };
+
+  virtual ~Alarm() = default;
+
+ private:
+  virtual void add(Doorbell& bell) = 0;
+  virtual void remove(Doorbell& bell) noexcept = 0;
+};
+
 }  // namespace ringfuse

@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <optional>
 
 #include "ringfuse/errors.h"
 
@@ -84,7 +85,7 @@ Duration Waiter::slack_for(const Awaited& awaited) const {
 Duration Waiter::spin_for(const Awaited& awaited, TimePoint start) const {
   if (slack_for(awaited) > kBackgroundSpin) return {};
   const bool peer_is_waking = !background_ && start - woke_peer_at_ < kTransferSpin;
-  if (awaited.network || (awaited.between_transfers && !peer_is_waking)) {
+  if (awaited.is_outside() || (awaited.between_transfers && !peer_is_waking)) {
     return background_ ? kBackgroundSpin : kSpin;
   }
   return background_ || crowded_ ? kSpin : kTransferSpin;
@@ -98,7 +99,8 @@ bool Waiter::keep_waiting(const std::function<bool()>& ready, const Awaited& awa
   const Duration spin = spin_for(awaited, start);
   for (; now < std::min(start + spin, awaited.deadline); now = Clock::now()) {
     if (ready()) return true;
-    if (crowded_ || (!background_ && (awaited.network || now - start > kSpinWithoutYielding))) {
+    if (crowded_ ||
+        (!background_ && (awaited.is_outside() || now - start > kSpinWithoutYielding))) {
       sched_yield();
     } else {
       relax();
@@ -111,7 +113,13 @@ bool Waiter::sleep_until(const std::function<bool()>& ready, const Awaited& awai
                          TimePoint start) {
   if (awaited.before_sleep) awaited.before_sleep();
   const Asleep asleep(slot_, sleepers_, awaited.peer);
+  const bool needs_network = awaited.network || errand_;
+  std::optional<Alarm::Set> alarm;
   while (true) {
+    if (needs_network && alarm_ != nullptr && !alarm &&
+        Clock::now() >= start + slack_for(awaited)) {
+      alarm.emplace(*alarm_, slot_.bell);
+    }
     const std::uint32_t ticket = slot_.bell.ticket();
     // Read first: a rank does its part before it leaves, so `ready` then sees that part.
     const bool hopeless = !health_.allows(round_);
@@ -125,8 +133,9 @@ bool Waiter::sleep_until(const std::function<bool()>& ready, const Awaited& awai
     }
     if (!awaited.between_transfers) check_stalled_transfer(now - start);
     if (errand_ && !awaited.network) errand_();
-    const Duration nap =
-        awaited.network || errand_ ? poll_interval(now - start, slack_for(awaited)) : kLongestSleep;
+    const Duration nap = awaited.polls || (needs_network && !alarm)
+                             ? poll_interval(now - start, slack_for(awaited))
+                             : kLongestSleep;
     slot_.bell.sleep(ticket, std::min(nap, awaited.deadline - now));
   }
 }

@@ -30,7 +30,8 @@ struct WaitSlot {
 // What a wait is for.
 struct Awaited {
   int peer = kNoPeer;    // The local rank whose next step should wake the waiter.
-  bool network = false;  // The transport cannot wake anyone, so the waiter polls it.
+  bool network = false;  // Whether it needs the transport, which moves only when it is called.
+  bool polls = false;    // Whether it needs something else, of which nothing will tell it.
   // How long the messages in flight keep the link busy. The progress thread leaves the core to the
   // program for that long.
   Duration slack{};
@@ -38,6 +39,8 @@ struct Awaited {
   bool between_transfers = false;
   TimePoint deadline = kNever;
   std::function<void()> before_sleep = nullptr;
+
+  [[nodiscard]] bool is_outside() const { return network || polls; }  // Of shared memory.
 };
 
 // Spins briefly, then sleeps, and throws `ShutdownError` if the wait can no longer end.
@@ -48,6 +51,9 @@ class Waiter {
   // `sleepers` counts the occupied wait slots of the host. `crowded` says that ranks outnumber
   // cores.
   Waiter(const Health& health, WaitSlot& wait_slot, std::atomic<int>& sleepers, bool crowded);
+
+  // With an alarm, a wait for the network sleeps until that rings, and does not poll.
+  void listen_to(Alarm* alarm) { alarm_ = alarm; }
 
   // Says which thread waits from now on: the program's, or the one that competes with it.
   void serve_program(Interrupter* interrupter);
@@ -78,7 +84,7 @@ class Waiter {
   // Returns false at the deadline. `ready` is not called again after it has returned true.
   template <class Ready>
   bool until(Ready&& ready, const Awaited& awaited) {
-    return (awaited.network ? ready() : briefly_until(ready)) ||
+    return (awaited.is_outside() ? ready() : briefly_until(ready)) ||
            keep_waiting(std::ref(ready), awaited);
   }
 
@@ -116,6 +122,7 @@ class Waiter {
   int quick_spins_;
   bool background_ = false;
   Interrupter* interrupter_ = nullptr;
+  Alarm* alarm_ = nullptr;
   std::function<void()> errand_;
   std::uint64_t round_ = 0;
   TimePoint woke_peer_at_;

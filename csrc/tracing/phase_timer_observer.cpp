@@ -9,7 +9,13 @@ namespace {
 bool would_compress(const Batch& batch) {
   const bool is_wide =
       batch.wire_dtype() == DType::kFloat32 || batch.wire_dtype() == DType::kFloat64;
-  return is_wide && batch.first().kind == Kind::kAllreduce;
+  return is_wide && batch.first().kind == Kind::kAllreduce && !batch.codec();
+}
+
+std::size_t compressed_bytes(const Batch& batch) {
+  const std::size_t count = batch.bytes / size_of(batch.dtype());
+  const std::optional<Codec> codec = batch.codec();
+  return codec ? codec->bytes_for(count + Codec::kBlock - 1) : count * size_of(batch.wire_dtype());
 }
 
 }  // namespace
@@ -58,7 +64,8 @@ void PhaseTimerObserver::on_transfer_end(const Batch& batch, Route route) {
     span.bytes = batch.bytes;
   }
   const bool on_network = route.uses_network();
-  phase_timer.on_transfer_end({batch.bytes, on_network, on_network && would_compress(batch)},
+  phase_timer.on_transfer_end({on_network ? compressed_bytes(batch) : batch.bytes, on_network,
+                               on_network && would_compress(batch)},
                               std::move(span));
 }
 

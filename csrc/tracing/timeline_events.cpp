@@ -86,6 +86,10 @@ void TimelineEvents::transferred(int set, const Batch& batch, Route route, TimeP
   const char* prefix = launch ? "LAUNCH_" : route.uses_network() ? "MPI_" : "SHM_";
   timeline::Args args = args_of(batch, algorithm);
   args["batch"] = number;
+  if (route.uses_network() && !launch) args["wire_bytes"] = route.wire_bytes;
+  if (batch.wire_dtype() != batch.dtype() || (route.uses_network() && batch.codec())) {
+    args["compression"] = name_of(batch.first().options.compression);
+  }
   file_.span({track_of_engine(set), launch ? "launch" : "transfer",
               activity_name(prefix, batch.first()), begin, std::move(args)},
              end);

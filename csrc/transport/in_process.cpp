@@ -83,7 +83,7 @@ class InProcessTransport final : public Transport {
     } else {
       Half& sent = half->is_send ? *half : **other;
       Half& received = half->is_send ? **other : *half;
-      if (sent.message.size() != received.message.size()) {
+      if (sent.message.size() > received.message.size()) {
         throw Error(cat("rank ", sent.sender, " sent ", sent.message.size(), " bytes where ",
                         received.message.size(), " were expected"));
       }

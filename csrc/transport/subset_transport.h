@@ -30,6 +30,7 @@ class SubsetTransport final : public Transport {
   void cancel(Request request) noexcept override { whole_->cancel(request); }
   bool probe(int peer, int tag) override { return whole_->probe(ranks_[peer], first_tag_ + tag); }
 
+  [[nodiscard]] Alarm* alarm() override { return whole_->alarm(); }
   [[nodiscard]] bool allows_background_thread() const override {
     return whole_->allows_background_thread();
   }

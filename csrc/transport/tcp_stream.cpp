@@ -12,7 +12,7 @@ namespace {
 constexpr std::size_t kGrowth = std::size_t{64} << 10;
 
 void fill(Transfer& receive, std::span<const std::byte> message) {
-  if (message.size() == receive.message.size()) {
+  if (message.size() <= receive.message.size()) {
     std::copy(message.begin(), message.end(), receive.message.begin());
     receive.done = true;
   } else {
@@ -74,7 +74,7 @@ void Inbox::cancel(Transfer& receive) {
 
 std::span<std::byte> Inbox::space() {
   if (!in_message()) return writable_bytes_of(header_).subspan(header_bytes_);
-  if (target_ != nullptr) return target_->message.subspan(message_bytes_);
+  if (target_ != nullptr) return target_->message.first(header_.size).subspan(message_bytes_);
   if (untargeted_.size() == message_bytes_) {
     untargeted_.resize(std::min(std::size_t(header_.size), 2 * message_bytes_ + kGrowth));
   }
@@ -124,7 +124,7 @@ Transfer* Inbox::first_posted(int tag) {
 void Inbox::find_target() {
   if (!in_message() || target_ != nullptr) return;
   Transfer* receive = first_posted(header_.tag);
-  if (receive == nullptr || receive->message.size() != std::size_t(header_.size)) return;
+  if (receive == nullptr || receive->message.size() < std::size_t(header_.size)) return;
   std::copy_n(untargeted_.begin(), message_bytes_, receive->message.begin());
   untargeted_ = std::vector<std::byte>();
   target_ = receive;

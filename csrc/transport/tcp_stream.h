@@ -59,6 +59,10 @@ class Inbox {
 
   [[nodiscard]] bool awaits_any() const { return !posted_.empty(); }
   [[nodiscard]] bool holds(int tag) const { return held_.contains(tag); }
+  // The size of the message that is coming, if no receive has asked for it.
+  [[nodiscard]] std::size_t unexpected_bytes() const {
+    return in_message() && target_ == nullptr ? std::size_t(header_.size) : 0;
+  }
   // The stream is not one of ours. Nothing more is taken from it.
   [[nodiscard]] bool corrupt() const { return corrupt_; }
 

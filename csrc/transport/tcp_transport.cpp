@@ -16,6 +16,7 @@
 
 #include "core/text.h"
 #include "ringfuse/errors.h"
+#include "transport/socket_alarm.h"
 #include "transport/tcp_stream.h"
 
 namespace ringfuse {
@@ -24,7 +25,8 @@ namespace {
 using tcp::Transfer;
 
 // Read along with whatever is awaited, so that a small message costs one system call.
-constexpr std::size_t kReadAhead = 4096;
+constexpr std::size_t kReadAhead = std::size_t{12} << 10;
+constexpr int kMostDeferrals = 64;
 constexpr std::chrono::seconds kLingerLimit{30};
 
 bool is_transient_failure(ssize_t result) {
@@ -50,6 +52,7 @@ struct Link {
       if (is_transient_failure(sent)) return;
       writable = sent >= 0;  // What the peer sent before it went can still be read.
       if (writable) outbox.advance(std::size_t(sent));
+      alarm->ring();
     }
   }
 
@@ -66,13 +69,27 @@ struct Link {
     inbox.advance(in_place);
     inbox.feed(std::span(ahead).first(received - in_place));
     if (received == 0 || inbox.corrupt()) readable = writable = false;
+    alarm->ring();
     return readable && received == space.size() + ahead.size();
   }
 
   void move_bytes() {
     write();
-    while (wants_to_read() && read_once()) {
+    while (wants_to_read() && !defers() && read_once()) {
     }
+  }
+
+  // A peer is often one step ahead. The receive for its message then comes as soon as the caller
+  // has seen the last one, and spares a copy. But other messages may wait behind it.
+  bool defers() {
+    if (inbox.unexpected_bytes() <= kReadAhead) {
+      deferrals = 0;
+      return false;
+    }
+    if (deferrals == kMostDeferrals) return false;
+    ++deferrals;
+    alarm->ring();  // The caller must come back.
+    return true;
   }
 
   // Closing with unread input resets the connection, which loses what the peer has not yet
@@ -89,8 +106,10 @@ struct Link {
   }
 
   FileDescriptor socket;
+  SocketAlarm* alarm = nullptr;
   tcp::Outbox outbox;
   tcp::Inbox inbox;
+  int deferrals = 0;
   bool readable = false;
   bool writable = false;
   bool listed_as_busy = false;
@@ -99,10 +118,11 @@ struct Link {
 class TcpTransport final : public Transport {
  public:
   TcpTransport(int rank, std::map<int, FileDescriptor>&& sockets, Duration patience)
-      : rank_(rank), patience_(patience), links_(sockets.size() + 1) {
+      : rank_(rank), patience_(patience), links_(sockets.size() + 1), alarm_(sockets) {
     for (auto& [peer, socket] : sockets) {
       Link& link = links_.at(peer);
       link.socket = std::move(socket);
+      link.alarm = &alarm_;
       link.readable = link.writable = true;
     }
   }
@@ -128,6 +148,7 @@ class TcpTransport final : public Transport {
     if (peer == rank_) {
       link.inbox.deliver(tag, {message.begin(), message.end()});
       request->done = true;
+      alarm_.ring();
     } else {
       link.outbox.post(*request);
       link.write();
@@ -177,6 +198,7 @@ class TcpTransport final : public Transport {
     return link.inbox.holds(tag);
   }
 
+  [[nodiscard]] Alarm* alarm() override { return &alarm_; }
   void note_failure() noexcept override { failed_ = true; }
 
  private:
@@ -240,6 +262,7 @@ class TcpTransport final : public Transport {
   Duration patience_;
   std::mutex mutex_;
   std::vector<Link> links_;
+  SocketAlarm alarm_;
   std::vector<Link*> busy_;
   std::vector<pollfd> watched_;
   std::atomic<bool> failed_{false};

@@ -8,8 +8,10 @@
 
 namespace ringfuse {
 
+class Alarm;
+
 // Moves messages between two ranks without blocking. Messages from one rank with one tag arrive in
-// order, and the receiver knows each one's size, which is under 2 GiB. Thread-safe.
+// order. Each is under 2 GiB, and may be shorter than the buffer that receives it. Thread-safe.
 class Transport {
  public:
   using Request = std::uintptr_t;
@@ -30,6 +32,9 @@ class Transport {
   // Whether a message waits that no receive has asked for.
   virtual bool probe(int peer, int tag) = 0;
 
+  // What wakes a thread that waits for a message. With none, that thread has to poll.
+  [[nodiscard]] virtual Alarm* alarm() { return nullptr; }
+
   // Whether a thread of ours may use the transport while the program's threads run.
   [[nodiscard]] virtual bool allows_background_thread() const { return true; }
   // Whether a cancelled request may still touch its buffer.
@@ -45,7 +50,7 @@ inline constexpr int kRoundTag = 2;
 inline constexpr int kLeaveTag = 3;
 inline constexpr int kSubsetTag = 4;
 inline constexpr int kFirstLaneTag = 5;
-inline constexpr int kPointToPointTag = 15;
-inline constexpr int kTagsPerSet = 16;
+inline constexpr int kPointToPointTag = 63;
+inline constexpr int kTagsPerSet = 64;
 
 }  // namespace ringfuse

@@ -18,6 +18,16 @@ struct Team {
   [[nodiscard]] bool includes_me() const { return index >= 0; }
 };
 
+struct Traffic {
+  std::size_t sent = 0;
+  std::size_t received = 0;
+
+  void operator+=(const Traffic& more) {
+    sent += more.sent;
+    received += more.received;
+  }
+};
+
 // The open messages of one algorithm, on one tag. Peers are places in the team, and wrap around.
 class Wire {
  public:
@@ -30,11 +40,14 @@ class Wire {
   [[nodiscard]] int index() const { return team_.index; }
   [[nodiscard]] int size() const { return team_.size(); }
   [[nodiscard]] int wrap(int place) const { return (place % size() + size()) % size(); }
+  [[nodiscard]] Traffic traffic() const { return traffic_; }
 
   void send(int peer, std::span<const std::byte> message) {
+    traffic_.sent += message.size();
     if (!message.empty()) open_.push_back(transport_.send(rank_of(peer), tag_, message));
   }
   void receive(int peer, std::span<std::byte> message) {
+    traffic_.received += message.size();
     if (!message.empty()) open_.push_back(transport_.receive(rank_of(peer), tag_, message));
   }
   bool probe(int peer) { return transport_.probe(rank_of(peer), tag_); }
@@ -57,6 +70,7 @@ class Wire {
   const Team& team_;
   int tag_;
   std::vector<Transport::Request> open_;
+  Traffic traffic_;
 };
 
 // A network algorithm as a coroutine. It posts messages on its wire and says `co_await WaitAll()`,

@@ -1,4 +1,4 @@
-"""Tells the debugger, the profiler and the replacement for Gloo when a framework has been imported.
+"""Tells the debugger, the profiler and the adapter for torch when a framework has been imported.
 
 `ringfuse.pth` imports this, only where a variable has turned one of them on.
 """
@@ -80,8 +80,8 @@ class _Loader:
 
 
 def _on_import(name: str) -> None:
-    if name == "torch" and os.environ.get("RINGFUSE_REPLACE"):
-        __import__("ringfuse.torch")  # That registers the back end.
+    if name == "torch" and any(map(os.environ.get, ("RINGFUSE_REPLACE", "RINGFUSE_COMPRESSION"))):
+        __import__("ringfuse.torch")  # That registers the back end, and DDP's hook.
     if os.environ.get("RINGFUSE_DEBUG"):
         from ringfuse.debugger._record.automatic import on_import
 

@@ -1,6 +1,7 @@
 add_executable(ringfuse_tests
   adasum_test.cpp
   algorithm_test.cpp
+  codec_test.cpp
   collectives_test.cpp
   compression_test.cpp
   control_test.cpp
@@ -22,9 +23,11 @@ add_executable(ringfuse_tests
   mismatch_test.cpp
   numerics_test.cpp
   overlap_test.cpp
+  pacing_test.cpp
   peer_memory_test.cpp
   phase_timer_test.cpp
   progress_test.cpp
+  quantized_test.cpp
   rooted_test.cpp
   scatter_test.cpp
   settings_test.cpp

@@ -73,12 +73,13 @@ TEST(HalvingDoubling, SumsForAnyNumberOfRanksAndElements) {
 
 TEST(HalvingDoubling, ServesMiddleSizesOnOneLevelAndOnTwo) {
   const auto sweep = [](Communicator& communicator) {
-    for (const std::size_t count : {2, 30'001}) sum_and_check(communicator, count);
+    for (const std::size_t count : {2, 7000, 30'001}) sum_and_check(communicator, count);
   };
   EXPECT_THAT(algorithms_in(host_each(8), sweep),
-              testing::ElementsAre("recursive_doubling", "halving_doubling"));
-  EXPECT_THAT(algorithms_in(Job{"aabbccddeefghh"}, sweep),
-              testing::ElementsAre("shm+recursive_doubling", "shm+halving_doubling"));
+              testing::ElementsAre("with_digest", "recursive_doubling", "halving_doubling"));
+  EXPECT_THAT(
+      algorithms_in(Job{"aabbccddeefghh"}, sweep),
+      testing::ElementsAre("shm+with_digest", "shm+recursive_doubling", "shm+halving_doubling"));
 }
 
 TEST(Agreement, TakesLogHostsMessagesFromLeadersAndNoneFromOthers) {

@@ -177,6 +177,22 @@ TEST(Waiter, RunsItsErrandWhileItWaitsForALocalRank) {
   EXPECT_EQ(polls, 3);
 }
 
+TEST(Waiter, PollsForWhatItsAlarmDoesNotTellOf) {
+  class Silent final : public Alarm {
+    void add(Doorbell& /*bell*/) override {}
+    void remove(Doorbell& /*bell*/) noexcept override {}
+  } alarm;
+  const Health health;
+  Waiter waiter(health, nullptr);
+  waiter.listen_to(&alarm);
+  const TimePoint spun = Clock::now() + std::chrono::milliseconds(5);
+  int looks = 0;
+  // Asleep on the alarm, it would look four times a second.
+  EXPECT_TRUE(
+      waiter.until([&] { return Clock::now() > spun && ++looks == 60; },
+                   {.network = true, .polls = true, .deadline = spun + std::chrono::seconds(10)}));
+}
+
 TEST(Names, StayInUseUntilAWaitOrPollReturns) {
   std::barrier elsewhere(2);
   one_host(2).run([&](Communicator& communicator) {

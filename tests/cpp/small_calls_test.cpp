@@ -128,7 +128,8 @@ TEST_P(SmallCalls, GoOnAfterAPeerHasJoined) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(, SmallCalls, testing::Values(one_host(2), one_host(3)),
+INSTANTIATE_TEST_SUITE_P(, SmallCalls,
+                         testing::Values(one_host(2), one_host(3), host_each(3), Job{"aab"}),
                          testing::PrintToStringParamName());
 
 }  // namespace

@@ -10,6 +10,7 @@
 
 #include "net/tcp_handshake.h"
 #include "net/tcp_socket.h"
+#include "shm/doorbell.h"
 #include "support/job.h"
 #include "transport/tcp_rendezvous.h"
 
@@ -138,6 +139,38 @@ TEST(TcpTransport, AProbeSeesOnlyWhatNobodyHasAskedFor) {
   EXPECT_FALSE(ends[1]->probe(0, 5));
   EXPECT_THAT(message_of<Error>([&] { take(*ends[1], 0, 4, 8); }),
               HasSubstr("rank 0 sent 9 bytes where 8 were expected"));
+}
+
+TEST(TcpTransport, AMessageMayBeShorterThanItsBuffer) {
+  const auto transports = impatient_transports(2);
+  const Bytes shorter = pattern(5000, 1);
+  const Bytes next = pattern(3, 2);
+  for (const Bytes* message : {&shorter, &next}) {
+    finish(*transports[0], transports[0]->send(1, 0, *message));
+  }
+  Bytes wanted = shorter;
+  wanted.resize(9000);
+  EXPECT_TRUE(take(*transports[1], 0, 0, wanted.size()) == wanted);
+  EXPECT_EQ(take(*transports[1], 0, 0, next.size()), next);
+}
+
+TEST(TcpTransport, AWaiterSleepsUntilItsMessageComes) {
+  const auto transports = impatient_transports(2);
+  Bytes message(4);
+  const Transport::Request request = transports[1]->receive(0, 0, message);
+  const std::jthread sender([&] {
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    finish(*transports[0], transports[0]->send(1, 0, pattern(4, 1)));
+  });
+  Doorbell bell;
+  const Alarm::Set alarm(*transports[1]->alarm(), bell);
+  int looks = 0;
+  for (auto ticket = bell.ticket(); !transports[1]->test(request);
+       ticket = bell.ticket(), ++looks) {
+    bell.sleep(ticket);
+  }
+  EXPECT_EQ(message, pattern(4, 1));
+  EXPECT_LE(looks, 3);
 }
 
 TEST(TcpTransport, CancelledRequestsFreeTheirBuffersAndKeepTheStreamInStep) {

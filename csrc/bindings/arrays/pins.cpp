@@ -42,11 +42,13 @@ py::object call(const py::object& function, const Arguments&... arguments) {
 }  // namespace
 
 // Gives a storage's memory to a second storage, and lends it back as memory that cannot be resized.
-// One that has ended owns no memory. It stays for the next step, since a keeper is slow to make.
+// One that has ended owns no memory. It stays for the next step, since a keeper is slow to make,
+// but goes with its storage: small blocks left behind keep malloc from reusing the large ones.
 struct Loan {
   py::object keeper;
   py::object address;
   py::object size;
+  py::weakref storage;
   int users = 0;
 };
 
@@ -73,35 +75,41 @@ class Loans {
     const py::object size = call(torch.nbytes, storage);
     if (loan == nullptr || !loan->address.equal(address) || !loan->size.equal(size)) {
       // Making one can start a collection, and so let another thread in: hence the second look.
-      Loan spare{call(torch.borrow, address, torch.cpu, size), address, size};
+      Loan spare{call(torch.borrow, address, torch.cpu, size), address, size, watch(storage)};
       if (Loan& now = loans_[storage.ptr()]; now.users == 0) std::swap(now, spare);
       return begin(storage, address);
     }
     call(torch.swap, storage, loan->keeper);
     loan->users = 1;
-    ++running_;
     return loan;
   }
 
   // `share_memory_` moves a storage without resizing it. Then the keeper frees the old memory.
   void end(Loan& loan, const py::object& storage, const py::object& address) {
     if (--loan.users > 0) return;
-    --running_;
     if (address.equal(loan.address)) {
       call(Torch::get().swap, storage, loan.keeper);
     } else {
       loans_.erase(storage.ptr());
     }
-    if (loans_.size() > running_ + kMostSpare) {
-      std::erase_if(loans_, [](const auto& entry) { return entry.second.users == 0; });
-    }
   }
 
  private:
-  static constexpr std::size_t kMostSpare = 8192;
+  // By hand, since pybind11 takes longer to make a function than torch does a keeper.
+  static py::weakref watch(const py::object& storage) {
+    static PyMethodDef forget{"forget",
+                              [](PyObject* key, PyObject* /*reference*/) {
+                                get().loans_.extract(static_cast<PyObject*>(PyLong_AsVoidPtr(key)));
+                                return py::none().release().ptr();
+                              },
+                              METH_O, nullptr};
+    const py::int_ key(reinterpret_cast<std::uintptr_t>(storage.ptr()));
+    const auto callback = py::reinterpret_steal<py::object>(PyCFunction_New(&forget, key.ptr()));
+    if (!callback) throw py::error_already_set();
+    return py::weakref(storage, callback);
+  }
 
   std::unordered_map<PyObject*, Loan> loans_;  // By storage.
-  std::size_t running_ = 0;
 };
 
 // NumPy never resizes an array that has a weak reference, even with `refcheck=False`.

@@ -134,7 +134,7 @@ void GpuExecutor::run(Context& context, std::span<const Batch> batches,
   }
 
   cuda::LaunchTurn::Claim claim(gpus_.turn(), set_);
-  if (set_ == 0) waiter.until([&] { return claim.try_take(); }, {.network = true});
+  if (set_ == 0) waiter.until([&] { return claim.try_take(); }, {.polls = true});
   const std::string refusal = needs_vote ? prepare(context, transfers, in_place, claim) : "";
 
   auto answer = in_place.begin();
@@ -225,7 +225,7 @@ void GpuExecutor::launch(GpuTransfer& transfer, const std::shared_ptr<cuda::Cliq
                          Waiter& waiter) {
   const Batch& batch = transfer.batch;
   cuda::Watchdog& watchdog = gpus_.watchdog();
-  waiter.until([&] { return watchdog.has_room(); }, {.network = true});
+  waiter.until([&] { return watchdog.has_room(); }, {.polls = true});
   if (!batch.first().traits().is_message) observer_.on_transfer_begin();
   cuda::Gpu& gpu = clique->gpu();
   const cuda::OnGpu on_gpu(gpu.api(), gpu.index());

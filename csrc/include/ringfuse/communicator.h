@@ -18,8 +18,9 @@ namespace ringfuse {
 class Engine;
 struct Operation;
 
-/// The 16-bit type that float32 and float64 tensors travel as.
-enum class Compression : std::uint8_t { kNone, kFloat16, kBFloat16 };
+/// How floating-point tensors travel. The 16-bit types narrow float32 and float64. The integers
+/// quantize sums and averages in scaled blocks, between hosts only, and not on GPUs.
+enum class Compression : std::uint8_t { kNone, kFloat16, kBFloat16, kInt8, kInt4 };
 
 /// The result is `postscale * reduce(prescale * x)`.
 struct ReduceOptions {

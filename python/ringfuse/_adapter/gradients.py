@@ -8,7 +8,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any, Callable
 
-from .._comm.compression import Compressor, wire_of
+from .._comm.compression import Compressor, for_gradients
 from .._comm.elastic_client import is_elastic
 from .._comm.process_sets import ProcessSet, size_of
 from .._comm.reduce_ops import Adasum, Average, Max, Min, Sum, resolve_op
@@ -78,8 +78,7 @@ def checked_reduction(
         raise ValueError("gradient_predivide_factor is not supported with an op other than Average")
     if predivide == 0 or not math.isfinite(predivide):
         raise ValueError(f"gradient_predivide_factor must be finite and not 0, but is {predivide}")
-    wire_of(compression)
-    return Reduction(op, 1 / predivide, float(predivide), compression, process_set)
+    return Reduction(op, 1 / predivide, float(predivide), for_gradients(compression), process_set)
 
 
 def check_sums(op: int, what: str, error: type[Exception]) -> None:

@@ -10,6 +10,8 @@ from pathlib import Path
 DEBUG_VARIABLE, PROFILE_VARIABLE = "RINGFUSE_DEBUG", "RINGFUSE_PROFILE"
 
 REPLACE_VARIABLE = "RINGFUSE_REPLACE"
+COMPRESSION_VARIABLE = "RINGFUSE_COMPRESSION"
+COMPRESSIONS = "none", "fp16", "bf16", "int8", "int4"  # In the order of the core's numbers.
 # MASTER_ADDR and MASTER_PORT as `ringfuse run` set them, which tells them from a script's own.
 LAUNCHERS_MASTER = "RINGFUSE_AGENT_MASTER"
 
@@ -36,6 +38,16 @@ def replaces_gloo() -> bool:
     if text.lower() not in ("", "gloo"):
         raise ValueError(f"{REPLACE_VARIABLE} must be gloo, or empty, not {text!r}")
     return bool(text)
+
+
+def asked_compression() -> str:
+    """One of `COMPRESSIONS`, or empty to leave each script its own choice."""
+    text = os.environ.get(COMPRESSION_VARIABLE, "").strip()
+    if text.lower() not in ("", *COMPRESSIONS):
+        raise ValueError(
+            f"{COMPRESSION_VARIABLE} must be one of {', '.join(COMPRESSIONS)}, not {text!r}"
+        )
+    return text.lower()
 
 
 # As in csrc/core/settings.cpp.

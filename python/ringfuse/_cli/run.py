@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from .._base.environment import REPLACE_VARIABLE
+from .._base.environment import COMPRESSION_VARIABLE, COMPRESSIONS, REPLACE_VARIABLE
 from .._core import __version__
 from .._launch.choice import launcher_for
 from .._launch.elasticity import choose_elasticity
@@ -68,6 +68,13 @@ def _make_parser(program: str) -> argparse.ArgumentParser:
         type=str.lower,
         choices=["gloo"],
         help="serve every group of torch.distributed that asks for Gloo",
+    )
+    add(
+        "--compression",
+        type=str.lower,
+        choices=COMPRESSIONS,
+        help="for the gradients of DistributedOptimizer, tapes and DDP; the integers apply only "
+        "between hosts",
     )
     add("--mpi-args", default="", metavar="ARGS", help="more for mpirun")
     add("--binding-args", default="", metavar="ARGS", help="for mpirun, in place of --bind-to none")
@@ -159,6 +166,8 @@ def _make_plan(options: argparse.Namespace, more: dict[str, str]) -> Plan:
     variables = {f"HOROVOD_{name}": value for name, value in settings.items()} | more
     if options.replace:
         variables[REPLACE_VARIABLE] = options.replace
+    if options.compression:
+        variables[COMPRESSION_VARIABLE] = options.compression
     if options.tcp:
         variables["NCCL_IB_DISABLE"] = "1"
     elastic = choose_elasticity(

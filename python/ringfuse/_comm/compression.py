@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, Callable, Protocol
 
+from .._base.environment import COMPRESSIONS, asked_compression
 from .arrays import as_array, library_of
 
 
@@ -55,22 +56,48 @@ class BF16Compressor(_NarrowingCompressor):
     _dtype = "bfloat16"
 
 
+class Int8Compressor(NoneCompressor):
+    """Sends sums between hosts as 8-bit integers in scaled blocks. Only a collective can."""
+
+
+class Int4Compressor(NoneCompressor):
+    """The same with 4 bits."""
+
+
 class Compression:
     """The values for `compression=`. Any object with the same two methods will do."""
 
     none: Compressor = NoneCompressor
     fp16: Compressor = FP16Compressor
     bf16: Compressor = BF16Compressor
+    int8: Compressor = Int8Compressor
+    int4: Compressor = Int4Compressor
+
+
+_BUILT_IN = [getattr(Compression, name) for name in COMPRESSIONS]
 
 
 def wire_of(compression: Compressor) -> int | None:
     """The core's number for a built-in compressor, or None for the program's own."""
-    for wire, built_in in enumerate((Compression.none, Compression.fp16, Compression.bf16)):
+    for wire, built_in in enumerate(_BUILT_IN):
         if compression is built_in:
             return wire
     if not hasattr(compression, "compress"):
-        raise TypeError(f"compression is {compression!r}; use Compression.fp16, .bf16 or .none")
+        raise TypeError(
+            f"compression is {compression!r}; use Compression.fp16, .bf16, .int8, .int4 or .none"
+        )
     return None
+
+
+def is_by_element(compression: Compressor) -> bool:
+    """Whether a value's result does not depend on its neighbours, so that tensors may be joined."""
+    return compression in (Compression.none, Compression.fp16, Compression.bf16)
+
+
+def for_gradients(given: Compressor) -> Compressor:
+    """What the job was started with, in place of any compressor but the program's own."""
+    is_built_in, asked = wire_of(given) is not None, asked_compression()
+    return getattr(Compression, asked) if asked and is_built_in else given
 
 
 def compressed(compression: Compressor, tensor: Any, reduce: Callable[[Any, int], Any]) -> Any:

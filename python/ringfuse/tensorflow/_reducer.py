@@ -13,7 +13,7 @@ import tensorflow as tf
 from .._adapter.buckets import divide
 from .._adapter.gradients import Options, Reduction, check_registered, check_sums, is_shared
 from .._adapter.names import gradients_scope
-from .._comm.compression import Compression, wire_of
+from .._comm.compression import Compression, is_by_element
 from .._comm.operations import watchers
 from .._comm.process_sets import ProcessSet
 from .._comm.reduce_ops import Adasum, Average, Sum
@@ -239,5 +239,5 @@ def _reduce_dense(
             described = dataclasses.replace(node, contents=[[parts[i] for i in m] for m in members])
         return _primitives.allreduce(described, tensors, reduction, bucket=True)
 
-    by_element = reduction.op != Adasum and wire_of(reduction.compression) is not None
+    by_element = reduction.op != Adasum and is_by_element(reduction.compression)
     return (packed if by_element else apart)(gradients, reduce)

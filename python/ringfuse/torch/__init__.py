@@ -47,7 +47,7 @@ from ringfuse import RingfuseError as HorovodInternalError
 
 from .._adapter import exports
 from .._adapter.exports import *
-from . import _distributed, elastic
+from . import _ddp, _distributed, elastic
 from ._batch_norm import SyncBatchNorm
 from ._broadcast import broadcast_optimizer_state, broadcast_parameters
 from ._collectives import (
@@ -60,10 +60,12 @@ from ._collectives import (
     grouped_reducescatter,
     reducescatter,
 )
+from ._ddp import compression_hook
 from ._optimizer import DistributedOptimizer
 from ._sparse import sparse_allreduce_async
 
 _distributed.register()
+_ddp.compress_if_asked()
 
 __all__ = [
     "DistributedOptimizer",
@@ -89,6 +91,7 @@ __all__ = [
     "broadcast_object",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "compression_hook",
     "elastic",
     "gather",
     "gather_async",

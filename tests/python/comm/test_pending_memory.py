@@ -1,5 +1,6 @@
 """What a script may do to memory that an operation has yet to finish with."""
 
+import gc
 import weakref
 
 import horovod.torch as hvd
@@ -165,3 +166,15 @@ def test_tied_weights_may_be_broadcast_twice_at_once_if_they_are_tied_on_the_roo
     flat = torch.arange(6.0) * rank
     hvd.broadcast_parameters({"flat": flat, "head": flat[:4], "tail": flat[2:]}, 1)
     assert flat.tolist() == list(range(6))
+
+
+@on_ranks("torch_pair")
+def test_nothing_is_kept_for_a_tensor_that_is_gone(rank):
+    def storages():
+        gc.collect()
+        return sum(type(each) is torch.UntypedStorage for each in gc.get_objects())
+
+    before, tensors = storages(), [torch.ones(100 + i) for i in range(200)]
+    list(map(hvd.synchronize, list(map(hvd.allreduce_async_, tensors))))
+    del tensors
+    assert storages() <= before

@@ -57,6 +57,15 @@ def test_survivors_go_on_from_the_last_commit_whichever_rank_dies(tmp_path):
         assert "worker 0 on localhost was ended by signal 9" in job.output()
 
 
+def test_quantized_sums_between_hosts_stay_right_after_a_reset(tmp_path):
+    apart = "import os, runpy; os.environ['RINGFUSE_HOST_ID'] = str(os.getpid()); "
+    program = f"{apart}runpy.run_path({SUMS!r}, run_name='__main__')"
+    with ElasticJob(tmp_path, "-np 3 --min-np 2", "-c", program, PYTHONPATH=str(SCRIPTS)) as job:
+        os.kill(pids(job.next_step(3))[1], signal.SIGKILL)
+        job.next_step(2)
+        elastic_sums.assert_sound(job, job.finish())
+
+
 def test_slots_come_and_go_at_commits_and_the_state_outlives_its_first_host(tmp_path):
     with ElasticJob(tmp_path, "-np 2 --min-np 1 --max-np 3", SUMS, hosts="localhost:2") as job:
         first = pids(job.next_step(2))

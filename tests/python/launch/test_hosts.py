@@ -25,8 +25,8 @@ def sums_exactly(rank):
 @pytest.mark.parametrize(
     ("ranks_on_hosts", "algorithms"),
     [
-        ((2, 3), {"shm+ring", "shm+recursive_doubling", "shm+direct"}),
-        ((1, 1, 1), {"ring", "recursive_doubling", "direct"}),
+        ((2, 3), {"shm+ring", "shm+with_digest", "shm+direct"}),
+        ((1, 1, 1), {"ring", "with_digest", "direct"}),
     ],
 )
 def test_results_are_exact(launch, tmp_path, ranks_on_hosts, algorithms):

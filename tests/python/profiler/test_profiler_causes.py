@@ -9,7 +9,7 @@ from profiler_support import PLANTED, findings, profile
 CAUSES = {
     "rank": ("Straggler", 1, "the script's own code"),
     "loader": ("Dataloader", 1, "waits for data"),
-    "link": ("CommunicationBound", None, "Compression.fp16 would save"),
+    "link": ("CommunicationBound", None, "ringfuse run --compression int8"),
     "small": ("SmallCollectives", None, "grouped_allreduce"),
     "threads": ("CoreOversubscription", 1, "OMP_NUM_THREADS"),
     "start": ("MaxInitializationTime", 1, "more than on the others"),

@@ -33,6 +33,10 @@ def communicate(step, group):
     check("allreduce_async", rf.synchronize(handle), total)
     check("broadcast", rf.broadcast(base + rank, step % size), base + step % size)
     part = base[:50_000]
+    floats = (part % 251 + rank).astype("f4")
+    rough = rf.allreduce(floats, name="rough", compression=rf.Compression.int8)
+    check("int8", abs(rough - floats + rank - (size - 1) / 2).max() < 2 * (251 + size) / 126, True)
+    check("int8's bits", rough, rf.broadcast(rough, 0))
     check("allgather", rf.allgather(part + rank), np.concatenate([part + r for r in range(size)]))
 
 

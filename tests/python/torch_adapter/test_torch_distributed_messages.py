@@ -230,6 +230,28 @@ def test_a_call_reads_what_a_pending_irecv_brings(torchrun_pair):
     torchrun_pair.run(case)
 
 
+def test_a_call_on_another_view_comes_after_a_pending_irecv(torchrun_pair):
+    def case(rank):
+        matrix, row, both = of(9, 4, 4), of(9, 4), [of(0, 2), of(1, 2)]
+        if rank == 0:
+            time.sleep(0.1)
+            dist.send(of(5, 4, 4), 1)
+            dist.recv(row, 1)
+            assert_close(row, of(5, 4, 4)[:, 2])
+            dist.send(of(5, 4, 4), 1)
+            dist.all_gather_into_tensor(row, both[0])
+            return
+        work = dist.irecv(matrix.t(), 0)
+        dist.send(matrix[2], 0)
+        work.wait()
+        work = dist.irecv(matrix.t(), 0)
+        dist.all_gather_into_tensor(matrix[2], both[1])
+        work.wait()
+        assert_close(matrix[2], torch.cat(both))
+
+    torchrun_pair.run(case)
+
+
 def test_destroying_a_group_finishes_its_collectives(torchrun_pair):
     def case(rank):
         group, x = dist.new_group(), torch.ones(3, device=DEVICE)

@@ -8,8 +8,9 @@ import statistics
 import numpy as np
 
 from ..._rules.parameters import Count
-from .._profile import Profile, listed
+from .._profile import Host, Profile, listed
 from .._ranks import EVALUATION, OWN_PHASES, Rank
+from .._samples import GPU
 from ._rule import Finding, NoData, Rule, percent
 
 _IN_PHASE = {
@@ -20,6 +21,7 @@ _IN_PHASE = {
     ),
     EVALUATION: ("evaluation", "Share the evaluation among the ranks."),
 }
+_INT8_BYTES = 66 / 64  # For each value, with its share of a block's scale.
 _ON_A_SLOW_DEVICE = (
     "Look for larger batches or longer inputs on it, or a slower or shared processor on its host."
 )
@@ -103,6 +105,11 @@ class CommunicationBound(OfCollectives):
 
     threshold: float = 20
 
+    _has_gpus = False
+
+    def see(self, host: Host, profile: Profile) -> None:
+        self._has_gpus |= bool(host.gpus(GPU))
+
     def judge(self, profile: Profile) -> Finding | None:
         rank = self._peers(profile)[0]  # The latest, whose transfers wait for nobody.
         sums, lost = rank.sums, rank.share("transfer")
@@ -114,13 +121,14 @@ class CommunicationBound(OfCollectives):
             return None
         is_network = sums["network_bytes"] > sums["bytes"] / 2
         size = sums["bytes"] / (rank.steps or rank.seconds) / 1e6
-        saved = lost / 2 * sums["compressible_bytes"] / (sums["bytes"] or 1)
-        compression = (
-            f"Compression.fp16 would save up to {percent(saved)} of the time."
-            if saved > lost / 4
-            else "Compression would not help, since "
-            + ("little of it is float32 sums." if is_network else "the ranks share memory.")
-        )
+        if sums["compressible_bytes"] > sums["bytes"] / 2:
+            compression = self._advise_compression(rank, lost)
+        else:
+            compression = "Compression would not help, since " + (
+                "little of it is uncompressed float32 sums."
+                if is_network
+                else "the ranks share memory."
+            )
         return Finding(
             f"Training waits for transfers for {percent(lost)} of the time, {rank.amount(lost)}.",
             f"They move {size:.3g} MB a {'step' if rank.steps else 'second'} over "
@@ -131,6 +139,24 @@ class CommunicationBound(OfCollectives):
             + " If the link should be faster, see --network-interfaces."
             * is_network,
             lost * rank.seconds,
+        )
+
+    def _advise_compression(self, rank: Rank, lost: float) -> str:
+        name, shrunk_to = ("fp16", 1 / 2) if self._has_gpus else ("int8", _INT8_BYTES / 4)
+        sums = rank.sums
+        transferring = sums["transferring"] / rank.seconds
+        left = transferring * (1 - (1 - shrunk_to) * sums["compressible_bytes"] / sums["bytes"])
+        # Computation hides as much as before, but never a step's last transfer.
+        last = left * min(1, (rank.steps or sums["transfers"]) / sums["transfers"])
+        saved = max(0, lost - max(left - (transferring - lost), last))
+        flag = f"`ringfuse run --compression {name}`, or RINGFUSE_COMPRESSION={name},"
+        if not rank.steps:
+            return f"For gradients, {flag} would save {percent(saved)} of the time."
+        step = rank.seconds / rank.steps
+        self.details |= {"compression": name, "predicted_step_seconds": step * (1 - saved)}
+        return (
+            f"With {flag} a step would take about {1e3 * step * (1 - saved):,.0f} ms in place of "
+            f"{1e3 * step:,.0f}."
         )
 
 

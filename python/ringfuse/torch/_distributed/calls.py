@@ -18,10 +18,12 @@ from ... import _core
 from ..._base.exiting import at_exit
 from ..._comm.handles import conclude
 from ..._comm.messages import ANY_SOURCE, as_natural
-from ..._comm.operations import watchers
+from ..._comm.operations import ASYNC, IN_PLACE, grouped_allreduce, watchers
 from ..._comm.process_sets import PrivateSet
+from ..._comm.reduce_ops import Average
 from ..._comm.refusals import Arguments, Place, keeps_place
 from ..._core import Communicator
+from .aliasing import extent_of
 from .events import begin_event
 from .monitored_barrier import monitored_barrier
 from .steps import OPTIONS, Function, Submitter, counts_of, title_of
@@ -146,7 +148,7 @@ class Calls:
         if tracker.staged:
             tracker.finish_users_of([*inputs, *outputs], staged_only=True)
         if tracker.pending and (is_collective or not outputs):
-            tracker.finish_receives_on(inputs)
+            tracker.finish_receives_on([*inputs, *outputs])
         steps = submit()
         self._collectives += is_collective
         if self._coalesced is not None and is_collective:
@@ -192,6 +194,19 @@ class Calls:
             return [self._submitter.reduce(t, _op_in(opts), None, alone=False) for t in tensors]
 
         return self._start("all_reduce", opts, tensors, tensors, submit)
+
+    def average(self, whole: Tensor, parts: Tensors, wire: int) -> Work:
+        """Compresses `parts`, the views that make up `whole`. With none it is not compressed."""
+
+        def submit() -> list[Step]:
+            if not parts:
+                return [self._submitter.reduce(whole.div_(self._size), _SUM, None)]
+            options = None, Average, 1.0, 1.0, self._ranks, wire, True
+            handle = grouped_allreduce(parts, IN_PLACE, ASYNC, *options)
+            _core.poll(handle)  # That starts it.
+            return [Step(handle)]
+
+        return self._start("all_reduce", None, [whole], [whole], submit)
 
     @_keeps_place("reduce")
     def reduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
@@ -392,7 +407,7 @@ class Calls:
             work = self._start(event, None, tensors, outputs, lambda: [start(*call)], False)
         else:
             work = tracker.track([Step(handle)], tensors, outputs, False)
-        work.sender, work.address = peer, tensor.data_ptr()
+        work.sender, work.extent = peer, extent_of(tensor)
         return work
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:

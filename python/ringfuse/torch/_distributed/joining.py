@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend as TorchBackend
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.rendezvous import _rendezvous_handlers
 
 from ..._base.environment import (
@@ -42,6 +42,8 @@ _launched: Communicator | None = None
 _exported: set[str] = set()  # The variables that `export_ranks` set.
 # The back end of the default group, by that group's name.
 _worlds: weakref.WeakValueDictionary[str, Calls] = weakref.WeakValueDictionary()
+# For `calls_among`, by the group of another back end.
+_companions: weakref.WeakKeyDictionary[dist.ProcessGroup, Calls] = weakref.WeakKeyDictionary()
 
 
 def can_replace_gloo() -> bool:
@@ -79,6 +81,21 @@ def create_group(name: str, options: Any, backend_options: object) -> Calls | Ow
     own = OwnGroup(group, options.process_group.get_group_store())
     own.bound_device_id = options.process_group.bound_device_id
     return own
+
+
+def calls_among(group: dist.ProcessGroup, device: torch.device) -> Calls:
+    """The group's back end if that is ours. Otherwise its ranks join a second one at first use."""
+    if isinstance(backend := group._get_backend(device), Calls):
+        return backend
+    if device.type != "cpu":  # Two communicators of NCCL that overlap can deadlock.
+        raise NotImplementedError(
+            "to compress gradients on a GPU, use the back end 'ringfuse' with fp16 or bf16"
+        )
+    if group not in _companions:
+        store = PrefixStore("companion", dist.distributed_c10d._world.pg_map[group][1])
+        members = join_members(None, list(range(group.size())), store, group.rank())
+        _companions[group] = Calls(members, "ringfuse", dist.default_pg_timeout)
+    return _companions[group]
 
 
 def _backend(members: Members, name: str, given: Any) -> Backend:

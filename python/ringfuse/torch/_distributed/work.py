@@ -17,6 +17,7 @@ from torch.futures import Future
 
 from ..._base.threads import in_thread
 from ..._core import RingfuseError, poll, synchronize
+from .aliasing import extent_of, may_overlap, share_memory
 
 _MOST_UNCLAIMED = 1024
 _POLL_SECONDS = 0.001
@@ -41,7 +42,7 @@ class Work(dist.Work):
     inputs: Sequence[Tensor] = ()
     is_collective = False
     sender: int | None = None
-    address = 0  # Of a message's tensor.
+    extent = 0, 0  # Of a message's tensor.
     synchronize_step: Callable[[int], Any] = staticmethod(synchronize)
     on_end: Callable[[], None] | None = None
     _error: Exception | None = None
@@ -168,19 +169,6 @@ class Sent(Work):
         return True
 
 
-def _extent_of(tensor: Tensor) -> tuple[int, int]:
-    if tensor.layout is not torch.strided:
-        return -tensor._cdata, 1 - tensor._cdata
-    if tensor.is_contiguous():
-        return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
-    storage = tensor.untyped_storage()
-    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
-
-
-def _overlap(ours: Sequence[tuple[int, int]], tensors: Sequence[Tensor]) -> bool:
-    return any(max(a, c) < min(b, d) for c, d in map(_extent_of, tensors) for a, b in ours)
-
-
 class Tracker:
     """Keeps a group's calls in order, and completes their futures in a thread."""
 
@@ -225,8 +213,14 @@ class Tracker:
 
     def messages_on(self, tensor: Tensor) -> list[Work]:
         """The core would make a call wait for these, whose peers may be waiting for that call."""
-        address = tensor.data_ptr() if tensor.layout is torch.strided else 0
-        return [work for work in list(self.pending.values()) if work.address == address != 0]
+        begin, end = extent_of(tensor)
+        return [
+            work
+            for work in list(self.pending.values())
+            if work.extent[0] < end
+            and begin < work.extent[1]
+            and share_memory(tensor, work.inputs[0])
+        ]
 
     def finish_receives_on(self, tensors: Sequence[Tensor]) -> None:
         """The core does not know the tensor of one that goes through a copy."""
@@ -243,9 +237,10 @@ class Tracker:
     def finish_users_of(self, tensors: Sequence[Tensor], staged_only: bool) -> None:
         """Waits for the collectives whose effect on these tensors must come first."""
         works = list(self.staged.values()) if staged_only else self.collectives()
-        extents = list(map(_extent_of, tensors)) if works else []
+        extents = list(map(extent_of, tensors)) if works else []
         for work in works:
-            if _overlap(extents, [*work.outputs, *work.inputs] if staged_only else work.outputs):
+            used = [*work.outputs, *work.inputs] if staged_only else work.outputs
+            if may_overlap(extents, used):
                 for each in (*self.earlier_than(work), work):
                     each.finish()
 

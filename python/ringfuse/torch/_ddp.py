@@ -1,0 +1,76 @@
+"""Compresses the gradients of torch's own `DistributedDataParallel`."""
+
+# DDP checks a hook's annotations, so they must not be strings.
+
+import warnings
+import weakref
+from typing import Any, Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from .._base.environment import COMPRESSION_VARIABLE, asked_compression
+from .._capture.patching import wrap
+from .._comm.compression import Compression, Compressor, for_gradients, wire_of
+
+Hook = Callable[[Any, Any], Future[Tensor]]
+
+
+def compression_hook(compression: Compressor) -> Hook:
+    """For `model.register_comm_hook(group, hook)`, where a `group` of None is the default one.
+
+    It averages the gradients through Ringfuse, whichever back end the group has.
+    """
+    from ._distributed.joining import calls_among
+
+    wire = wire_of(for_gradients(compression))
+    if wire is None:
+        raise ValueError("compression_hook takes only Ringfuse's own kinds of compression")
+
+    def ringfuse_compression_hook(group: Any, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
+        buffer = bucket.buffer()
+        calls = calls_among(group or dist.distributed_c10d._get_default_group(), buffer.device)
+        # Each gradient goes as a tensor, so that a large one does not set a small one's scale. But
+        # DDP's views of complex gradients do not cover them.
+        is_real = not buffer.is_sparse and not any(map(torch.is_complex, bucket.parameters()))
+        work = calls.average(buffer, bucket.gradients() if is_real else [], wire)
+        return work.get_future().then(lambda done: done.value()[0])
+
+    return ringfuse_compression_hook
+
+
+def _before_first_pass(original: Any, model: DistributedDataParallel) -> None:
+    """DDP calls this until the original has run. A script's own hook comes before it trains."""
+    if not torch.is_grad_enabled():
+        return
+    original(model)
+    if own := model._get_ddp_logging_data().get("comm_hook"):  # type: ignore[no-untyped-call]
+        if not own.endswith("ringfuse_compression_hook"):
+            warnings.warn(f"DDP keeps its hook {own}, despite {COMPRESSION_VARIABLE}", stacklevel=1)
+        return
+    compress, weak_model = compression_hook(Compression.none), weakref.proxy(model)
+
+    def ringfuse_compression_hook(group: Any, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
+        if not getattr(weak_model, "_divide_by_initial_world_size", True):
+            raise NotImplementedError(
+                f"{COMPRESSION_VARIABLE} cannot serve join(divide_by_initial_world_size=False), "
+                "since DDP does not tell a hook how many ranks are left"
+            )
+        return compress(group, bucket)
+
+    model.register_comm_hook(model.process_group, ringfuse_compression_hook)
+    getattr(model, "_comm_hooks", []).clear()  # With it there, the model could not be saved.
+
+
+def _after_copy(original: Any, model: DistributedDataParallel, state: dict[str, Any]) -> None:
+    """A copy has a new reducer, with no hook."""
+    original(model, {**state, "_lazy_init_ran": False})
+
+
+def compress_if_asked() -> None:
+    if asked_compression() not in ("", "none"):
+        wrap(DistributedDataParallel, "_lazy_init", _before_first_pass)
+        wrap(DistributedDataParallel, "__setstate__", _after_copy)

@@ -1,0 +1,94 @@
+// What depends on the link and on timing between hosts, and that no result does.
+#include "collectives/pacing.h"
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+
+#include "benchmarks/native/counting_transport.h"
+#include "support/table.h"
+#include "support/trace.h"
+
+namespace ringfuse::test {
+namespace {
+
+// Their sum rounds differently in each order.
+Scalars inexact_on(int rank, std::size_t count) {
+  return generate(count, [&](std::size_t i) { return 100 * std::sin(Scalar(i * 17 + rank)); });
+}
+
+TEST(Pacing, KeepsALongLinkFullAndAFastOneCheap) {
+  const auto in_flight = [](Pacing pacing) { return double(pacing.message_bytes * pacing.lanes); };
+  for (const double rate : {1.0, 25.0, 125.0, 1250.0, 1e5}) {
+    for (const double delay : {1.0, 50.0, 1e3, 2e4, 1e7}) {
+      const Pacing pacing = pacing_for(rate, delay);
+      EXPECT_LE(pacing.lanes, kMostLanes);
+      EXPECT_GE(in_flight(pacing), std::min(2 * rate * delay, 16e6)) << rate << ' ' << delay;
+    }
+  }
+  EXPECT_LT(pacing_for(125, 50).for_allreduce(1 << 20).message_bytes, 64 << 10);
+  EXPECT_GT(pacing_for(3000, 20).for_allreduce(1 << 20).message_bytes, 64 << 10);
+}
+
+TEST(Pacing, DoesNotChangeTheBitsOfASum) {
+  constexpr std::int64_t kCount = 150'001;
+  for (Job job : {host_each(3), host_each(4), Job{"aabbbcc"}, forced_ring(3)}) {
+    std::vector<Scalars> results;
+    for (const Pacing pacing : {Pacing(), Pacing{5000, kMostLanes}, Pacing{512 << 10, 1}}) {
+      job.settings.message_bytes = pacing.message_bytes;
+      job.settings.lanes = pacing.lanes;
+      job.run([&](Communicator& communicator) {
+        Table table(DType::kFloat32, kCount, 1, inexact_on(communicator.rank(), kCount));
+        communicator.allreduce(table.view(), table.view(), {});
+        if (communicator.rank() == 0) results.push_back(table.values());
+      });
+    }
+    EXPECT_TRUE(results[0] == results[1] && results[0] == results[2]) << job;
+  }
+}
+
+class WithDigest : public testing::TestWithParam<Job> {};
+
+TEST_P(WithDigest, ASmallSumTakesNoMessageOfItsOwn) {
+  Job job = GetParam();
+  std::vector<std::shared_ptr<bench::CountingTransport>> sent(job.hosts.size());
+  job.before_start = [&](GroupContext& group) {
+    sent[group.job_rank()] = std::make_shared<bench::CountingTransport>(group.transport);
+    group.transport = sent[group.job_rank()];
+  };
+  job.run([&](Communicator& communicator) {
+    const std::int64_t before = sent[communicator.rank()]->data_messages;
+    EXPECT_EQ(sum_of(communicator, 2), 2 * communicator.size());
+    EXPECT_EQ(sent[communicator.rank()]->data_messages, before);
+  });
+}
+
+TEST_P(WithDigest, ItsBitsAreThoseOfItsOwnRoute) {
+  constexpr std::int64_t kCount = 101;
+  const auto body = [&](Communicator& communicator) {
+    for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kInt8}) {
+      for (const ReduceOp op : {ReduceOp::kSum, ReduceOp::kAverage, ReduceOp::kMax}) {
+        Table riding(dtype, kCount, 1, inexact_on(communicator.rank(), kCount));
+        Table apart = riding;
+        communicator.allreduce(riding.view(), riding.view(), {.op = op});
+        // A group of two dtypes is two batches, and so cannot ride.
+        Table other(DType::kFloat64, 1, 1, {1});
+        communicator.grouped_allreduce({apart.view(), other.view()}, {apart.view(), other.view()},
+                                       {.op = op});
+        EXPECT_EQ(riding.values(), apart.values()) << name_of(dtype) << ' ' << name_of(op);
+      }
+    }
+  };
+  GetParam().run(body);
+  const std::vector<std::string> algorithms = algorithms_in(GetParam(), body);
+  EXPECT_THAT(algorithms[0], testing::EndsWith("with_digest"));
+  EXPECT_THAT(algorithms[1], testing::EndsWith("recursive_doubling"));
+}
+
+INSTANTIATE_TEST_SUITE_P(, WithDigest,
+                         testing::Values(host_each(2), host_each(3), host_each(4), host_each(7),
+                                         Job{"aab"}, Job{"abbbcc"}),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace ringfuse::test

@@ -1,0 +1,76 @@
+"""Knows nothing of compression. Prints how far each of its averages is from the exact one."""
+
+import copy
+import io
+import json
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+RANK = int(os.environ["RANK"])
+INPUTS = [torch.sin(torch.arange(64_000.0) + rank) for rank in range(2)]
+
+
+def error_of(average):
+    return float((average - sum(INPUTS) / 2).abs().max())
+
+
+def layer():
+    return torch.nn.Linear(64_000, 1, bias=False)
+
+
+def error_in_gradient(model):
+    model.zero_grad()
+    model(INPUTS[RANK]).sum().backward()
+    return error_of(next(model.parameters()).grad)
+
+
+def allreduce_hook(_, bucket):
+    """With no callback, which torch 2.1's Gloo can deadlock on when its group is destroyed."""
+    dist.all_reduce(bucket.buffer().div_(2))
+    (done := torch.futures.Future()).set_result(bucket.buffer())
+    return done
+
+
+def ddp():
+    with_hook, total = DistributedDataParallel(layer()), INPUTS[RANK].clone()
+    with torch.no_grad():
+        with_hook(total)
+    with_hook.register_comm_hook(None, allreduce_hook)
+    dist.all_reduce(total)
+    error = error_in_gradient(model := DistributedDataParallel(layer()))
+    torch.save(model, io.BytesIO())
+    return {
+        "ddp": error,
+        "copy": error_in_gradient(copy.deepcopy(model)),
+        "own_hook": error_in_gradient(with_hook),
+        "all_reduce": error_of(total / 2),
+    }
+
+
+def compiled():
+    model = torch.compile(DistributedDataParallel(layer()), backend="aot_eager")
+    return {"compiled": error_in_gradient(model)}
+
+
+def horovod():
+    import horovod.torch as hvd
+
+    hvd.init()
+    model = layer()
+    optimizer = hvd.DistributedOptimizer(
+        torch.optim.SGD(model.parameters(), 1), model.named_parameters(), hvd.Compression.none
+    )
+    errors = {"optimizer": error_in_gradient(model)}
+    optimizer.step()
+    return {**errors, "allreduce": error_of(hvd.allreduce(INPUTS[RANK]))}
+
+
+dist.init_process_group("gloo")
+results = {key: error for name in sys.argv[1:] for key, error in globals()[name]().items()}
+dist.destroy_process_group()
+if RANK == 0:
+    print(json.dumps(results))
