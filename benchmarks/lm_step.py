@@ -1,23 +1,32 @@
 """Times a step of a transformer of 12 million weights under DDP and FSDP2, on each back end.
 
+mpirun -np 2 python benchmarks/lm_step.py one_host|slow_link
+
 `alone` has no communication. `fsdp_fake` is on torch's back end that moves nothing.
 """
+
+import sys
 
 import horovod.torch as hvd
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from racing import gloo, race, report, require_equal_weights
+from ringfuse.torch import Compression, compression_hook
 
 VOCABULARY, WIDTH, LAYERS, TOKENS, TURNS = 2048, 384, 6, (4, 64), 9
-NAMES = "alone", "ddp_ringfuse", "ddp_gloo", "fsdp_ringfuse", "fsdp_gloo", "fsdp_fake"
+NAMES = {
+    "one_host": ("ddp_ringfuse", "ddp_gloo", "fsdp_ringfuse", "fsdp_gloo", "fsdp_fake"),
+    "slow_link": ("optimizer", "optimizer__int8", "ddp_ringfuse_int8", "ddp_gloo_fp16"),
+}
 
 
 def trainer(name):
-    kind, _, backend = name.partition("_")
+    kind, backend, compression = f"{name}__".split("_")[:3]
     torch.manual_seed(0)
     sizes = WIDTH, WIDTH // 64, 4 * WIDTH
     blocks = [
@@ -34,6 +43,12 @@ def trainer(name):
     if kind == "ddp":
         options = {"process_group": group, "gradient_as_bucket_view": True}
         model = nn.parallel.DistributedDataParallel(model, **options)
+        if compression:
+            ours = compression_hook(getattr(Compression, compression))
+            model.register_comm_hook(group, fp16_compress_hook if backend == "gloo" else ours)
+    if kind == "optimizer":
+        compressor = getattr(Compression, compression or "none")
+        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), compressor)
     tokens = torch.randint(VOCABULARY, TOKENS, generator=torch.Generator().manual_seed(hvd.rank()))
 
     def step():
@@ -48,17 +63,22 @@ def shards_of(model):
     return [parameter.to_local() for parameter in model.parameters()]
 
 
-def main():
+def main(where):
     torch.set_num_threads(1)
     hvd.init()
+    names = "alone", *NAMES[where]
     with gloo():
-        models, steps = zip(*map(trainer, NAMES))
-        figures = race(dict(zip(NAMES, steps)), TURNS)
-        model = dict(zip(NAMES, models))
-        require_equal_weights(model["ddp_ringfuse"])
-        torch.testing.assert_close(shards_of(model["fsdp_ringfuse"]), shards_of(model["fsdp_gloo"]))
+        models, steps = zip(*map(trainer, names))
+        figures = race(dict(zip(names, steps)), TURNS)
+        model = dict(zip(names, models))
+        for name in names:
+            if name.startswith(("ddp", "optimizer")):
+                require_equal_weights(model[name])
+        if where == "one_host":
+            shards = (shards_of(model[name]) for name in ("fsdp_ringfuse", "fsdp_gloo"))
+            torch.testing.assert_close(*shards)
         report("lm_step", 0, figures)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

@@ -38,7 +38,23 @@ def draw(path, title, measure, lines):
     figure.savefig(path, dpi=110)
 
 
+def draw_losses(path, curves):
+    figure = Figure(figsize=(8, 4.2), layout="constrained")
+    title = "A byte-level transformer on two hosts at 100 Mbit/s"
+    axes = figure.add_subplot(title=title, xlabel="seconds of training", ylabel="validation loss")
+    rivals = {"gloo_fp16": "DDP on Gloo, fp16", "gloo_powersgd": "DDP on Gloo, PowerSGD"}
+    for name, curve in curves.items():
+        axes.plot(*zip(*curve), ".-", label=rivals.get(name, f"Ringfuse, {name}"))
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=110)
+
+
 def draw_all(records, directory):
+    for record in records:
+        if "curves" in record:
+            draw_losses(directory / "loss.png", record["curves"])
+
     speedup = "MPI's time over Ringfuse's"
     lines = {name: medians(records, job, "staged", over("mpi")) for job, name in NAMES.items()}
     draw(directory / "allreduce.png", "Allreduce, two ranks on one host", speedup, lines)

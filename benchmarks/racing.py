@@ -42,8 +42,8 @@ def report(race, size, figures):
 
 @contextlib.contextmanager
 def gloo():
-    """Runs `torch.distributed` on Gloo, over loopback."""
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    """Runs `torch.distributed` on Gloo, over loopback or between test hosts."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if hvd.local_size() == hvd.size() else "eth0"
     with tempfile.TemporaryDirectory() as directory:
         store = f"file://{hvd.broadcast_object(directory)}/store"
         torch.distributed.init_process_group("gloo", store, rank=hvd.rank(), world_size=hvd.size())
@@ -52,9 +52,9 @@ def gloo():
         slowest(0)
 
 
-def small_cnn(in_place=False):
+def small_cnn(in_place=False, seed=0):
     """The reference model, with 1.7 million weights."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     nn = torch.nn
     return nn.Sequential(
         *(nn.Conv2d(1, 32, 3), nn.ReLU(inplace=in_place), nn.MaxPool2d(2)),

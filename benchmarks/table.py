@@ -7,7 +7,6 @@ import platform
 import re
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import launching
@@ -17,7 +16,7 @@ from launching import CROWDED, HERE, on_hosts, python_job, test_hosts
 from targets import KIB, MIB, TARGETS, judge
 
 FORMAT_VERSION = 1
-NEED_HOSTS = ("network", "tensorflow")
+NEED_HOSTS = ("network", "slow_links", "convergence", "tensorflow")
 
 
 def sweep(race, smallest, largest, step=4):
@@ -64,12 +63,15 @@ def each_race(job, records):
     return ((f"{job}/{record['race']}", [record]) for record in records)
 
 
+def job_with_support(script):
+    support = HERE.parent / "tests/python/support"
+    return launching.records_of([sys.executable, HERE / script], PYTHONPATH=str(support))
+
+
 def distributed(**_):
     yield from each_race("c10d", python_job("c10d_calls.py"))
-    yield "lm", python_job("lm_step.py")
-    command, support = [sys.executable, HERE / "unchanged_scripts.py"], "tests/python/support"
-    records = launching.records_of(command, PYTHONPATH=str(HERE.parent / support))
-    yield from each_race("unchanged", records)
+    yield "lm", python_job("lm_step.py", "one_host")
+    yield from each_race("unchanged", job_with_support("unchanged_scripts.py"))
 
 
 def on_each_transport(name):
@@ -102,12 +104,33 @@ def network(mpis, **_):
             for layout in ((1, 1), (1, 1, 1), (1, 1, 1, 1), (2, 2)):
                 records = on_hosts(layout, program, way, f"compressed:{16 * MIB}")
                 yield f"capped/{len(layout)}x{layout[0]}/{way}", records
-        yield "overlap", on_hosts((1, 1), sys.executable, HERE / "training_steps.py", "overlap")
+        yield "overlap", on_two_hosts("training_steps.py", "overlap")
+    sizes = 8, 256, 8 * KIB, 128 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB
     with test_hosts(2):
         for way in ("mpi", "tcp"):
-            race = partial(on_hosts, (1, 1), program, way, *sweep("allreduce", 256, 64 * MIB, 64))
-            yield f"uncapped/{way}", race()
-            yield f"uncapped/{way}/autotune", race(HOROVOD_AUTOTUNE="1")
+            requests = (f"allreduce:{size}" for size in sizes)
+            yield f"uncapped/{way}", on_hosts((1, 1), program, way, *requests)
+    with test_hosts(2, "200mbit"):
+        launching.output_of([launching.TESTHOSTS, "delay", "host2", 20])
+        for way in ("mpi", "tcp"):
+            yield f"distant/{way}", on_hosts((1, 1), program, way, f"alone:{16 * MIB}")
+
+
+def on_two_hosts(script, *arguments):
+    return on_hosts((1, 1), sys.executable, HERE / script, *arguments)
+
+
+def slow_links(**_):
+    with test_hosts(2, "1gbit"):
+        yield "lm/capped", on_two_hosts("lm_step.py", "slow_link")
+    with test_hosts(2, "100mbit"):
+        yield "time_to_loss", on_two_hosts("convergence.py", "time_to_loss")
+    yield from each_race("prediction", job_with_support("prediction.py"))
+
+
+def convergence(**_):
+    with test_hosts(2):
+        yield from each_race("seeds", on_two_hosts("convergence.py", "seeds"))
 
 
 def tensorflow(**_):
@@ -143,7 +166,7 @@ def growth(output, **_):
 
 
 OF_COLLECTIVES = native, crowded, python, training, distributed, footprint, network, tensorflow
-OTHERS = endurance, recovery, jobs, debugger, profiler, growth
+OTHERS = slow_links, convergence, endurance, recovery, jobs, debugger, profiler, growth
 PARTS = {part.__name__: part for part in (*OF_COLLECTIVES, *OTHERS)}
 
 

@@ -59,9 +59,11 @@ TARGETS = [
     Target("Python, tensors: speedup over mpi4py", 1, "python", "blocking", over("mpi4py")),
     Target("Python, NumPy arrays: speedup over mpi4py", 1,
            "python", "blocking", over("mpi4py_numpy", "ringfuse_numpy")),
+    Target("Python, a NumPy array of 8 B: speedup over mpi4py", 1.2,
+           "python", "blocking", over("mpi4py_numpy", "ringfuse_numpy"), (8, 8)),
     Target("ResNet-50: speedup over Horovod", 6, "python", "resnet50", over("horovod")),
     Target("ResNet-50: speedup over mpi4py", 1.4, "python", "resnet50", over("mpi4py")),
-    Target("1000 x 1 KiB: speedup over mpi4py", 1, "python", "many_small", over("mpi4py")),
+    Target("1000 x 1 KiB: speedup over mpi4py", 1.2, "python", "many_small", over("mpi4py")),
     Target("DistributedOptimizer: speed of no communication", 0.93,
            "steps", "cnn_step", over("alone")),
     Target("Reference CNN: speed of twice one rank", 0.95,
@@ -90,9 +92,28 @@ TARGETS = [
     Target("1 Gbit/s: share of the wire rate", 0.93, "capped/.*", "compressed", of_wire_rate),
     Target("1 Gbit/s: speedup from float16", 1.8,
            "capped/.*", "compressed", over("ringfuse", "float16")),
-    *(Target(f"Uncapped, 64 MiB, {way}: speedup over Open MPI", 2,
-             f"uncapped/{way}", "allreduce", over("mpi"), (64 * MIB, 64 * MIB))
-      for way in ("mpi", "mpi/autotune", "tcp", "tcp/autotune")),
+    *(Target(f"1 Gbit/s: speedup from {name}", bound,
+             "capped/.x1/.*", "compressed", over("ringfuse", name))
+      for name, bound in (("int8", 3.6), ("int4", 6.5))),
+    *(Target(f"Uncapped, {title}, {way}: speedup over Open MPI", bound,
+             f"uncapped/{way}", "allreduce", over("mpi"), sizes)
+      for way, small in (("mpi", 0.95), ("tcp", 1))
+      for title, bound, sizes in (("to 8 KiB", small, (8, 8 * KIB)),
+                                  ("to 16 MiB", 1.2, (128 * KIB, 16 * MIB)),
+                                  ("64 MiB", 2, (64 * MIB, 64 * MIB)))),
+    Target("200 Mbit/s and 40 ms: share of the wire rate", 0.85, "distant/.*", "alone",
+           lambda record: record["bytes"] / 25 / record["ringfuse"]),
+    *(Target(f"1 Gbit/s, int8, {title}: {what}", bound, "lm/capped", "lm_step", over(rival, name))
+      for title, name in (("optimizer", "optimizer__int8"), ("DDP", "ddp_ringfuse_int8"))
+      for what, bound, rival in (("speed of no communication", 0.9, "alone"),
+                                 ("speedup over Gloo's fp16", 1.3, "ddp_gloo_fp16"))),
+    *(Target(f"Time to a loss, {name}: speedup over Gloo's fp16", bound,
+             "time_to_loss", "time_to_loss", over("gloo_fp16", name))
+      for name, bound in (("int8", 1.7), ("int4", 2.5))),
+    Target("int8 against exact training: standard errors", 2, "seeds/.*", ".*",
+           lambda record: abs(record["int8"]) / record["int8_error"], is_ceiling=True),
+    Target("The profiler's prediction: share that it is off by", 0.25, "prediction/.*", ".*",
+           lambda record: abs(record["predicted"] / record["measured"] - 1), is_ceiling=True),
     Target("1 Gbit/s: share of the shorter part hidden", 0.7,
            "overlap", "overlap", over("hidden", "shorter")),
     Target("Timeline: time over the plain step's", 1.02,

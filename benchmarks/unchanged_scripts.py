@@ -1,6 +1,7 @@
-"""Times the tests' scripts for Gloo, without `RINGFUSE_REPLACE` and then with it."""
+"""Times the tests' scripts for Gloo, without `RINGFUSE_REPLACE` and with it, in turns."""
 
 import json
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from torch.testing import assert_close
 from workloads import STACKS, launch, usual_launcher
 
 SIZES = {"WIDTH": "256", "STEPS": "30"}
+ROUNDS = 3
 JOBS = [
     (2, "ddp", "compiled_ddp", "fsdp2", "tensor_parallel", "pipelining"),
     (4, "hsdp", "async_save"),
@@ -20,16 +22,18 @@ JOBS = [
 def main():
     with tempfile.TemporaryDirectory() as directory:
         for ranks, *names in JOBS:
-            results = {}
-            for library, replaced in ("gloo", ""), ("ringfuse", "gloo"):
-                folder = Path(directory, library)
-                launcher = usual_launcher(names[0], ranks)
-                results[library], _ = launch(
-                    launcher, folder, *names, RINGFUSE_REPLACE=replaced, **SIZES
-                )
+            results = {"gloo": [], "ringfuse": []}
+            for _ in range(ROUNDS):
+                for library, replaced in ("gloo", ""), ("ringfuse", "gloo"):
+                    job = usual_launcher(names[0], ranks), Path(directory, library), *names
+                    results[library].append(launch(*job, RINGFUSE_REPLACE=replaced, **SIZES)[0])
             for name in names:
-                assert_close(*(each[name]["weights"] for each in results.values()))
-                times = {library: 1e6 * each[name]["seconds"] for library, each in results.items()}
+                for theirs, ours in zip(*results.values()):
+                    assert_close(ours[name]["weights"], theirs[name]["weights"])
+                times = {
+                    library: 1e6 * statistics.median(job[name]["seconds"] for job in jobs)
+                    for library, jobs in results.items()
+                }
                 print(json.dumps({"race": name, "bytes": 0, **times}), flush=True)
 
 

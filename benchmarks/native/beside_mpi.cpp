@@ -3,6 +3,7 @@
 // The first word says what carries Ringfuse's messages between hosts. Only Open MPI can.
 #include <mpi.h>
 
+#include <cmath>
 #include <iostream>
 #include <span>
 #include <string>
@@ -56,6 +57,11 @@ class Races {
 
   Timings allreduce() { return race(sums()); }
 
+  // Where MPI would take too long.
+  Timings alone() {
+    return race({{"ringfuse", summing(input_, [&] { sum(view(input_)); })}});
+  }
+
   Timings staged() {
     BareLoops loops(0);
     Contestants contestants = sums();
@@ -70,9 +76,25 @@ class Races {
                  {"zero_copy", summing(loops.shared(), [&] { loops.zero_copy(); })}});
   }
 
+  // Not in place: repeated sums would soon leave only infinities to compress.
   Timings compressed() {
-    return race({{"ringfuse", summing(input_, [&] { sum(view(input_)); })},
-                 {"float16", summing(input_, [&] { sum(view(input_), Compression::kFloat16); })}});
+    const Values sums = [this](std::size_t i) { return summed_value(0, i, size_); };
+    result_ = allocate(count_);
+    const auto with = [&](Compression compression, float tolerance) {
+      const Call call = [=, this] {
+        communicator_.allreduce(view(input_), view(floats(result_)),
+                                {.op = ReduceOp::kSum, .compression = compression});
+      };
+      return Contestant{call, [=, this] { return check(input_, sums, call, tolerance); }};
+    };
+    // A value may be off by one step of the codes on its way to the sum, and by one on its way
+    // back.
+    float two_steps = 0;
+    for (std::size_t i = 0; i < count_; ++i) two_steps = std::max(two_steps, 2.2F * sums(i));
+    return race({{"ringfuse", with(Compression::kNone, 0)},
+                 {"float16", with(Compression::kFloat16, 0)},
+                 {"int8", with(Compression::kInt8, two_steps / 127)},
+                 {"int4", with(Compression::kInt4, two_steps / 7)}});
   }
 
   // As many bytes of each type.
@@ -130,8 +152,8 @@ class Races {
   }
 
  private:
-  void sum(const TensorView& tensor, Compression compression = Compression::kNone) {
-    communicator_.allreduce(tensor, tensor, {.op = ReduceOp::kSum, .compression = compression});
+  void sum(const TensorView& tensor) {
+    communicator_.allreduce(tensor, tensor, {.op = ReduceOp::kSum});
   }
 
   Contestants sums() {
@@ -200,13 +222,14 @@ class Races {
     return {call, [=, this] { return check(input_, expected, call); }};
   }
 
-  std::int64_t check(Floats input, const Values& expected, const Call& call) {
+  std::int64_t check(Floats input, const Values& expected, const Call& call, float tolerance = 0) {
     if (result_.data != nullptr) std::ranges::fill(floats(result_), -1.F);
     for (std::size_t i = 0; i < input.size(); ++i) input[i] = input_value(0, i, rank_);
     call();
     std::int64_t wrong = 0;
     std::size_t at = 0;
-    for (const float value : floats(result_)) wrong += value == expected(at++) ? 0 : 1;
+    for (const float value : floats(result_))
+      wrong += std::abs(value - expected(at++)) <= tolerance ? 0 : 1;
     return over_all_ranks(wrong);
   }
 
@@ -234,12 +257,17 @@ Communicator join_over_tcp() {
 }
 
 void run(bool over_mpi, std::span<const std::string> requests) {
-  const std::map<std::string, Timings (Races::*)()> races{
-      {"allreduce", &Races::allreduce}, {"staged", &Races::staged},
-      {"zero_copy", &Races::zero_copy}, {"compressed", &Races::compressed},
-      {"halves", &Races::halves},       {"bfloat16", &Races::bfloat16},
-      {"broadcast", &Races::broadcast}, {"reducescatter", &Races::reducescatter},
-      {"allgather", &Races::allgather}, {"alltoall", &Races::alltoall}};
+  const std::map<std::string, Timings (Races::*)()> races{{"allreduce", &Races::allreduce},
+                                                          {"alone", &Races::alone},
+                                                          {"staged", &Races::staged},
+                                                          {"zero_copy", &Races::zero_copy},
+                                                          {"compressed", &Races::compressed},
+                                                          {"halves", &Races::halves},
+                                                          {"bfloat16", &Races::bfloat16},
+                                                          {"broadcast", &Races::broadcast},
+                                                          {"reducescatter", &Races::reducescatter},
+                                                          {"allgather", &Races::allgather},
+                                                          {"alltoall", &Races::alltoall}};
   Communicator communicator = over_mpi ? Communicator::from_environment() : join_over_tcp();
   for (const std::string& request : requests) {
     const std::string name = request.substr(0, request.find(':'));
