@@ -71,29 +71,30 @@ class Allreduce {
                         coders_, sum);
   }
 
-  void encode_for(std::size_t chunk, int owner, std::byte* coded) const {
+  // Returns the message, which is empty unless this rank codes.
+  std::span<std::byte> encode_for(std::size_t chunk, int owner, std::byte* coded) const {
     const Shard& shard = shards_[owner];
     const Range range = mine(chunk, owner);
     if (context_.host.size() > 1) {
       sum_within_host(chunk, owner, floats_);
-      if (is_coder_) shard.encode(codec_, host_, range, floats_, coded);
-      return;
+      return {coded, is_coder_ ? shard.encode(codec_, host_, range, floats_, coded) : coded};
     }
+    std::byte* end = coded;
     for (const Range tile : range.slices(kTileValues)) {
-      shard.encode(codec_, host_, tile, shard.input().read(tile, floats_),
-                   coded + codec_.bytes_for(tile.begin - range.begin));
+      end = shard.encode(codec_, host_, tile, shard.input().read(tile, floats_), end);
     }
+    return {coded, end};
   }
 
   ChunkTask launch(std::size_t chunk, Wire& wire, std::byte* lane) const {
     for (int distance = 1; distance < hosts_; ++distance) {
       const int owner = (host_ + distance) % hosts_;
-      const Range range = mine(chunk, owner);
-      encode_for(chunk, owner, slot(lane, owner, range).data());
+      const std::span message =
+          encode_for(chunk, owner, slot(lane, owner, mine(chunk, owner)).data());
       if (!is_coder_) continue;
       wire.receive(host_ - distance,
                    slot(lane, hosts_ + wire.wrap(host_ - distance), mine(chunk, host_)));
-      wire.send(owner, slot(lane, owner, range));
+      wire.send(owner, message);
     }
     if (context_.host.size() > 1) sum_within_host(chunk, host_, lane);
     return is_coder_ ? add_and_share(chunk, wire, lane) : ChunkTask();
@@ -101,36 +102,38 @@ class Allreduce {
 
   // It starts once what `launch` has posted is complete.
   ChunkTask add_and_share(std::size_t chunk, Wire& wire, std::byte* lane) const {
-    const Range range = mine(chunk, host_);
-    add(range, lane);
+    const std::span sum = add(mine(chunk, host_), lane);
     for (int distance = 1; distance < hosts_; ++distance) {
       const int owner = wire.wrap(host_ - distance);
       wire.receive(owner, slot(lane, owner, mine(chunk, owner)));
-      wire.send(host_ + distance, slot(lane, host_, range));
+      wire.send(host_ + distance, sum);
     }
     co_await WaitAll();
   }
 
-  void add(Range range, std::byte* lane) const {
+  // Returns the coded sum.
+  std::span<std::byte> add(Range range, std::byte* lane) const {
     std::array<float, kTileValues> values;  // NOLINT(*-member-init): written before it is read
     auto* sum = reinterpret_cast<std::byte*>(values.data());
     const std::byte* source = sum;
+    std::vector<const std::byte*> received;
+    for (int sender = 0; sender < hosts_; ++sender) {
+      if (sender != host_) received.push_back(slot(lane, hosts_ + sender, range).data());
+    }
+    std::byte* const coded = slot(lane, host_, range).data();
+    std::byte* end = coded;
     for (const Range tile : range.slices(kTileValues)) {
-      const std::size_t done = tile.begin - range.begin;
-      const auto in_slot = [&](int index) {
-        return slot(lane, index, range).data() + codec_.bytes_for(done);
-      };
       if (context_.host.size() == 1) {
         shards_[host_].input().gather(tile, sum);
       } else {
-        std::memcpy(sum, lane + done * sizeof(float), tile.count * sizeof(float));
+        std::memcpy(sum, lane + (tile.begin - range.begin) * sizeof(float),
+                    tile.count * sizeof(float));
       }
-      for (int sender = 0; sender < hosts_; ++sender) {
-        if (sender != host_) codec_.decode_and_add(in_slot(hosts_ + sender), sum, tile.count);
-      }
+      for (const std::byte*& next : received) next = codec_.decode_and_add(next, sum, tile.count);
       reduce(reduction_, {&source, 1}, sum, tile.count);
-      shards_[host_].encode(codec_, host_, tile, sum, in_slot(host_));
+      end = shards_[host_].encode(codec_, host_, tile, sum, end);
     }
+    return {coded, end};
   }
 
   // The owner too takes what it has sent, so that all ranks have the same bits.
@@ -141,8 +144,7 @@ class Allreduce {
       const std::byte* coded = slot(lane, owner, range).data();
       if (context_.host.size() == 1) {
         for (const Range tile : range.slices(kTileValues)) {
-          codec_.decode(coded + codec_.bytes_for(tile.begin - range.begin),
-                        output.prepare(tile, floats_), tile.count);
+          coded = codec_.decode(coded, output.prepare(tile, floats_), tile.count);
           output.commit(tile, floats_);
         }
       } else {
@@ -216,9 +218,11 @@ class Reducescatter {
       const Range range = range_of(chunk, owner);
       std::byte* slot = lane + (team_.size() + owner) * slot_bytes();
       const std::byte* floats = shard.input().read(range, is_local(owner) ? slot : floats_);
-      if (!is_local(owner)) shard.encode(codec_, rank_, range, floats, slot);
-      wire.send(team_.index + distance,
-                {is_local(owner) ? floats : slot, bytes_with(owner, range)});
+      if (is_local(owner)) {
+        wire.send(team_.index + distance, {floats, bytes_with(owner, range)});
+      } else {
+        wire.send(team_.index + distance, {slot, shard.encode(codec_, rank_, range, floats, slot)});
+      }
     }
     co_await WaitAll();
   }

@@ -21,7 +21,7 @@ void Shard::pad_to_multiple_of(std::size_t count) {
   output_.pad(missing);
 }
 
-void Shard::encode(Codec codec, int sender, Range range, const std::byte* floats,
+std::byte* Shard::encode(Codec codec, int sender, Range range, const std::byte* floats,
                    std::byte* coded) const {
   auto next = std::ranges::upper_bound(runs_, range.begin, {}, &Run::begin);
   for (std::size_t at = range.begin; at < range.end();) {
@@ -29,11 +29,11 @@ void Shard::encode(Codec codec, int sender, Range range, const std::byte* floats
     const std::size_t end =
         next == runs_.end() ? range.end() : std::min(range.end(), next++->begin);
     const std::uint64_t seed = Hash().add(run.seed).add(std::uint64_t(sender)).value();
-    const std::size_t done = at - range.begin;
-    codec.encode(floats + done * sizeof(float), coded + codec.bytes_for(done), end - at,
-                 seed + (at - run.begin) / Codec::kBlock);
+    coded = codec.encode(floats + (at - range.begin) * sizeof(float), coded, end - at,
+                         seed + (at - run.begin) / Codec::kBlock);
     at = end;
   }
+  return coded;
 }
 
 }  // namespace ringfuse

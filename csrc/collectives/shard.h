@@ -23,8 +23,9 @@ class Shard {
   [[nodiscard]] const Fused& output() const { return output_; }
   [[nodiscard]] std::size_t count() const { return input_.count(); }
 
-  // `floats` stand for `range`. Each sender rounds independently of the others.
-  void encode(Codec codec, int sender, Range range, const std::byte* floats,
+  // `floats` stand for `range`. Each sender rounds independently of the others. Returns the end
+  // of what it wrote.
+  std::byte* encode(Codec codec, int sender, Range range, const std::byte* floats,
               std::byte* coded) const;
 
  private:

@@ -127,6 +127,7 @@ Route Executor::transfer(const Batch& batch) {
   Route route =
       codec ? quantizer_.transfer(context_, batch, *codec) : transfer_on_host(context_, batch);
   route.wire_bytes = context_.traffic.sent;
+  if (codec) context_.traffic.received = 0;  // Coded messages may not fill their buffers.
   if (measures_link_ && !batch.first().traits().has_splits) {
     link_meter_.note(context_, batch.bytes, context_.traffic, Clock::now() - start);
   }

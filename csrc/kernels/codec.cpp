@@ -54,6 +54,11 @@ HWY_INLINE float value_of(std::uint16_t scale) {
   return std::bit_cast<float>(std::uint32_t(scale & ~kHasSpecials) << 16);
 }
 
+template <int kBits>
+HWY_INLINE std::size_t bytes_of_block(std::uint16_t scale) {
+  return scale == 0 ? sizeof scale : Codec{kBits}.block_bytes();
+}
+
 // Tensors come from main memory, and the processor's own prefetching stops at each page. The
 // address may lie past the end, which does no harm.
 HWY_INLINE void prefetch(const float* block) {
@@ -123,7 +128,7 @@ HWY_NOINLINE std::uint16_t encode_with_specials(const float* values, std::uint32
 
 // A scale takes two divisions in a row, so those of several blocks are found before any is used.
 template <int kBits>
-void encode_as(const float* values, std::byte* coded, std::size_t count, std::uint64_t seed) {
+std::byte* encode_as(const float* values, std::byte* coded, std::size_t count, std::uint64_t seed) {
   std::array<std::int32_t, kGroup> magnitudes{};
   std::array<std::uint16_t, kGroup> scales{};
   std::array<float, kGroup> inverses{};
@@ -139,16 +144,19 @@ void encode_as(const float* values, std::byte* coded, std::size_t count, std::ui
       prefetch(values + kGroup * kBlock);
       const auto random = std::uint32_t(Hash().add(seed++).value());
       auto* codes = reinterpret_cast<std::int8_t*>(coded + sizeof scales[i]);
-      if (HWY_LIKELY(magnitudes[i] < kInfinity)) {
+      if (magnitudes[i] == 0) {
+        scales[i] = 0;
+      } else if (HWY_LIKELY(magnitudes[i] < kInfinity)) {
         encode_finite<kBits, kLargestCode<kBits>>(values, inverses[i], random, codes);
       } else {
         scales[i] = encode_with_specials<kBits>(values, random, codes);
       }
       std::memcpy(coded, &scales[i], sizeof scales[i]);
       values += kBlock;
-      coded += Codec{kBits}.block_bytes();
+      coded += bytes_of_block<kBits>(scales[i]);
     }
   }
+  return coded;
 }
 
 template <int kBits, bool kAdds, bool kSpecials>
@@ -179,31 +187,35 @@ HWY_INLINE void decode_block(float scale, const std::int8_t* codes, float* value
 }
 
 template <int kBits, bool kAdds>
-void decode_as(const std::byte* coded, float* values, std::size_t count) {
-  for (std::size_t at = 0; at < count; at += kBlock, coded += Codec{kBits}.block_bytes()) {
+const std::byte* decode_as(const std::byte* coded, float* values, std::size_t count) {
+  for (std::size_t at = 0; at < count; at += kBlock) {
     prefetch(values + at + kGroup * kBlock);
     std::uint16_t scale = 0;
     std::memcpy(&scale, coded, sizeof scale);
     const auto* codes = reinterpret_cast<const std::int8_t*>(coded + sizeof scale);
-    if (HWY_UNLIKELY((scale & kHasSpecials) != 0)) {
+    if (scale == 0) {
+      if constexpr (!kAdds) std::memset(values + at, 0, sizeof(Block));
+    } else if (HWY_UNLIKELY((scale & kHasSpecials) != 0)) {
       decode_block<kBits, kAdds, true>(value_of(scale), codes, values + at);
     } else {
       decode_block<kBits, kAdds, false>(value_of(scale), codes, values + at);
     }
+    coded += bytes_of_block<kBits>(scale);
   }
+  return coded;
 }
 
-void encode_blocks(int bits, const std::byte* floats, std::byte* coded, std::size_t count,
-                   std::uint64_t seed) {
+std::byte* encode_blocks(int bits, const std::byte* floats, std::byte* coded, std::size_t count,
+                         std::uint64_t seed) {
   const auto* values = reinterpret_cast<const float*>(floats);
-  (bits == 8 ? encode_as<8> : encode_as<4>)(values, coded, count, seed);
+  return (bits == 8 ? encode_as<8> : encode_as<4>)(values, coded, count, seed);
 }
 
-void decode_blocks(int bits, bool adds, const std::byte* coded, std::byte* floats,
-                   std::size_t count) {
+const std::byte* decode_blocks(int bits, bool adds, const std::byte* coded, std::byte* floats,
+                               std::size_t count) {
   auto* values = reinterpret_cast<float*>(floats);
   if (adds) return (bits == 8 ? decode_as<8, true> : decode_as<4, true>)(coded, values, count);
-  (bits == 8 ? decode_as<8, false> : decode_as<4, false>)(coded, values, count);
+  return (bits == 8 ? decode_as<8, false> : decode_as<4, false>)(coded, values, count);
 }
 
 }  // namespace
@@ -216,20 +228,20 @@ namespace ringfuse {
 HWY_EXPORT(encode_blocks);
 HWY_EXPORT(decode_blocks);
 
-void Codec::encode(const std::byte* floats, std::byte* coded, std::size_t count,
+std::byte* Codec::encode(const std::byte* floats, std::byte* coded, std::size_t count,
                    std::uint64_t seed) const {
   const DefaultFloatMode mode;
-  HWY_DYNAMIC_DISPATCH(encode_blocks)(bits, floats, coded, count, seed);
+  return HWY_DYNAMIC_DISPATCH(encode_blocks)(bits, floats, coded, count, seed);
 }
 
-void Codec::decode(const std::byte* coded, std::byte* floats, std::size_t count) const {
+const std::byte* Codec::decode(const std::byte* coded, std::byte* floats, std::size_t count) const {
   const DefaultFloatMode mode;
-  HWY_DYNAMIC_DISPATCH(decode_blocks)(bits, false, coded, floats, count);
+  return HWY_DYNAMIC_DISPATCH(decode_blocks)(bits, false, coded, floats, count);
 }
 
-void Codec::decode_and_add(const std::byte* coded, std::byte* floats, std::size_t count) const {
+const std::byte* Codec::decode_and_add(const std::byte* coded, std::byte* floats, std::size_t count) const {
   const DefaultFloatMode mode;
-  HWY_DYNAMIC_DISPATCH(decode_blocks)(bits, true, coded, floats, count);
+  return HWY_DYNAMIC_DISPATCH(decode_blocks)(bits, true, coded, floats, count);
 }
 
 }  // namespace ringfuse

@@ -22,14 +22,15 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 Bytes encoded(Codec codec, const Floats& values, std::uint64_t seed) {
   Bytes coded(codec.bytes_for(values.size()));
-  codec.encode(std::as_bytes(std::span(values)).data(), coded.data(), values.size(), seed);
-  return coded;
+  return {coded.data(),
+          codec.encode(std::as_bytes(std::span(values)).data(), coded.data(), values.size(), seed)};
 }
 
 Floats there_and_back(Codec codec, const Floats& values, std::uint64_t seed) {
   Floats back(values.size(), -1);
-  codec.decode(encoded(codec, values, seed).data(), reinterpret_cast<std::byte*>(back.data()),
-               back.size());
+  const Bytes coded = encoded(codec, values, seed);
+  EXPECT_EQ(codec.decode(coded.data(), reinterpret_cast<std::byte*>(back.data()), back.size()),
+            coded.data() + coded.size());
   return back;
 }
 
@@ -107,6 +108,7 @@ TEST_P(Codecs, AddingIsDecodingAndThenASum) {
   Floats values(3 * kBlock);
   for (std::size_t i = 0; i < values.size(); ++i) values[i] = std::sin(float(i));
   values[kBlock] = kInfinity;
+  values.insert(values.begin() + kBlock, kBlock, 0);
   for (const Codec codec : kCodecs) {
     Floats sum(values.size(), 0.3F);
     codec.decode_and_add(encoded(codec, values, 1).data(), reinterpret_cast<std::byte*>(sum.data()),
@@ -114,6 +116,22 @@ TEST_P(Codecs, AddingIsDecodingAndThenASum) {
     Floats wanted = there_and_back(codec, values, 1);
     for (float& value : wanted) value += 0.3F;
     EXPECT_EQ(sum, wanted);
+  }
+}
+
+TEST_P(Codecs, ABlockOfZerosTakesTwoBytesAndChangesNoOtherBlock) {
+  Floats values(40 * kBlock);
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = std::sin(float(i));
+  const auto clear_two_blocks_of_three = [](Floats& floats) {
+    for (std::size_t i = 0; i < floats.size(); ++i) floats[i] *= i / kBlock % 3 == 1 ? 1.F : 0.F;
+  };
+  for (const Codec codec : kCodecs) {
+    Floats wanted = there_and_back(codec, values, 5);
+    Floats sparse = values;
+    clear_two_blocks_of_three(wanted);
+    clear_two_blocks_of_three(sparse);
+    EXPECT_EQ(there_and_back(codec, sparse, 5), wanted);
+    EXPECT_EQ(encoded(codec, sparse, 5).size(), 13 * codec.block_bytes() + 27 * sizeof(short));
   }
 }
 

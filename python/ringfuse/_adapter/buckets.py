@@ -9,17 +9,23 @@ from .._comm.world import local_size, size
 
 BUCKET_BYTES = 16 << 20
 _SMALL_BUCKET_BYTES = 2 << 20
+_LAST_BUCKET_BYTES = 512 << 10
 _BUCKETS_BETWEEN_HOSTS = 16
 _BUCKETS_ON_GPUS = 4
+_TAPER = 10
 
 _Item = TypeVar("_Item")
 
 
-def _bucket_bytes(total: int) -> int:
-    """A network is idle until the first bucket is full, so between hosts they are smaller."""
+def _bucket_bytes(total: int, left: int) -> int:
+    """Between hosts they are smaller, since the network is idle until the first is full.
+
+    They shrink with the bytes that are `left`, since nothing hides the transfer of the last ones.
+    """
     if local_size() == size():
         return BUCKET_BYTES
-    return min(BUCKET_BYTES, max(_SMALL_BUCKET_BYTES, total // _BUCKETS_BETWEEN_HOSTS))
+    usual = min(BUCKET_BYTES, max(_SMALL_BUCKET_BYTES, total // _BUCKETS_BETWEEN_HOSTS))
+    return min(usual, max(_LAST_BUCKET_BYTES, left // _TAPER))
 
 
 def gpu_bucket_bytes(total: int) -> int:
@@ -34,15 +40,16 @@ def divide(
     limit: int | None = None,
 ) -> list[list[_Item]]:
     """Fills buckets in order, each from one device, until they hold `limit` bytes or more."""
-    limit = limit or _bucket_bytes(sum(map(bytes_of, items)))
+    total = left = sum(map(bytes_of, items))
     buckets: list[list[_Item]] = []
     filling: dict[Hashable, tuple[list[_Item], int]] = {}
     for item in items:
         device = device_of(item)
-        bucket, filled = filling.get(device, ([], limit))
-        if filled >= limit:
+        bucket, filled = filling.get(device, ([], 0))
+        if not bucket or filled >= (limit or _bucket_bytes(total, left)):
             bucket, filled = [], 0
             buckets.append(bucket)
         bucket.append(item)
         filling[device] = bucket, filled + bytes_of(item)
+        left -= bytes_of(item)
     return buckets
