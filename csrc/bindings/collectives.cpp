@@ -103,6 +103,22 @@ py::tuple reduce_group(Communicator& self, const py::list& sources, const py::li
   return py::make_tuple(handle, results);
 }
 
+py::object allreduce_group_in_place(Communicator& self, const py::list& arrays, bool blocking,
+                                    const py::tuple& packed, py::handle exporter) {
+  ReduceOptions options = unpack(packed);
+  Operands operands(self, options.name);
+  for (const py::handle each : arrays) {
+    auto array = py::reinterpret_borrow<py::object>(each);
+    const TensorView& view = operands.inputs.emplace_back(import_or_export(array, true, exporter));
+    operands.note(array, view);
+  }
+  operands.outputs = operands.inputs;
+  return operands.launch(blocking, [&] {
+    return self.grouped_allreduce_async(std::move(operands.inputs), std::move(operands.outputs),
+                                        std::move(options));
+  });
+}
+
 py::tuple broadcast(Communicator& self, py::handle source, py::handle target, bool blocking,
                     std::string name, int root) {
   Operands operands(self, name);
@@ -209,6 +225,7 @@ void bind_collectives(py::module_& module, CommunicatorClass& communicator) {
   def_fast<allreduce, 7>(module, "allreduce");
   module.def("encode_name", [](py::handle name) { return py::bytes(encode_name(name)); });
   communicator.def("grouped_allreduce", &reduce_group<false>)
+      .def("grouped_allreduce_in_place", &allreduce_group_in_place)
       .def("reducescatter", &reducescatter)
       .def("grouped_reducescatter", &reduce_group<true>)
       .def("share_of", &Communicator::share_of)

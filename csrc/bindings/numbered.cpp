@@ -1,6 +1,7 @@
 #include "bindings/numbered.h"
 
 #include <memory>
+#include <memory_resource>
 #include <unordered_map>
 #include <vector>
 
@@ -18,10 +19,10 @@ struct Entry {
   unsigned long thread = PyThread_get_thread_ident();
 };
 
-using Table = std::unordered_map<Py_ssize_t, std::shared_ptr<Entry>>;
+using Table = std::pmr::unordered_map<Py_ssize_t, std::shared_ptr<Entry>>;
 
 Table& table() {
-  static auto* const instance = new Table;  // Never destroyed: Python may be gone by then.
+  static auto* const instance = new Table(new std::pmr::unsynchronized_pool_resource);  // Never destroyed: Python may be gone by then.
   return *instance;
 }
 
@@ -109,7 +110,7 @@ py::object synchronize(Arguments arguments) {
 
 py::int_ number(Pending pending, Output output) {
   static Py_ssize_t last = 0;
-  auto entry = std::make_shared<Entry>(std::move(pending), std::move(output));
+  auto entry = std::allocate_shared<Entry>(table().get_allocator(), std::move(pending), std::move(output));
   table().emplace(++last, std::move(entry));
   return last;
 }

@@ -30,6 +30,8 @@ struct GroupContext {
 
   [[nodiscard]] int job_rank() const { return job_ranks[hosts.rank()]; }
   [[nodiscard]] bool crowded() const { return hosts.local().size() > host_cores; }
+  // Whether each rank's progress thread can have a core beside the program's.
+  [[nodiscard]] bool has_spare_cores() const { return host_cores >= 2 * hosts.local().size(); }
 };
 
 // Finds the hosts, shares their segments, and links the ranks in a tree. Collective.

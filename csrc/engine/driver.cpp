@@ -6,6 +6,10 @@
 namespace ringfuse {
 namespace {
 
+// Ranks reach a bucket milliseconds apart, and each look at the network meanwhile interrupts the
+// program.
+constexpr Duration kAgreementSlack = std::chrono::microseconds(500);
+
 CostModel assumed_costs(const GroupContext& group) {
   CostModel costs;
   // Only within one host are the ranks sure to agree on it.
@@ -32,6 +36,7 @@ Driver::Driver(const GroupContext& group, HostGroup& host, GpuExecutor& gpu,
       readiness_(context_),
       executor_(context_, gpu, services.settings, observer, std::move(complete)),
       log_{services.settings.log_level, group.job_rank()},
+      slack_(group.has_spare_cores() || !rounds_.polls_network() ? Duration() : kAgreementSlack),
       wants_tuning_(services.settings.autotune) {}
 
 bool Driver::await_next_round(const std::function<bool()>& stop, TimePoint deadline) {
@@ -40,6 +45,7 @@ bool Driver::await_next_round(const std::function<bool()>& stop, TimePoint deadl
   return waiter.until([&] { return stop() || rounds_.next_has_begun(); },
                       {.peer = kAnyPeer,
                        .network = rounds_.polls_network(),
+                       .slack = slack_,
                        .between_transfers = true,
                        .deadline = deadline});
 }
@@ -97,6 +103,7 @@ bool Driver::finish_round(const std::function<bool()>& stop, TimePoint deadline)
         },
         {.peer = peer,
          .network = peer == kNoPeer,
+         .slack = peer == kNoPeer ? slack_ : Duration(),
          .between_transfers = true,
          .deadline = deadline,
          .before_sleep = [this] { rounds_.summon_late_peers(); }});

@@ -60,6 +60,7 @@ class Driver {
   ReadinessTable readiness_;
   Executor executor_;
   Log log_;
+  Duration slack_;
   bool wants_tuning_;
   bool packed_in_header_ = false;
   std::vector<OperationPtr> ready_;

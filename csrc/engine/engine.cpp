@@ -38,8 +38,7 @@ Engine::Engine(GroupContext group, std::shared_ptr<JobServices> services,
       services_(std::move(services)),
       observer_(std::move(observer)),
       interrupter_(services_->interrupter.get()),
-      eager_(group_.topology.host_count() > 1 ||
-             group_.host_cores >= 2 * group_.hosts.local().size()),
+      eager_(group_.topology.host_count() > 1 || group_.has_spare_cores()),
       has_progress_thread_(group_.topology.host_count() > 1
                                ? group_.transport->allows_background_thread()
                                : group_.topology.size() > 1),

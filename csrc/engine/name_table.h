@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory_resource>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -73,7 +74,8 @@ class NameTable {
     std::vector<OperationPtr> queue;
   };
 
-  std::unordered_map<std::uint64_t, Name> names_;
+  std::pmr::unsynchronized_pool_resource pool_;
+  std::pmr::unordered_map<std::uint64_t, Name> names_{&pool_};
   std::vector<std::uint64_t> completed_;
 };
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <memory_resource>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -25,7 +26,7 @@ class MemoryClaims : public std::enable_shared_from_this<MemoryClaims> {
     std::size_t index;
     bool writes;
   };
-  using Uses = std::multimap<std::intptr_t, Use>;
+  using Uses = std::pmr::multimap<std::intptr_t, Use>;
   struct Entry {
     Uses* home;
     Uses::iterator use;
@@ -69,8 +70,9 @@ class MemoryClaims : public std::enable_shared_from_this<MemoryClaims> {
   static std::string explain(const Use& use, const Use& earlier);
 
   std::mutex mutex_;
-  Uses apart_;      // No two of their extents intersect, so a search looks at few of them.
-  Uses entangled_;  // The rest, which is searched from end to end.
+  std::pmr::unsynchronized_pool_resource pool_;
+  Uses apart_{&pool_};      // No two of their extents intersect, so a search looks at few of them.
+  Uses entangled_{&pool_};  // The rest, which is searched from end to end.
   std::atomic<std::size_t> uses_{0};
   std::atomic<int> engines_{0};
 };

@@ -32,8 +32,8 @@ struct Awaited {
   int peer = kNoPeer;    // The local rank whose next step should wake the waiter.
   bool network = false;  // Whether it needs the transport, which moves only when it is called.
   bool polls = false;    // Whether it needs something else, of which nothing will tell it.
-  // How long the messages in flight keep the link busy. The progress thread leaves the core to the
-  // program for that long.
+  // How long the network can go unwatched, as while the messages in flight keep the link busy. The
+  // progress thread leaves the core to the program for that long.
   Duration slack{};
   // Between transfers a wait may time out, to be taken up later or by another thread.
   bool between_transfers = false;

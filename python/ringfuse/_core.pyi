@@ -92,6 +92,9 @@ class Communicator:
     def grouped_allreduce(
         self, sources: list[Any], targets: list[Any], blocking: bool, options: _Options, /
     ) -> _Many: ...
+    def grouped_allreduce_in_place(
+        self, arrays: list[Any], blocking: bool, options: _Options, export: Callable[[Any], Any], /
+    ) -> Handle | None: ...
     def reducescatter(
         self, source: Any, target: Any, blocking: bool, options: _Options, /
     ) -> _One: ...

@@ -5,6 +5,7 @@ Each function returns its output if `blocking`, and otherwise a handle for `sync
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from types import MethodType
@@ -211,15 +212,20 @@ def grouped_allreduce(
 
     `spares` starts empty, and keeps memory between calls whose shapes and dtypes are the same.
     """
-    method = _reducing(op, process_set).grouped_allreduce
+    communicator = _reducing(op, process_set)
     options = name, op, prescale, postscale, wire, bucket
     if watchers:
         show(tensors, name, op, process_set, contents)
+    if in_place:
+        with contextlib.suppress(HasLazySign):
+            arrays = tuple(tensors)
+            start = communicator.grouped_allreduce_in_place
+            return conclude(start(tensors, blocking, options, export_in_place), False, lambda: arrays)
     operands = [
         Operand(tensor, in_place) if spares is None else _Recycling(tensor, spares, index)
         for index, tensor in enumerate(tensors)
     ]
-    return _run_group(method, operands, blocking, options, tuple)
+    return _run_group(communicator.grouped_allreduce, operands, blocking, options, tuple)
 
 
 def reducescatter(

@@ -98,9 +98,10 @@ def allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Starts an `allreduce` in place."""
-    op = resolve_op(op, average)
+    if average is not None or op not in _USUAL_OPS:
+        op = resolve_op(op, average)
     handle: int = operations.allreduce(
-        tensor, IN_PLACE, ASYNC, name, op, prescale_factor, postscale_factor, process_set
+        tensor, IN_PLACE, ASYNC, name, op or Average, prescale_factor, postscale_factor, process_set
     )
     return handle
 
