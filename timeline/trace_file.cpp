@@ -1,10 +1,12 @@
 #include "timeline/trace_file.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <filesystem>
 #include <system_error>
 #include <tuple>
 
@@ -34,12 +36,24 @@ std::string microseconds(std::chrono::nanoseconds time) {
 TraceFile::TraceFile(std::string path, std::uint64_t max_bytes, OnFullDisk on_full_disk)
     : path_(std::move(path)),
       on_full_disk_(std::move(on_full_disk)),
-      descriptor_(open(path_.c_str(), O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)),
+      descriptor_(open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)),
       max_bytes_(max_bytes) {
-  if (descriptor_ < 0) on_write_error();
+  if (descriptor_ < 0) {
+    on_write_error();
+  } else if (std::filesystem::is_regular_file(path_)) {
+    // A file system that has no locks gives another error.
+    if (flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+      close(descriptor_);
+      throw InUse(EBUSY, std::generic_category(), "another timeline is written to '" + path_ + "'");
+    }
+    if (ftruncate(descriptor_, 0) != 0) on_write_error();
+  }
 }
 
-TraceFile::~TraceFile() { close(descriptor_); }
+TraceFile::~TraceFile() {
+  flock(descriptor_, LOCK_UN);  // A forked child would keep it.
+  close(descriptor_);
+}
 
 void TraceFile::write_header(const Process& process) {
   process_ = process;

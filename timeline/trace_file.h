@@ -42,8 +42,13 @@ class TraceFile {
  public:
   using OnFullDisk = std::function<void(const std::system_error&)>;
 
-  // Truncates `path`. Throws `std::system_error` if it cannot be written. A full disk is no error:
-  // `on_full_disk` hears of it once, on the thread that wrote, and the trace ends there.
+  struct InUse : std::system_error {
+    using system_error::system_error;
+  };
+
+  // Truncates `path`. Throws `InUse` if another `TraceFile` has it, and `std::system_error` if it
+  // cannot be written. A full disk is no error: `on_full_disk` hears of it once, on the thread that
+  // wrote, and the trace ends there.
   TraceFile(std::string path, std::uint64_t max_bytes, OnFullDisk on_full_disk = {});
   TraceFile(const TraceFile&) = delete;
   TraceFile& operator=(const TraceFile&) = delete;

@@ -38,9 +38,7 @@ std::string unused_timeline_path(const std::filesystem::path& path) {
   static std::mutex mutex;
   static std::map<std::filesystem::path, int> uses;
   const std::lock_guard lock(mutex);
-  const int use = path.empty() ? 1 : ++uses[path];
-  if (use == 1) return path;
-  return path.parent_path() / cat(path.stem().string(), '.', use, path.extension().string());
+  return numbered_path(path, path.empty() ? 1 : ++uses[path]);
 }
 
 void require_whole_job(const Engine& engine, const char* call) {

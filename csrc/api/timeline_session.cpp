@@ -70,6 +70,11 @@ struct FileError : Error {
 
 }  // namespace
 
+std::string numbered_path(const fs::path& path, int number) {
+  if (number == 1) return path;
+  return path.parent_path() / cat(path.stem().string(), '.', number, path.extension().string());
+}
+
 TimelineSession::TimelineSession(Engine& engine, TimelineRecorder& recorder,
                                  const Settings& settings)
     : engine_(engine),
@@ -105,22 +110,23 @@ void TimelineSession::start(const std::string& own_path, bool mark_cycles) {
                                                 wall_time_of_steady_zero(),
                                                 !own_path.empty() && !running, mark_cycles})[0];
     if (!order.wanted) return;
-    const std::string path = first_text(channel, own_path);
     const timeline::Process process{
         order.run,  channel.rank(), channel.size(), host_name(), measure_clock_offset(channel),
         order.epoch};
 
     // Rank 0 goes first, so that a bad path leaves no parts about.
     std::unique_ptr<timeline::TraceFile> file;
+    std::string path;
     for (const bool rank_zero : {true, false}) {
       std::string error;
       keep_first_error(error, [&] {
         if ((channel.rank() == 0) != rank_zero) return;
-        file =
-            rank_zero ? open(path, order.max_bytes) : open_part(path, order.run, order.max_bytes);
+        file = rank_zero ? open_unused(own_path, order.max_bytes)
+                         : open_part(path, order.run, order.max_bytes);
         file->write_header(process);
       });
       if (error = first_text(channel, error); !error.empty()) throw FileError(error);
+      if (rank_zero) path = first_text(channel, file ? file->path() : "");
     }
     stop(channel);
     file_ = std::move(file);
@@ -133,6 +139,18 @@ std::unique_ptr<timeline::TraceFile> TimelineSession::open(const std::string& pa
   return std::make_unique<timeline::TraceFile>(path, max_bytes, [log = log_](const auto& error) {
     log(LogLevel::kWarning, error.what(), "; the timeline ends here, and training goes on");
   });
+}
+
+// Groups with different first ranks, such as two of DDP's, all take their path from one variable.
+std::unique_ptr<timeline::TraceFile> TimelineSession::open_unused(const std::string& path,
+                                                                  std::uint64_t max_bytes) const {
+  for (int number = 1;; ++number) {
+    try {
+      return open(numbered_path(path, number), max_bytes);
+    } catch (const timeline::TraceFile::InUse& error) {
+      log_(LogLevel::kWarning, error.what(), "; trying ", numbered_path(path, number + 1));
+    }
+  }
 }
 
 // Scripts written for Horovod need the path to be writable on rank 0's host only.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -10,6 +11,9 @@
 #include "tracing/timeline_recorder.h"
 
 namespace ringfuse {
+
+// trace.json, trace.2.json, and so on.
+std::string numbered_path(const std::filesystem::path& path, int number);
 
 // Starts and ends a timeline on all ranks together. Rank 0 writes FILE, and every other rank a
 // part, FILE.rankN, so that a killed run loses nothing. At the end the parts travel to rank 0 over
@@ -28,6 +32,8 @@ class TimelineSession {
   void stop(SideChannel& channel);
   [[nodiscard]] std::unique_ptr<timeline::TraceFile> open(const std::string& path,
                                                           std::uint64_t max_bytes) const;
+  [[nodiscard]] std::unique_ptr<timeline::TraceFile> open_unused(const std::string& path,
+                                                                 std::uint64_t max_bytes) const;
   std::unique_ptr<timeline::TraceFile> open_part(const std::string& path, std::uint64_t run,
                                                  std::uint64_t max_bytes) const;
   template <class Work>

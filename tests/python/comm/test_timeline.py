@@ -133,6 +133,24 @@ for name in "ab":
     } == {"trace.json": {"allreduce.a"}, "trace.2.json": {"allreduce.b"}}
 
 
+def test_two_groups_that_run_at_once_each_get_a_file(tmp_path):
+    program = """import os, time, ringfuse as rf
+me = int(os.environ["OMPI_COMM_WORLD_RANK"])
+rf.init([0, 1] if me < 2 else [2, 3])
+rf.allreduce(1, name="ab"[me // 2])
+folder = os.path.dirname(os.environ["HOROVOD_TIMELINE"])
+os.mkdir(f"{folder}/began{me}")
+while sum(name.startswith("began") for name in os.listdir(folder)) < 4:
+    time.sleep(0.01)"""
+    succeed(sys.executable, "-c", program, ranks=4, HOROVOD_TIMELINE=str(tmp_path / "trace.json"))
+    traces = {path.name: json.loads(path.read_text()) for path in tmp_path.glob("trace*")}
+    assert set(traces) == {"trace.json", "trace.2.json"}
+    assert sorted(
+        sorted((e["pid"], e["args"]["name"]) for e in named(trace, "ALLREDUCE"))
+        for trace in traces.values()
+    ) == [[(0, f"allreduce.{name}"), (1, f"allreduce.{name}")] for name in "ab"]
+
+
 def test_the_size_is_capped_and_the_trace_says_so(tmp_path):
     path = tmp_path / "trace.json"
     with Job("aa", HOROVOD_TIMELINE=str(path), RINGFUSE_TIMELINE_MAX_BYTES="50000") as job:
