@@ -104,6 +104,7 @@ def network(mpis, **_):
             for layout in ((1, 1), (1, 1, 1), (1, 1, 1, 1), (2, 2)):
                 records = on_hosts(layout, program, way, f"compressed:{16 * MIB}")
                 yield f"capped/{len(layout)}x{layout[0]}/{way}", records
+        yield "late", on_hosts((1, 1, 1, 1), sys.executable, HERE / "late_rank.py")
         yield "overlap", on_two_hosts("training_steps.py", "overlap")
     sizes = 8, 256, 8 * KIB, 128 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB
     with test_hosts(2):

@@ -101,6 +101,8 @@ TARGETS = [
       for title, bound, sizes in (("to 8 KiB", small, (8, 8 * KIB)),
                                   ("to 16 MiB", 1.2, (128 * KIB, 16 * MIB)),
                                   ("64 MiB", 2, (64 * MIB, 64 * MIB)))),
+    Target("A late rank, 4 hosts, MPI: ms for a sum and a barrier", 4, "late", "late",
+           lambda record: record["ringfuse"] / 1000, is_ceiling=True),
     Target("200 Mbit/s and 40 ms: share of the wire rate", 0.85, "distant/.*", "alone",
            lambda record: record["bytes"] / 25 / record["ringfuse"]),
     *(Target(f"1 Gbit/s, int8, {title}: {what}", bound, "lm/capped", "lm_step", over(rival, name))

@@ -22,7 +22,8 @@ struct Entry {
 using Table = std::pmr::unordered_map<Py_ssize_t, std::shared_ptr<Entry>>;
 
 Table& table() {
-  static auto* const instance = new Table(new std::pmr::unsynchronized_pool_resource);  // Never destroyed: Python may be gone by then.
+  static auto* const instance = new Table(
+      new std::pmr::unsynchronized_pool_resource);  // Never destroyed: Python may be gone by then.
   return *instance;
 }
 
@@ -110,7 +111,8 @@ py::object synchronize(Arguments arguments) {
 
 py::int_ number(Pending pending, Output output) {
   static Py_ssize_t last = 0;
-  auto entry = std::allocate_shared<Entry>(table().get_allocator(), std::move(pending), std::move(output));
+  auto entry =
+      std::allocate_shared<Entry>(table().get_allocator(), std::move(pending), std::move(output));
   table().emplace(++last, std::move(entry));
   return last;
 }

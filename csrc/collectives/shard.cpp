@@ -22,7 +22,7 @@ void Shard::pad_to_multiple_of(std::size_t count) {
 }
 
 std::byte* Shard::encode(Codec codec, int sender, Range range, const std::byte* floats,
-                   std::byte* coded) const {
+                         std::byte* coded) const {
   auto next = std::ranges::upper_bound(runs_, range.begin, {}, &Run::begin);
   for (std::size_t at = range.begin; at < range.end();) {
     const Run& run = next[-1];

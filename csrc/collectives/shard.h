@@ -26,7 +26,7 @@ class Shard {
   // `floats` stand for `range`. Each sender rounds independently of the others. Returns the end
   // of what it wrote.
   std::byte* encode(Codec codec, int sender, Range range, const std::byte* floats,
-              std::byte* coded) const;
+                    std::byte* coded) const;
 
  private:
   struct Run {

@@ -23,7 +23,9 @@ enum class Topic : std::uint64_t {
   kGoodbye,
   kHeartbeat,
   kMailToAll,
-  kMailToOne
+  kMailToOne,
+  kDozing,
+  kWakeUp
 };
 
 constexpr int kBeatsPerTimeout = 8;
@@ -205,6 +207,8 @@ bool ControlPlane::hear(int source, Link& link) {
     } else if (header.topic == Topic::kMailToAll) {
       forward(header, text, source);
       deliver(header.box, text);
+    } else if (header.topic == Topic::kDozing || header.topic == Topic::kWakeUp) {
+      spread_dozing(header.topic == Topic::kDozing, source);
     } else if (header.topic != Topic::kHeartbeat) {
       spread(header, std::string(text), source);
     }
@@ -236,6 +240,17 @@ void ControlPlane::spread(Header news, const std::string& text, int source) {
   }
   if (is_leave && source != rank_ && !text.empty()) deliver(Mailbox::kFailureSnapshots, text);
   on_news_();
+}
+
+void ControlPlane::spread_dozing(bool dozes, int source) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (anyone_dozes_.exchange(dozes) == dozes) return;
+    for (auto& [rank, link] : links_) {
+      if (rank != source) send(link, {dozes ? Topic::kDozing : Topic::kWakeUp}, "");
+    }
+  }
+  if (!dozes) deliver(Mailbox::kWakeUps, "");
 }
 
 void ControlPlane::deliver(Mailbox box, std::string_view mail) {

@@ -22,7 +22,7 @@ namespace ringfuse {
 using Links = std::map<int, FileDescriptor>;
 
 // Mail of one kind has its own reader.
-enum class Mailbox : std::uint32_t { kStalls, kInspection, kFailureSnapshots };
+enum class Mailbox : std::uint32_t { kStalls, kInspection, kFailureSnapshots, kWakeUps };
 
 // Whose doing it is that a job cannot go on. A silent peer may never exit by itself.
 enum class Origin : std::uint8_t { kThisRank, kPeer, kSilentPeer };
@@ -48,6 +48,14 @@ class ControlPlane {
   void announce_failure(const std::string& cause);
   // For one that another set of ranks has heard of.
   void relay_failure(const std::string& reason);
+
+  // MPI cannot wake a rank, so one that has waited long looks seldom, and says so. The next rank to
+  // come then sends all an empty mail to `Mailbox::kWakeUps`. Either crosses a link once, however
+  // many ranks say it.
+  void announce_dozing() { spread_dozing(true, rank_); }
+  void wake_dozers() {
+    if (anyone_dozes_) spread_dozing(false, rank_);
+  }
 
   // Mail is dropped where a peer has long stopped reading.
   void mail_all(Mailbox box, std::string_view mail);
@@ -77,6 +85,7 @@ class ControlPlane {
   void announce_loss(int lost, Origin origin, const std::string& how);
   void forward(Header header, std::string_view mail, int source);
   void spread(Header news, const std::string& text, int source);
+  void spread_dozing(bool dozes, int source);
   void deliver(Mailbox box, std::string_view mail);
   void send(Link& link, Header header, std::string_view text);
 
@@ -92,8 +101,9 @@ class ControlPlane {
   Origin origin_ = Origin::kThisRank;
   std::atomic<bool> heard_of_loss_{false};
   std::atomic<bool> alone_{false};  // Its only link is lost.
+  std::atomic<bool> anyone_dozes_{false};
   std::mutex reader_mutex_;
-  std::array<std::function<void(std::string_view)>, 3> readers_;
+  std::array<std::function<void(std::string_view)>, 4> readers_;
   std::mutex closing_mutex_;
   FileDescriptor alarm_;  // Makes the thread look at `closing_`, and at what is unsent.
   std::thread thread_;

@@ -53,6 +53,8 @@ Engine::Engine(GroupContext group, std::shared_ptr<JobServices> services,
           group_.topology.rank(), group_.job_ranks, std::move(group_.links), health_,
           [this] { hear_news(); }, services_->settings.heartbeat_timeout) {
   host_.waiter().listen_to(group_.transport->alarm());
+  host_.waiter().report_dozing([this] { control_.announce_dozing(); });
+  control_.receive_mail(Mailbox::kWakeUps, [this](auto /*mail*/) { host_.waiter().rouse(); });
   services_->claims->count_engines(1);
   services_->rank_state->watch(pending_, group_);
   if (group_.set == 0) services_->inspector.start(control_);
@@ -129,6 +131,7 @@ void Engine::allreduce(const AllreduceCall& call) {
     if (needs_claim) claim = claims.try_claim(call.input, call.output);
     published = names_.is_unused(key) && bool(claim) == needs_claim;
     host_.waiter().serve_program(interrupter_);
+    control_.wake_dozers();
     if (published && driver_->try_at_once(call, key)) {
       pending_.note_finished(AllreduceCall::kDescriptor, count, name);
       if (name.empty()) ++count;
@@ -363,6 +366,7 @@ void Engine::drive_rounds(const std::function<bool()>& stop, TimePoint deadline)
         publishing_.swap(submitted_);
         has_submitted_ = polled_ = submitted_for_gpu_ = false;
       }
+      control_.wake_dozers();
       driver_->publish(publishing_);
     }
     if (!driver_->finish_round(stop, deadline)) return;

@@ -229,7 +229,7 @@ HWY_EXPORT(encode_blocks);
 HWY_EXPORT(decode_blocks);
 
 std::byte* Codec::encode(const std::byte* floats, std::byte* coded, std::size_t count,
-                   std::uint64_t seed) const {
+                         std::uint64_t seed) const {
   const DefaultFloatMode mode;
   return HWY_DYNAMIC_DISPATCH(encode_blocks)(bits, floats, coded, count, seed);
 }
@@ -239,7 +239,8 @@ const std::byte* Codec::decode(const std::byte* coded, std::byte* floats, std::s
   return HWY_DYNAMIC_DISPATCH(decode_blocks)(bits, false, coded, floats, count);
 }
 
-const std::byte* Codec::decode_and_add(const std::byte* coded, std::byte* floats, std::size_t count) const {
+const std::byte* Codec::decode_and_add(const std::byte* coded, std::byte* floats,
+                                       std::size_t count) const {
   const DefaultFloatMode mode;
   return HWY_DYNAMIC_DISPATCH(decode_blocks)(bits, true, coded, floats, count);
 }

@@ -25,6 +25,7 @@ constexpr Duration kBackgroundSpin = 20us;
 // A poll comes at most this fraction of the wait so far too late.
 constexpr int kPollsPerWait = 16;
 constexpr Duration kShortestPoll = 20us;
+constexpr Duration kDoze = 2ms;
 constexpr Duration kLongestPoll = 16ms;
 constexpr Duration kLongestPause = 1ms;
 constexpr Duration kLongestSleep = 250ms;
@@ -133,9 +134,12 @@ bool Waiter::sleep_until(const std::function<bool()>& ready, const Awaited& awai
     }
     if (!awaited.between_transfers) check_stalled_transfer(now - start);
     if (errand_ && !awaited.network) errand_();
+    const bool may_doze = on_doze_ && awaited.network && awaited.between_transfers && !alarm;
+    if (may_doze && roused_.exchange(false)) start = now;
     const Duration nap = awaited.polls || (needs_network && !alarm)
                              ? poll_interval(now - start, slack_for(awaited))
                              : kLongestSleep;
+    if (may_doze && nap >= kDoze) on_doze_();
     slot_.bell.sleep(ticket, std::min(nap, awaited.deadline - now));
   }
 }

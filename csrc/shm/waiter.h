@@ -55,6 +55,14 @@ class Waiter {
   // With an alarm, a wait for the network sleeps until that rings, and does not poll.
   void listen_to(Alarm* alarm) { alarm_ = alarm; }
 
+  // With none, `on_doze` hears of each long nap between transfers. `rouse`, from any thread, makes
+  // that wait poll as often as a new one.
+  void report_dozing(std::function<void()> on_doze) { on_doze_ = std::move(on_doze); }
+  void rouse() {
+    roused_ = true;
+    slot_.bell.ring();
+  }
+
   // Says which thread waits from now on: the program's, or the one that competes with it.
   void serve_program(Interrupter* interrupter);
   void serve_background();
@@ -123,6 +131,8 @@ class Waiter {
   bool background_ = false;
   Interrupter* interrupter_ = nullptr;
   Alarm* alarm_ = nullptr;
+  std::function<void()> on_doze_;
+  std::atomic<bool> roused_{false};
   std::function<void()> errand_;
   std::uint64_t round_ = 0;
   TimePoint woke_peer_at_;

@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include <deque>
 #include <latch>
 #include <semaphore>
 
@@ -50,6 +51,36 @@ TEST(ControlPlane, NewsOfADeathPassesDownTheTree) {
   heard.wait();
   EXPECT_TRUE(far_health.failed());
   EXPECT_THAT(far_health.reason(), testing::HasSubstr("rank 4 died"));
+}
+
+TEST(ControlPlane, ARankThatComesWakesAllOnceIfAnyDozes) {
+  std::array<Links, 3> links;
+  std::tie(links[0][1], links[1][0]) = connected_pair();
+  std::tie(links[0][2], links[2][0]) = connected_pair();
+  std::array<Health, 3> health;
+  std::array<std::atomic<int>, 3> wake_ups{};
+  std::counting_semaphore<> mails(0);
+  const std::vector job_ranks{0, 1, 2};
+  std::deque<ControlPlane> planes;
+  for (int rank = 0; rank < 3; ++rank) {
+    ControlPlane& plane =
+        planes.emplace_back(rank, job_ranks, std::move(links[rank]), health[rank], [] {});
+    plane.receive_mail(Mailbox::kWakeUps, [&, rank](auto /*mail*/) { ++wake_ups[rank]; });
+    plane.receive_mail(Mailbox::kStalls, [&](auto /*mail*/) { mails.release(); });
+  }
+  // Mail takes the same links, so it comes after what that rank has said.
+  const auto hear_out = [&](int rank) {
+    planes[rank].mail_all(Mailbox::kStalls, "");
+    for (int others = 0; others < 2; ++others) ASSERT_TRUE(mails.try_acquire_until(soon()));
+  };
+  for (int times = 0; times < 2; ++times) {
+    planes[2].wake_dozers();
+    hear_out(2);
+    EXPECT_THAT(wake_ups, testing::Each(testing::Eq(times)));
+    planes[1].announce_dozing();
+    hear_out(1);
+    planes[2].wake_dozers();
+  }
 }
 
 TEST(Heartbeats, ASilentRankIsNamedAndOneThatBeatsIsNot) {

@@ -193,6 +193,22 @@ TEST(Waiter, PollsForWhatItsAlarmDoesNotTellOf) {
                    {.network = true, .polls = true, .deadline = spun + std::chrono::seconds(10)}));
 }
 
+TEST(Waiter, SaysThatItDozesAndStopsWhenItIsRoused) {
+  const Health health;
+  Waiter waiter(health, nullptr);
+  int looks = 0;
+  std::vector<int> dozed_after;
+  waiter.report_dozing([&] {
+    dozed_after.push_back(looks);
+    waiter.rouse();
+  });
+  const TimePoint deadline = Clock::now() + std::chrono::seconds(30);
+  const auto look = [&] { return ++looks > 0 && dozed_after.size() == 2; };
+  ASSERT_TRUE(
+      waiter.until(look, {.network = true, .between_transfers = true, .deadline = deadline}));
+  EXPECT_GT(dozed_after[1], dozed_after[0] + 1);
+}
+
 TEST(Names, StayInUseUntilAWaitOrPollReturns) {
   std::barrier elsewhere(2);
   one_host(2).run([&](Communicator& communicator) {

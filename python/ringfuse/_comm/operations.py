@@ -220,7 +220,9 @@ def grouped_allreduce(
         with contextlib.suppress(HasLazySign):
             arrays = tuple(tensors)
             start = communicator.grouped_allreduce_in_place
-            return conclude(start(tensors, blocking, options, export_in_place), False, lambda: arrays)
+            return conclude(
+                start(tensors, blocking, options, export_in_place), False, lambda: arrays
+            )
     operands = [
         Operand(tensor, in_place) if spares is None else _Recycling(tensor, spares, index)
         for index, tensor in enumerate(tensors)
