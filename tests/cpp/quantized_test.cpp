@@ -16,13 +16,16 @@ constexpr std::size_t kBlock = 64;
 constexpr std::array kCompressions{Compression::kInt8, Compression::kInt4};
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// Neighbouring blocks differ in size by up to a million. Every seventh value is zero on all ranks.
+// Neighbouring blocks differ in size by up to a million. Every seventh value is zero on all ranks,
+// and whole blocks are zero on some ranks or on all.
 Floats inputs_on(int rank, std::size_t count) {
   std::minstd_rand random(rank + 1);
   std::normal_distribution<float> normal;
   Floats values(count);
   for (std::size_t i = 0; i < count; ++i) {
-    values[i] = i % 7 == 3 ? 0 : std::ldexp(normal(random), int(i / kBlock % 3) * 10 - 10);
+    const std::size_t place = i / kBlock % 11;
+    const bool is_zero = i % 7 == 3 || place == 4 || place == 5 + std::size_t(rank % 2);
+    values[i] = is_zero ? 0 : std::ldexp(normal(random), int(i / kBlock % 3) * 10 - 10);
   }
   return values;
 }

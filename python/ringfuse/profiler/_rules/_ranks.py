@@ -145,10 +145,15 @@ class CommunicationBound(OfCollectives):
         name, shrunk_to = ("fp16", 1 / 2) if self._has_gpus else ("int8", _INT8_BYTES / 4)
         sums = rank.sums
         transferring = sums["transferring"] / rank.seconds
-        left = transferring * (1 - (1 - shrunk_to) * sums["compressible_bytes"] / sums["bytes"])
+        share_left = 1 - (1 - shrunk_to) * sums["compressible_bytes"] / sums["bytes"]
+        left = transferring * share_left
         # Computation hides as much as before, but never a step's last transfer.
         last = left * min(1, (rank.steps or sums["transfers"]) / sums["transfers"])
-        saved = max(0, lost - max(left - (transferring - lost), last))
+        least = max(0, lost - max(left - (transferring - lost), last))
+        # A link that a token bucket limits, as in clouds, makes up for its idle time, so that all
+        # the computation is hidden. A profile cannot tell which kind it is.
+        most = max(least, min(lost, 1 - share_left))
+        saved = (least + most) / 2
         flag = f"`ringfuse run --compression {name}`, or RINGFUSE_COMPRESSION={name},"
         if not rank.steps:
             return f"For gradients, {flag} would save {percent(saved)} of the time."
