@@ -1,9 +1,10 @@
 cmake_minimum_required(VERSION 3.24)
-project(ringfuse VERSION 0.1.0 LANGUAGES CXX)
+project(ringfuse VERSION 0.1.0 LANGUAGES NONE)
+include(cmake/compiler.cmake)
 
 option(RINGFUSE_BUILD_PYTHON "Build the Python extension modules" OFF)
 option(RINGFUSE_BUILD_TESTS "Build the C++ tests" OFF)
-option(RINGFUSE_WITH_MPI "Build the MPI module and the benchmark, if MPI is found" ON)
+option(RINGFUSE_WITH_MPI "Build the MPI modules and the benchmark, which needs no MPI" ON)
 option(RINGFUSE_WITH_ONEDNN "Build the reference model, if oneDNN is found" ON)
 option(RINGFUSE_WITH_CUDA "Build the CUDA module, if nvcc is found" ON)
 option(RINGFUSE_UNITY_BINDINGS "Compile the Python bindings several files at a time" ON)

@@ -18,20 +18,18 @@ FetchContent_Declare(googletest
   FIND_PACKAGE_ARGS NAMES GTest)
 
 find_package(Threads REQUIRED)
+find_package(hwy 1.0.3 CONFIG QUIET)
+find_package(nlohmann_json 3.9 CONFIG QUIET)
+if(NOT hwy_FOUND OR NOT nlohmann_json_FOUND)
+  message(WARNING "Highway or nlohmann/json is not installed, so CMake downloads it with git. If "
+                  "that fails, install both: `apt install libhwy-dev nlohmann-json3-dev`.")
+endif()
 FetchContent_MakeAvailable(hwy nlohmann_json)
 if(NOT TARGET hwy::hwy)
   add_library(hwy::hwy ALIAS hwy)
 endif()
 if(RINGFUSE_BUILD_TESTS)
   FetchContent_MakeAvailable(googletest)
-endif()
-
-if(RINGFUSE_WITH_MPI)
-  set(MPI_CXX_SKIP_MPICXX ON CACHE BOOL "Ringfuse uses MPI's C interface")
-  find_package(MPI COMPONENTS CXX)
-  if(NOT MPI_CXX_FOUND)
-    message(WARNING "MPI was not found. This build runs jobs of one rank only, and has no benchmark.")
-  endif()
 endif()
 
 if(RINGFUSE_WITH_CUDA AND CMAKE_VERSION VERSION_LESS 3.25.2)

@@ -35,6 +35,7 @@ add_library(ringfuse_objects OBJECT
   core/identity.cpp
   core/module.cpp
   core/overlap.cpp
+  core/process.cpp
   core/settings.cpp
   core/strided.cpp
   core/tensor.cpp
@@ -56,6 +57,7 @@ add_library(ringfuse_objects OBJECT
   diagnostics/rank_state.cpp
   diagnostics/stall_watch.cpp
   diagnostics/stalls.cpp
+  diagnostics/ticker.cpp
   engine/driver.cpp
   engine/engine.cpp
   engine/messages.cpp
@@ -104,8 +106,10 @@ add_library(ringfuse_objects OBJECT
   tracing/timeline_events.cpp
   tracing/timeline_observer.cpp
   tracing/timeline_recorder.cpp
+  transport/file_rendezvous.cpp
   transport/in_process.cpp
   transport/launcher.cpp
+  transport/mpi_library.cpp
   transport/rank_claim.cpp
   transport/socket_alarm.cpp
   transport/tcp_rendezvous.cpp
@@ -133,10 +137,14 @@ target_include_directories(ringfuse PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 
-if(MPI_CXX_FOUND)
-  add_library(ringfuse_mpi MODULE transport/mpi_module.cpp transport/mpi_process.cpp)
-  target_include_directories(ringfuse_mpi PRIVATE . include)
-  target_link_libraries(ringfuse_mpi PRIVATE MPI::MPI_CXX)
+if(RINGFUSE_WITH_MPI)
+  # They link to no MPI: its library is chosen, and loaded first, when a job starts.
+  foreach(abi open mpich)
+    add_library(ringfuse_mpi_${abi} MODULE transport/mpi_module.cpp transport/mpi_process.cpp)
+    target_include_directories(ringfuse_mpi_${abi} PRIVATE . include)
+    target_link_libraries(ringfuse_mpi_${abi} PRIVATE Threads::Threads)
+  endforeach()
+  target_compile_definitions(ringfuse_mpi_mpich PRIVATE RINGFUSE_MPICH_ABI)
 endif()
 
 add_library(ringfuse_port_guard MODULE port_guard/port_guard.cpp)

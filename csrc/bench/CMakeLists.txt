@@ -3,9 +3,9 @@ add_library(ringfuse_race STATIC race.cpp)
 target_include_directories(ringfuse_race PUBLIC ..)
 target_link_libraries(ringfuse_race PUBLIC ringfuse)
 
-if(MPI_CXX_FOUND)
+if(RINGFUSE_WITH_MPI)
   add_library(ringfuse_bench STATIC allreduce_bench.cpp)
-  target_link_libraries(ringfuse_bench PUBLIC ringfuse_race PRIVATE MPI::MPI_CXX)
+  target_link_libraries(ringfuse_bench PUBLIC ringfuse_race)
 endif()
 
 if(TARGET ringfuse_cuda)

@@ -1,12 +1,10 @@
 #include "bench/allreduce_bench.h"
 
-#include <mpi.h>
-
 #include <algorithm>
-#include <array>
 #include <span>
 
 #include "bench/gradients.h"
+#include "transport/mpi_library.h"
 
 namespace ringfuse::bench {
 namespace {
@@ -30,16 +28,11 @@ class Workload final : public Course {
 
   void reduce_with_mpi() const {
     for (std::size_t t = 0; t < tensors(); ++t) {
-      void* output = outputs_[t].data;
-      MPI_Allreduce(inputs_[t].data == output ? MPI_IN_PLACE : inputs_[t].data, output,
-                    int(outputs_[t].shape[0]), MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+      mpi_.sum_floats(inputs_[t].data, outputs_[t].data, int(outputs_[t].shape[0]));
     }
   }
 
-  [[nodiscard]] double slowest(double seconds) const override {
-    MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-    return seconds;
-  }
+  [[nodiscard]] double slowest(double seconds) const override { return mpi_.largest_of(seconds); }
 
   [[nodiscard]] std::int64_t check(const Call& call) const override {
     for (std::size_t t = 0; t < tensors(); ++t) {
@@ -54,8 +47,7 @@ class Workload final : public Course {
       for (const float value : floats(outputs_[t]))
         wrong += value == summed_value(t, at++, size_) ? 0 : 1;
     }
-    MPI_Allreduce(MPI_IN_PLACE, &wrong, 1, MPI_INT64_T, MPI_SUM, MPI_COMM_WORLD);
-    return wrong;
+    return std::int64_t(mpi_.sum_of(double(wrong)));
   }
 
  private:
@@ -66,6 +58,7 @@ class Workload final : public Course {
     return TensorView::of(floats(tensor).data(), tensor.count());
   }
 
+  const MpiModule& mpi_ = load_mpi();
   int rank_;
   int size_;
   std::vector<TensorView> inputs_;
@@ -75,10 +68,7 @@ class Workload final : public Course {
 }  // namespace
 
 std::string mpi_library() {
-  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
-  int length = 0;
-  MPI_Get_library_version(text.data(), &length);
-  const std::string version = text.data();
+  const std::string version = load_mpi().library_version();
   return version.substr(0, version.find_first_of(",\n"));
 }
 

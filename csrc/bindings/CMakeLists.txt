@@ -1,4 +1,8 @@
-find_package(Python 3.9 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.9 COMPONENTS Interpreter Development.Module)
+if(NOT Python_FOUND)
+  message(FATAL_ERROR "Building Ringfuse from source needs Python 3.9 or later with its headers. "
+                      "Install them: `apt install python3-dev` or `dnf install python3-devel`.")
+endif()
 find_package(pybind11 CONFIG REQUIRED)
 
 function(ringfuse_add_extension name)

@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <cmath>
 #include <ctime>
 #include <iomanip>
 #include <numeric>
@@ -10,6 +11,8 @@
 
 #include "collectives/side_channel.h"
 #include "core/hash.h"
+#include "core/process.h"
+#include "core/release.h"
 #include "core/text.h"
 #include "net/local_socket.h"
 #include "net/tcp_handshake.h"
@@ -36,7 +39,6 @@ struct JobStart {
 
 // How a rank introduces itself to the others.
 struct Card {
-  std::uint64_t version;
   std::uint64_t fusion_threshold;
   std::uint64_t force_ring;
   std::uint64_t autotune;
@@ -47,6 +49,7 @@ struct Card {
   Secret local_address;
   Secret salt;
   Secret secret_id;  // Equal among ranks that have the same job secret.
+  double cpu_quota;
   cpu_set_t cores;
 };
 
@@ -62,8 +65,8 @@ class Handshake {
 
   // A host is the ranks that can reach each other's Unix sockets. Each calls the lowest.
   Topology find_hosts() {
-    Card mine{Hash().add(RINGFUSE_VERSION).value(),
-              settings_.fusion_threshold,
+    require_one_release(channel_.allgather(Release()), job_ranks_);
+    Card mine{settings_.fusion_threshold,
               settings_.force_ring ? 1U : 0U,
               settings_.autotune ? 1U : 0U,
               whole_seconds(settings_.heartbeat_timeout),
@@ -73,6 +76,7 @@ class Handshake {
               make_secret(),
               make_secret(),
               derive(settings_.secret, {}),
+              cpu_quota(),
               {}};
     sched_getaffinity(0, sizeof mine.cores, &mine.cores);
     const FileDescriptor listener = listen_locally(mine.local_address);
@@ -168,7 +172,9 @@ class Handshake {
   [[nodiscard]] int cores_of(const Team& local) const {
     cpu_set_t all{};
     for (const int member : local.ranks) CPU_OR(&all, &all, &cards_[member].cores);
-    return CPU_COUNT(&all);
+    // Ranks that share a network share a container, and so its quota.
+    const double quota = std::ceil(cards_[local.ranks[0]].cpu_quota);
+    return int(std::min<double>(CPU_COUNT(&all), quota));
   }
 
   [[nodiscard]] std::string name() const { return cards_[0].christening.name(); }
@@ -207,9 +213,6 @@ class Handshake {
       if (disagreement.empty()) return;
       throw std::invalid_argument(cat(what, " must be the same on all ranks: ", disagreement));
     };
-    require_equal("The version of Ringfuse", [&](const Card& card) {
-      return card.version == cards_[rank_].version ? RINGFUSE_VERSION : "another";
-    });
     require_equal("HOROVOD_FUSION_THRESHOLD (or RINGFUSE_FUSION_THRESHOLD)",
                   [](const Card& card) { return card.fusion_threshold; });
     require_equal("RINGFUSE_ALGORITHM",
@@ -285,6 +288,12 @@ GroupContext connect_subset(const GroupContext& job, const std::vector<int>& ran
   const std::vector<int> used =
       SideChannel(members, kSubsetTag, health, interrupter).allgather(last_set);
   const int set = *std::max_element(used.begin(), used.end()) + 1;
+  if (const int largest = job.transport->largest_tag(); set >= largest / kTagsPerSet) {
+    throw Error(cat("this MPI has tags for ", set - 1,
+                    " process sets in a job, removed ones "
+                    "included (MPI_TAG_UB is ",
+                    largest, "); reuse the sets, or run over TCP"));
+  }
   GroupContext group = connect(std::make_shared<SubsetTransport>(job.transport, ranks, set), ranks,
                                settings, health, interrupter, {});
   group.set = set;

@@ -7,6 +7,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
+#include "core/text.h"
 #include "net/local_socket.h"
 #include "ringfuse/errors.h"
 
@@ -60,12 +61,13 @@ void report_peer_failure(const std::string& agent, bool peer_is_silent) {
       Clock::now() + kReportLimit);
 }
 
-Rendezvous agent_rendezvous(const std::string& agent, int own_rank,
-                            const std::vector<int>& members) {
+Rendezvous agent_rendezvous(const std::string& agent, int own_rank, const std::vector<int>& members,
+                            Duration patience) {
   const auto allgather = [=](const std::string& payload) {
-    // No deadline: a rank may come late to `init`, and the launcher reports one that has ended.
+    const TimePoint deadline = Clock::now() + patience;
     const Json reply =
-        ask(agent, "allgather", {{"members", members}, {"payload", to_hex(payload)}}, kNever);
+        ask(agent, "allgather", {{"members", members}, {"payload", to_hex(payload)}}, deadline);
+    if (reply.is_null() && Clock::now() >= deadline) throw Error(not_all_came_within(patience));
     if (reply.is_null()) {
       throw Error("the launcher that started this process has ended, or is another user's");
     }

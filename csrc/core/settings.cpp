@@ -85,6 +85,8 @@ constexpr std::array kVariables{
              [](auto text, auto& to) { return parse_seconds(text, 0, to.stall_shutdown); }},
     Variable{"HEARTBEAT_TIMEOUT_SECONDS", "a whole number of seconds, or 0 for none",
              [](auto text, auto& to) { return parse_seconds(text, 0, to.heartbeat_timeout); }},
+    Variable{"INIT_TIMEOUT_SECONDS", "a whole number of seconds",
+             [](auto text, auto& to) { return parse_seconds(text, 1, to.init_timeout); }},
     Variable{"GPU_TIMEOUT_SECONDS", "a whole number of seconds, or 0 for none",
              [](auto text, auto& to) { return parse_seconds(text, 0, to.gpu_timeout); }},
     Variable{"FAILURE_RECORDS", kSwitch,
@@ -130,6 +132,7 @@ std::string folder_in_home(const Environment& environment, std::string_view name
 Settings read_settings(const Environment& environment) {
   Settings settings;
   settings.failure_records = folder_in_home(environment, "failures");
+  settings.meetings = folder_in_home(environment, "rendezvous");
   const char* elastic = environment("HOROVOD_ELASTIC");
   settings.elastic = elastic != nullptr && std::string_view(elastic) == "1";
   if (const char* agent = environment("RINGFUSE_AGENT")) settings.agent = agent;

@@ -26,9 +26,11 @@ struct Settings {
   Duration stall_warning = std::chrono::seconds(60);
   Duration stall_shutdown{};                              // Zero for never.
   Duration heartbeat_timeout = std::chrono::seconds(60);  // Zero for none.
-  std::string failure_records;                            // A folder, or empty for none.
-  bool elastic = false;                                   // Set by the launcher.
-  std::string agent;  // The socket of the launcher's agent, if one started this process.
+  Duration init_timeout = std::chrono::minutes(30);       // For all ranks to call `init`.
+  std::string meetings;         // The folder in which the tasks of an srun meet, or empty for none.
+  std::string failure_records;  // A folder, or empty for none.
+  bool elastic = false;         // Set by the launcher.
+  std::string agent;            // The socket of the launcher's agent, if one started this process.
   Duration gpu_timeout = std::chrono::minutes(10);  // Zero for none.
 
   // No variable sets these.
@@ -43,6 +45,11 @@ struct Settings {
     return heartbeat_timeout > Duration() ? heartbeat_timeout : std::chrono::seconds(60);
   }
 };
+
+inline std::string not_all_came_within(Duration init_timeout) {
+  return cat("not all ranks called init within ", whole_seconds(init_timeout),
+             " s, which RINGFUSE_INIT_TIMEOUT_SECONDS sets");
+}
 
 // Gives a variable's value, or null.
 using Environment = std::function<const char*(const char*)>;

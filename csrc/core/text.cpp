@@ -46,8 +46,10 @@ std::string format_disagreement(std::span<const std::string> values, std::span<c
 }
 
 std::string with_errno(std::string_view what) {
-  const std::string cause = std::generic_category().message(errno);
-  return cat(what, ": ", cause);
+  const int code = errno;
+  return cat(
+      what, ": ", std::generic_category().message(code),
+      code == EMFILE ? " (`ulimit -n` sets the limit, and each process set takes some)" : "");
 }
 
 }  // namespace ringfuse

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "core/text.h"
+#include "core/thread.h"
 #include "ringfuse/errors.h"
 
 namespace ringfuse {
@@ -37,7 +38,7 @@ std::string save_failure_record(const std::string& folder, const RankSnapshot& s
   fs::create_directories(job);
   fs::permissions(job, fs::perms::owner_all);
   const fs::path path = job / cat("rank-", snapshot.rank, ".json");
-  const fs::path part = job / cat("rank-", snapshot.rank, '.', gettid(), ".part");
+  const fs::path part = job / cat("rank-", snapshot.rank, '.', thread_id(), ".part");
   if (!(std::ofstream(part) << snapshot.to_json() << '\n' << std::flush)) {
     throw Error(with_errno("cannot write " + part.string()));
   }

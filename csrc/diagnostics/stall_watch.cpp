@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/thread.h"
 #include "diagnostics/diagnosis.h"
 
 namespace ringfuse {
@@ -23,7 +22,8 @@ Duration longest_of(std::span<const Stall> confirmed) {
 }  // namespace
 
 StallWatch::StallWatch(const GroupContext& group, const Settings& settings, const Health& health,
-                       ControlPlane& control, PendingOps& pending, Inspector& inspector)
+                       ControlPlane& control, PendingOps& pending, Inspector& inspector,
+                       Ticker& ticker)
     : group_(group),
       health_(health),
       control_(control),
@@ -32,50 +32,39 @@ StallWatch::StallWatch(const GroupContext& group, const Settings& settings, cons
       log_{settings.log_level, group.job_rank()},
       warn_after_(settings.stall_warning),
       end_after_(settings.stall_shutdown < warn_after_ ? Duration() : settings.stall_shutdown),
-      tick_(std::min(kLongestTick, warn_after_ / kTicksPerWarning)),
+      ticker_(ticker),
       query_(
           control, Mailbox::kStalls, group.hosts.rank(), group.hosts.size(),
           [this] { return inspector_.rank_state().snapshot_of(pending_, group_).to_json(); },
-          [this] { raise(alerted_); }) {
+          [this] {
+            alerted_ = true;
+            wake();
+          }) {
   if (settings.stall_check_disable || group.hosts.size() == 1) return;
   if (end_after_ != settings.stall_shutdown && group.set == 0 && group.job_rank() == 0) {
     log_(LogLevel::kWarning, "STALL_SHUTDOWN_TIME_SECONDS is ignored, because it is less than ",
          "STALL_CHECK_TIME_SECONDS");
   }
-  thread_ = start_thread("ringfuse-stall", [this] { run(); });
+  ticker_.add(task_);
+}
+
+Duration StallWatch::tick_for(const Settings& settings) {
+  return std::min(kLongestTick, settings.stall_warning / kTicksPerWarning);
 }
 
 bool StallWatch::is_verdict(std::string_view ending) { return ending.ends_with(kVerdict); }
 
 void StallWatch::stop() {
-  std::call_once(stopped_, [&] {
-    raise(stopping_);
-    query_.cancel();
-    if (thread_.joinable()) thread_.join();
-  });
+  query_.cancel();
+  ticker_.remove(task_);
 }
 
-void StallWatch::raise(bool& flag) {
-  const std::lock_guard lock(mutex_);
-  flag = true;
-  changed_.notify_all();
-}
-
-void StallWatch::run() {
-  bool waiting = false;  // This rank has operations that wait.
-  bool suspect = false;  // An inspection is owed.
-  std::unique_lock lock(mutex_);
-  while (true) {
-    changed_.wait(lock, [&] { return waiting || suspect || woken_ || alerted_ || stopping_; });
-    // Sleeping first means that a stream of short operations wakes this thread once a tick.
-    if (changed_.wait_for(lock, tick_, [&] { return stopping_; }) || !health_.whole()) return;
-    woken_ = false;
-    suspect |= std::exchange(alerted_, false);
-    lock.unlock();
-    waiting = look_at_pending();
-    if (suspect && Clock::now() >= next_inspection_) suspect = inspect();
-    lock.lock();
-  }
+bool StallWatch::on_tick() {
+  if (!health_.whole()) return false;
+  is_suspect_ |= alerted_.exchange(false);
+  const bool is_waiting = look_at_pending();
+  if (is_suspect_ && Clock::now() >= next_inspection_) is_suspect_ = inspect();
+  return is_waiting || is_suspect_;
 }
 
 // Returns whether anything waits.
@@ -93,7 +82,7 @@ bool StallWatch::inspect() {
   std::vector<int> silent = group_.job_ranks;
   const std::vector<Stall> first = query(silent);
   if (longest_of(confirm_stalls(first, first)) < warn_after_) return false;
-  const std::string diagnosis = diagnose(inspector_.collect(tick_), warn_after_ / 2);
+  const std::string diagnosis = diagnose(inspector_.collect(ticker_.tick()), warn_after_ / 2);
   const std::vector<Stall> stalls = confirm_stalls(first, query(silent));
   const Duration waited = longest_of(stalls);
   if (waited < warn_after_ || !health_.whole()) return false;

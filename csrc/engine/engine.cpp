@@ -55,13 +55,14 @@ Engine::Engine(GroupContext group, std::shared_ptr<JobServices> services,
   host_.waiter().listen_to(group_.transport->alarm());
   host_.waiter().report_dozing([this] { control_.announce_dozing(); });
   control_.receive_mail(Mailbox::kWakeUps, [this](auto /*mail*/) { host_.waiter().rouse(); });
-  services_->claims->count_engines(1);
-  services_->rank_state->watch(pending_, group_);
   if (group_.set == 0) services_->inspector.start(control_);
-  services_->failures.subscribe(this, [this](const auto& why) { control_.relay_failure(why); });
   if (has_progress_thread_) {
     progress_thread_ = start_thread("ringfuse-work", [this] { run_progress_thread(); });
   }
+  // Last, since no destructor would undo these if a thread could not start.
+  services_->claims->count_engines(1);
+  services_->rank_state->watch(pending_, group_);
+  services_->failures.subscribe(this, [this](const auto& why) { control_.relay_failure(why); });
 }
 
 Engine::~Engine() {

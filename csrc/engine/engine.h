@@ -142,8 +142,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::atomic<bool> driver_wants_submissions_{false};
 
   ControlPlane control_;
-  StallWatch stall_watch_{group_,   services_->settings, health_, control_,
-                          pending_, services_->inspector};
+  StallWatch stall_watch_{group_,   services_->settings,  health_,          control_,
+                          pending_, services_->inspector, services_->ticker};
   std::thread progress_thread_;
 };
 

@@ -9,6 +9,7 @@
 #include "core/settings.h"
 #include "cuda/gpus.h"
 #include "diagnostics/inspector.h"
+#include "diagnostics/stall_watch.h"
 #include "ops/memory_claims.h"
 #include "ringfuse/communicator.h"
 #include "shm/heap.h"
@@ -43,6 +44,7 @@ struct JobServices {
   cuda::Gpus gpus;
   const std::shared_ptr<RankState> rank_state;
   Inspector inspector;
+  Ticker ticker{StallWatch::tick_for(settings)};
 };
 
 }  // namespace ringfuse

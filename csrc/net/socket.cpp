@@ -8,6 +8,8 @@
 #include <cstring>
 
 #include "core/bytes.h"
+#include "core/text.h"
+#include "ringfuse/errors.h"
 
 namespace ringfuse {
 namespace {
@@ -109,6 +111,9 @@ std::map<int, FileDescriptor> admit(const FileDescriptor& listener, const Secret
   while (admitted.size() < ranks.size() && Clock::now() < deadline &&
          wait_for_socket(listener, POLLIN, deadline)) {
     FileDescriptor caller(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
+    if (!caller && (errno == EMFILE || errno == ENFILE)) {
+      throw Error(with_errno("cannot accept a connection"));
+    }
     Greeting greeting{};
     if (caller && receive_all(caller, writable_bytes_of(greeting), Clock::now() + kGreetingLimit) &&
         matches(greeting.secret, own_secret) &&

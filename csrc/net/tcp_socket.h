@@ -8,9 +8,12 @@
 
 namespace ringfuse {
 
-// Where a rank listens: IPv4, in network byte order, with unused addresses zero.
+// IPv6, or IPv4 mapped into it.
+using IpAddress = std::array<std::uint8_t, 16>;
+
+// Where a rank listens, in network byte order. Unused addresses are zero.
 struct TcpEndpoint {
-  std::array<std::uint32_t, 16> addresses;
+  std::array<IpAddress, 16> addresses;
   std::uint32_t port;
 };
 

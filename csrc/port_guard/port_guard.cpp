@@ -3,7 +3,7 @@
 //
 //   RINGFUSE_ALLOWED_PEERS    the addresses, beside loopback, from which TCP callers are accepted
 //   RINGFUSE_LOOPBACK_PORTS   the ports at which a wildcard address means loopback
-//   RINGFUSE_GUARD_DAEMONS    if set, only Open MPI's own programs are guarded, and not their ssh
+//   RINGFUSE_GUARD_DAEMONS    if set, only MPI's own programs are guarded, and not their ssh
 //                             or srun. A value is the path of a file that gets more addresses
 //
 // Lists have commas between their items. It needs only libc, since any program may load it.
@@ -67,12 +67,13 @@ bool has_item(std::string_view list, std::string_view wanted) {
   return any_item(list, [&](std::string_view item) { return item == wanted; });
 }
 
-// orterun and orted in Open MPI 4, prte and prted in 5.
-bool is_open_mpi() {
+// orterun and orted in Open MPI 4, prte and prted in 5, and those of MPICH's Hydra.
+bool is_mpi_launcher() {
   std::array<char, PATH_MAX> path{};
   if (readlink("/proc/self/exe", path.data(), path.size() - 1) <= 0) return true;
   const std::string_view name = basename(path.data());
-  return name.starts_with("orte") || name.starts_with("prte");
+  return name.starts_with("orte") || name.starts_with("prte") || name.starts_with("mpiexec") ||
+         name.starts_with("hydra_");
 }
 
 bool is_announced(std::string_view address) {
@@ -165,7 +166,7 @@ bool is_another_user(const Address& peer, const Address& own) {
 bool admits(int connection, const Address& caller) {
   const int family = caller.any.sa_family;
   if (allowed_peers == nullptr || (family != AF_INET && family != AF_INET6)) return true;
-  if (daemon_peers_file != nullptr && !is_open_mpi()) return true;
+  if (daemon_peers_file != nullptr && !is_mpi_launcher()) return true;
   Address own{};
   socklen_t length = sizeof own;
   getsockname(connection, &own.any, &length);

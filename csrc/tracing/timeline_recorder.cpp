@@ -1,19 +1,10 @@
 #include "tracing/timeline_recorder.h"
 
-#include <unistd.h>
-
+#include "core/thread.h"
 #include "timeline/trace_writer.h"
 #include "tracing/timeline_events.h"
 
 namespace ringfuse {
-namespace {
-
-int thread_id() {
-  static thread_local const int id = gettid();
-  return id;
-}
-
-}  // namespace
 
 struct TimelineRecorder::Recording {
   Recording(timeline::TraceFile& file, bool mark_cycles)

@@ -1,26 +1,23 @@
 #include "transport/launcher.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <numeric>
 #include <optional>
 
 #include "control/agent_client.h"
-#include "core/module.h"
+#include "core/hash.h"
 #include "core/text.h"
 #include "ringfuse/errors.h"
+#include "transport/file_rendezvous.h"
 #include "transport/in_process.h"
 #include "transport/members.h"
-#include "transport/mpi_module.h"
+#include "transport/mpi_library.h"
 #include "transport/rank_claim.h"
 #include "transport/tcp_rendezvous.h"
 
 namespace ringfuse {
 namespace {
-
-constexpr const char* kMpiModule = "libringfuse_mpi.so";
 
 struct Launch {
   const char* variable;
@@ -46,16 +43,29 @@ std::optional<Launch> find_mpi_launch() {
   return std::nullopt;
 }
 
-std::unique_ptr<Transport> open_mpi(const std::string& why, const Settings& settings,
-                                    const Membership& membership) {
-  // Global, because some builds of MPI load plug-ins that expect its symbols.
-  void* entry = find_in_module(kMpiModule, "ringfuse_open_mpi_transport", RTLD_NOW | RTLD_GLOBAL);
-  if (entry == nullptr) {
-    throw Error(cat(why, ", but Ringfuse's MPI module did not load: ", dlerror(),
-                    ". Install Open MPI with its headers, then reinstall Ringfuse."));
+const MpiModule& mpi_since(const std::string& why) {
+  try {
+    return load_mpi();
+  } catch (const Error& error) {
+    throw Error(cat(why, ", but ", error.what()));
   }
-  const auto open = reinterpret_cast<decltype(&ringfuse_open_mpi_transport)>(entry);
-  return std::unique_ptr<Transport>(open(!settings.mpi_threads_disable, membership));
+}
+
+// srun gives MPI nothing to start with by default, and where it does, there may be no MPI.
+bool is_srun_without_mpi(const Settings& settings) {
+  if (number_in("SLURM_STEP_NUM_TASKS") < 2 || std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr) {
+    return false;
+  }
+  if (std::getenv("PMIX_RANK") == nullptr && std::getenv("PMI_SIZE") == nullptr) return true;
+  if (std::getenv("MPI_LOCALRANKID") != nullptr) return false;  // Hydra is the inner launcher.
+  try {
+    load_mpi();
+    return false;
+  } catch (const Error& error) {
+    const Log log{settings.log_level, int(number_in("SLURM_PROCID"))};
+    if (log.rank == 0) log(LogLevel::kWarning, "the job runs over TCP, since ", error.what());
+    return true;
+  }
 }
 
 std::vector<int> members_of(const Membership& membership, int rank, int size) {
@@ -74,7 +84,20 @@ std::unique_ptr<Transport> open_agents(const Settings& settings, const Membershi
   }
   const int rank = int(number_in("HOROVOD_RANK"));
   const auto members = members_of(membership, rank, int(number_in("HOROVOD_SIZE")));
-  return open_tcp_transport(agent_rendezvous(settings.agent, rank, members), settings);
+  return open_tcp_transport(agent_rendezvous(settings.agent, rank, members, settings.init_timeout),
+                            settings);
+}
+
+std::unique_ptr<Transport> open_sruns(const Settings& settings, const Membership& membership) {
+  const int task = int(number_in("SLURM_PROCID"));
+  const auto members = members_of(membership, task, int(number_in("SLURM_STEP_NUM_TASKS")));
+  Hash others;
+  others.add(text_in("SLURM_CLUSTER_NAME")).add(text_in("SLURM_RESTART_COUNT"));
+  for (const int member : members) others.add(std::uint64_t(member));
+  const std::string name = cat(number_in("SLURM_JOB_ID"), '.', number_in("SLURM_STEP_ID"), '-',
+                               std::hex, others.value());
+  const auto rank = int(std::ranges::find(members, task) - members.begin());
+  return open_tcp_transport(file_rendezvous(settings, name, rank, int(members.size())), settings);
 }
 
 std::unique_ptr<Transport> open_launchers(const Settings& settings, const Membership& membership) {
@@ -96,14 +119,15 @@ std::unique_ptr<Transport> open_launchers(const Settings& settings, const Member
     check_members(membership.ranks, 0, 1);
     return std::move(make_in_process_transports(1).front());
   }
+  if (is_srun_without_mpi(settings)) return open_sruns(settings, membership);
   std::unique_ptr<Transport> transport =
-      open_mpi(cat("an MPI launcher started this process (", launch->variable, " is set)"),
-               settings, membership);
+      mpi_since(cat("an MPI launcher started this process (", launch->variable, " is set)"))
+          .open_transport(settings, membership);
   if (membership.ranks.empty() && launch->size != 0 && transport->size() != launch->size) {
     throw Error(
         cat(launch->variable, " says that the job has ", launch->size, " ranks, but MPI sees ",
             transport->size(),
-            ". Use the mpirun of the MPI that Ringfuse was built with, or srun --mpi=pmix."));
+            ". Name the launcher's own library in RINGFUSE_MPI_LIBRARY, or use srun --mpi=pmix."));
   }
   return transport;
 }
@@ -124,7 +148,7 @@ Launcher find_launcher() {
 std::unique_ptr<Transport> open_transport(const Settings& settings, const Membership& membership) {
   if (membership.rendezvous) return open_tcp_transport(*membership.rendezvous, settings);
   if (membership.mpi_communicator) {
-    return open_mpi("the job is to be an MPI communicator", settings, membership);
+    return mpi_since("the job is to be an MPI communicator").open_transport(settings, membership);
   }
   return open_launchers(settings, membership);
 }

@@ -1,8 +1,7 @@
 // The transport over MPI: a library of its own, so that Ringfuse loads where MPI is absent.
 #include "transport/mpi_module.h"
 
-#include <mpi.h>
-
+#include <array>
 #include <atomic>
 #include <cstring>
 #include <mutex>
@@ -25,18 +24,23 @@ constexpr std::size_t kMostUnconfirmedBytes = std::size_t{4} << 20;
 
 class MpiTransport final : public Transport {
  public:
-  explicit MpiTransport(const Membership& membership) {
+  MpiTransport(const Membership& membership, Duration patience) {
     MPI_Query_thread(&thread_level_);
     const auto lock = enter();
-    communicator_ = mpi::make_communicator(membership);
+    communicator_ = mpi::make_communicator(membership, patience);
     MPI_Comm_rank(communicator_, &rank_);
     MPI_Comm_size(communicator_, &size_);
     unconfirmed_bytes_.resize(size_);
+    int* largest_tag = nullptr;
+    int found = 0;
+    MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, static_cast<void*>(&largest_tag), &found);
+    if (found != 0) largest_tag_ = *largest_tag;
   }
 
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return size_; }
   [[nodiscard]] std::string_view name() const override { return "mpi"; }
+  [[nodiscard]] int largest_tag() const override { return largest_tag_; }
 
   // NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): requests outlive these calls
   Request send(int peer, int tag, std::span<const std::byte> message) override {
@@ -135,21 +139,49 @@ class MpiTransport final : public Transport {
   int thread_level_ = MPI_THREAD_SINGLE;
   int rank_ = 0;
   int size_ = 1;
+  int largest_tag_ = 32767;  // The least that the standard allows.
   std::vector<std::size_t> unconfirmed_bytes_;
   bool broken_ = false;
   std::atomic<bool> holds_buffers_{false};
 };
 
+std::unique_ptr<Transport> open_transport(const Settings& settings, const Membership& membership) {
+  int initialised = 0;
+  MPI_Initialized(&initialised);
+  if (initialised != 0) {
+    if (finalized()) throw Error("MPI has been finalized, and cannot be initialised again");
+    return std::make_unique<MpiTransport>(membership, settings.init_timeout);
+  }
+  if (membership.mpi_communicator) {
+    throw Error("the communicator belongs to another MPI library than Ringfuse's");
+  }
+  mpi::initialise(!settings.mpi_threads_disable, settings.init_timeout);
+  // That has waited for all ranks, so from here on a silence is the network's.
+  return std::make_unique<MpiTransport>(membership, 2 * settings.handshake_limit());
+}
+
+std::string library_version() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  return text.data();
+}
+
+void sum_floats(const void* input, void* output, int count) {
+  MPI_Allreduce(input == output ? MPI_IN_PLACE : input, output, count, MPI_FLOAT, MPI_SUM,
+                MPI_COMM_WORLD);
+}
+
+double combined(double value, MPI_Handle op) {
+  MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, op, MPI_COMM_WORLD);
+  return value;
+}
+
+constexpr MpiModule kModule{open_transport, library_version, sum_floats,
+                            [](double value) { return combined(value, MPI_SUM); },
+                            [](double value) { return combined(value, MPI_MAX); }};
+
 }  // namespace
 }  // namespace ringfuse
 
-ringfuse::Transport* ringfuse_open_mpi_transport(bool request_threads,
-                                                 const ringfuse::Membership& membership) {
-  int initialised = 0;
-  MPI_Initialized(&initialised);
-  if (membership.mpi_communicator && initialised == 0) {
-    throw ringfuse::Error("the communicator belongs to another MPI library than Ringfuse's");
-  }
-  ringfuse::mpi::initialise_once(request_threads);
-  return new ringfuse::MpiTransport(membership);
-}
+const ringfuse::MpiModule* ringfuse_mpi_module() { return &ringfuse::kModule; }

@@ -5,10 +5,14 @@
 #include <array>
 #include <atomic>
 #include <chrono>
+#include <cstdio>
 #include <cstdlib>
+#include <future>
 #include <string>
 #include <thread>
 
+#include "core/settings.h"
+#include "core/text.h"
 #include "ringfuse/errors.h"
 #include "transport/members.h"
 #include "transport/transport.h"
@@ -26,6 +30,30 @@ bool is_complete(MPI_Request& request) {
 
 void pause_between_polls() { std::this_thread::sleep_for(std::chrono::milliseconds(1)); }
 
+// Ends the process if it outlasts its limit. For MPI's calls that block.
+class Deadline {
+ public:
+  Deadline(Duration limit, std::string complaint)
+      : thread_([met = met_.get_future(), limit, text = std::move(complaint)] {
+          if (met.wait_for(limit) == std::future_status::ready) return;
+          std::fprintf(stderr, "ringfuse: %s\n", text.c_str());
+          std::_Exit(1);
+        }) {}
+  Deadline(const Deadline&) = delete;
+  Deadline& operator=(const Deadline&) = delete;
+  ~Deadline() { met_.set_value(); }
+
+ private:
+  std::promise<void> met_;
+  std::jthread thread_;
+};
+
+std::string no_answer_within(Duration patience) {
+  return cat("MPI could not reach all ranks within ", whole_seconds(patience),
+             " s. If the hosts have interfaces that do not connect them, such as docker0, name one "
+             "that does in OMPI_MCA_btl_tcp_if_include, or start the job with `ringfuse run`");
+}
+
 // A rank in MPI_Finalize waits for the others in silence, so one that calls `init` again would
 // wait for it for ever. Each rank therefore tells the next when it will make no more calls.
 class LeaveNotice {
@@ -40,7 +68,10 @@ class LeaveNotice {
     // MPI_Finalize begins by deleting MPI_COMM_SELF's attributes, whoever calls it.
     int key = 0;
     MPI_Comm_create_keyval(
-        MPI_COMM_NULL_COPY_FN,
+        [](MPI_Comm, int, void*, void*, void*, int* is_copied) {
+          *is_copied = 0;
+          return MPI_SUCCESS;
+        },
         [](MPI_Comm, int, void* self, void*) {
           static_cast<LeaveNotice*>(self)->finish();
           return MPI_SUCCESS;
@@ -96,11 +127,8 @@ bool finalized() {
   return flag != 0;
 }
 
-void initialise_once(bool request_threads) {
-  if (finalized()) throw Error("MPI has been finalized, and cannot be initialised again");
-  int initialised = 0;
-  MPI_Initialized(&initialised);
-  if (initialised != 0) return;
+void initialise(bool request_threads, Duration patience) {
+  const Deadline deadline(patience, not_all_came_within(patience));
   // hwloc looks for X displays on ports 6000 to 6009, and would wait for ever for a TensorBoard.
   setenv("HWLOC_COMPONENTS", "-gl", 0);
   int level = 0;
@@ -113,12 +141,17 @@ void initialise_once(bool request_threads) {
 
 namespace {
 
-MPI_Comm duplicate_world() {
+MPI_Comm duplicate_world(Duration patience) {
+  const TimePoint deadline = Clock::now() + patience;
   static MPI_Comm duplicate = MPI_COMM_NULL;  // An abandoned request may still write here.
   MPI_Request request = MPI_REQUEST_NULL;
   check(MPI_Comm_idup(MPI_COMM_WORLD, &duplicate, &request), "MPI_Comm_idup");
   // A rank that takes part here cannot end before the handshake that follows.
   for (; !is_complete(request); pause_between_polls()) {
+    if (Clock::now() > deadline) {
+      note_failure();
+      throw Error(no_answer_within(patience));
+    }
     if (!leave_notice.heard()) continue;
     leave_notice.say();
     note_failure();
@@ -136,8 +169,8 @@ MPI_Comm select_from_world(const std::vector<int>& members) {
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Comm_size(MPI_COMM_WORLD, &size);
   check_members(members, rank, size);
-  MPI_Group world = MPI_GROUP_NULL;
-  MPI_Group group = MPI_GROUP_NULL;
+  MPI_Group world{};
+  MPI_Group group{};
   MPI_Comm selected = MPI_COMM_NULL;
   MPI_Comm_group(MPI_COMM_WORLD, &world);
   MPI_Group_incl(world, int(members.size()), members.data(), &group);
@@ -152,14 +185,16 @@ MPI_Comm select_from_world(const std::vector<int>& members) {
 
 // The result is never freed. MPI would give its context to a later communicator, which would then
 // receive the messages that an unfinished round left behind.
-MPI_Comm make_communicator(const Membership& membership) {
+MPI_Comm make_communicator(const Membership& membership, Duration patience) {
   if (job_failed)
     throw ShutdownError("an MPI job cannot start again after one of its ranks failed");
+  if (!membership.mpi_communicator && membership.ranks.empty()) return duplicate_world(patience);
+  const Deadline deadline(patience, no_answer_within(patience));
   MPI_Comm made = MPI_COMM_NULL;
   if (membership.mpi_communicator) {
     check(MPI_Comm_dup(MPI_Comm_f2c(*membership.mpi_communicator), &made), "MPI_Comm_dup");
   } else {
-    made = membership.ranks.empty() ? duplicate_world() : select_from_world(membership.ranks);
+    made = select_from_world(membership.ranks);
   }
   MPI_Comm_set_errhandler(made, MPI_ERRORS_RETURN);
   return made;

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <mpi.h>
-
+#include "core/clock.h"
 #include "ringfuse/membership.h"
+#include "transport/mpi_abi.h"
 
 // What MPI keeps for the whole process, and so outlives any one transport.
 namespace ringfuse::mpi {
@@ -11,12 +11,13 @@ namespace ringfuse::mpi {
 void check(int status, const char* call);
 bool finalized();
 
-// Unless somebody else has. Finalizes at exit only in that case.
-void initialise_once(bool request_threads);
+// Finalizes at exit too. Ends the process if the other ranks have not come within `patience`, since
+// nothing else ends that call.
+void initialise(bool request_threads, Duration patience);
 
 // Collective among the members. If they are all ranks, throws when one has reached the end of its
-// program instead.
-MPI_Comm make_communicator(const Membership& membership);
+// program instead, or has not answered within `patience`.
+MPI_Comm make_communicator(const Membership& membership, Duration patience);
 
 // From now on nothing waits for the other ranks, not even the exit.
 void note_failure() noexcept;

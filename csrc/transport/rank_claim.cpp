@@ -3,12 +3,12 @@
 #include <unistd.h>
 
 #include <cstdlib>
-#include <fstream>
 #include <map>
 #include <mutex>
 #include <vector>
 
 #include "core/hash.h"
+#include "core/process.h"
 #include "core/text.h"
 #include "net/local_socket.h"
 #include "ringfuse/errors.h"
@@ -33,16 +33,6 @@ std::vector<const char*> variables_of(Launcher launcher) {
   return {};
 }
 
-// 0 if it has none, or has gone.
-pid_t parent_of(pid_t process) {
-  std::ifstream status(cat("/proc/", process, "/status"));
-  pid_t parent = 0;
-  for (std::string word; status >> word && word != "PPid:";) {
-  }
-  status >> parent;
-  return parent;
-}
-
 }  // namespace
 
 // The mark is a socket's name. A variable would miss a child whose environment was copied earlier.
@@ -57,7 +47,7 @@ void claim_rank() {
   const auto mark_of = [&](pid_t process) {
     return cat("ringfuse-claim-", launch.value(), '-', process);
   };
-  for (pid_t ancestor = getppid(); ancestor > 0; ancestor = parent_of(ancestor)) {
+  for (const pid_t ancestor : ancestors()) {
     if (!is_bound_locally(mark_of(ancestor))) continue;
     throw Error(cat("process ", ancestor, " has joined the job as this rank, so a process that it ",
                     "starts cannot call init too. With multiprocessing, call init under ",

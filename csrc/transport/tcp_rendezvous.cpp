@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "core/bytes.h"
+#include "core/release.h"
 #include "core/text.h"
 #include "net/tcp_handshake.h"
 #include "net/tcp_socket.h"
@@ -43,13 +44,15 @@ std::unique_ptr<Transport> open_tcp_transport(const Rendezvous& rendezvous,
   }
   if (rendezvous.size == 1) return make_tcp_transport(0, {});
 
+  std::vector<int> ranks(rendezvous.size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  require_one_release(allgather(rendezvous, Release()), ranks);
   const auto everyone = allgather(rendezvous, Introduction{network_stack_id(), make_secret()});
   const auto on_my_stack = [&](int peer) {
     return everyone[peer].network_stack == everyone[rank].network_stack;
   };
   // Each rank calls the lower ones, and then takes the calls of the higher.
-  std::vector<int> callers(rendezvous.size - 1 - rank);
-  std::iota(callers.begin(), callers.end(), rank + 1);
+  std::vector<int> callers(ranks.begin() + rank + 1, ranks.end());
   TcpEndpoint endpoint{};
   const FileDescriptor listener = listen_on_tcp(
       std::all_of(callers.begin(), callers.end(), on_my_stack), endpoint, settings.interfaces);

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -23,6 +24,8 @@ class Transport {
 
   // What carries the job's messages: "mpi", "tcp", or "none" within one process.
   [[nodiscard]] virtual std::string_view name() const { return "none"; }
+
+  [[nodiscard]] virtual int largest_tag() const { return std::numeric_limits<int>::max(); }
 
   virtual Request send(int peer, int tag, std::span<const std::byte> message) = 0;
   virtual Request receive(int peer, int tag, std::span<std::byte> message) = 0;

@@ -19,7 +19,7 @@ add_executable(ringfuse_tests
   hand_back_test.cpp
   join_test.cpp
   kernels_test.cpp
-  messages_test.cpp
+  limits_test.cpp messages_test.cpp
   mismatch_test.cpp
   numerics_test.cpp
   overlap_test.cpp

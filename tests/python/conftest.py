@@ -1,11 +1,13 @@
 import os
+import sys
 import zlib
 
 import pytest
 
+from clusters import wheel_for
 from job_support import Jobs
-from jobs import INSTALL_SECONDS, MPIRUN, RINGFUSE, ROOT, Job, needs_root, succeed, torchrun
-from namespaces import NAME, TESTHOSTS, three_hosts
+from jobs import MPIRUN, RINGFUSE, Job, needs_root, torchrun
+from namespaces import NAME, TESTHOSTS, made_hosts
 
 os.environ["RINGFUSE_FAILURE_RECORDS"] = "0"  # For the jobs that this process starts itself.
 
@@ -180,8 +182,7 @@ def keras_job(request):
 
 @pytest.fixture(scope="session")
 def wheel():
-    succeed("make", "-C", ROOT, "wheel", timeout=INSTALL_SECONDS)
-    return max((ROOT / "dist").glob("ringfuse-*.whl"), key=os.path.getmtime)
+    return wheel_for("{}.{}".format(*sys.version_info))
 
 
 @pytest.fixture
@@ -221,5 +222,5 @@ def launch():
         launcher = [TESTHOSTS, "host1", *MPIRUN, *agent, "-H", slots, *options]
         return Job("a" * sum(ranks_on_hosts), launcher=launcher, **NAME, **variables)
 
-    with three_hosts():
+    with made_hosts():
         yield start

@@ -4,5 +4,6 @@ from pathlib import Path
 
 from .. import _core
 
-MPI_MODULE = Path(_core.__file__).parent / "lib" / "libringfuse_mpi.so"
-CUDA_MODULE = MPI_MODULE.with_name("libringfuse_cuda.so")
+_FOLDER = Path(_core.__file__).parent / "lib"
+MPI_MODULES = _FOLDER / "libringfuse_mpi_open.so", _FOLDER / "libringfuse_mpi_mpich.so"
+CUDA_MODULE = _FOLDER / "libringfuse_cuda.so"

@@ -33,7 +33,9 @@ class _Contest(NamedTuple):
 def _against_mpi() -> _Contest:
     if world.size() == 1:
         raise ValueError("the benchmark needs several ranks: mpirun -np 2 ringfuse bench")
-    from .. import _bench  # Loads MPI, which the other commands do without.
+    if world.communicator().transport() != "mpi":
+        raise ValueError("the benchmark's peer is MPI, and this job runs over TCP; use mpirun")
+    from .. import _bench
 
     communicator = world.communicator()
     one = functools.partial(_bench.time_allreduce, communicator)

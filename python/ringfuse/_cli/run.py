@@ -13,14 +13,15 @@ from typing import NoReturn
 
 from .._base.environment import COMPRESSION_VARIABLE, COMPRESSIONS, REPLACE_VARIABLE
 from .._core import __version__
+from .._launch import slurm
 from .._launch.choice import launcher_for
 from .._launch.elasticity import choose_elasticity
 from .._launch.grace import ENDING_SIGNALS, SECONDS_TO_END, WARNING_SIGNALS, grace_seconds
 from .._launch.launcher import JobFailed, Terminated
+from .._launch.mpirun import choose_mpi
 from .._launch.plan import Plan, choose_hosts, split_interfaces
-from .._launch.spawn_commands import choose_mpi
 from .._launch.tuning import MEANINGS, SETTINGS, read_config, value_of
-from .doctor import HOROVOD_VERSION, format_build
+from .doctor.build import HOROVOD_VERSION, format_build
 
 
 class _Refuse(argparse.Action):
@@ -37,8 +38,10 @@ def _make_parser(program: str) -> argparse.ArgumentParser:
     add = parser.add_argument
     version = HOROVOD_VERSION if program == "horovodrun" else f"ringfuse {__version__}"
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    add("-np", "--num-proc", type=int, metavar="N", help="the number of ranks")
-    add("-H", "--hosts", help="such as host1:2,host2:2; the default is this host")
+    add(
+        "-np", "--num-proc", type=int, metavar="N", help="the number of ranks; in Slurm, one a task"
+    )
+    add("-H", "--hosts", help="such as host1:2,host2:2; the default is this host, or Slurm's nodes")
     add("-hostfile", "--hostfile", metavar="FILE", help="lines such as: host1 slots=2")
     add("-p", "--ssh-port", type=int, metavar="PORT", help="the port of ssh on the other hosts")
     add("-i", "--ssh-identity-file", metavar="FILE", help="the private key for ssh")
@@ -158,6 +161,11 @@ def _profiling(options: argparse.Namespace, plan: Plan) -> contextlib.AbstractCo
     return profiling(plan, options.profile, options.profile_config, options.debug)
 
 
+def _allocated_tasks(options: argparse.Namespace) -> dict[str, int]:
+    has_hosts = options.hosts or options.hostfile or options.host_discovery_script
+    return {} if has_hosts else slurm.allocated_tasks()
+
+
 def _make_plan(options: argparse.Namespace, more: dict[str, str]) -> Plan:
     settings = read_config(options.config_file) if options.config_file else {}
     for setting in SETTINGS:
@@ -170,8 +178,13 @@ def _make_plan(options: argparse.Namespace, more: dict[str, str]) -> Plan:
         variables[COMPRESSION_VARIABLE] = options.compression
     if options.tcp:
         variables["NCCL_IB_DISABLE"] = "1"
+    tasks = _allocated_tasks(options)
+    if options.num_proc is None and not tasks:
+        raise ValueError("-np is required, unless Slurm's tasks give the hosts")
+    size = sum(tasks.values()) if options.num_proc is None else options.num_proc
+    allocation = slurm.spread(max(size, options.max_np or 0), tasks) if tasks else []
     elastic = choose_elasticity(
-        options.num_proc,
+        size,
         min_size=options.min_np,
         max_size=options.max_np,
         discovery_script=options.host_discovery_script,
@@ -182,7 +195,7 @@ def _make_plan(options: argparse.Namespace, more: dict[str, str]) -> Plan:
     )
     return Plan(
         options.command,
-        choose_hosts(options.num_proc, options.hosts, options.hostfile, elastic),
+        choose_hosts(size, options.hosts, options.hostfile, elastic, allocation),
         choose_mpi(settings.get("CONTROLLER"), elastic is not None),
         variables,
         interfaces=split_interfaces(options.network_interfaces),
@@ -215,7 +228,7 @@ def main(arguments: Sequence[str] | None = None, program: str = "horovodrun") ->
     if options.check_build:
         print(format_build())
         return 0
-    if options.num_proc is None or not options.command:
+    if not options.command or (options.num_proc is None and not slurm.in_slurm()):
         parser.error("both -np and a command are required")
     is_elastic = options.min_np is not None or options.host_discovery_script is not None
     if is_elastic and (options.debug or options.profile):

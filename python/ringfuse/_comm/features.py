@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from .. import _core
-from .._base.modules import CUDA_MODULE, MPI_MODULE
+from .._base.modules import CUDA_MODULE, MPI_MODULES
 from . import world
 
 
 def mpi_built() -> bool:
     """Whether this build can run over MPI."""
-    return MPI_MODULE.exists()
+    return all(module.exists() for module in MPI_MODULES)
 
 
 def gloo_built() -> bool:

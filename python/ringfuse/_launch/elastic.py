@@ -36,6 +36,8 @@ _SECONDS_TO_FIRST_REMINDER, _SECONDS_BETWEEN_REMINDERS = 5, 60
 
 
 class ElasticLauncher(CommandLauncher):
+    _RANK = "worker"
+
     def __init__(self, plan: Plan, limits: Elasticity) -> None:
         variables = {
             "HOROVOD_ELASTIC": "1",
@@ -333,6 +335,7 @@ class ElasticLauncher(CommandLauncher):
         kind, detail = json.loads(line) if line.endswith(b"]\n") else ("heartbeat", None)
         if kind == "join":  # A program that the worker starts must not take its place.
             self._connections.setdefault(rank.number, connection)
+            self._on_init(rank)
         if worker is None or self._is_ending or connection != self._connections.get(rank.number):
             super()._on_line(rank, connection, is_own, line)
         elif not line.endswith(b"\n"):

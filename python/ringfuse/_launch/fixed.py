@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from . import torchrun
 from .command import CommandLauncher
 from .hosts import Host
 from .launcher import JobFailed
+from .mpirun import mpirun_command, new_slot_socket
 from .plan import Plan
 from .ranks import Agent
-from .spawn_commands import mpirun_command, new_slot_socket, spawner_name
+from .spawn_commands import spawner_name
 
 
 class FixedLauncher(CommandLauncher):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self._hosts: dict[str, Host] = {}  # By the name of its spawner.
+        self._places: dict[int, Agent] = {}  # By rank.
         self._loss: JobFailed | None = None
         self._master = torchrun.choose_master(plan.hosts)
 
@@ -31,12 +34,16 @@ class FixedLauncher(CommandLauncher):
             for name, host in self._hosts.items():
                 self._start_agent(name, host, plan.hosts, plan.gives_stdin and 0 in host.ranks)
         if not self.until(lambda: self._all_placed() or self._troubled(), self._seconds_to_start):
-            late = [host.name for host in plan.hosts if not self.ranks.keys() >= set(host.ranks)]
+            late = [host.name for host in plan.hosts if not self._places.keys() >= set(host.ranks)]
             raise JobFailed(
                 f"the ranks on {', '.join(late)} did not start within {self._seconds_to_start:g} "
                 "seconds; check ssh and the firewall, or raise --start-timeout"
             )
         self._server.stop_listening()
+        if not self._troubled():
+            self._choose_interfaces(plan.use_mpi)
+            for number, agent in sorted(self._places.items()):
+                self._spawn(agent, number, self._spec_of(number, agent))
         self.until(lambda: self._troubled() or all(r.status == 0 for r in self.ranks.values()))
         culprit = self.await_culprit()
         if culprit is not None and not (culprit.blames_peer and self._loss):
@@ -46,7 +53,7 @@ class FixedLauncher(CommandLauncher):
         return None if fault is None else lambda: fault
 
     def _all_placed(self) -> bool:
-        return len(self.ranks) == self._plan.size
+        return len(self._places) == self._plan.size
 
     def _troubled(self) -> bool:
         return bool(self._fault or self._loss or self._failed)
@@ -55,7 +62,7 @@ class FixedLauncher(CommandLauncher):
         return [self.ranks[number].result for number in range(self._plan.size)]
 
     def _spawners_end_unaided(self) -> bool:
-        return self._all_placed()
+        return bool(self.ranks)
 
     def _on_spawner_exit(self, name: str, status: int) -> None:
         # An agent that has called no longer needs its ssh.
@@ -66,20 +73,25 @@ class FixedLauncher(CommandLauncher):
 
     def _on_agent(self, agent: Agent) -> None:
         super()._on_agent(agent)
-        for number in self._hosts[agent.spawner].ranks if self._hosts else ():
-            variables = self._plan.variables_of(number) | self._torchruns_variables(number)
-            local_size = len(self._hosts[agent.spawner].ranks)
-            self._spawn(agent, number, self._plan.spec(number, variables, local_size))
+        if self._hosts:
+            self._places |= dict.fromkeys(self._hosts[agent.spawner].ranks, agent)
 
     def _on_slot(self, agent: Agent, number: int) -> None:
-        spec = self._plan.spec(number, self._torchruns_variables(number), None)
-        self._spawn(agent, number, {**spec, "copies": torchrun.FROM_OPEN_MPI})
+        self._places[number] = agent
 
-    def _torchruns_variables(self, rank: int) -> dict[str, str]:
-        return torchrun.variables_of(rank, self._plan.hosts) | self._master
+    def _spec_of(self, number: int, agent: Agent) -> dict[str, Any]:
+        variables = torchrun.variables_of(number, self._plan.hosts) | self._master
+        if not self._plan.use_mpi:
+            variables = self._plan.variables_of(number) | variables
+        # mpirun may have placed the ranks otherwise than planned.
+        neighbours = sorted(rank for rank, its in self._places.items() if its is agent)
+        variables["LOCAL_RANK"] = str(neighbours.index(number))
+        variables["LOCAL_WORLD_SIZE"] = str(len(neighbours))
+        return self._plan.spec(number, variables, len(neighbours))
 
     def _on_agent_end(self, agent: Agent) -> None:
-        for rank in self.ranks.values():
-            if rank.agent is agent and rank.is_running and self._loss is None:
-                self._loss = JobFailed(f"lost the agent of rank {rank.number} on {agent.hostname}")
+        for number, its in self._places.items():
+            is_over = number in self.ranks and not self.ranks[number].is_running
+            if its is agent and not is_over and self._loss is None:
+                self._loss = JobFailed(f"lost the agent of rank {number} on {agent.hostname}")
         super()._on_agent_end(agent)

@@ -54,8 +54,8 @@ def run(
     from .elasticity import choose_elasticity
     from .grace import SECONDS_TO_END, grace_seconds
     from .launcher import JobFailed
+    from .mpirun import choose_mpi
     from .plan import Plan, choose_hosts, split_interfaces
-    from .spawn_commands import choose_mpi
 
     if use_gloo and use_mpi:
         raise ValueError("give either use_gloo or use_mpi, not both")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import socket
 from collections.abc import Iterable, Sequence
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from .addresses import address_towards
+from .addresses import address_towards, addresses_of
 
 # A name never starts with a dash, which ssh would take for an option.
 _NAME = re.compile(r"\w[\w.@-]*", re.ASCII)
@@ -28,9 +29,9 @@ class Host:
     is_local: bool
 
 
-def parse_hosts(text: str) -> list[tuple[str, int]]:
-    """The names and slots in `host1:2,host2:2`."""
-    return _parse_entries(("the list of hosts", entry) for entry in text.split(","))
+def parse_hosts(text: str, bare_names: bool = False) -> list[tuple[str, int]]:
+    """The names and slots in `host1:2,host2:2`, or perhaps in `host1,host2`."""
+    return _parse_entries((("the list of hosts", entry) for entry in text.split(",")), bare_names)
 
 
 def read_hostfile(path: str | Path, bare_names: bool = False) -> list[tuple[str, int]]:
@@ -45,19 +46,18 @@ def read_host_lines(file: TextIO, source: str, default_slots: int) -> list[tuple
     if len(text) > _LARGEST_HOSTFILE or "\0" in text:
         raise ValueError(f"{source} is not a hostfile: it must be UTF-8 text of at most 1 MiB")
     entries = [line.partition("#")[0].strip() for line in text.split("\n")]
-    suffix = f":{default_slots}" if default_slots else ""
-    return _parse_entries(
-        (f"{source}, line {number}", entry + suffix if _NAME.fullmatch(entry) else entry)
-        for number, entry in enumerate(entries, 1)
-    )
+    lines = ((f"{source}, line {number}", entry) for number, entry in enumerate(entries, 1))
+    return _parse_entries(lines, default_slots)
 
 
-def _parse_entries(entries: Iterable[tuple[str, str]]) -> list[tuple[str, int]]:
+def _parse_entries(entries: Iterable[tuple[str, str]], default_slots: int) -> list[tuple[str, int]]:
     slots = []
     for where, entry in entries:
         entry = " ".join(entry.split())
         if match := _ENTRY.fullmatch(entry):
             slots.append((match["name"], int(match["slots"])))
+        elif default_slots and _NAME.fullmatch(entry):
+            slots.append((entry, int(default_slots)))
         elif entry:
             raise ValueError(f"{where}: expected HOST:N or HOST slots=N, not {entry[:80]!r}")
     return slots
@@ -93,8 +93,9 @@ def whole_hosts(slots: Sequence[tuple[str, int]]) -> list[Host]:
 def _is_local(name: str) -> bool:
     if name.lower() in ("localhost", socket.gethostname().lower()):
         return True
-    try:
-        address = socket.gethostbyname(name)
-    except (OSError, UnicodeError):
-        return False  # Perhaps a name that only ssh knows.
+    if name == os.environ.get("SLURMD_NODENAME"):
+        return True
+    if "@" in name or not (addresses := addresses_of(name)):
+        return False  # Another user's, or perhaps a name that only ssh knows.
+    address = addresses[0]
     return address.startswith("127.") or address == address_towards(address)

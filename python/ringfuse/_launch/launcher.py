@@ -12,10 +12,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from . import interfaces
 from .calls import Calls
 from .channel import Channel
 from .grace import SECONDS_TO_END
 from .hosts import Host
+from .mpirun import has_open_mpi, open_mpi_has_interfaces
 from .output import Listener, Output
 from .plan import Plan
 from .rank_client import encode
@@ -154,6 +156,24 @@ class Launcher:
         self._agents.append(agent)
         agent.channel.send(*(("quit",) if self._is_ending else ("setup", self._plan.setup())))
 
+    def _choose_interfaces(self, with_mpi: bool) -> None:
+        """Once all agents have called. The hosts of a training job may share a machine."""
+        networks = {agent.hostname: agent.network for agent in self._agents if agent.network}
+        if len(networks) < 2 or self._plan.interfaces:
+            return
+        chosen = dict(zip(networks, interfaces.connecting_interfaces(list(networks.values()))))
+        if not any(interfaces.has_others(networks[host], names) for host, names in chosen.items()):
+            return
+        with_open_mpi = with_mpi and has_open_mpi() and not open_mpi_has_interfaces(self._plan)
+        for agent in self._agents:
+            if names := chosen.get(agent.hostname):
+                agent.defaults = interfaces.variables_for(names, with_open_mpi)
+
+    def _after(self, seconds: float, event: Callable[[], None]) -> None:
+        timer = threading.Timer(seconds, self._events.put, [event])
+        timer.daemon = True
+        timer.start()
+
     def _on_agent_end(self, agent: Agent) -> None:
         agent.is_connected = False
         if agent in self._agents:
@@ -180,7 +200,7 @@ class Launcher:
     def _spawn(self, agent: Agent, number: int, spec: Mapping[str, Any]) -> None:
         """`agent/spawning.py` describes `spec`."""
         self.ranks[number] = Rank(number, agent)
-        agent.channel.send("spawn", number, dict(spec))
+        agent.channel.send("spawn", number, {**spec, "defaults": agent.defaults})
         if self._is_ending:
             self.stop_ranks([self.ranks[number]], signal.SIGTERM, SECONDS_TO_END)
 
@@ -220,11 +240,7 @@ class Launcher:
     def _on_slot_lost(self, number: int) -> None:
         # mpirun's own exit has the better message, but it now and then hangs instead.
         fault = JobFailed(f"mpirun failed: it has ended the place of rank {number}")
-        timer = threading.Timer(
-            _SECONDS_FOR_AN_EXIT, self._events.put, [partial(self._on_fault, fault)]
-        )
-        timer.daemon = True
-        timer.start()
+        self._after(_SECONDS_FOR_AN_EXIT, partial(self._on_fault, fault))
 
     def _on_line(self, rank: Rank, connection: int, is_own: bool, line: bytes) -> None:
         """`is_own` is false for the rank's descendants. A line with no end is a hang-up."""
@@ -240,6 +256,7 @@ class Launcher:
     def _on_request(self, rank: Rank, is_own: bool, kind: str, detail: Any, reply: Reply) -> None:
         if kind == "secret":
             rank.blames_peer = rank.peer_is_silent = False  # It is joining a new job.
+            self._on_init(rank)
             reply("secret", self._secret)
         elif kind == "allgather":
             self._rendezvous.arrive(rank.number, tuple(detail["members"]), detail["payload"], reply)
@@ -253,6 +270,9 @@ class Launcher:
                 rank.note_failure(detail)
                 self._note_failure(rank)
             reply("noted", None)
+
+    def _on_init(self, rank: Rank) -> None:
+        """It has called `init`."""
 
     def _on_exit(self, rank: Rank) -> None:
         self._rendezvous.note_exit(rank.number)

@@ -22,13 +22,18 @@ _ANNOUNCEMENT = re.compile(rb"ringfuse-daemon ([0-9a-f.:,]+)")
 
 
 class MpirunGuard:
-    def __init__(self, environment: Mapping[str, str], remote_hosts: Sequence[str]) -> None:
+    def __init__(
+        self, environment: Mapping[str, str], remote_hosts: Sequence[str], more: Sequence[str] = ()
+    ) -> None:
         self._announced, path = tempfile.mkstemp()
         os.unlink(path)
         weakref.finalize(self, os.close, self._announced)
         peers = [address for name in remote_hosts for address in addresses_of(name)]
         announced = f"/proc/{os.getpid()}/fd/{self._announced}" if remote_hosts else ""
-        self.variables = {**guard_variables(environment, peers), DAEMONS_VARIABLE: announced}
+        self.variables = {
+            **guard_variables(environment, [*peers, *more]),
+            DAEMONS_VARIABLE: announced,
+        }
         # Only mpirun calls a daemon.
         self.daemon_peers = guard_variables(environment, own_addresses())[PEERS_VARIABLE]
 

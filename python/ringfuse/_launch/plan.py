@@ -16,13 +16,15 @@ from .hosts import Host, parse_hosts, place_ranks, read_hostfile, whole_hosts
 
 # These describe the launcher's own host, shell or job, and would mislead a rank.
 NOT_FORWARDED = re.compile(
-    r"BASH_FUNC_.*|OLDPWD|HOSTNAME|.*CUDA_VISIBLE_DEVICES|HOROVOD_SECRET_KEY"
-    r"|(SSH|OMPI|PMIX?|PRTE|SLURM)_.*"
+    r"BASH_FUNC_.*|OLDPWD|HOST|HOSTNAME|HOROVOD_SECRET_KEY|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
+    r"|NVIDIA_DRIVER_CAPABILITIES|K_MPI_JOB_ROLE|(MY_)?(POD|NODE)_(NAME|IP)|SLURMD_.*"
+    r"|XDG_(RUNTIME_DIR|SESSION_.*)|DBUS_SESSION_BUS_ADDRESS|MPI_LOCAL.*|I_MPI_HYDRA_.*"
+    r"|(SSH|OMPI|PMIX?|PRTE|HYDRA|SLURM)_.*"
 )
 # What an enclosing job left in the environment.
 _OF_ANOTHER_JOB = re.compile(
     r"RINGFUSE_AGENT.*|TORCHELASTIC_.*|HOROVOD_(LOCAL_|CROSS_)?(RANK|SIZE)|HOROVOD_ELASTIC"
-    r"|OMPI_COMM_WORLD_.*"
+    r"|OMPI_COMM_WORLD_.*|MPI_LOCAL.*|PMI_(RANK|SIZE|FD)"
 )
 
 # Tells a rank that its peers are to be found through the agent.
@@ -70,6 +72,7 @@ class Plan:
         if self.interfaces:
             names = ",".join(self.interfaces)
             variables.update(HOROVOD_GLOO_IFACE=names, NCCL_SOCKET_IFNAME=names)
+            variables["FI_TCP_IFACE"] = self.interfaces[0]
         # A flag must also win over the variable's other spelling.
         outranked = {name.replace("HOROVOD_", "RINGFUSE_") for name in variables}
         inherited = {
@@ -111,10 +114,8 @@ class Plan:
             "path": sys.path if self.service else [],
         }
 
-    def spec(
-        self, rank: int, variables: Mapping[str, str], local_size: int | None
-    ) -> dict[str, Any]:
-        """How an agent is to start the command. Under MPI it learns `local_size` from the slot."""
+    def spec(self, rank: int, variables: Mapping[str, str], local_size: int) -> dict[str, Any]:
+        """How an agent is to start the command."""
         return {
             "command": [os.fsencode(argument) for argument in self.command],
             "variables": dict(variables) if self.use_mpi else {**variables, **RENDEZVOUS},
@@ -142,8 +143,13 @@ class Plan:
 
 
 def choose_hosts(
-    size: int, hosts: str | None, hostfile: str | None, elastic: Elasticity | None = None
+    size: int,
+    hosts: str | None,
+    hostfile: str | None,
+    elastic: Elasticity | None = None,
+    default: Sequence[tuple[str, int]] = (),
 ) -> list[Host]:
+    """With no `default` for the slots, the default is this host."""
     if hosts is not None and hostfile is not None:
         raise ValueError("give either hosts or a hostfile, not both")
     if elastic is not None and elastic.discovery_script is not None:
@@ -153,7 +159,7 @@ def choose_hosts(
     if hostfile is not None:
         slots = read_hostfile(hostfile)
     else:
-        slots = [("localhost", size)] if hosts is None else parse_hosts(hosts)
+        slots = list(default or [("localhost", size)]) if hosts is None else parse_hosts(hosts)
     placed = place_ranks(slots, size)
     return placed if elastic is None else whole_hosts(slots)
 

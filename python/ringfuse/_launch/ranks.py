@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .calls import Calls
 from .channel import Channel
+from .interfaces import Network
 
 
 @dataclass(eq=False)
@@ -15,8 +16,10 @@ class Agent:
     channel: Channel
     spawner: str
     hostname: str
+    network: Network | None = None  # None in a job on one machine.
     calls: Calls | None = None
     is_connected: bool = True
+    defaults: dict[str, str] = field(default_factory=dict)  # For its ranks' variables.
 
 
 @dataclass(eq=False)

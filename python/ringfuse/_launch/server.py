@@ -52,7 +52,11 @@ class AgentServer:
             from .tls import new_server_context  # Here, since it is slow to import.
 
             context, self._fingerprint = new_server_context()
-            listener = socket.create_server(("", 0), backlog=socket.SOMAXCONN)
+            both = socket.has_dualstack_ipv6()
+            family = socket.AF_INET6 if both else socket.AF_INET
+            listener = socket.create_server(
+                ("", 0), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+            )
             self._port = listener.getsockname()[1]
             self._listen(listener, context)
         routes = [*filter(None, map(address_towards, remote)), socket.gethostname()]

@@ -11,11 +11,6 @@ from .._base.environment import LAUNCHERS_MASTER
 from .addresses import address_towards, addresses_of
 from .hosts import Host
 
-# mpirun may place the ranks otherwise than planned.
-FROM_OPEN_MPI = {
-    "LOCAL_RANK": "OMPI_COMM_WORLD_LOCAL_RANK",
-    "LOCAL_WORLD_SIZE": "OMPI_COMM_WORLD_LOCAL_SIZE",
-}
 _PORTS = range(20000, 32768)  # Below those that the kernel gives to outgoing connections.
 
 

@@ -78,7 +78,8 @@ def _tf_config(cluster: Mapping[str, list[str]], task: str, index: int) -> dict[
 
 
 def _endpoints(hosts: Sequence[Host], which: int) -> list[str]:
-    return [f"{host.address}:{host.ports[which]}" for host in hosts]
+    names = (f"[{host.address}]" if ":" in host.address else host.address for host in hosts)
+    return [f"{name}:{host.ports[which]}" for name, host in zip(names, hosts)]
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def test_a_build_without_mpi_says_so_and_launches_over_tcp(tmp_path):
     command = [sys.executable, "-m", "ringfuse"]
     checks = checks_in(run(*command, "doctor", "--json", cwd=tmp_path))
     assert (checks["mpi module"]["status"], checks["self-test tcp"]["status"]) == ("absent", "ok")
-    assert "libopenmpi-dev" in checks["mpi module"]["fix"]
+    assert "RINGFUSE_WITH_MPI" in checks["mpi module"]["fix"]
     assert "Controllers:\n    [ ] MPI\n    [X] Gloo" in succeed(
         *command, "run", "-cb", cwd=tmp_path
     )

@@ -8,8 +8,8 @@ import pytest
 import ringfuse as rf
 from jobs import RINGFUSE, on_ranks, run, succeed
 from ringfuse import _cli
-from ringfuse._cli import doctor
 from ringfuse._cli import run as run_command
+from ringfuse._cli.doctor import machine as doctor
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_the_doctor_advises_a_driver_only_for_a_gpu(has_gpu, monkeypatch):
     idle = doctor.Check("gpus", "absent", "no driver", "install one")
     monkeypatch.setattr(doctor, "has_nvidia_gpu", lambda: has_gpu)
     monkeypatch.setattr(doctor, "_examine_gpus", lambda: [idle])
-    found = next(check for check in doctor._examine() if check.name == "gpus")
+    found = next(check for check in doctor.examine() if check.name == "gpus")
     no_gpu = ("this machine has no NVIDIA GPU", None)
     assert (found.detail, found.fix) == (("no driver", "install one") if has_gpu else no_gpu)
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -153,3 +154,14 @@ def test_join_fails_what_needs_every_rank(trio):
         return rf.join(), rf.join() in range(3)
 
     assert trio.run(body) == [(1, True)] * 3
+
+
+def test_the_sets_of_a_rank_share_one_stall_watch():
+    def case(rank):
+        for ranks in [0, 1], [0, 2], [1, 2]:
+            rf.add_process_set(ranks)
+        names = [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]
+        return names.count("ringfuse-stall")
+
+    with Job("aaa") as job:
+        assert job.run(case) == [1, 1, 1]

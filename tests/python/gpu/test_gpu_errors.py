@@ -17,7 +17,7 @@ import ringfuse as rf
 from fake_gpu import Array
 from gpu_support import gpu_job, needs_gpu, stall
 from jobs import DIED, RINGFUSE, run, succeed
-from ringfuse._cli.doctor import has_nvidia_gpu
+from ringfuse._cli.doctor.machine import has_nvidia_gpu
 
 
 def test_a_gpu_that_cannot_be_used_fails_only_that_operation(pair):

@@ -18,9 +18,9 @@ from ringfuse._comm.local_rendezvous import LocalRendezvous
 from ringfuse._launch import tls
 from ringfuse._launch.channel import Channel
 from ringfuse._launch.hosts import Host
+from ringfuse._launch.mpirun import mpirun_command
 from ringfuse._launch.plan import Plan
 from ringfuse._launch.server import AgentServer
-from ringfuse._launch.spawn_commands import mpirun_command
 
 KINDS = "environment", "exported", "argument", "code", "data", "output", "checkpoint", "model"
 MARKERS = {kind: hashlib.sha256(kind.encode()).hexdigest()[:24] for kind in KINDS}

@@ -122,10 +122,10 @@ def succeed(*command, **options):
     return finished.stdout
 
 
-def python_with(directory, *requirements):
+def python_with(directory, *requirements, base=sys.executable):
     """The interpreter of a new environment that has those packages, and can run tests."""
     uv, python = shutil.which("uv"), directory / "venv/bin/python"
-    succeed(uv, "venv", "--python", sys.executable, directory / "venv")
+    succeed(uv, "venv", "--python", base, directory / "venv")
     requirements = "pytest", "psutil", *requirements
     succeed(uv, "pip", "install", "--python", python, *requirements, timeout=INSTALL_SECONDS)
     return python
@@ -138,6 +138,8 @@ class Job:
     """
 
     def __init__(self, hosts, init=True, launcher=None, size_flag="-np", **variables):
+        if "RINGFUSE_TEST_OTHER_MPI" in os.environ:  # Its mpirun has other flags.
+            launcher = launcher or [RINGFUSE, "run", "--mpi"]
         launcher = launcher or (
             [*MPIRUN, *ON_LOOPBACK] if _has_mpi() else [RINGFUSE, "run", "--gloo"]
         )

@@ -21,12 +21,27 @@ cd / && exec env -i PATH="$PATH" HOME="$HOME" TESTHOSTS={NAME["TESTHOSTS"]} '{TE
 
 
 @contextlib.contextmanager
-def three_hosts():
+def made_hosts(count=3, *rate):
     try:
-        succeed(TESTHOSTS, "up", 3, **NAME)
+        succeed(TESTHOSTS, "up", count, *rate, **NAME)
         yield
     finally:
         succeed(TESTHOSTS, "down", **NAME)
+
+
+def configure(host, *commands):
+    """Runs each of iproute2's commands on that host."""
+    succeed(TESTHOSTS, host, " && ".join(commands), **NAME)
+
+
+def add_docker_bridge(host):
+    configure(
+        host,
+        "ip link add docker0 up type bridge",
+        "ip address add 172.17.0.1/16 dev docker0",
+        "ip link add inner up master docker0 type veth peer name outer",
+        "ip link set outer up",
+    )
 
 
 def stand_in_for_ssh(folder):

@@ -15,7 +15,7 @@ import elastic_sums
 from elastic_support import ElasticJob
 from job_support import eventually
 from jobs import is_gone, succeed
-from namespaces import NAME, TESTHOSTS, stand_in_for_ssh, three_hosts
+from namespaces import NAME, TESTHOSTS, made_hosts, stand_in_for_ssh
 
 HOSTS, LAUNCHERS_HOST, SIZE = ("host1", "host2"), "host3", 4
 DEADLINE = 2
@@ -99,7 +99,7 @@ def soak(folder, faults, seed, report=lambda _: None):
     chance, injected = random.Random(seed), collections.Counter()
     variables = {"RINGFUSE_HEARTBEAT_TIMEOUT_SECONDS": str(DEADLINE), **stand_in_for_ssh(folder)}
     on_host = {"start": [TESTHOSTS, LAUNCHERS_HOST, "exec"], **NAME, **variables}
-    with three_hosts(), ElasticJob(folder, FLAGS, elastic_sums.__file__, **on_host) as job:
+    with made_hosts(), ElasticJob(folder, FLAGS, elastic_sums.__file__, **on_host) as job:
         while (left := faults - sum(injected.values())) > 0:
             first = min(KINDS, key=injected.__getitem__)
             kinds = [first, *chance.choices(KINDS, [4, 2, 1], k=chance.choice([0, 0, 1, 2]))]

@@ -28,6 +28,7 @@ from typing import Any, NoReturn
 
 from ..._base import procfs
 from ..._base.threads import in_thread
+from ..addresses import external_addresses
 from ..channel import Channel
 from ..grace import ENDING_SIGNALS, SECONDS_TO_END, WARNING_SIGNALS
 from . import signalling
@@ -234,7 +235,9 @@ def _send_own_output(launcher: Channel, stream: str, descriptor: int) -> threadi
 
 def main(contact: str, slot_listener: socket.socket | None) -> NoReturn:
     launcher = call_launcher(contact)
-    launcher.send(socket.gethostname())
+    is_remote = launcher.link.family != socket.AF_UNIX
+    network = (external_addresses(), launcher.link.getsockname()[0]) if is_remote else None
+    launcher.send(socket.gethostname(), network)
     pumps = [_send_own_output(launcher, *each) for each in (("stdout", 1), ("stderr", 2))]
     agent, status = Agent(launcher), 0
     try:

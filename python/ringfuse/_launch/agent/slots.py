@@ -32,13 +32,15 @@ class Slot(NamedTuple):
     environment: dict[bytes, bytes]
     cores: set[int]
     stdin: int
+    pmi: int | None  # Hydra's socket, at which MPI starts.
 
     @classmethod
     def receive(cls, link: socket.socket) -> Slot:
-        [stdin] = socket.recv_fds(link, 1, 1)[1]
-        os.set_inheritable(stdin, False)
+        stdin, *pmi = descriptors = socket.recv_fds(link, 1, 2)[1]
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
         rank, environment, cores = next(Channel(link).messages())
-        return cls(link, rank, environment, cores, stdin)
+        return cls(link, rank, environment, cores, stdin, pmi[0] if pmi else None)
 
     def release(self) -> None:
         with contextlib.suppress(OSError):
@@ -49,7 +51,11 @@ def hold_slot(contact: str, name: str, run_agent: RunAgent) -> None:
     """With a `contact`, the first slot on a host starts the agent."""
     for number in (*ENDING_SIGNALS, *WARNING_SIGNALS):
         signal.signal(number, signal.SIG_IGN)
-    rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
+    is_open_mpi = "OMPI_COMM_WORLD_RANK" in os.environ
+    rank = int(os.environ["OMPI_COMM_WORLD_RANK" if is_open_mpi else "PMI_RANK"])
+    pmi = [] if is_open_mpi or "PMI_FD" not in os.environ else [int(os.environ["PMI_FD"])]
+    if sys.stdin is None:  # Hydra closes it.
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     name = f"{name}-{rank if contact == NO_CONTACT else socket.gethostname()}"
     if contact != NO_CONTACT:
         _start_agent_if_first(contact, name, run_agent)
@@ -61,7 +67,7 @@ def hold_slot(contact: str, name: str, run_agent: RunAgent) -> None:
     if not is_same_user(link):
         sys.exit(f"another user's process on {socket.gethostname()} has taken the agent's socket")
     with contextlib.suppress(OSError):
-        socket.send_fds(link, [b"0"], [0])
+        socket.send_fds(link, [b"0"], [0, *pmi])
         Channel(link).send(rank, dict(os.environb), os.sched_getaffinity(0))
         if link.recv(1):
             os._exit(0)

@@ -2,7 +2,7 @@
 
 A rank's spec has its `command`, its `variables` and the `local_size` among which the cores are
 shared. It may have `has_stdin`, `takes_slot`, a `call` for `call.py`, a `directory`, the prefixes
-of variables to `unset`, variables that are `copies` of others, and descriptors of `namespaces` to
+of variables to `unset`, `defaults` for variables, and descriptors of `namespaces` to
 enter.
 """
 
@@ -61,7 +61,7 @@ def start_rank(
         stdin=slot.stdin if slot else own_stdin,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        pass_fds=[call.fileno()] if call else [],
+        pass_fds=[each for each in (call and call.fileno(), slot and slot.pmi) if each],
         preexec_fn=prepare,
         start_new_session=True,  # By which its orphans are known.
     )
@@ -93,16 +93,20 @@ def _environment(
     spec: Mapping[str, Any], forwarded: Mapping[bytes, bytes], slot: Slot | None, cores: set[int]
 ) -> dict[bytes, bytes]:
     base = dict(slot.environment if slot else os.environb)
-    if base.pop(DAEMONS_VARIABLE.encode(), None) is not None:  # That guard was for Open MPI.
+    if base.pop(DAEMONS_VARIABLE.encode(), None) is not None:  # That guard was for mpirun.
         del base[b"LD_PRELOAD"], base[PEERS_VARIABLE.encode()]
     unset = tuple(map(os.fsencode, spec.get("unset", ())))
     environment = {k: v for k, v in {**base, **forwarded}.items() if not k.startswith(unset)}
     if not environment.get(b"OMP_NUM_THREADS"):
-        local_size = spec["local_size"] or int(base[b"OMPI_COMM_WORLD_LOCAL_SIZE"])
-        share = _count_cores(os.sched_getaffinity(0)) // local_size
+        share = _count_cores(os.sched_getaffinity(0)) // spec["local_size"]
         environment[b"OMP_NUM_THREADS"] = b"%d" % max(1, min(_count_cores(cores), share))
-    environment |= {os.fsencode(k): os.fsencode(v) for k, v in spec["variables"].items()}
-    return environment | {k.encode(): base[v.encode()] for k, v in spec.get("copies", {}).items()}
+    if slot and slot.pmi is not None:
+        environment[b"PMI_FD"] = b"%d" % slot.pmi
+    return _encoded(spec["defaults"]) | environment | _encoded(spec["variables"])
+
+
+def _encoded(variables: Mapping[str, str]) -> dict[bytes, bytes]:
+    return {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
 
 
 def _count_cores(cpus: Collection[int]) -> int:

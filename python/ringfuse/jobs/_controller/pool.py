@@ -13,20 +13,15 @@ from ..._launch.agent.slots import NO_CONTACT
 from ..._launch.calls import Calls, ChannelLost, Proxy
 from ..._launch.hosts import Host, place_ranks
 from ..._launch.launcher import Launcher
+from ..._launch.mpirun import mpirun_command, new_slot_socket
 from ..._launch.plan import Plan
 from ..._launch.ranks import Agent, Rank
 from ..._launch.rendezvous import Reply
-from ..._launch.spawn_commands import (
-    choose_mpi,
-    in_slurm,
-    mpirun_command,
-    new_slot_socket,
-    spawner_name,
-)
+from ..._launch.spawn_commands import spawner_name
 from .log import Log
 
 _Result = TypeVar("_Result")
-_RANKS_MPIRUN = "mpirun of the ranks"  # Under Slurm, another has started the agents.
+_RANKS_MPIRUN = "mpirun of the ranks"
 
 
 class Observer(Protocol):
@@ -51,18 +46,8 @@ class HostPool(Launcher):
         self.preempted = ""  # A host whose agent has had a signal, as when its node is taken away.
         self.loss: str | None = None  # Why a host is gone.
         self._machine_of, self._log, self._observer = machine_of, log, observer
-        placed = self.place(self.names)
-        # Slurm's nodes often refuse ssh. mpirun uses srun, whose steps must then share the nodes.
-        through_slurm = in_slurm() and not all(host.is_local for host in placed)
-        plan = Plan(
-            [],
-            placed,
-            through_slurm and choose_mpi(None),
-            {"SLURM_OVERLAP": "1"} if through_slurm else {},
-            mpi_arguments=["--oversubscribe"] if through_slurm else [],
-            grace_seconds=grace_seconds,
-            service="ringfuse.jobs._host.worker",
-        )
+        service = "ringfuse.jobs._host.worker"
+        plan = Plan([], self.place(self.names), False, grace_seconds=grace_seconds, service=service)
         super().__init__(plan, self)
         self._name_of: dict[str, str] = {}  # By spawner.
         self._agent_of: dict[str, Agent] = {}
@@ -73,14 +58,10 @@ class HostPool(Launcher):
 
     def start(self) -> None:
         """Has the agents start, and does not wait for them."""
-        plan = self._plan
-        if plan.use_mpi:
-            contact = self._server.contact_for(plan.hosts)
-            return self._start("mpirun", mpirun_command(plan, new_slot_socket(), contact))
         for name in self.names:
             spawner = f"{spawner_name(self._machine(name))}, for {name},"
             self._name_of[spawner] = self.tags[spawner] = name
-            self._start_agent(spawner, self._machine(name), plan.hosts, has_stdin=False)
+            self._start_agent(spawner, self._machine(name), self._plan.hosts, has_stdin=False)
 
     def await_hosts(self) -> None:
         def missing() -> list[str]:
@@ -96,6 +77,7 @@ class HostPool(Launcher):
             late = f"{machines} did not start within {self._seconds_to_start:g} seconds"
             self.loss = self.loss or str(self._fault or f"{late}; check ssh and the firewall")
             raise ChannelLost
+        self._choose_interfaces(with_mpi=True)
 
     def neighbours_of(self, name: str) -> list[str]:
         """The hosts on its machine, itself among them."""
@@ -166,9 +148,8 @@ class HostPool(Launcher):
         for number, (host, spec) in enumerate(zip(hosts, specs)):
             self._awaited[number] = {**spec, "takes_slot": True}
             self._agent_of[host].channel.send("expect slot", socket, number)
-        arguments = [*self._plan.mpi_arguments, *options]
         plan = dataclasses.replace(
-            self._plan, hosts=self.place(hosts), use_mpi=True, mpi_arguments=arguments
+            self._plan, hosts=self.place(hosts), use_mpi=True, mpi_arguments=options
         )
         self._start(_RANKS_MPIRUN, mpirun_command(plan, socket, NO_CONTACT))
         if not self.until(lambda: not self._awaited or self.is_troubled(), self._seconds_to_start):
@@ -201,14 +182,10 @@ class HostPool(Launcher):
 
     def _on_agent(self, agent: Agent) -> None:
         super()._on_agent(agent)
-        if agent.spawner in self._name_of:
-            self._name(agent, self._name_of[agent.spawner])
+        self._name(agent, self._name_of[agent.spawner])
 
     def _on_slot(self, agent: Agent, number: int) -> None:
-        if number in self._awaited:
-            self._spawn(agent, number, self._awaited.pop(number))
-        else:
-            self._name(agent, self.names[number])
+        self._spawn(agent, number, self._awaited.pop(number))
 
     def _name(self, agent: Agent, name: str) -> None:
         assert agent.calls is not None

@@ -11,9 +11,9 @@ from ..._job_store.errors import PlatformFault
 from ..._launch.calls import ChannelLost
 from ..._launch.grace import SECONDS_TO_END
 from ..._launch.launcher import JobFailed
+from ..._launch.mpirun import choose_mpi, has_open_mpi
 from ..._launch.plan import RENDEZVOUS, Plan
 from ..._launch.ranks import Rank
-from ..._launch.spawn_commands import choose_mpi
 from .._strategies import Launch, Process
 from .log import Log
 from .pool import HostPool
@@ -121,7 +121,7 @@ class Training:
         processes = sorted(processes, key=lambda process: process.host.name)
         names = [process.host.name for process in processes]
         are_ranks = mpi_options is not None
-        uses_mpi = are_ranks and choose_mpi(None)
+        uses_mpi = are_ranks and has_open_mpi() and choose_mpi(None)  # Its options are Open MPI's.
         layout = Plan([], self._pool.place(names), uses_mpi, mpi_arguments=mpi_options or ())
         first, specs = len(self._members), list[dict[str, Any]]()
         for rank, (name, process) in enumerate(zip(names, processes)):

@@ -16,7 +16,7 @@ from ..._base.port_guard import guard_variables
 from ..._base.threads import in_thread
 from ..._job_store.errors import CROSSING_ERRORS
 from ..._job_store.request import OUTPUT_FOLDERS, Request
-from ..._launch.addresses import interface_with, own_addresses
+from ..._launch.addresses import family_of, interface_with, own_addresses
 from ..._launch.calls import Calls, ChannelLost, Proxy
 from ..._launch.channel import Channel
 from ..._storage.disk import Disk, FileChanged, PlainStamp
@@ -84,7 +84,10 @@ class HostWorker:
         )
         self._gpus = _share(visible_gpus(), neighbours.index(name), len(neighbours))
         self._cpus = max(1, len(os.sched_getaffinity(0)) // len(neighbours))
-        self._reserved = [socket.create_server((self._address, 0)) for _ in range(_PORTS)]
+        family = family_of(self._address)
+        self._reserved = [
+            socket.create_server((self._address, 0), family=family) for _ in range(_PORTS)
+        ]
         ports = tuple(held.getsockname()[1] for held in self._reserved)
         return (name, self._address, ports, len(self._gpus), self._python), own_addresses()
 

@@ -1,66 +1,38 @@
-"""`ringfuse doctor`: what was built and found, whether it works, and how to mend it."""
+"""Checks this machine: what was built and found, and whether it works."""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import faulthandler
 import glob
 import importlib.metadata
 import importlib.util
 import io
-import json
 import os
 import platform
 import shutil
 import sys
 from collections.abc import Iterator
-from typing import Callable, NamedTuple
+from typing import Callable
 
 import numpy as np
 
-from .. import _core, allreduce
-from .._base import modules
-from .._base.procfs import read_text
-from .._comm import features, world
-from .._core import __version__
-from .._launch.function import run
-from .._launch.spawn_commands import find_open_mpi
+from ... import _core, allreduce
+from ..._base import modules
+from ..._base.procfs import read_text
+from ..._comm import features, world
+from ..._core import __version__
+from ..._launch.function import run
+from ..._launch.mpirun import find_mpirun
+from .checks import Check, cause_of
 
-HOROVOD_VERSION = "0.28.1"
 _SELF_TEST_SECONDS = 60
 _NVIDIA = "0x10de"  # Its PCI vendor id.
 _GPU_FILES = "/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1"
 _REINSTALL = "then `pip install --force-reinstall --no-cache-dir` Ringfuse"
 
 
-class Check(NamedTuple):
-    name: str
-    status: str  # "ok"; "absent", for something optional; or "failed".
-    detail: str
-    fix: str | None = None
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.set_defaults(run=_report)
-
-
-def _report(options: argparse.Namespace) -> int:
-    checks = list(_examine())
-    healthy = all(check.status != "failed" for check in checks)
-    if options.json:
-        entries = [check._asdict() for check in checks]
-        print(json.dumps({"version": __version__, "ok": healthy, "checks": entries}, indent=2))
-    else:
-        for check in checks:
-            print(f"{check.status:<8}{check.name:<16}{check.detail}")
-            if check.fix:
-                print(f"{'':<24}fix: {check.fix}")
-    return 0 if healthy else 1
-
-
-def _examine() -> Iterator[Check]:
+def examine() -> Iterator[Check]:
     python = f"Python {platform.python_version()} at {sys.executable}"
     yield Check("ringfuse", "ok", f"{__version__}, on {python}")
     for framework in "torch", "tensorflow", "keras":
@@ -73,24 +45,24 @@ def _examine() -> Iterator[Check]:
     )
     yield _found(
         "mpi module",
-        features.mpi_built() and str(modules.MPI_MODULE),
+        features.mpi_built() and "for Open MPI, and for MPICH, Intel MPI and Cray's",
         "not built, so jobs run over TCP only",
-        f"install Open MPI with its headers (libopenmpi-dev), {_REINSTALL}",
+        f"leave RINGFUSE_WITH_MPI on, {_REINSTALL}",
     )
     for check in _examine_gpus():
         yield check if has_nvidia_gpu() else _without_a_gpu(check)
-    mpirun = find_open_mpi()
+    mpirun = find_mpirun()
     yield _found(
         "mpirun",
-        mpirun and f"Open MPI {mpirun[1]} at {mpirun[0]}",
-        "Open MPI's is not on the PATH, so `ringfuse run` uses TCP",
-        "install Open MPI (openmpi-bin), or put its bin directory first on the PATH",
+        mpirun and mpirun.maker and f"{mpirun.maker} {mpirun.version} at {mpirun.path}",
+        "none of Open MPI, MPICH or Intel MPI is first on the PATH, so `ringfuse run` uses TCP",
+        "for InfiniBand or EFA between CPUs, install one, such as openmpi-bin",
     )
     yield _found(
         "ssh", shutil.which("ssh"), "not on the PATH, so jobs stay on one host", "install OpenSSH"
     )
     yield _self_test(use_mpi=False)
-    if features.mpi_built() and mpirun:
+    if features.mpi_built() and mpirun and mpirun.maker:
         yield _self_test(use_mpi=True)
 
 
@@ -160,8 +132,7 @@ def _self_test(use_mpi: bool) -> Check:
         with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
             run(_exchange, num_proc=2, use_mpi=use_mpi, use_gloo=not use_mpi)
     except (OSError, RuntimeError, ValueError) as error:
-        cause = next(line for line in reversed(str(error).splitlines()) if line.strip(" -"))
-        return Check(name, "failed", cause, _fix_for(cause, use_mpi))
+        return Check(name, "failed", cause_of(error), _fix_for(cause_of(error), use_mpi))
     if "no shared memory" in output.getvalue():
         fix = "allow memfd_create, and raise `ulimit -f`"
         return Check(name, "failed", "correct, but slow: the ranks cannot share memory", fix)
@@ -173,35 +144,7 @@ def _fix_for(cause: str, use_mpi: bool) -> str:
         return "correct that variable, or unset it"
     if use_mpi:
         return (
-            "put the Open MPI that Ringfuse was built with first on the PATH, or rebuild against "
-            "this one; meanwhile `ringfuse run --gloo` needs no MPI"
+            "name that mpirun's library in RINGFUSE_MPI_LIBRARY, or put another MPI first on the "
+            "PATH; meanwhile `ringfuse run --gloo` needs no MPI"
         )
     return "allow connections over the loopback interface, and Unix sockets"
-
-
-def format_build() -> str:
-    """What `horovodrun --check-build` prints, in Horovod's layout."""
-
-    def adapts(framework: str) -> bool:
-        return all(importlib.util.find_spec(name) for name in (framework, f"ringfuse.{framework}"))
-
-    transports = {"MPI": features.mpi_built(), "Gloo": features.gloo_built()}
-    sections = {
-        "Frameworks": {
-            "TensorFlow": adapts("tensorflow"),
-            "PyTorch": adapts("torch"),
-            "MXNet": False,
-        },
-        "Controllers": transports,
-        "Tensor Operations": {
-            "NCCL": bool(features.nccl_built()),
-            "DDL": features.ddl_built(),
-            "CCL": features.ccl_built(),
-            **transports,
-        },
-    }
-    lines = [f"Horovod v{HOROVOD_VERSION}:"]
-    for title, entries in sections.items():
-        lines += ["", f"Available {title}:"]
-        lines += [f"    [{'X' if present else ' '}] {name}" for name, present in entries.items()]
-    return "\n".join([*lines, "", f"Provided by Ringfuse {__version__}."])
