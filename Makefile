@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 RANKS ?= 2
+WHEEL_PYTHONS ?= $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 # Older ones also search the system headers, which takes four times as long.
 CLANG_TIDY ?= clang-tidy-22
 VENV := .venv
@@ -73,6 +74,7 @@ test-python: build test-cuda-build $(VENV)/has-test build/seaweedfs
 test-full: test test-cpp-address $(VENV)/has-stacks
 	tools/system-packages browser
 	tools/system-packages ssh
+	tools/system-packages slurm
 	$(PYTEST) -m 'full and not alone'
 	$(VENV)/bin/pytest -m alone
 
@@ -103,7 +105,8 @@ format: $(VENV)/has-lint
 	clang-format -i $(CPP_SOURCES)
 
 wheel: $(VENV)/has-build
-	$(VENV)/bin/uv build --wheel --no-build-isolation --python $(VENV) --config-setting build-dir=build/python
+	$(UV_INSTALL) --group wheel
+	tools/wheel $(WHEEL_PYTHONS)
 
 clean:
 	rm -rf build dist $(VENV)

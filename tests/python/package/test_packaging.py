@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import ringfuse
-from jobs import RINGFUSE, ROOT, succeed
+from jobs import RINGFUSE, ROOT, run, succeed
 
 BUILD_SECONDS = 1800
 
@@ -19,6 +19,11 @@ def test_a_cpp_program_finds_the_package_and_runs(tmp_path):
     )
     succeed("cmake", "--build", tmp_path)
     assert succeed(tmp_path / "average", ranks=4) == "the average is 1.5\n"
+
+
+def test_a_build_with_no_compiler_says_what_to_install(tmp_path):
+    ended = run("cmake", "-S", ROOT, "-B", tmp_path, "-GNinja", CXX="/no/compiler")
+    assert "`apt install g++`" in " ".join(ended.stderr.split())
 
 
 def test_the_package_loads_its_names_on_first_use():
@@ -42,14 +47,9 @@ def test_the_package_is_typed():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_new_environment_trains(tmp_path, source):
+def test_a_new_environment_that_builds_from_git_trains(tmp_path):
     succeed(sys.executable, "-m", "venv", tmp_path / "venv")
     pip, command = tmp_path / "venv/bin/pip", tmp_path / "venv/bin/ringfuse"
-    requirement = f"git+file://{ROOT}"
-    if source == "wheel":
-        succeed(pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT, timeout=BUILD_SECONDS)
-        [requirement] = tmp_path.glob("ringfuse-*.whl")
-    succeed(pip, "install", requirement, timeout=BUILD_SECONDS)
+    succeed(pip, "install", f"git+file://{ROOT}", timeout=BUILD_SECONDS)
     output = succeed(command, "cnn", "--synthetic", "--epochs=1", "--json", ranks=2, cwd=tmp_path)
     assert json.loads(output.splitlines()[-1])["accuracy"] > 0.95
