@@ -112,9 +112,10 @@ TEST(TcpTransport, RanksMeetAndTheirThreadsExchangeInOrderOnAnyTag) {
 }
 
 TEST(TcpTransport, ReadingTheRendezvousIsNotEnoughWithoutTheSharedSecret) {
-  // Rank 0's two records are there for any caller to read, and stand for rank 1's too.
-  std::array<std::promise<std::string>, 2> posted;
-  const std::array records{posted[0].get_future().share(), posted[1].get_future().share()};
+  // Rank 0's three records are there for any caller to read, and stand for rank 1's too.
+  std::array<std::promise<std::string>, 3> posted;
+  const std::array records{posted[0].get_future().share(), posted[1].get_future().share(),
+                           posted[2].get_future().share()};
   const auto join = [&](int rank, const char* secret) {
     std::size_t step = 0;
     const auto allgather = [&](const std::string& mine) {

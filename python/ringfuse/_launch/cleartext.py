@@ -14,7 +14,7 @@ _TO_START = rf"PATH|LD_LIBRARY_PATH|HOME|USER|LOGNAME|SHELL|TMPDIR|LANG|LC_.*|{P
 # Slurm's other variables describe the job's tasks, and srun would take them for an agent's needs.
 FOR_SRUN = re.compile(rf"{_TO_START}|SLURM_(JOB_ID|CONF|CONF_SERVER|CLUSTER_NAME)")
 FOR_MPIRUN = re.compile(
-    rf"{_TO_START}|SSH_AUTH_SOCK|KRB5CCNAME|.*CUDA_VISIBLE_DEVICES"
+    rf"{_TO_START}|SSH_AUTH_SOCK|KRB5CCNAME"
     r"|(HWLOC|HYDRA|I_MPI|OMPI|OPAL|PMIX?|PRTE|SLURM|SRUN)_.*"
 )
 _PRIVATE = re.compile(r"SLURM_JWT|.*SECRET.*")

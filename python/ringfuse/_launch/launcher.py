@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from . import interfaces
+from . import interfaces, slurm
 from .calls import Calls
 from .channel import Channel
 from .grace import SECONDS_TO_END
@@ -154,7 +154,8 @@ class Launcher:
 
     def _on_agent(self, agent: Agent) -> None:
         self._agents.append(agent)
-        agent.channel.send(*(("quit",) if self._is_ending else ("setup", self._plan.setup())))
+        setup = self._plan.setup(agent.is_local)
+        agent.channel.send(*(("quit",) if self._is_ending else ("setup", setup)))
 
     def _choose_interfaces(self, with_mpi: bool) -> None:
         """Once all agents have called. The hosts of a training job may share a machine."""
@@ -200,7 +201,8 @@ class Launcher:
     def _spawn(self, agent: Agent, number: int, spec: Mapping[str, Any]) -> None:
         """`agent/spawning.py` describes `spec`."""
         self.ranks[number] = Rank(number, agent)
-        agent.channel.send("spawn", number, {**spec, "defaults": agent.defaults})
+        unset = [*spec.get("unset", ()), *(slurm.OF_A_STEP if agent.network else ())]
+        agent.channel.send("spawn", number, {**spec, "unset": unset, "defaults": agent.defaults})
         if self._is_ending:
             self.stop_ranks([self.ranks[number]], signal.SIGTERM, SECONDS_TO_END)
 

@@ -13,8 +13,9 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from .._base.modules import MPI_MODULES
 from . import cleartext, slurm
@@ -113,17 +114,19 @@ def mpirun_command(plan: Plan, slot_socket: str, contact: str) -> SpawnCommand:
         environment[name] = " ".join(ssh_options(plan, environment.get(name, "").split()))
     # Or mpirun takes a TensorBoard for a display, and waits for it.
     environment.setdefault("HWLOC_COMPONENTS", "-gl")
+    hostfile = None
     if mpirun.maker == OPEN_MPI:
         guard = MpirunGuard(environment, remote)
         environment = _for_open_mpi(plan, environment, guard, remote)
         options = _open_mpi_options(plan)
     else:
         guard = MpirunGuard(environment, remote, own_addresses())
-        environment = _for_hydra(plan, environment, remote)
-        options = _hydra_options(plan, remote)
+        environment = _for_hydra(plan, environment)
+        hostfile = tempfile.NamedTemporaryFile("w")  # noqa: SIM115 - it goes with the command
+        options = _hydra_options(plan, remote, hostfile)
     command = [mpirun.path, *options, *plan.split_mpi_arguments()[0], *AGENT, contact, slot_socket]
     return SpawnCommand(
-        command, environment | guard.variables, signal.SIGINT, plan.gives_stdin, guard
+        command, environment | guard.variables, signal.SIGINT, plan.gives_stdin, guard, hostfile
     )
 
 
@@ -136,7 +139,7 @@ def _for_open_mpi(
     environment = {**flat, **given}
     if remote:
         environment |= _daemon_settings(guard, given, len(remote))
-    if slurm.in_slurm() and not (remote and all(map(slurm.is_node, remote))):
+    if slurm.in_slurm() and not _is_by_srun(plan):
         names = (f"{prefix}_MCA_{part}" for prefix in ("OMPI", "PRTE") for part in ("ras", "plm"))
         environment = dict.fromkeys(names, "^slurm") | environment
     for name in (
@@ -180,20 +183,29 @@ def _daemon_settings(guard: MpirunGuard, given: Mapping[str, str], daemons: int)
     }
 
 
-def _for_hydra(plan: Plan, given: Mapping[str, str], remote: list[str]) -> dict[str, str]:
+def _for_hydra(plan: Plan, given: Mapping[str, str]) -> dict[str, str]:
     defaults = {"I_MPI_PIN": "0", "I_MPI_HYDRA_BRANCH_COUNT": "0"}  # No binding, and no tree.
-    if not (remote and all(map(slurm.is_node, remote))):
+    if not _is_by_srun(plan):
         defaults |= dict.fromkeys(("HYDRA_LAUNCHER", "I_MPI_HYDRA_BOOTSTRAP"), "ssh")
-    # Intel MPI would place the ranks by Slurm's tasks, and not by the list of hosts.
-    return {**defaults, **given, "I_MPI_JOB_RESPECT_PROCESS_PLACEMENT": "0"}
+    # Or Slurm's tasks, or an operator's list, would place the ranks.
+    own = {name: value for name, value in given.items() if not name.endswith("HYDRA_HOST_FILE")}
+    return {**defaults, **own, "I_MPI_JOB_RESPECT_PROCESS_PLACEMENT": "0"}
 
 
-def _hydra_options(plan: Plan, remote: list[str]) -> list[str]:
+def _hydra_options(plan: Plan, remote: list[str], hostfile: IO[str]) -> list[str]:
+    """Intel's takes each host's number of ranks only from a file."""
     # Its daemons call back at this address, and it takes no other name for this host's.
     own = (address_towards(remote[0]) or socket.gethostname()) if remote else "127.0.0.1"
-    hosts = [f"{own if host.is_local else host.name}:{len(host.ranks)}" for host in plan.hosts]
-    listed = ",".join(hosts) if hosts[1:] else hosts[0].rpartition(":")[0]  # As Intel's needs it.
-    return ["-localhost", own, "-genvnone", "-hosts", listed, "-np", str(plan.size)]
+    is_by_srun = _is_by_srun(plan)
+    for host in plan.hosts:
+        name = own if host.is_local and not is_by_srun else host.name
+        print(f"{name}:{len(host.ranks)}", file=hostfile, flush=True)
+    return ["-localhost", own, "-genvnone", "-machinefile", hostfile.name, "-np", str(plan.size)]
+
+
+def _is_by_srun(plan: Plan) -> bool:
+    hosts = plan.hosts
+    return any(not host.is_local for host in hosts) and all(slurm.is_node(h.name) for h in hosts)
 
 
 def open_mpi_has_interfaces(plan: Plan) -> bool:

@@ -14,13 +14,14 @@ from .elasticity import Elasticity
 from .grace import SECONDS_TO_END
 from .hosts import Host, parse_hosts, place_ranks, read_hostfile, whole_hosts
 
-# These describe the launcher's own host, shell or job, and would mislead a rank.
-NOT_FORWARDED = re.compile(
+# These describe the launcher's own host or shell, and would mislead a rank elsewhere.
+_OF_THIS_HOST = re.compile(
     r"BASH_FUNC_.*|OLDPWD|HOST|HOSTNAME|HOROVOD_SECRET_KEY|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
     r"|NVIDIA_DRIVER_CAPABILITIES|K_MPI_JOB_ROLE|(MY_)?(POD|NODE)_(NAME|IP)|SLURMD_.*"
-    r"|XDG_(RUNTIME_DIR|SESSION_.*)|DBUS_SESSION_BUS_ADDRESS|MPI_LOCAL.*|I_MPI_HYDRA_.*"
-    r"|(SSH|OMPI|PMIX?|PRTE|HYDRA|SLURM)_.*"
+    r"|XDG_(RUNTIME_DIR|SESSION_.*)|DBUS_SESSION_BUS_ADDRESS|SSH_.*"
 )
+# A rank has these from whatever started its agent or its slot.
+_OF_SPAWNERS = re.compile(r"(OMPI|PMIX?|PRTE|HYDRA|I_MPI_HYDRA|SLURM)_.*|MPI_LOCAL.*")
 # What an enclosing job left in the environment.
 _OF_ANOTHER_JOB = re.compile(
     r"RINGFUSE_AGENT.*|TORCHELASTIC_.*|HOROVOD_(LOCAL_|CROSS_)?(RANK|SIZE)|HOROVOD_ELASTIC"
@@ -99,10 +100,12 @@ class Plan:
                 }
         return own, exported
 
-    def setup(self) -> dict[str, Any]:
+    def setup(self, is_local: bool = False) -> dict[str, Any]:
         """What every agent is told first."""
         forwarded = {
-            k: v for k, v in self.local_environment().items() if not NOT_FORWARDED.fullmatch(k)
+            name: value
+            for name, value in self.local_environment().items()
+            if not _OF_SPAWNERS.fullmatch(name) and (is_local or not _OF_THIS_HOST.fullmatch(name))
         }
         forwarded |= self.split_mpi_arguments()[1]
         return {

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from .addresses import own_addresses
 from .calls import Calls
 from .channel import Channel
 from .interfaces import Network
@@ -20,6 +22,10 @@ class Agent:
     calls: Calls | None = None
     is_connected: bool = True
     defaults: dict[str, str] = field(default_factory=dict)  # For its ranks' variables.
+
+    @functools.cached_property
+    def is_local(self) -> bool:
+        return self.network is None or self.network[1] in own_addresses()
 
 
 @dataclass(eq=False)

@@ -6,9 +6,14 @@ import functools
 import heapq
 import os
 import re
+import shutil
 import subprocess
 from collections.abc import Mapping
 
+# Prefixes. In an agent's step they would tell each of its ranks that it is task 0 of 1.
+OF_A_STEP = tuple(
+    f"SLURM_{name}" for name in ("PROCID", "LOCALID", "GTIDS", "NTASKS", "NPROCS", "TASK", "STEP")
+)
 _TASKS = re.compile(r"(\d+)(?:\(x(\d+)\))?")
 
 
@@ -24,6 +29,11 @@ def nodes() -> list[str]:
 def _expand(nodelist: str) -> list[str]:
     if not set(nodelist) & set("[,"):  # A container on one node may have no scontrol.
         return [nodelist]
+    if shutil.which("scontrol") is None:
+        raise OSError(
+            f"scontrol is not on the PATH, and only it can list the nodes {nodelist}; "
+            "add it, or name the hosts, as in -H localhost:N"
+        )
     command = "scontrol", "show", "hostnames", nodelist
     ended = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     if ended.returncode:
@@ -33,7 +43,7 @@ def _expand(nodelist: str) -> list[str]:
 
 def is_node(name: str) -> bool:
     """Whether srun can start a process there."""
-    return "SLURM_JOB_ID" in os.environ and name in nodes()
+    return "SLURM_JOB_ID" in os.environ and bool(shutil.which("srun")) and name in nodes()
 
 
 def allocated_tasks() -> dict[str, int]:

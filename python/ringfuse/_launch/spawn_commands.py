@@ -25,6 +25,7 @@ class SpawnCommand(NamedTuple):
     ending_signal: int
     reads_stdin: bool = False  # The launcher's, for rank 0.
     guard: MpirunGuard | None = None  # Only mpirun has one.
+    hostfile: object = None  # A temporary file that the command reads.
 
     def as_line(self) -> bytes:
         return os.fsencode(shlex.join(self.command) + "\n")

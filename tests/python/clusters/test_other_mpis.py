@@ -46,15 +46,15 @@ def test_the_launcher_drives_it_between_hosts_and_leaks_nothing(name, tmp_path):
     variables["PATH"] = f"{tmp_path}:{variables['PATH']}"
     stand_in_for_ssh(tmp_path)
     write_files(tmp_path, {"train.py": TELLS_ALL})
-    start = TESTHOSTS, "host1", RINGFUSE, "run", "-p", 2222, "-np", 3, "-H", "host2:2,host1:1"
+    start = TESTHOSTS, "host1", RINGFUSE, "run", "-p", 2222, "-np", 4, "-H", "host2:1,host1:3"
     with made_hosts(2):
         for host in "host1", "host2":
             add_docker_bridge(host)
-        places = told(succeed(*start, SUM, "LOCAL_RANK", **variables))
+        places = told(succeed(*start, SUM, "LOCAL_RANK HOST", HOST="mine", **variables))
         with captured_traffic(tmp_path) as traffic:
             words = sys.executable, "train.py", MARKERS["argument"]
             printed = succeed(*start, *words, cwd=tmp_path, **variables)
-    assert places == [["host2", "mpi", "0"], ["host2", "mpi", "1"], ["host1", "mpi", "0"]]
+    assert places == [["host2", "mpi", "0", None], *(["host1", "mpi", n, "mine"] for n in "012")]
     assert "-p 2222" in (tmp_path / "ssh.log").read_text()
     assert_nothing_leaked(traffic, printed, [])
 
@@ -67,6 +67,14 @@ def test_a_rank_that_fails_is_named(name):
     assert ended.returncode == 1
     assert "ringfuse run: mpirun failed: rank 1 " in ended.stderr
     assert ended.stderr.endswith("AssertionError: mine\n")
+
+
+@pytest.mark.full
+@others
+def test_only_rank_0_gets_the_input(name):
+    line = f"echo word | {RINGFUSE} run -np 2 wc -w"
+    printed = succeed("sh", "-c", line, **variables_for_mpi(name))
+    assert sorted(printed.split()) == ["[1,0]<stdout>:1", "[1,1]<stdout>:0"]
 
 
 def test_an_unknown_mpirun_is_not_passed_over_in_silence(tmp_path):

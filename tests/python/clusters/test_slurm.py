@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from clusters import SUM, real_slurm, told
+from clusters import OTHER_MPIS, SUM, real_slurm, told, variables_for_mpi
 from job_support import MPI, Jobs, channel, eventually, write_files
 from jobs import RINGFUSE, TIMEOUT, needs_root, run, succeed
 from namespaces import TESTHOSTS, captured_traffic, made_hosts
@@ -77,6 +77,24 @@ def test_the_launcher_uses_the_allocation(slurm, controller, allocation, size, h
 def test_salloc_from_a_host_outside_the_allocation(slurm, controller):
     printed = slurm(f"salloc -w host2 -n2 {RINGFUSE} run --{controller} {SUM}")
     assert told(printed) == [["host2", controller.replace("gloo", "tcp")]] * 2
+
+
+@pytest.mark.parametrize("way", ["--gloo", "--mpi", *OTHER_MPIS])
+def test_each_host_keeps_its_own_variables_and_no_rank_is_a_task(slurm, way):
+    variables = variables_for_mpi(way) if way in OTHER_MPIS else {}
+    flag = "--mpi" if variables else way
+    line = f"salloc -N2 {RINGFUSE} run {flag} -np 3 {SUM} CUDA_VISIBLE_DEVICES SLURM_PROCID"
+    facts = told(slurm(line, CUDA_VISIBLE_DEVICES="3", **variables))
+    transport = "tcp" if way == "--gloo" else "mpi"
+    assert facts == [*[["host1", transport, "3", None]] * 2, ["host2", transport, None, None]]
+
+
+def test_torch_distributed_joins_under_plain_srun(slurm, tmp_path):
+    program = "import ringfuse.torch, torch, torch.distributed as dist\n"
+    program += "dist.init_process_group('ringfuse')\n"
+    program += "dist.all_reduce(one := torch.ones(1)); print('sum', one.item())"
+    write_files(tmp_path, {"train.py": program})
+    assert slurm(f"srun -N2 -n2 {sys.executable} train.py").count("sum 2.0") == 2
 
 
 def test_a_launcher_that_srun_starts_stays_on_its_host(slurm):

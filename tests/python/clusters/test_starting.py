@@ -63,6 +63,12 @@ def test_ranks_are_spread_as_the_tasks_are(monkeypatch, tasks, size, slots):
     assert slurm.spread(size, slurm.allocated_tasks()) == list(zip("abc", slots))
 
 
+def test_an_allocation_with_no_scontrol_says_what_to_do(tmp_path):
+    allocation = {"SLURM_JOB_NODELIST": "a[1-2]", "SLURM_TASKS_PER_NODE": "1(x2)"}
+    ended = run(RINGFUSE, "run", "true", PATH=str(tmp_path), **allocation)
+    assert "name the hosts, as in -H localhost:N" in ended.stderr
+
+
 @both
 def test_no_wait_in_init_is_without_a_deadline(controller):
     ended = run(

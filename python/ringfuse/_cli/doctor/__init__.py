@@ -31,7 +31,7 @@ def _hosts_in(options: argparse.Namespace) -> list[str]:
         slots = parse_hosts(options.hosts, bare_names=True)
     else:
         return list(nodes) if len(nodes := slurm.allocated_tasks()) > 1 else []
-    if not (hosts := whole_hosts(slots)):
+    if not (hosts := whole_hosts([(name, 1) for name, _ in slots])):
         raise ValueError("the list of hosts is empty")
     return [host.name for host in hosts]
 

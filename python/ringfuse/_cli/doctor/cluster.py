@@ -73,10 +73,16 @@ def _compare_versions(versions: Mapping[str, Mapping[str, str]]) -> Iterator[Che
 
 def _interfaces(networks: Mapping[str, Network], options: Mapping[str, Any]) -> Check:
     if given := options.get("network_interfaces"):
-        return Check("interfaces", "ok", f"{', '.join(given)}, as asked")
+        names = ", ".join(given)
+        if lacking := [
+            h for h, (its, _) in networks.items() if not any(n in given for _, n in its)
+        ]:
+            detail = f"{', '.join(lacking)}: none of {names} is up and has an address"
+            return Check("interfaces", "failed", detail, "correct --network-interfaces")
+        return Check("interfaces", "ok", f"{names}, as asked")
     hosts_with: dict[str, list[str]] = {}
-    for host, names in zip(networks, connecting_interfaces(list(networks.values()))):
-        hosts_with.setdefault(" and ".join(names) or "any", []).append(host)
+    for host, chosen in zip(networks, connecting_interfaces(list(networks.values()))):
+        hosts_with.setdefault(" and ".join(chosen) or "any", []).append(host)
     detail = "; ".join(f"{names} on {', '.join(hosts)}" for names, hosts in hosts_with.items())
     return Check("interfaces", "ok", detail)
 

@@ -54,7 +54,7 @@ def hold_slot(contact: str, name: str, run_agent: RunAgent) -> None:
     is_open_mpi = "OMPI_COMM_WORLD_RANK" in os.environ
     rank = int(os.environ["OMPI_COMM_WORLD_RANK" if is_open_mpi else "PMI_RANK"])
     pmi = [] if is_open_mpi or "PMI_FD" not in os.environ else [int(os.environ["PMI_FD"])]
-    if sys.stdin is None:  # Hydra closes it.
+    if sys.stdin is None or (rank > 0 and not is_open_mpi):  # Hydra's is closed, or never ends.
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     name = f"{name}-{rank if contact == NO_CONTACT else socket.gethostname()}"
     if contact != NO_CONTACT:

@@ -33,7 +33,10 @@ from .stores import absent_store, launchers_store
 Meeting = tuple[Store, int, int]  # With the rank and the size.
 
 _RANKS_GIVEN = {"rank", "world_size", "RANK", "WORLD_SIZE"}
-_SET_BY_LAUNCHERS = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK", "RINGFUSE_AGENT_RENDEZVOUS"}
+_SET_BY_LAUNCHERS = {
+    *("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK", "SLURM_STEP_NUM_TASKS"),
+    "RINGFUSE_AGENT_RENDEZVOUS",
+}
 
 # Whether the latest `env://` rendezvous was of the launcher's ranks, until the default group has
 # heard; and their job, if it had to be joined to learn the rank.
