@@ -22,20 +22,19 @@ _ANNOUNCEMENT = re.compile(rb"ringfuse-daemon ([0-9a-f.:,]+)")
 
 
 class MpirunGuard:
-    def __init__(
-        self, environment: Mapping[str, str], remote_hosts: Sequence[str], more: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, environment: Mapping[str, str], remote_hosts: Sequence[str]) -> None:
         self._announced, path = tempfile.mkstemp()
         os.unlink(path)
         weakref.finalize(self, os.close, self._announced)
         peers = [address for name in remote_hosts for address in addresses_of(name)]
+        own = own_addresses()  # Some builds have their own ranks call at any of them.
         announced = f"/proc/{os.getpid()}/fd/{self._announced}" if remote_hosts else ""
         self.variables = {
-            **guard_variables(environment, [*peers, *more]),
+            **guard_variables(environment, [*peers, *own]),
             DAEMONS_VARIABLE: announced,
         }
-        # Only mpirun calls a daemon.
-        self.daemon_peers = guard_variables(environment, own_addresses())[PEERS_VARIABLE]
+        # From other hosts, only mpirun calls a daemon.
+        self.daemon_peers = guard_variables(environment, own)[PEERS_VARIABLE]
 
     def take_announcement(self, line: bytes) -> bool:
         """Returns whether this line of mpirun's output was one."""
@@ -48,6 +47,7 @@ def run_daemon(peers: str, command: Sequence[str]) -> NoReturn:
     """A daemon that ended at a scheduler's signal would cut the ranks' grace period short."""
     signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which is inherited.
-    print("ringfuse-daemon", ",".join(own_addresses()), flush=True)
-    guard = {**guard_variables(os.environ, peers.split(",")), DAEMONS_VARIABLE: ""}
+    own = own_addresses()
+    print("ringfuse-daemon", ",".join(own), flush=True)
+    guard = {**guard_variables(os.environ, [*peers.split(","), *own]), DAEMONS_VARIABLE: ""}
     os.execvpe(command[0], list(command), {**os.environ, **guard})

@@ -19,7 +19,7 @@ from typing import IO, NamedTuple
 
 from .._base.modules import MPI_MODULES
 from . import cleartext, slurm
-from .addresses import address_towards, own_addresses
+from .addresses import address_towards
 from .mpi_daemons import MpirunGuard
 from .plan import Plan
 from .spawn_commands import AGENT, SpawnCommand, ssh_options
@@ -114,13 +114,11 @@ def mpirun_command(plan: Plan, slot_socket: str, contact: str) -> SpawnCommand:
         environment[name] = " ".join(ssh_options(plan, environment.get(name, "").split()))
     # Or mpirun takes a TensorBoard for a display, and waits for it.
     environment.setdefault("HWLOC_COMPONENTS", "-gl")
-    hostfile = None
+    guard, hostfile = MpirunGuard(environment, remote), None
     if mpirun.maker == OPEN_MPI:
-        guard = MpirunGuard(environment, remote)
         environment = _for_open_mpi(plan, environment, guard, remote)
         options = _open_mpi_options(plan)
     else:
-        guard = MpirunGuard(environment, remote, own_addresses())
         environment = _for_hydra(plan, environment)
         hostfile = tempfile.NamedTemporaryFile("w")  # noqa: SIM115 - it goes with the command
         options = _hydra_options(plan, remote, hostfile)
