@@ -110,6 +110,8 @@ def mpirun_command(plan: Plan, slot_socket: str, contact: str) -> SpawnCommand:
         environment = cleartext.only(cleartext.FOR_MPIRUN, environment)
     if remote and slurm.in_slurm():
         environment["SLURM_OVERLAP"] = "1"  # A training job's agents have steps there already.
+    # Open MPI 5 reads the older name only if its own is unset.
+    environment.setdefault(_SSH_ARGUMENTS[1], environment.get(_SSH_ARGUMENTS[0], ""))
     for name in _SSH_ARGUMENTS:
         environment[name] = " ".join(ssh_options(plan, environment.get(name, "").split()))
     # Or mpirun takes a TensorBoard for a display, and waits for it.

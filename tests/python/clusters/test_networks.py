@@ -95,6 +95,9 @@ def test_hosts_with_only_ipv6(ssh, controller):
         )
     names = "127.0.0.1 localhost\nfd77::1 host1\nfd77::2 host2\n"
     Path("/run", NAME["TESTHOSTS"], "hosts").write_text(names)
+    bare = TESTHOSTS, "host1", *MPIRUN, "-H host1,host2 true"
+    if controller == "mpi" and run(*bare, **ssh).returncode != 0:
+        pytest.skip("this mpirun does not work by itself on hosts with only IPv6")
     printed = succeed(TESTHOSTS, "host1", *ON_BOTH, f"--{controller}", SUM, **ssh)
     assert told(printed) == [[host, controller.replace("gloo", "tcp")] for host in HOSTS]
 

@@ -82,8 +82,19 @@ def test_ranks_whose_clocks_differ_are_aligned(tmp_path):
     path = tmp_path / "trace.json"
     program = [sys.executable, "-c", "import ringfuse as rf; rf.init(); rf.barrier(); rf.barrier()"]
     before = time.time()
-    both = [*program, ":", "-np", 1, *in_the_future, *program]
-    succeed("--mca", "btl", "self,tcp", *both, ranks=1, HOROVOD_TIMELINE=str(path))
+    line = f'[ $OMPI_COMM_WORLD_RANK = 0 ] || set -- {" ".join(in_the_future)} "$@"; exec "$@"'
+    succeed(
+        "--mca",
+        "btl",
+        "self,tcp",
+        "sh",
+        "-c",
+        line,
+        "sh",
+        *program,
+        ranks=2,
+        HOROVOD_TIMELINE=str(path),
+    )
     events = json.loads(path.read_text())
     epoch = events[0]["args"]["start_time_since_epoch_in_micros"]
     barriers = named(events, "NEGOTIATE_BARRIER")

@@ -19,6 +19,7 @@ def pretend_to_be_on_a_gpu(rank):
     library, to_dlpack = library_of(torch.ones(1)), torch.utils.dlpack.to_dlpack
     library._to_dlpack = lambda tensor: fake_gpu.moved(to_dlpack(tensor), (2, 0))
     library._current_stream = lambda gpu: 0
+    torch.Tensor.__dlpack_c_exchange_api__ = None  # The core would read them as they are.
 
 
 @pytest.fixture(scope="module")

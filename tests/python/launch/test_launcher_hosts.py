@@ -1,12 +1,12 @@
 """`horovodrun -H` between network namespaces, with a stand-in for ssh."""
 
 import contextlib
-import os
 import signal
 import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pytest
 
 from jobs import ROOT, TIMEOUT, environment, run, succeed
@@ -97,8 +97,10 @@ def test_ranks_have_their_grace_when_every_process_on_every_host_is_signalled(tm
         assert all("ready" in launcher.stdout.readline() for _ in range(2))
         for host in ("host2", "host1"):  # Only this module's processes run there.
             for pid in succeed("ip", "netns", "pids", f"{NAME['TESTHOSTS']}-{host}").split():
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(int(pid), signal.SIGTERM)
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    # A shell there is the ssh session, which Open MPI 5 keeps open.
+                    if (process := psutil.Process(int(pid))).name() != "sh":
+                        process.send_signal(signal.SIGTERM)
         assert launcher.communicate(timeout=TIMEOUT)[0].count("saved after SIGTERM") == 2
 
 
