@@ -35,7 +35,8 @@ class Calls:
         with self._lock:
             if self.is_lost:
                 raise ChannelLost
-            self._pending[number := next(self._numbers)] = reply, each
+            number = next(self._numbers)
+            self._pending[number] = reply, each
         self._channel.send("call", number, name, arguments)
         return reply.result()
 

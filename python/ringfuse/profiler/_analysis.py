@@ -18,7 +18,8 @@ _POINTS = 400
 
 def thinned(times: Table, values: Table, points: int = _POINTS) -> tuple[Table, Table]:
     """The means of neighbours."""
-    times, values = times[known := ~np.isnan(values)], values[known]
+    known = ~np.isnan(values)
+    times, values = times[known], values[known]
     counts = block_sums(np.ones(len(times)), points)
     return block_sums(times, points) / counts, block_sums(values.astype("f8"), points) / counts
 

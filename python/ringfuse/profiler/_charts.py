@@ -96,7 +96,8 @@ def lines(series: Series, title: str, x: str, y: str) -> Figure:
     styles: dict[str, Figure] = {}
     if len(series := _filled(series)) > len(_LINES):
         grid, rows = _on_one_grid(series)
-        grid, rows = grid[known := ~np.isnan(rows).all(0)], rows[:, known]
+        known = ~np.isnan(rows).all(0)
+        grid, rows = grid[known], rows[:, known]
         low, middle, high = np.nanpercentile(rows, (0, 50, 100), axis=0)
         series = {"lowest": (grid, low), "highest": (grid, high), "median": (grid, middle)}
         edge = {"line": {"width": 0.5, "color": COLOURS["forward"]}}

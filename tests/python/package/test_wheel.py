@@ -82,6 +82,7 @@ def test_the_oldest_and_the_newest_python(wheel, tmp_path, version):
     python = python_with(
         tmp_path, wheel_for(version), "ml_dtypes", base=WORK / f"python{version}/bin/python"
     )
+    succeed(python, "-m", "compileall", "-qf", *tmp_path.glob("venv/lib/*/site-packages/ringfuse"))
     passes(python, "comm/test_collectives.py", "launch/test_launcher.py")
     assert "failed" not in succeed(
         python, "-m", "ringfuse", "doctor", OMPI_MCA_btl_tcp_if_include="lo"

@@ -138,7 +138,8 @@ class TorchFeed:
             self._on_loss_module(module, inputs, outputs)
 
     def _new_name(self, root: nn.Module) -> str:
-        self._name_counts[name := type(root).__name__] += 1
+        name = type(root).__name__
+        self._name_counts[name] += 1
         return name if (count := self._name_counts[name]) == 1 else f"{name}{count}"
 
     def _name_of(self, root: nn.Module) -> str:

@@ -55,7 +55,8 @@ class CheckInputImages(EachTensor):
         if images < self.threshold_samples:
             return None
         self._has_judged = True
-        if not abs(mean := sums[worst := np.abs(sums).argmax()] / images) > self.threshold_mean:
+        worst = np.abs(sums).argmax()
+        if not abs(mean := sums[worst] / images) > self.threshold_mean:
             return None
         return (
             f"Over {images} images, channel {worst} of {saved.name} has a mean of {mean:.3g}. "
