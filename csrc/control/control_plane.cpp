@@ -250,7 +250,8 @@ void ControlPlane::spread_dozing(bool dozes, int source) {
       if (rank != source) send(link, {dozes ? Topic::kDozing : Topic::kWakeUp}, "");
     }
   }
-  if (!dozes) deliver(Mailbox::kWakeUps, "");
+  // The rank that comes is awake, and may hold a lock for which another reader waits.
+  if (!dozes && source != rank_) deliver(Mailbox::kWakeUps, "");
 }
 
 void ControlPlane::deliver(Mailbox box, std::string_view mail) {

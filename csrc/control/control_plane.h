@@ -50,8 +50,8 @@ class ControlPlane {
   void relay_failure(const std::string& reason);
 
   // MPI cannot wake a rank, so one that has waited long looks seldom, and says so. The next rank to
-  // come then sends all an empty mail to `Mailbox::kWakeUps`. Either crosses a link once, however
-  // many ranks say it.
+  // come then sends the others an empty mail to `Mailbox::kWakeUps`. Either crosses a link once,
+  // however many ranks say it.
   void announce_dozing() { spread_dozing(true, rank_); }
   void wake_dozers() {
     if (anyone_dozes_) spread_dozing(false, rank_);

@@ -53,7 +53,7 @@ TEST(ControlPlane, NewsOfADeathPassesDownTheTree) {
   EXPECT_THAT(far_health.reason(), testing::HasSubstr("rank 4 died"));
 }
 
-TEST(ControlPlane, ARankThatComesWakesAllOnceIfAnyDozes) {
+TEST(ControlPlane, ARankThatComesWakesTheOthersOnceIfAnyDozes) {
   std::array<Links, 3> links;
   std::tie(links[0][1], links[1][0]) = connected_pair();
   std::tie(links[0][2], links[2][0]) = connected_pair();
@@ -76,7 +76,8 @@ TEST(ControlPlane, ARankThatComesWakesAllOnceIfAnyDozes) {
   for (int times = 0; times < 2; ++times) {
     planes[2].wake_dozers();
     hear_out(2);
-    EXPECT_THAT(wake_ups, testing::Each(testing::Eq(times)));
+    EXPECT_THAT(wake_ups,
+                testing::ElementsAre(testing::Eq(times), testing::Eq(times), testing::Eq(0)));
     planes[1].announce_dozing();
     hear_out(1);
     planes[2].wake_dozers();
