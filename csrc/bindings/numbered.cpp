@@ -109,6 +109,7 @@ py::object synchronize(Arguments arguments) {
 
 }  // namespace
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the allocator passes both on, moved
 py::int_ number(Pending pending, Output output) {
   static Py_ssize_t last = 0;
   auto entry =

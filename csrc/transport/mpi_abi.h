@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-// NOLINTBEGIN(readability-identifier-naming,performance-no-int-to-ptr,*-macro-usage): MPI's own
+// NOLINTBEGIN(readability-identifier-naming,performance-no-int-to-ptr,*-macro-*): MPI's own
 #pragma GCC visibility push(default)
 extern "C" {
 
@@ -102,4 +102,4 @@ int MPI_Allreduce(const void* input, void* output, int count, MPI_Handle type, M
                   MPI_Comm comm);
 }
 #pragma GCC visibility pop
-// NOLINTEND(readability-identifier-naming,performance-no-int-to-ptr,*-macro-usage)
+// NOLINTEND(readability-identifier-naming,performance-no-int-to-ptr,*-macro-*)
