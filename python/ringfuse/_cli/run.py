@@ -18,7 +18,7 @@ from .._launch.choice import launcher_for
 from .._launch.elasticity import choose_elasticity
 from .._launch.grace import ENDING_SIGNALS, SECONDS_TO_END, WARNING_SIGNALS, grace_seconds
 from .._launch.launcher import JobFailed, Terminated
-from .._launch.mpirun import choose_mpi
+from .._launch.mpi.finding import choose_mpi
 from .._launch.plan import Plan, choose_hosts, split_interfaces
 from .._launch.tuning import MEANINGS, SETTINGS, read_config, value_of
 from .doctor.build import HOROVOD_VERSION, format_build

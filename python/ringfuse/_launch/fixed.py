@@ -10,7 +10,7 @@ from . import torchrun
 from .command import CommandLauncher
 from .hosts import Host
 from .launcher import JobFailed
-from .mpirun import mpirun_command, new_slot_socket
+from .mpi.command import mpirun_command, new_slot_socket
 from .plan import Plan
 from .ranks import Agent
 from .spawn_commands import spawner_name

@@ -54,7 +54,7 @@ def run(
     from .elasticity import choose_elasticity
     from .grace import SECONDS_TO_END, grace_seconds
     from .launcher import JobFailed
-    from .mpirun import choose_mpi
+    from .mpi.finding import choose_mpi
     from .plan import Plan, choose_hosts, split_interfaces
 
     if use_gloo and use_mpi:

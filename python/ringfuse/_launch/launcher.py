@@ -17,7 +17,8 @@ from .calls import Calls
 from .channel import Channel
 from .grace import SECONDS_TO_END
 from .hosts import Host
-from .mpirun import has_open_mpi, open_mpi_has_interfaces
+from .mpi import open_mpi
+from .mpi.finding import has_open_mpi
 from .output import Listener, Output
 from .plan import Plan
 from .rank_client import encode
@@ -154,8 +155,9 @@ class Launcher:
 
     def _on_agent(self, agent: Agent) -> None:
         self._agents.append(agent)
-        setup = self._plan.setup(agent.is_local)
-        agent.channel.send(*(("quit",) if self._is_ending else ("setup", setup)))
+        if self._is_ending:
+            return agent.channel.send("quit")
+        agent.channel.send("setup", self._plan.setup(agent.is_local))
 
     def _choose_interfaces(self, with_mpi: bool) -> None:
         """Once all agents have called. The hosts of a training job may share a machine."""
@@ -165,7 +167,7 @@ class Launcher:
         chosen = dict(zip(networks, interfaces.connecting_interfaces(list(networks.values()))))
         if not any(interfaces.has_others(networks[host], names) for host, names in chosen.items()):
             return
-        with_open_mpi = with_mpi and has_open_mpi() and not open_mpi_has_interfaces(self._plan)
+        with_open_mpi = with_mpi and has_open_mpi() and not open_mpi.has_interfaces(self._plan)
         for agent in self._agents:
             if names := chosen.get(agent.hostname):
                 agent.defaults = interfaces.variables_for(names, with_open_mpi)

@@ -54,3 +54,9 @@ def ssh_options(plan: Plan, inherited: Sequence[str] = ()) -> list[str]:
     if plan.ssh_identity_file is not None:
         flags += ["-i", plan.ssh_identity_file]
     return [*flags, *inherited, *_SSH_DEFAULTS]
+
+
+def is_by_srun(plan: Plan) -> bool:
+    """Whether mpirun can start its daemons that way."""
+    hosts = plan.hosts
+    return any(not host.is_local for host in hosts) and all(slurm.is_node(h.name) for h in hosts)

@@ -6,7 +6,7 @@ import pytest
 
 from ringfuse._cli import run as cli
 from ringfuse._launch.hosts import parse_hosts, place_ranks, read_hostfile
-from ringfuse._launch.mpirun import mpirun_command
+from ringfuse._launch.mpi.command import mpirun_command
 
 CONFIG = """\
 controller: gloo

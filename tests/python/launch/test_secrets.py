@@ -18,7 +18,7 @@ from ringfuse._comm.local_rendezvous import LocalRendezvous
 from ringfuse._launch import tls
 from ringfuse._launch.channel import Channel
 from ringfuse._launch.hosts import Host
-from ringfuse._launch.mpirun import mpirun_command
+from ringfuse._launch.mpi.command import mpirun_command
 from ringfuse._launch.plan import Plan
 from ringfuse._launch.server import AgentServer
 

@@ -23,7 +23,7 @@ from ..._base.procfs import read_text
 from ..._comm import features, world
 from ..._core import __version__
 from ..._launch.function import run
-from ..._launch.mpirun import find_mpirun
+from ..._launch.mpi.finding import find_mpirun
 from .checks import Check, cause_of
 
 _SELF_TEST_SECONDS = 60

@@ -17,7 +17,7 @@ from ..._comm.messages import recv_, send
 from ..._core import __version__
 from ..._launch.addresses import address_towards, external_addresses
 from ..._launch.interfaces import Network
-from ..._launch.mpirun import find_mpirun
+from ..._launch.mpi.finding import find_mpirun
 
 _PINGS = 21
 _FIRST_BYTES, _MOST_BYTES = 1 << 18, 1 << 26

@@ -13,7 +13,7 @@ from ..._launch.agent.slots import NO_CONTACT
 from ..._launch.calls import Calls, ChannelLost, Proxy
 from ..._launch.hosts import Host, place_ranks
 from ..._launch.launcher import Launcher
-from ..._launch.mpirun import mpirun_command, new_slot_socket
+from ..._launch.mpi.command import mpirun_command, new_slot_socket
 from ..._launch.plan import Plan
 from ..._launch.ranks import Agent, Rank
 from ..._launch.rendezvous import Reply

@@ -11,7 +11,7 @@ from ..._job_store.errors import PlatformFault
 from ..._launch.calls import ChannelLost
 from ..._launch.grace import SECONDS_TO_END
 from ..._launch.launcher import JobFailed
-from ..._launch.mpirun import choose_mpi, has_open_mpi
+from ..._launch.mpi.finding import choose_mpi, has_open_mpi
 from ..._launch.plan import RENDEZVOUS, Plan
 from ..._launch.ranks import Rank
 from .._strategies import Launch, Process

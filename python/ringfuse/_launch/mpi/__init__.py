@@ -1,0 +1,1 @@
+"""Starts ranks through an MPI's own launcher."""
