@@ -31,6 +31,7 @@ add_library(ringfuse_objects OBJECT
   control/control_plane.cpp
   control/link.cpp
   control/tree_query.cpp
+  core/cgroup.cpp
   core/file_descriptor.cpp
   core/identity.cpp
   core/module.cpp

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <new>
 
+#include "core/cgroup.h"
 #include "core/range.h"
 #include "core/strided.h"
 #include "core/text.h"
@@ -59,8 +60,10 @@ bool is_still_mapped(const FileDescriptor& file, std::size_t offset) {
 }  // namespace
 
 std::shared_ptr<void> Heap::allocate(std::size_t bytes) {
-  // The kernel refuses private memory of such a size, but not a file.
-  if (bytes / getpagesize() >= std::size_t(sysconf(_SC_PHYS_PAGES))) throw std::bad_alloc();
+  // The kernel refuses private memory beyond the host's, but not a file. Beyond a quota it kills.
+  static const double most_bytes =
+      std::min(double(sysconf(_SC_PHYS_PAGES)) * getpagesize(), memory_quota());
+  if (double(bytes) >= most_bytes) throw std::bad_alloc();
   const Place place = take_place(whole_pages(std::max<std::size_t>(bytes, 1)));
   void* data = nullptr;
   try {

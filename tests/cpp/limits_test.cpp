@@ -4,7 +4,7 @@
 #include <cmath>
 #include <fstream>
 
-#include "core/process.h"
+#include "core/cgroup.h"
 #include "core/text.h"
 #include "support/job.h"
 
@@ -13,7 +13,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-double quota_with(const std::string& groups, const std::map<std::string, std::string>& files) {
+double quota_with(const std::string& groups, const std::map<std::string, std::string>& files,
+                  double (*read)(const fs::path&) = cpu_quota) {
   const fs::path root = fs::temp_directory_path() / cat("ringfuse-cgroup-", getpid());
   const auto write = [&](const fs::path& name, const std::string& text) {
     fs::create_directories((root / name).parent_path());
@@ -21,7 +22,7 @@ double quota_with(const std::string& groups, const std::map<std::string, std::st
   };
   write("proc/self/cgroup", groups);
   for (const auto& [name, text] : files) write("sys/fs/cgroup/" + name, text);
-  const double quota = cpu_quota(root);
+  const double quota = read(root);
   fs::remove_all(root);
   return quota;
 }
@@ -40,6 +41,16 @@ TEST(CpuQuota, IsReadFromVersionOneWhereOnlyTheContainersGroupIsMounted) {
                         {"cpu/other/cpu.cfs_quota_us", "1"},
                         {"cpu/other/cpu.cfs_period_us", "100000"}}),
             0.5);
+}
+
+TEST(MemoryQuota, IsTheTightestOfEitherVersion) {
+  EXPECT_EQ(quota_with("0::/pod/task", {{"pod/memory.max", "4096"}, {"pod/task/memory.max", "max"}},
+                       memory_quota),
+            4096);
+  EXPECT_EQ(
+      quota_with("4:memory:/docker/a", {{"memory/memory.limit_in_bytes", "8192"}}, memory_quota),
+      8192);
+  EXPECT_TRUE(std::isinf(quota_with("0::/", {{"memory.max", "max"}}, memory_quota)));
 }
 
 TEST(CpuQuota, IsInfiniteWhereNoneIsSet) {
