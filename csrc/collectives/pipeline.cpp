@@ -1,5 +1,6 @@
 #include "collectives/pipeline.h"
 
+#include <algorithm>
 #include <deque>
 
 #include "core/range.h"
@@ -30,33 +31,36 @@ void Pipeline::run(Context& context, const Team& team) const {
   }
   const TimePoint start = Clock::now();
   std::int64_t moves = 0;
-  const auto advance_any = [&] {
-    const std::int64_t before = moves;
-    for (Lane& lane : lanes) moves += lane.task.advance(lane.wire) ? 1 : 0;
-    return moves > before;
+  const auto advance_one = [&](Lane& lane) {
+    const bool moved = lane.task.advance(lane.wire);
+    moves += moved ? 1 : 0;
+    return moved;
   };
-  // What a quarter of the lanes take to move. If the naps are what holds them up, it shrinks.
+  const auto advance_any = [&] { return std::ranges::count_if(lanes, advance_one) > 0; };
+  // What a part of the lanes takes to move. If the naps are what holds them up, it shrinks.
+  const int part = is_one_step ? 2 : 4;
   const auto slack = [&] {
-    if (moves >= std::int64_t(depth)) return (Clock::now() - start) / moves * int(depth) / 4;
+    if (moves >= std::int64_t(depth)) return (Clock::now() - start) / moves * int(depth) / part;
     if (context.pacing.rate == 0) return Duration();
     std::size_t sent = 0;
     for (const Lane& lane : lanes) sent += lane.wire.traffic().sent;
     return Duration(
-        std::chrono::microseconds(std::int64_t(double(sent) / 4 / context.pacing.rate)));
+        std::chrono::microseconds(std::int64_t(double(sent) / part / context.pacing.rate)));
   };
   const Waiter::Errand errand(context.host.waiter(), std::ref(advance_any));
 
   for (std::size_t step = 0; step < chunks + depth; ++step) {
     Lane& lane = lanes[step % depth];
     if (step >= depth) {
+      const auto advance = [&] { return is_one_step ? advance_one(lane) : advance_any(); };
       while (!lane.task.done()) {
-        context.host.waiter().until(advance_any, {.network = true, .slack = slack()});
+        context.host.waiter().until(advance, {.network = true, .slack = slack()});
       }
       finish(step - depth, lane.memory);
     }
     if (step < chunks) {
       lane.task = launch(step, lane.wire, lane.memory);
-      lane.task.advance(lane.wire);
+      if (!is_one_step) lane.task.advance(lane.wire);
     }
   }
   for (const Lane& lane : lanes) context.traffic += lane.wire.traffic();

@@ -17,6 +17,9 @@ struct Pipeline {
   // have barriers with the host's other ranks. A rank outside the team launches an empty task.
   std::function<ChunkTask(std::size_t chunk, Wire& wire, std::byte* lane)> launch;
   std::function<void(std::size_t chunk, std::byte* lane)> finish;
+  // Whether a task only waits for what `launch` has posted. Then no lane needs a look before its
+  // turn, and the link stays busy for longer without one.
+  bool is_one_step = false;
 
   void run(Context& context, const Team& team) const;
 };

@@ -1,5 +1,5 @@
 // Every shard goes straight to its owner, so a value is rounded once on its way there and, in an
-// allreduce, once on its way back, for any number of hosts. A ring would round at each hop.
+// allreduce, at most once on its way back, for any number of hosts. A ring would round at each hop.
 #include "collectives/quantized.h"
 
 #include <algorithm>
@@ -23,6 +23,25 @@ std::size_t longest_of(std::span<const Shard> shards) {
 
 std::size_t values_in(std::size_t message_bytes, std::size_t block_bytes) {
   return std::min(kMostValues, message_bytes / block_bytes * Codec::kBlock);
+}
+
+// Codes this rank's part of the host's sum of `whole`. The message is empty if it has no part.
+std::span<std::byte> encode_for_host(Context& context, Codec codec, const Reduction& reduction,
+                                     const Shard& shard, Range whole, std::byte* floats,
+                                     std::byte* coded) {
+  const int host = context.topology.host_of(context.topology.rank());
+  const int coders = context.topology.smallest_host();
+  if (context.host.size() > 1) {
+    host_reduce_scatter(context, reduction.partial(), shard.input(), whole, coders, floats);
+    if (context.host.index() >= coders) return {};
+    return {coded,
+            shard.encode(codec, host, whole.part(context.host.index(), coders), floats, coded)};
+  }
+  std::byte* end = coded;
+  for (const Range tile : whole.slices(kTileValues)) {
+    end = shard.encode(codec, host, tile, shard.input().read(tile, floats), end);
+  }
+  return {coded, end};
 }
 
 class Allreduce {
@@ -66,37 +85,21 @@ class Allreduce {
             codec_.bytes_for(range.count)};
   }
 
-  void sum_within_host(std::size_t chunk, int owner, std::byte* sum) const {
-    host_reduce_scatter(context_, reduction_.partial(), shards_[owner].input(), whole(chunk, owner),
-                        coders_, sum);
-  }
-
-  // Returns the message, which is empty unless this rank codes.
-  std::span<std::byte> encode_for(std::size_t chunk, int owner, std::byte* coded) const {
-    const Shard& shard = shards_[owner];
-    const Range range = mine(chunk, owner);
-    if (context_.host.size() > 1) {
-      sum_within_host(chunk, owner, floats_);
-      return {coded, is_coder_ ? shard.encode(codec_, host_, range, floats_, coded) : coded};
-    }
-    std::byte* end = coded;
-    for (const Range tile : range.slices(kTileValues)) {
-      end = shard.encode(codec_, host_, tile, shard.input().read(tile, floats_), end);
-    }
-    return {coded, end};
-  }
-
   ChunkTask launch(std::size_t chunk, Wire& wire, std::byte* lane) const {
     for (int distance = 1; distance < hosts_; ++distance) {
       const int owner = (host_ + distance) % hosts_;
       const std::span message =
-          encode_for(chunk, owner, slot(lane, owner, mine(chunk, owner)).data());
+          encode_for_host(context_, codec_, reduction_, shards_[owner], whole(chunk, owner),
+                          floats_, slot(lane, owner, mine(chunk, owner)).data());
       if (!is_coder_) continue;
       wire.receive(host_ - distance,
                    slot(lane, hosts_ + wire.wrap(host_ - distance), mine(chunk, host_)));
       wire.send(owner, message);
     }
-    if (context_.host.size() > 1) sum_within_host(chunk, host_, lane);
+    if (context_.host.size() > 1) {
+      host_reduce_scatter(context_, reduction_.partial(), shards_[host_].input(),
+                          whole(chunk, host_), coders_, lane);
+    }
     return is_coder_ ? add_and_share(chunk, wire, lane) : ChunkTask();
   }
 
@@ -161,6 +164,85 @@ class Allreduce {
   int hosts_;
   int host_;
   int coders_;  // The ranks of each host that code and send.
+  bool is_coder_;
+  std::size_t length_;
+  std::byte* floats_;
+};
+
+// Two hosts send each other all their values, which is as many bytes as a reducescatter and an
+// allgather, in half the steps. The sum itself is never rounded.
+class Exchange {
+ public:
+  Exchange(Context& context, Codec codec, const Reduction& reduction, const Shard& shard)
+      : context_(context),
+        codec_(codec),
+        reduction_(reduction),
+        shard_(shard),
+        host_(context.topology.host_of(context.topology.rank())),
+        coders_(context.topology.smallest_host()),
+        is_coder_(context.host.index() < coders_),
+        length_(std::min(shard.count() / coders_,
+                         values_in(context.pacing.message_bytes, codec.block_bytes()))),
+        floats_(context.shards.reserve(length_ * sizeof(float))) {}
+
+  void run() const {
+    Pipeline{
+        .chunks = divide_up(shard_.count(), length_ * coders_),
+        .lane_bytes = 2 * codec_.bytes_for(length_),
+        .launch = std::bind_front(&Exchange::launch, this),
+        .finish = std::bind_front(&Exchange::finish, this),
+        .is_one_step = true,
+    }
+        .run(context_, context_.topology.counterparts());
+  }
+
+ private:
+  [[nodiscard]] Range whole(std::size_t chunk) const {
+    return shard_.input().all().slice(chunk, length_ * coders_);
+  }
+  [[nodiscard]] Range mine(std::size_t chunk) const {
+    return whole(chunk).part(context_.host.index(), coders_);
+  }
+  [[nodiscard]] std::byte* slot(std::byte* lane, int host) const {
+    return lane + host * codec_.bytes_for(length_);
+  }
+
+  ChunkTask launch(std::size_t chunk, Wire& wire, std::byte* lane) const {
+    const std::span message = encode_for_host(context_, codec_, reduction_, shard_, whole(chunk),
+                                              floats_, slot(lane, host_));
+    if (is_coder_) {
+      wire.receive(1 - host_, {slot(lane, 1 - host_), codec_.bytes_for(mine(chunk).count)});
+      wire.send(1 - host_, message);
+    }
+    return wait_for_all();
+  }
+
+  // A task starts once what has been posted is complete.
+  static ChunkTask wait_for_all() { co_return; }
+
+  // Each host too takes what it has sent, so that all ranks have the same bits.
+  void finish(std::size_t chunk, std::byte* lane) const {
+    const Fused& output = shard_.output();
+    const Range range = mine(chunk);
+    const auto factor = float(reduction_.scale / reduction_.divisor);
+    Codec::Pair coded{slot(lane, 0), slot(lane, 1)};
+    if (context_.host.size() == 1) {
+      for (const Range tile : range.slices(kTileValues)) {
+        coded = codec_.decode_sum(coded, factor, output.prepare(tile, floats_), tile.count);
+        output.commit(tile, floats_);
+      }
+    } else {
+      if (is_coder_) codec_.decode_sum(coded, factor, floats_, range.count);
+      host_allgather(context_, floats_, whole(chunk), coders_, output);
+    }
+  }
+
+  Context& context_;
+  Codec codec_;
+  Reduction reduction_;
+  const Shard& shard_;
+  int host_;
+  int coders_;
   bool is_coder_;
   std::size_t length_;
   std::byte* floats_;
@@ -257,12 +339,21 @@ class Reducescatter {
 
 }  // namespace
 
+std::size_t allreduce_shards(const Topology& topology) {
+  return topology.host_count() == 2 ? 1 : topology.host_count();
+}
+
 Route quantized_allreduce(Context& context, Codec codec, const Reduction& reduction,
                           std::span<Shard> shards) {
   const Topology& topology = context.topology;
   for (Shard& shard : shards) shard.pad_to_multiple_of(Codec::kBlock * topology.smallest_host());
+  const bool is_two_level = topology.largest_host() > 1;
+  if (shards.size() == 1) {
+    if (shards[0].count() > 0) Exchange(context, codec, reduction, shards[0]).run();
+    return {Algorithm::kRecursiveDoubling, is_two_level};
+  }
   if (longest_of(shards) > 0) Allreduce(context, codec, reduction, shards).run();
-  return {Algorithm::kDirect, topology.largest_host() > 1};
+  return {Algorithm::kDirect, is_two_level};
 }
 
 Route quantized_reducescatter(Context& context, Codec codec, const Reduction& reduction,

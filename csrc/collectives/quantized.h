@@ -8,7 +8,9 @@
 // Sums that are quantized between hosts, and exact within each. `reduction` is of float32.
 namespace ringfuse {
 
-// With a shard for each host.
+// One for each host, which adds it. Two hosts both add all of a single one.
+std::size_t allreduce_shards(const Topology& topology);
+
 Route quantized_allreduce(Context& context, Codec codec, const Reduction& reduction,
                           std::span<Shard> shards);
 

@@ -34,7 +34,8 @@ Route Quantizer::transfer(Context& context, const Batch& batch, Codec codec) {
   const Topology& topology = context.topology;
   const ReduceOptions& options = batch.first().options;
   const bool scatters = batch.first().traits().scatters;
-  std::vector shards(scatters ? topology.size() : topology.host_count(), Shard(options.prescale));
+  std::vector shards(scatters ? topology.size() : allreduce_shards(topology),
+                     Shard(options.prescale));
   for (const Member& member : batch.members) {
     (scatters ? divide_among_ranks : divide_among_hosts)(member, seed_of(member), shards);
   }

@@ -187,20 +187,40 @@ HWY_INLINE void decode_block(float scale, const std::int8_t* codes, float* value
 }
 
 template <int kBits, bool kAdds>
+HWY_INLINE const std::byte* decode_next(const std::byte* coded, float* values) {
+  std::uint16_t scale = 0;
+  std::memcpy(&scale, coded, sizeof scale);
+  const auto* codes = reinterpret_cast<const std::int8_t*>(coded + sizeof scale);
+  if (scale == 0) {
+    if constexpr (!kAdds) std::memset(values, 0, sizeof(Block));
+  } else if (HWY_UNLIKELY((scale & kHasSpecials) != 0)) {
+    decode_block<kBits, kAdds, true>(value_of(scale), codes, values);
+  } else {
+    decode_block<kBits, kAdds, false>(value_of(scale), codes, values);
+  }
+  return coded + bytes_of_block<kBits>(scale);
+}
+
+template <int kBits, bool kAdds>
 const std::byte* decode_as(const std::byte* coded, float* values, std::size_t count) {
   for (std::size_t at = 0; at < count; at += kBlock) {
     prefetch(values + at + kGroup * kBlock);
-    std::uint16_t scale = 0;
-    std::memcpy(&scale, coded, sizeof scale);
-    const auto* codes = reinterpret_cast<const std::int8_t*>(coded + sizeof scale);
-    if (scale == 0) {
-      if constexpr (!kAdds) std::memset(values + at, 0, sizeof(Block));
-    } else if (HWY_UNLIKELY((scale & kHasSpecials) != 0)) {
-      decode_block<kBits, kAdds, true>(value_of(scale), codes, values + at);
-    } else {
-      decode_block<kBits, kAdds, false>(value_of(scale), codes, values + at);
+    coded = decode_next<kBits, kAdds>(coded, values + at);
+  }
+  return coded;
+}
+
+template <int kBits>
+Codec::Pair decode_sum_as(Codec::Pair coded, float factor, float* values, std::size_t count) {
+  for (std::size_t at = 0; at < count; at += kBlock) {
+    prefetch(values + at + kGroup * kBlock);
+    HWY_ALIGN Block sum;  // NOLINT(*-member-init): written before it is read
+    coded[0] = decode_next<kBits, false>(coded[0], sum.data());
+    coded[1] = decode_next<kBits, true>(coded[1], sum.data());
+    for (std::size_t i = 0; i < kBlock; i += hn::Lanes(Floats())) {
+      const auto scaled = hn::Mul(hn::Load(Floats(), &sum[i]), hn::Set(Floats(), factor));
+      hn::StoreU(scaled, Floats(), values + at + i);
     }
-    coded += bytes_of_block<kBits>(scale);
   }
   return coded;
 }
@@ -218,6 +238,12 @@ const std::byte* decode_blocks(int bits, bool adds, const std::byte* coded, std:
   return (bits == 8 ? decode_as<8, false> : decode_as<4, false>)(coded, values, count);
 }
 
+Codec::Pair decode_sum_of_blocks(int bits, Codec::Pair coded, float factor, std::byte* floats,
+                                 std::size_t count) {
+  auto* values = reinterpret_cast<float*>(floats);
+  return (bits == 8 ? decode_sum_as<8> : decode_sum_as<4>)(coded, factor, values, count);
+}
+
 }  // namespace
 }  // namespace ringfuse::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -227,6 +253,7 @@ namespace ringfuse {
 
 HWY_EXPORT(encode_blocks);
 HWY_EXPORT(decode_blocks);
+HWY_EXPORT(decode_sum_of_blocks);
 
 std::byte* Codec::encode(const std::byte* floats, std::byte* coded, std::size_t count,
                          std::uint64_t seed) const {
@@ -243,6 +270,12 @@ const std::byte* Codec::decode_and_add(const std::byte* coded, std::byte* floats
                                        std::size_t count) const {
   const DefaultFloatMode mode;
   return HWY_DYNAMIC_DISPATCH(decode_blocks)(bits, true, coded, floats, count);
+}
+
+Codec::Pair Codec::decode_sum(Pair coded, float factor, std::byte* floats,
+                              std::size_t count) const {
+  const DefaultFloatMode mode;
+  return HWY_DYNAMIC_DISPATCH(decode_sum_of_blocks)(bits, coded, factor, floats, count);
 }
 
 }  // namespace ringfuse

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -27,6 +28,9 @@ struct Codec {
   const std::byte* decode(const std::byte* coded, std::byte* floats, std::size_t count) const;
   const std::byte* decode_and_add(const std::byte* coded, std::byte* floats,
                                   std::size_t count) const;
+  // Their sum times `factor`, in one pass.
+  using Pair = std::array<const std::byte*, 2>;
+  Pair decode_sum(Pair coded, float factor, std::byte* floats, std::size_t count) const;
 };
 
 }  // namespace ringfuse

@@ -119,6 +119,25 @@ TEST_P(Codecs, AddingIsDecodingAndThenASum) {
   }
 }
 
+TEST_P(Codecs, TheSumOfTwoIsThatOfEachDecoded) {
+  const Floats values = hard_values();
+  const Floats others(values.rbegin(), values.rend());
+  for (const Codec codec : kCodecs) {
+    const Bytes first = encoded(codec, values, 1);
+    const Bytes second = encoded(codec, others, 2);
+    Floats sum(values.size());
+    const Codec::Pair ends = codec.decode_sum({first.data(), second.data()}, 0.3F,
+                                              reinterpret_cast<std::byte*>(sum.data()), sum.size());
+    EXPECT_EQ(ends, (Codec::Pair{first.data() + first.size(), second.data() + second.size()}));
+    const Floats one = there_and_back(codec, values, 1);
+    const Floats other = there_and_back(codec, others, 2);
+    for (std::size_t i = 0; i < sum.size(); ++i) {
+      const float wanted = (one[i] + other[i]) * 0.3F;
+      ASSERT_TRUE(sum[i] == wanted || (std::isnan(sum[i]) && std::isnan(wanted))) << i;
+    }
+  }
+}
+
 TEST_P(Codecs, ABlockOfZerosTakesTwoBytesAndChangesNoOtherBlock) {
   Floats values(40 * kBlock);
   for (std::size_t i = 0; i < values.size(); ++i) values[i] = std::sin(float(i));

@@ -102,7 +102,9 @@ TEST_P(Quantized, TheErrorIsBoundedByEachBlocksScaleAndAllRanksGetTheSameBits) {
       for (const std::size_t count : {0, 1, 63, 65, 1000, 20'011}) {
         const Floats got = summed(communicator, inputs_on(communicator.rank(), count), compression);
         expect_same_bits_on_all_ranks(communicator, got);
-        if (communicator.rank() == 0) Oracle(communicator.size(), count, compression).check(got);
+        if (communicator.rank() > 0) continue;
+        const int roundings = communicator.cross_size() == 2 ? 1 : 2;
+        Oracle(communicator.size(), count, compression).check(got, 0, 1, roundings);
       }
     }
   });
@@ -144,7 +146,8 @@ TEST_P(Quantized, InfinitiesAndNaNsReachEveryRankAndSpareTheirNeighbours) {
 
 INSTANTIATE_TEST_SUITE_P(, Quantized,
                          testing::Values(host_each(2), host_each(3), host_each(5), host_each(16),
-                                         Job{"aabb"}, Job{"abbbcc"}, Job{"aaabbbbccc"}),
+                                         Job{"aabb"}, Job{"aabbb"}, Job{"abbbcc"},
+                                         Job{"aaabbbbccc"}),
                          testing::PrintToStringParamName());
 
 TEST(QuantizedSums, HaveNoBiasWhenOneInputIsSummedAgainAndAgain) {

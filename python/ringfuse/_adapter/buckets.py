@@ -17,15 +17,17 @@ _TAPER = 10
 _Item = TypeVar("_Item")
 
 
-def _bucket_bytes(total: int, left: int) -> int:
+def _bucket_bytes(total: int, left: int, quantized: bool) -> int:
     """Between hosts they are smaller, since the network is idle until the first is full.
 
     They shrink with the bytes that are `left`, since nothing hides the transfer of the last ones.
+    Quantized, they leave the link time to spare, and the processor's time for each counts for more.
     """
     if local_size() == size():
         return BUCKET_BYTES
-    usual = min(BUCKET_BYTES, max(_SMALL_BUCKET_BYTES, total // _BUCKETS_BETWEEN_HOSTS))
-    return min(usual, max(_LAST_BUCKET_BYTES, left // _TAPER))
+    usual = max(_SMALL_BUCKET_BYTES, total // _BUCKETS_BETWEEN_HOSTS)
+    tapered = min(usual, max(_LAST_BUCKET_BYTES, left // _TAPER))
+    return min(BUCKET_BYTES, 2 * tapered if quantized else tapered)
 
 
 def gpu_bucket_bytes(total: int) -> int:
@@ -38,6 +40,7 @@ def divide(
     bytes_of: Callable[[_Item], int],
     device_of: Callable[[_Item], Hashable],
     limit: int | None = None,
+    quantized: bool = False,
 ) -> list[list[_Item]]:
     """Fills buckets in order, each from one device, until they hold `limit` bytes or more."""
     total = left = sum(map(bytes_of, items))
@@ -46,7 +49,7 @@ def divide(
     for item in items:
         device = device_of(item)
         bucket, filled = filling.get(device, ([], 0))
-        if not bucket or filled >= (limit or _bucket_bytes(total, left)):
+        if not bucket or filled >= (limit or _bucket_bytes(total, left, quantized)):
             bucket, filled = [], 0
             buckets.append(bucket)
         bucket.append(item)

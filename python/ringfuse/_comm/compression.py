@@ -94,6 +94,10 @@ def is_by_element(compression: Compressor) -> bool:
     return compression in (Compression.none, Compression.fp16, Compression.bf16)
 
 
+def quantizes(compression: Compressor) -> bool:
+    return compression in (Compression.int8, Compression.int4)
+
+
 def for_gradients(given: Compressor) -> Compressor:
     """What the job was started with, in place of any compressor but the program's own."""
     is_built_in, asked = wire_of(given) is not None, asked_compression()

@@ -13,7 +13,7 @@ from ringfuse import synchronize
 
 from .._adapter.buckets import divide, gpu_bucket_bytes
 from .._adapter.gradients import Reduction
-from .._comm.compression import wire_of
+from .._comm.compression import quantizes, wire_of
 from .._comm.operations import grouped_allreduce
 from .._comm.refusals import Arguments, Place, keeps_place
 from ._flat import Flat, Part
@@ -200,7 +200,9 @@ def bytes_of(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
-def fill_buckets(slots: list[Slot], name: str, lasting: bool = False) -> list[Bucket]:
+def fill_buckets(
+    slots: list[Slot], name: str, reduction: Reduction, lasting: bool = False
+) -> list[Bucket]:
     """Those that are `lasting` are flat on GPUs. The ranks must have compared the shapes."""
     on_gpus = sum(bytes_of(slot.parameter) for slot in slots if is_on_gpu(slot.parameter))
     limit = gpu_bucket_bytes(on_gpus)
@@ -212,7 +214,13 @@ def fill_buckets(slots: list[Slot], name: str, lasting: bool = False) -> list[Bu
         # A large one goes alone, and so needs no copy.
         return parameter.device, parameter.dtype, bytes_of(parameter) >= limit and slot.name
 
-    members = divide(slots, lambda s: bytes_of(s.parameter), place_of, limit if on_gpus else None)
+    members = divide(
+        slots,
+        lambda s: bytes_of(s.parameter),
+        place_of,
+        limit if on_gpus else None,
+        quantizes(reduction.compression),
+    )
     return [
         Bucket(f"{name}.{number}", bucket, lasting and is_on_gpu(bucket[0].parameter))
         for number, bucket in enumerate(members)

@@ -128,7 +128,7 @@ class Exchange:
             arrivals[slot] = arrival or len(self.slots) + 1  # One that was set by hand goes last.
             slot.layout = layout_of(slot.parameter.dim(), channels_last=not row_major)
         in_order = sorted(slots, key=arrivals.__getitem__)
-        self.buckets = fill_buckets(in_order, f"{self.scope}.bucket", lasting=True)
+        self.buckets = fill_buckets(in_order, f"{self.scope}.bucket", self.reduction, lasting=True)
         for bucket in self.buckets:
             for slot in bucket.slots:
                 slot.bucket = bucket
@@ -136,7 +136,7 @@ class Exchange:
     def _reduce(self, slots: list[Slot], reduction: Reduction) -> None:
         waits: list[Callable[[], None]] = []
         dense = list(filter(self._travels_dense, slots))
-        for bucket in fill_buckets(dense, f"{self.scope}.late"):
+        for bucket in fill_buckets(dense, f"{self.scope}.late", reduction):
             bucket.start(reduction)
             waits.append(bucket.finish)
         waits += [self._start_sparse(s, reduction) for s in slots if not self._travels_dense(s)]
