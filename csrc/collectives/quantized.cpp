@@ -224,15 +224,14 @@ class Exchange {
   void finish(std::size_t chunk, std::byte* lane) const {
     const Fused& output = shard_.output();
     const Range range = mine(chunk);
-    const auto factor = float(reduction_.scale / reduction_.divisor);
     Codec::Pair coded{slot(lane, 0), slot(lane, 1)};
     if (context_.host.size() == 1) {
       for (const Range tile : range.slices(kTileValues)) {
-        coded = codec_.decode_sum(coded, factor, output.prepare(tile, floats_), tile.count);
+        coded = codec_.decode_sum(coded, reduction_, output.prepare(tile, floats_), tile.count);
         output.commit(tile, floats_);
       }
     } else {
-      if (is_coder_) codec_.decode_sum(coded, factor, floats_, range.count);
+      if (is_coder_) codec_.decode_sum(coded, reduction_, floats_, range.count);
       host_allgather(context_, floats_, whole(chunk), coders_, output);
     }
   }

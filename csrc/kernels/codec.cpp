@@ -238,9 +238,10 @@ const std::byte* decode_blocks(int bits, bool adds, const std::byte* coded, std:
   return (bits == 8 ? decode_as<8, false> : decode_as<4, false>)(coded, values, count);
 }
 
-Codec::Pair decode_sum_of_blocks(int bits, Codec::Pair coded, float factor, std::byte* floats,
-                                 std::size_t count) {
+Codec::Pair decode_sum_of_blocks(int bits, Codec::Pair coded, const Reduction& reduction,
+                                 std::byte* floats, std::size_t count) {
   auto* values = reinterpret_cast<float*>(floats);
+  const auto factor = float(reduction.scale / reduction.divisor);
   return (bits == 8 ? decode_sum_as<8> : decode_sum_as<4>)(coded, factor, values, count);
 }
 
@@ -272,10 +273,10 @@ const std::byte* Codec::decode_and_add(const std::byte* coded, std::byte* floats
   return HWY_DYNAMIC_DISPATCH(decode_blocks)(bits, true, coded, floats, count);
 }
 
-Codec::Pair Codec::decode_sum(Pair coded, float factor, std::byte* floats,
+Codec::Pair Codec::decode_sum(Pair coded, const Reduction& reduction, std::byte* floats,
                               std::size_t count) const {
   const DefaultFloatMode mode;
-  return HWY_DYNAMIC_DISPATCH(decode_sum_of_blocks)(bits, coded, factor, floats, count);
+  return HWY_DYNAMIC_DISPATCH(decode_sum_of_blocks)(bits, coded, reduction, floats, count);
 }
 
 }  // namespace ringfuse

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/reduce.h"
+
 namespace ringfuse {
 
 // Quantizes float32 in blocks. Each is a bfloat16 scale and then a signed code for each value,
@@ -28,9 +30,10 @@ struct Codec {
   const std::byte* decode(const std::byte* coded, std::byte* floats, std::size_t count) const;
   const std::byte* decode_and_add(const std::byte* coded, std::byte* floats,
                                   std::size_t count) const;
-  // Their sum times `factor`, in one pass.
+  // Their sum, divided and scaled, in one pass.
   using Pair = std::array<const std::byte*, 2>;
-  Pair decode_sum(Pair coded, float factor, std::byte* floats, std::size_t count) const;
+  Pair decode_sum(Pair coded, const Reduction& reduction, std::byte* floats,
+                  std::size_t count) const;
 };
 
 }  // namespace ringfuse

@@ -126,8 +126,9 @@ TEST_P(Codecs, TheSumOfTwoIsThatOfEachDecoded) {
     const Bytes first = encoded(codec, values, 1);
     const Bytes second = encoded(codec, others, 2);
     Floats sum(values.size());
-    const Codec::Pair ends = codec.decode_sum({first.data(), second.data()}, 0.3F,
-                                              reinterpret_cast<std::byte*>(sum.data()), sum.size());
+    const Codec::Pair ends =
+        codec.decode_sum({first.data(), second.data()}, {.divisor = 2, .scale = 0.6},
+                         reinterpret_cast<std::byte*>(sum.data()), sum.size());
     EXPECT_EQ(ends, (Codec::Pair{first.data() + first.size(), second.data() + second.size()}));
     const Floats one = there_and_back(codec, values, 1);
     const Floats other = there_and_back(codec, others, 2);

@@ -1,6 +1,7 @@
 // Sums with int8 and int4 compression. codec_test.cpp has the rounding of one block.
 #include <gmock/gmock.h>
 
+#include <cfenv>
 #include <cmath>
 #include <random>
 
@@ -107,6 +108,17 @@ TEST_P(Quantized, TheErrorIsBoundedByEachBlocksScaleAndAllRanksGetTheSameBits) {
         Oracle(communicator.size(), count, compression).check(got, 0, 1, roundings);
       }
     }
+  });
+}
+
+TEST_P(Quantized, ARanksRoundingModeChangesNoBit) {
+  GetParam().run([](Communicator& communicator) {
+    Floats values = inputs_on(communicator.rank(), 1000);
+    if (communicator.rank() == 0) std::fesetround(FE_TOWARDZERO);
+    communicator.allreduce(view(values), view(values),
+                           {.postscale = 0.1, .compression = Compression::kInt8});
+    std::fesetround(FE_TONEAREST);
+    expect_same_bits_on_all_ranks(communicator, values);
   });
 }
 

@@ -15,6 +15,7 @@ from .._adapter.buckets import divide
 from .._adapter.gradients import Options, check_registered, is_shared, second_sum_message
 from .._adapter.names import gradients_scope
 from .._adapter.reduction_log import ReductionLog, bulk_of
+from .._comm.compression import quantizes
 from .._comm.process_sets import call_on_reset, size_of
 from ..torch._buckets import bytes_of, start_in_place
 from ._framework import keras
@@ -97,7 +98,13 @@ class Stepper:
 
     def _reduce(self, tensors: dict[int, Tensor]) -> None:
         scope, options = gradients_scope(tensors), self._options
-        buckets = divide(list(tensors.values()), bytes_of, lambda t: t.device, options.bucket_bytes)
+        buckets = divide(
+            list(tensors.values()),
+            bytes_of,
+            lambda t: t.device,
+            options.bucket_bytes,
+            quantizes(options.reduction.compression),
+        )
         for number, bucket in enumerate(buckets):
             start_in_place(options.reduction, bucket, f"{scope}.{number}")()
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from .._adapter.buckets import divide
 from .._adapter.gradients import Options, Reduction, check_registered, check_sums, is_shared
 from .._adapter.names import gradients_scope
-from .._comm.compression import Compression, is_by_element
+from .._comm.compression import Compression, is_by_element, quantizes
 from .._comm.operations import watchers
 from .._comm.process_sets import ProcessSet
 from .._comm.reduce_ops import Adasum, Average, Sum
@@ -168,6 +168,7 @@ class Reducer:
             lambda index: bytes_of(underlying(variables[index])),
             lambda index: device_of(results[index]),
             self.options.bucket_bytes,
+            quantizes(reduction.compression),
         )
         present = _share_present(scope, reduction.process_set) if route.again else None
         for number, bucket in enumerate(buckets):
