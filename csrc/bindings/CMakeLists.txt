@@ -21,6 +21,7 @@ ringfuse_add_extension(_core
 # Each file would compile pybind11's own functions again, which is most of the work.
 set_target_properties(_core PROPERTIES UNITY_BUILD ${RINGFUSE_UNITY_BINDINGS} UNITY_BUILD_BATCH_SIZE 8)
 target_compile_definitions(_core PRIVATE RINGFUSE_VERSION="${PROJECT_VERSION}")
+ringfuse_add_extension(_xla SOURCES modules/xla.cpp xla/call.cpp)
 if(TARGET ringfuse_cnn)
   ringfuse_add_extension(_cnn SOURCES modules/cnn.cpp LIBRARIES ringfuse_cnn)
 endif()

@@ -28,6 +28,7 @@ LAYOUTS = {
 SHARED = {
     **{name: name for name in ("tf_pair", "tf_trio", "tf_keras_pair", "keras_torch_pair")},
     **{name: name for name in ("job", "torch_pair", "torch_trio", "torchrun_pair", "wheel")},
+    **{name: name for name in ("jax_trio", "keras_jax_pair")},
     "mpirun_trio": "torch_trio",
 }
 # `make test` runs each case on one of these fixtures' two jobs, and `make test-full` on both.
@@ -164,18 +165,28 @@ def keras_torch_pair():
     yield from _keras_job("aa", KERAS_BACKEND="torch")
 
 
+@pytest.fixture(scope="session")
+def keras_jax_pair():
+    yield from _keras_job("aa", KERAS_BACKEND="jax", JAX_PLATFORMS="cpu")
+
+
+@pytest.fixture(scope="session")
+def jax_trio():
+    yield from _job("aab", {"JAX_PLATFORMS": "cpu"})
+
+
 @pytest.fixture(params=["tf_pair", "tf_keras_pair"])
 def tf_keras_job(request):
     """Keras 3 on TensorFlow, and tf-keras."""
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(params=["tf_pair", "keras_torch_pair"])
+@pytest.fixture(params=["tf_pair", "keras_torch_pair", "keras_jax_pair"])
 def keras_3_job(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(params=["tf_pair", "keras_torch_pair", "tf_keras_pair"])
+@pytest.fixture(params=["tf_pair", "keras_torch_pair", "keras_jax_pair", "tf_keras_pair"])
 def keras_job(request):
     return request.getfixturevalue(request.param)
 

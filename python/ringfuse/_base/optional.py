@@ -6,7 +6,7 @@ import importlib
 from typing import Any
 
 _PACKAGES = {
-    **{name: name for name in ("tensorflow", "torch", "keras")},
+    **{name: name for name in ("tensorflow", "torch", "keras", "jax", "optax")},
     **dict.fromkeys(("boto3", "fsspec", "s3fs"), "'ringfuse[jobs]'"),
     **dict.fromkeys(("jinja2", "plotly", "psutil", "pynvml"), "'ringfuse[profiler]'"),
     "pyinstrument": "pyinstrument",

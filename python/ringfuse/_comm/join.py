@@ -6,7 +6,7 @@ import weakref
 from typing import Protocol
 
 from .objects import allgather_object
-from .process_sets import communicator_of, global_process_set, regrouped
+from .process_sets import communicator_of, drain, global_process_set, regrouped
 
 
 class Replica(Protocol):
@@ -27,6 +27,7 @@ def join(device: int = -1) -> int:
     Until then it takes part in the others' allreduces with values that change nothing, though an
     average still divides by `size()`. `device` is the GPU for those, if this rank has used none.
     """
+    drain()
     last = communicator_of(global_process_set).join(device)
     regrouped()
     own = dict(replicas)

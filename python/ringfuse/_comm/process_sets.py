@@ -82,6 +82,10 @@ global_process_set.process_set_id = 0
 _registered: dict[int, ProcessSet] = {}
 _communicators: dict[int | None, Communicator] = {}
 
+# With a set's id and its new communicator, or None, for adapters whose calls bypass Python.
+on_communicator: list[Callable[[int, Communicator | None], None]] = []
+# Before a join, or the end of a set: to wait for the calls that a framework has yet to make.
+on_drain: list[Callable[[], None]] = []
 on_regroup: list[Callable[[], None]] = []
 # After an elastic job has changed its ranks: to drop the part of a step that a new rank lacks.
 on_reset: list[Callable[[], None]] = []
@@ -124,6 +128,27 @@ def communicator_of(process_set: ProcessSet) -> Communicator:
     raise ValueError(f"the process set {process_set!r} does not exist; see add_process_set")
 
 
+def watch_communicators(callback: Callable[[int, Communicator | None], None]) -> None:
+    """It hears of those that exist already, too."""
+    on_communicator.append(callback)
+    for number in _registered:
+        callback(number, _communicators.get(number))
+
+
+def _announce(number: int) -> None:
+    for callback in on_communicator:
+        callback(number, _communicators.get(number))
+
+
+def drain() -> None:
+    for callback in on_drain:
+        callback()
+
+
+def exists(process_set: ProcessSet) -> bool:
+    return isinstance(process_set, PrivateSet) or process_set.process_set_id in _registered
+
+
 def ids_and_ranks() -> dict[int, list[int]]:
     return {number: list(each.ranks or ()) for number, each in sorted(_registered.items())}
 
@@ -147,6 +172,7 @@ def start_process_sets(
     """Registers the global set and `process_sets`. `comm` is what `init` was given."""
     global_process_set.ranks = list(range(job.size()))
     _registered[0], _communicators[0] = global_process_set, job
+    _announce(0)
     if isinstance(process_sets, str):
         if process_sets.lower() != "dynamic":
             raise ValueError(f'process_sets is {process_sets!r}; give a list, or "dynamic"')
@@ -162,10 +188,11 @@ def start_process_sets(
 
 def stop_process_sets() -> None:
     """Forgets all sets. The job's communicator has shut theirs down."""
+    _communicators.clear()
     for number, process_set in _registered.items():
         process_set.process_set_id = None if number else 0
+        _announce(number)
     _registered.clear()
-    _communicators.clear()
     regrouped()
 
 
@@ -199,6 +226,7 @@ def _register(process_set: ProcessSet, ranks: list[int]) -> None:
         _communicators[number] = job.subset(ranks)
     process_set.process_set_id, process_set.ranks = number, ranks
     _registered[number] = process_set
+    _announce(number)
 
 
 def _add_communicators(process_set: ProcessSet, comm: Any) -> None:
@@ -231,8 +259,10 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     number = process_set.process_set_id
     if not number or number not in _registered:
         return False
+    drain()
     _require_agreement(list(process_set.ranks or ()), "remove")
     if number in _communicators:
         _communicators.pop(number).shutdown()
+        _announce(number)
     _registered.pop(number).process_set_id = process_set.process_set_id = None
     return True

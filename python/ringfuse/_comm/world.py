@@ -10,7 +10,7 @@ from typing import Any
 from .._base.exiting import at_exit
 from .._core import Communicator, RingfuseError
 from . import bootstrap, elastic_client
-from .process_sets import NotInitializedError, start_process_sets, stop_process_sets
+from .process_sets import NotInitializedError, drain, start_process_sets, stop_process_sets
 
 current: Communicator | None = None
 _joined_in = 0  # The process that made `current`.
@@ -54,6 +54,14 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
 
 def shutdown() -> None:
     """Ends the job for all ranks, and fails what is pending. It also runs when Python exits."""
+    try:
+        if _joined_in == os.getpid():
+            drain()
+    finally:
+        _end()
+
+
+def _end() -> None:
     global current
     with _lock:
         ending, current = current, None

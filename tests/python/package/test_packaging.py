@@ -39,9 +39,8 @@ def test_the_package_loads_its_names_on_first_use():
 def test_the_package_is_typed():
     package = Path(ringfuse.__file__).parent
     extensions = [path.name.partition(".")[0] for path in package.glob("*.so")]
-    assert (
-        sorted(extensions) == ["_bench", "_cnn", "_core"] + ["_gpu_bench"] * ringfuse.cuda_built()
-    )
+    on_gpus = ["_gpu_bench"] * ringfuse.cuda_built()
+    assert sorted(extensions) == ["_bench", "_cnn", "_core", *on_gpus, "_xla"]
     for name in ["py.typed", *(f"{extension}.pyi" for extension in extensions)]:
         assert (package / name).is_file()
 

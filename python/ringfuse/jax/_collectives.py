@@ -1,0 +1,204 @@
+"""The collectives on pytrees. Shapes are the same on all ranks, since XLA needs to know them."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any, Callable, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from .._adapter.gradients import Reduction, note_tape
+from .._comm.compression import Compression, Compressor, wire_of
+from .._comm.process_sets import ProcessSet, communicator_of, global_process_set
+from .._comm.reduce_ops import Average, resolve_op
+from .._comm.refusals import Arguments, Place, refuse
+from . import _derivatives
+from ._primitive import Call, bind, is_eager, synchronize
+
+Tree = TypeVar("Tree")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Calls pair by their order. With a name they are apart from the unnamed ones that Python makes
+# while a program still runs.
+_UNNAMED = "jax"
+_binds = 0
+
+_derivatives.register()
+
+
+def _keeps_place(kind: str) -> Callable[[_Function], _Function]:
+    """As `keeps_place`, which cannot see that XLA has made the call."""
+
+    def decorate(function: Any) -> Any:
+        @functools.wraps(function)
+        def guarded(tree: Any, *args: Any, **options: Any) -> Any:
+            before = _binds
+            try:
+                return function(tree, *args, **options)
+            except Exception as error:
+                if _binds == before and is_eager():  # A trace that fails has called nothing.
+                    synchronize()
+                    refuse(_first_operation(kind, tree, options), error)
+                raise
+
+        return guarded
+
+    return decorate
+
+
+def _first_operation(kind: str, tree: Any, options: Arguments) -> Place:
+    name = options.get("name") if isinstance(options.get("name"), str) else None
+    name, count = name or _UNNAMED, len(jax.tree.leaves(tree))
+    process_set = options.get("process_set", global_process_set)
+    if kind in ("allreduce", "reducescatter"):
+        return Place(f"grouped_{kind}", name, process_set)
+    return Place(kind, f"{name}.1_of_{count}" if count > 1 else name, process_set)
+
+
+def _bind(call: Call, arrays: list[Any]) -> list[Any]:
+    global _binds
+    _binds += 1
+    return bind(call, arrays)
+
+
+def _call(kind: str, name: str | None, process_set: ProcessSet, **terms: Any) -> Call:
+    if not isinstance(name, (str, type(None))):
+        raise TypeError(f"name must be a string, not {name!r}")
+    size = communicator_of(process_set).size()
+    return Call(kind, name or _UNNAMED, int(process_set.process_set_id or 0), size, **terms)
+
+
+def _on_leaves(function: Callable[[list[Any]], list[Any]], tree: Tree) -> Tree:
+    """The gradient of an integer has no values, and stays as it is."""
+    leaves, structure = jax.tree.flatten(tree)
+    sent = [i for i, leaf in enumerate(leaves) if getattr(leaf, "dtype", 0) != jax.dtypes.float0]
+    for i, result in zip(sent, function([jnp.asarray(leaves[i]) for i in sent]) if sent else ()):
+        leaves[i] = result
+    result_tree: Tree = jax.tree.unflatten(structure, leaves)
+    return result_tree
+
+
+def _move(call: Call, tree: Tree) -> Tree:
+    """For those that compute nothing, and so take any dtype."""
+
+    def move(arrays: list[Any]) -> list[Any]:
+        _check_rows(call, arrays)
+        return list(map(_unpacked, _bind(call, list(map(_packed, arrays))), arrays))
+
+    return _on_leaves(move, tree)
+
+
+def _is_key(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
+
+
+def _is_narrow_float(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jnp.floating) and jnp.finfo(array.dtype).bits < 16)
+
+
+def _packed(array: Any) -> Any:
+    if _is_key(array):
+        return jax.random.key_data(array)
+    return array.astype(jnp.bfloat16) if _is_narrow_float(array) else array  # Which is exact.
+
+
+def _unpacked(array: Any, like: Any) -> Any:
+    if _is_key(like):
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
+    return array.astype(like.dtype)
+
+
+def _check_rows(call: Call, arrays: list[Any]) -> None:
+    for array in arrays if call.kind not in ("allreduce", "broadcast") else ():
+        if not array.ndim:
+            raise ValueError(f"{call.kind} needs arrays with rows, not a scalar; use x[None]")
+        if call.kind != "allgather" and len(array) % call.size:
+            raise ValueError(
+                f"{call.kind} cannot divide {len(array)} rows equally among {call.size} ranks"
+            )
+
+
+def reduce(kind: str, tree: Tree, name: str | None, reduction: Reduction) -> Tree:
+    compression, wire = reduction.compression, wire_of(reduction.compression)
+    scales = {"prescale": float(reduction.prescale), "postscale": float(reduction.postscale)}
+    call = _call(kind, name, reduction.process_set, op=int(reduction.op), wire=wire or 0, **scales)
+
+    def run(arrays: list[Any]) -> list[Any]:
+        _check_rows(call, arrays)
+        if wire is not None:
+            return _bind(call, arrays)
+        packed, contexts = zip(*map(compression.compress, arrays))
+        return list(map(compression.decompress, _bind(call, list(packed)), contexts))
+
+    return _on_leaves(run, tree)
+
+
+@_keeps_place("allreduce")
+def allreduce(
+    tree: Tree,
+    *,
+    op: int = Average,
+    name: str | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    compression: Compressor = Compression.none,
+    process_set: ProcessSet = global_process_set,
+) -> Tree:
+    """Combines each leaf over the ranks. The whole tree is one fused operation."""
+    if any(jnp.ndim(leaf) for leaf in jax.tree.leaves(tree)):
+        note_tape()  # To Keras's `fit`, these may be the gradients of the script's own step.
+    terms = resolve_op(op, None), prescale_factor, postscale_factor, compression, process_set
+    return reduce("allreduce", tree, name, Reduction(*terms))
+
+
+@_keeps_place("reducescatter")
+def reducescatter(
+    tree: Tree,
+    *,
+    op: int = Average,
+    name: str | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    compression: Compressor = Compression.none,
+    process_set: ProcessSet = global_process_set,
+) -> Tree:
+    """Returns this rank's rows of each leaf's allreduce."""
+    terms = resolve_op(op, None), prescale_factor, postscale_factor, compression, process_set
+    return reduce("reducescatter", tree, name, Reduction(*terms))
+
+
+@_keeps_place("allgather")
+def allgather(
+    tree: Tree, *, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Tree:
+    """Joins all ranks' rows of each leaf."""
+    return _move(_call("allgather", name, process_set), tree)
+
+
+@_keeps_place("alltoall")
+def alltoall(
+    tree: Tree, *, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Tree:
+    """Sends each rank an equal share of each leaf's rows, and joins those that come."""
+    return _move(_call("alltoall", name, process_set), tree)
+
+
+@_keeps_place("broadcast")
+def broadcast(
+    tree: Tree,
+    root_rank: int,
+    *,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Tree:
+    """Returns the root's tree. In a process set too, `root_rank` is a rank of the whole job."""
+    return _move(_call("broadcast", name, process_set, root=operator.index(root_rank)), tree)
+
+
+def broadcast_parameters(
+    tree: Tree, root_rank: int = 0, *, process_set: ProcessSet = global_process_set
+) -> Tree:
+    """Returns the root's parameters, or any other state. JAX's arrays cannot change in place."""
+    return broadcast(tree, root_rank, process_set=process_set)

@@ -1,0 +1,128 @@
+"""Optax's optimizers on several ranks, and programs that still run when something ends."""
+
+import os
+import signal
+import sys
+import textwrap
+import threading
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import ringfuse.jax as rf
+from jobs import DIED, SPARING_SURVIVORS, Job, needs_mpi, on_ranks, succeed
+
+ROWS = np.random.default_rng(0).normal(size=(5, 6, 4)).astype("f4")  # Steps of joined batches.
+OPTIMIZERS = {
+    "adam": lambda wrap: wrap(optax.adam(0.1)),
+    "clipped": lambda wrap: wrap(optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(0.1))),
+    "accumulated": lambda wrap: optax.MultiSteps(wrap(optax.sgd(0.1, 0.9)), 2),
+    "by the loss": lambda wrap: wrap(optax.polyak_sgd()),
+}
+
+
+def train(optimizer, seed, batches, start=lambda weights: weights):
+    def loss(weights, rows):
+        return jnp.mean((jnp.tanh(rows[:, 1:] @ weights["w"]) + weights["b"] - rows[:, 0]) ** 2)
+
+    @jax.jit
+    def step(weights, state, rows):
+        value, gradients = jax.value_and_grad(loss)(weights, rows)
+        updates, state = optimizer.update(gradients, state, weights, value=value)
+        return optax.apply_updates(weights, updates), state
+
+    weights = start({"w": jax.random.normal(jax.random.key(seed), [3]), "b": jnp.float32(seed)})
+    state = optimizer.init(weights)
+    for rows in batches:
+        weights, state = step(weights, state, rows)
+    return np.append(weights["w"], weights["b"])
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@on_ranks("jax_trio")
+def test_the_ranks_reach_one_processs_weights(rank, name):
+    make = OPTIMIZERS[name]
+    got = train(make(rf.DistributedOptimizer), rank, ROWS[:, rank::3], rf.broadcast_parameters)
+    np.testing.assert_allclose(got, train(make(lambda plain: plain), 0, ROWS), 1e-4, 1e-6)
+    np.testing.assert_array_equal(got, rf.broadcast_object(got, 0))
+
+
+@on_ranks("jax_trio")
+def test_what_cannot_work_is_refused(rank):
+    for cause, optimizer, options in [
+        ("expected an Optax optimizer", optax.adam, {}),
+        ("distributed already", rf.DistributedOptimizer(optax.sgd(1)), {}),
+        ("only op=Average and op=Sum", optax.sgd(1), {"op": rf.Max}),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            rf.DistributedOptimizer(optimizer, **options)
+    searching = rf.DistributedOptimizer(optax.lbfgs())
+    with pytest.raises(NotImplementedError, match="line search"):
+        searching.update(1.0, searching.init(jnp.ones(1)), 1.0, value=1.0, grad=1.0, value_fn=abs)
+
+
+def slowly_summed(x):
+    """XLA is still at work when the call returns."""
+    return rf.allreduce(jnp.linalg.matrix_power(jnp.eye(400) * x, 65)[0, 0], op=rf.Sum)
+
+
+@on_ranks("jax_trio")
+def test_a_join_comes_after_the_ranks_own_programs(rank):
+    step = jax.jit(slowly_summed)
+    totals = [step(1.0) for _ in range(rank + 1)]
+    rf.join()
+    assert totals == [3, 2, 1][: rank + 1]
+
+
+def test_programs_finish_before_a_shutdown_or_an_exit_and_outlive_an_init():
+    program = textwrap.dedent("""
+        import ringfuse.jax as rf, jax, jax.numpy as jnp, pytest
+        step = jax.jit(lambda x: rf.allreduce(jnp.linalg.matrix_power(jnp.eye(400) * x, 65)[0, 0]))
+        rf.init()
+        pending = step(1.0)
+        rf.shutdown()
+        with pytest.raises(Exception, match="call init"):
+            step(1.0)
+            rf.synchronize()
+        rf.init()
+        assert pending == 1
+        pending = step(1.0)
+        if rf.rank() == 0:
+            print("total", pending)
+    """)
+    assert "total 1.0" in succeed(sys.executable, "-c", program, ranks=2, JAX_PLATFORMS="cpu")
+
+
+def warm_up(rank):
+    rf.allreduce(1.0).block_until_ready()
+
+
+def test_a_dead_peer_fails_the_program():
+    def survive(rank):
+        if rank == 1:
+            os._exit(1)
+        with pytest.raises(Exception, match="rank 1"):
+            jax.jit(slowly_summed)(1.0).block_until_ready()
+
+    needs_mpi()
+    with Job("aa", launcher=SPARING_SURVIVORS, JAX_PLATFORMS="cpu") as job:
+        job.run(warm_up)
+        assert job.run(survive) == [None, DIED]
+
+
+def test_ctrl_c_ends_a_wait():
+    def interrupted(rank):
+        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            try:
+                rf.allreduce(1.0).block_until_ready()
+            finally:
+                time.sleep(0.01)  # It is raised after XLA's own error.
+
+    with Job("aa", JAX_PLATFORMS="cpu") as job:
+        job.run(warm_up)
+        job.run(interrupted, ranks=[0])
