@@ -83,6 +83,7 @@ soak: build $(VENV)/has-test
 
 bench: build $(VENV)/has-stacks build/seaweedfs
 	tools/system-packages browser
+	$(UV_INSTALL) --group bench
 	$(VENV)/bin/python benchmarks/table.py $(BENCH)
 
 lint: $(VENV)/has-lint

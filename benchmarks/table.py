@@ -16,7 +16,7 @@ from launching import CROWDED, HERE, on_hosts, python_job, test_hosts
 from targets import KIB, MIB, TARGETS, judge
 
 FORMAT_VERSION = 1
-NEED_HOSTS = ("network", "slow_links", "convergence", "tensorflow")
+NEED_HOSTS = ("network", "slow_links", "convergence", "tensorflow", "xla")
 
 
 def sweep(race, smallest, largest, step=4):
@@ -141,6 +141,15 @@ def tensorflow(**_):
         yield "tensorflow/capped", on_hosts((1, 1), *script, "10.77.0.1", "10.77.0.2", **quiet)
 
 
+def xla(**_):
+    quiet = {"TF_CPP_MIN_LOG_LEVEL": "3", "JAX_PLATFORMS": "cpu"}
+    with test_hosts(1):
+        yield "xla", on_hosts((2,), sys.executable, HERE / "jax_step.py", **quiet)
+        for backend in ("tensorflow", "jax"):
+            script = sys.executable, HERE / "keras_xla_step.py"
+            yield f"xla/{backend}", on_hosts((2,), *script, KERAS_BACKEND=backend, **quiet)
+
+
 def jobs(**_):
     for record in launching.records_of([sys.executable, HERE / "training_jobs.py"]):
         yield f"jobs/{record.pop('case')}", [record]
@@ -167,7 +176,7 @@ def growth(output, **_):
 
 
 OF_COLLECTIVES = native, crowded, python, training, distributed, footprint, network, tensorflow
-OTHERS = slow_links, convergence, endurance, recovery, jobs, debugger, profiler, growth
+OTHERS = slow_links, convergence, xla, endurance, recovery, jobs, debugger, profiler, growth
 PARTS = {part.__name__: part for part in (*OF_COLLECTIVES, *OTHERS)}
 
 

@@ -83,6 +83,12 @@ TARGETS = [
            "tensorflow/one_host", "tensorflow_step", over("alone")),
     Target("tf.function step: speedup over multi-worker", 1,
            "tensorflow/.*", "tensorflow_step", over("multi_worker")),
+    Target("JAX step: speed of no communication", 0.93, "xla", "jax_step", over("alone")),
+    *(Target(f"JAX step: speedup over {peer}", 1, "xla", "jax_step", over(peer))
+      for peer in ("mpi4jax", "gloo")),
+    *(Target(f"Keras step under XLA, on {backend}: speed of no communication", 0.93,
+             f"xla/{backend}", "keras_xla_step", over("alone"))
+      for backend in ("tensorflow", "jax")),
     Target("16-bit floats: time over float32's", 1.3,
            "openmpi", "halves", slower_half, is_ceiling=True),
     Target("bfloat16: speedup over oneCCL", 1, "oneccl", "bfloat16", over("oneccl")),

@@ -10,7 +10,7 @@ from typing import Any, Callable
 
 from .._comm.compression import Compressor, for_gradients
 from .._comm.elastic_client import is_elastic
-from .._comm.process_sets import ProcessSet, size_of
+from .._comm.process_sets import ProcessSet, exists, size_of
 from .._comm.reduce_ops import Adasum, Average, Max, Min, Sum, resolve_op
 from .._comm.world import is_initialized, size
 
@@ -60,7 +60,7 @@ def is_shared(process_set: ProcessSet) -> bool:
 def check_registered(process_set: ProcessSet) -> None:
     """Otherwise each rank would train alone, unnoticed."""
     size()  # It raises outside a job.
-    if not isinstance(process_set, ProcessSet) or process_set.process_set_id is None:
+    if not isinstance(process_set, ProcessSet) or not exists(process_set):
         raise ValueError(f"the process set {process_set} does not exist; see add_process_set")
 
 

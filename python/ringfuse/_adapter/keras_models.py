@@ -11,14 +11,14 @@ from .._capture.patching import wrap
 compiled_models: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def owner_of_compile(model_type: type) -> Any:
+def owner_of(model_type: type, method: str) -> Any:
     """Wrap it there: Keras does not compile a loaded model whose class overrides `compile`."""
-    return next(kind for kind in model_type.__mro__ if "compile" in vars(kind))
+    return next(kind for kind in model_type.__mro__ if method in vars(kind))
 
 
 @functools.cache
 def remember_compiled_models(model_type: type) -> None:
-    wrap(owner_of_compile(model_type), "compile", _remember)
+    wrap(owner_of(model_type, "compile"), "compile", _remember)
 
 
 def _remember(compile: Any, model: Any, *args: Any, **kwargs: Any) -> Any:

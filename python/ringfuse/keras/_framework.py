@@ -27,16 +27,16 @@ def number_in(variable: Any) -> float:
 
 @functools.cache
 def _module_for(name: str) -> Any:
-    if name not in ("tensorflow", "torch"):
+    if name not in ("tensorflow", "torch", "jax"):
         raise NotImplementedError(
-            f"ringfuse.keras cannot work with Keras's {name} back end, only with TensorFlow's and "
-            "PyTorch's: set KERAS_BACKEND to tensorflow or torch"
+            f"ringfuse.keras cannot work with Keras's {name} back end, which cannot train: set "
+            "KERAS_BACKEND to tensorflow, torch or jax"
         )
     return importlib.import_module(f"._on_{name}", __package__)
 
 
 def backend() -> Any:
-    """`_on_tensorflow` or `_on_torch`, which have the same names."""
+    """`_on_tensorflow`, `_on_torch` or `_on_jax`, which have the same names."""
     return _module_for(keras.backend.backend())
 
 

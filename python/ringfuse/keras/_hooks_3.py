@@ -7,6 +7,7 @@ from typing import Any, Callable
 
 import keras
 
+from .._capture.patching import wrap
 from ._framework import backend
 
 
@@ -57,6 +58,24 @@ def _reduce_before_loss_scalers() -> None:
         return distributed(self, inner, plain, grads, trainable_variables)
 
     keras.optimizers.LossScaleOptimizer.apply = apply
+    wrap(keras.optimizers.LossScaleOptimizer, "stateless_apply", _scaled_stateless_apply)
+
+
+def _scaled_stateless_apply(
+    original: Any, self: Any, optimizer_variables: Any, grads: Any, trainable_variables: Any
+) -> Any:
+    """JAX's `fit` calls this, which branches on an overflow without going through `apply`."""
+    inner = self.inner_optimizer
+    if not isinstance(inner, Hooks) or not self.built:
+        return original(self, optimizer_variables, grads, trainable_variables)
+    if inner._stepper.accumulates:  # type: ignore[attr-defined]
+        raise ValueError("stateless_apply cannot keep the sum of backward_passes_per_step")
+    combined = inner._stepper.combine(grads, self._trainable_variables)  # type: ignore[attr-defined]
+    inner._applying = True
+    try:
+        return original(self, optimizer_variables, combined, trainable_variables)
+    finally:
+        inner._applying = False
 
 
 _reduce_before_loss_scalers()

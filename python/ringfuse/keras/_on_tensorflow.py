@@ -12,8 +12,9 @@ import ringfuse.tensorflow as adapter
 from ..tensorflow._stepper import Stepper
 from ..tensorflow._tensors import underlying
 from ..tensorflow._tracing import unconverted as uncompiled
+from ..tensorflow._xla import compile_around_collectives
 
-__all__ = ["Stepper", "uncompiled"]
+__all__ = ["Stepper", "compile_around_collectives", "uncompiled"]
 
 
 def _has_sessions() -> bool:

@@ -112,20 +112,21 @@ def distribute(optimizer: Any, options: Options, *devices: str) -> None:
             "use_ema does not work with backward_passes_per_step; use gradient_accumulation_steps"
         )
     base, new_stepper = inner.__class__, functools.partial(backend().Stepper, options, *devices)
+    stepper = new_stepper()  # It may refuse the options.
     members = {"__module__": "horovod._keras", "_new_stepper": staticmethod(new_stepper)}
     subclass = type(base.__name__, (_Distributed, _hooks_for(inner), base), members)
     vars(object)["__class__"].__set__(inner, subclass)  # Past our own property, if it has that.
-    vars(inner)["_stepper"] = new_stepper()
+    vars(inner)["_stepper"] = stepper
     if inner is not optimizer:
         optimizer.register_local_var = inner.register_local_var
     for model in _models_with(optimizer):
-        if keras.backend.backend() == "tensorflow" and getattr(model, "jit_compile", False):
-            model.jit_compile = False
+        if keras.backend.backend() == "tensorflow":
+            backend().compile_around_collectives(model)
         model.train_function = None  # It was traced with the plain optimizer.
 
 
 def wrap(optimizer: Any, options: Options, *devices: str) -> Any:
-    backend()  # It refuses JAX.
+    backend()  # It refuses those that cannot train.
     if isinstance(optimizer, type):
         raise ValueError(f"expected a Keras optimizer, not its class: call {optimizer.__name__}()")
     if not (hasattr(optimizer, "apply_gradients") and hasattr(optimizer, "get_config")):

@@ -16,12 +16,14 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
+from .._adapter.gradients import check_registered
 from .._capture.graphs import unorder
 from .._comm.arrays import library_of
 from .._comm.completions import end_within, is_watching, when_ended
 from .._comm.handles import synchronize
 from .._comm.operations import Contents
 from .._comm.process_sets import ProcessSet, communicator_of, on_reset
+from .._comm.world import is_initialized
 from . import _errors, _ordering
 from ._xla import refuse_xla
 
@@ -50,6 +52,8 @@ Start = Callable[[Sequence[Any]], list[int]]
 
 def execute(node: Node, start: Start, tensors: list[Any], specs: Callable[[], list[Any]]) -> Any:
     """The outputs as a flat list. `specs` gives their `TensorSpec`s, which only a graph needs."""
+    if is_initialized():  # A v1 graph may be built first.
+        check_registered(node.process_set)
     if not tf.executing_eagerly():
         return _add_to_graph(node, start, tensors, specs())
     return _errors.call_eagerly(lambda: _collect(start(tensors)))

@@ -218,7 +218,7 @@ def alltoall(node: Node, tensor: Any, splits: Any) -> tuple[Any, Any]:
         def gradient(upstream: Any, _: Any) -> Any:
             upstream = _dense_or_zeros(upstream, output)
             sent = alltoall(_backward_node(node, upstream), upstream, received)[0]
-            unsent = tf.zeros_like(tensor[tf.shape(sent)[0] :])
+            unsent = tf.zeros_like(tensor[tf.shape(sent)[0] :], sent.dtype)
             return [tf.ensure_shape(tf.concat([sent, unsent], 0), tensor.shape)]
 
         return [output, received], gradient

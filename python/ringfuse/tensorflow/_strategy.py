@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
+from ._keras_strategies import multi_worker_strategy, refuse_fit
+
 _SECONDS_BETWEEN_LOOKS = 0.2
 
 
@@ -25,9 +27,10 @@ def strategy() -> Any:
     config = _config()
     cluster = config.get("cluster", {})
     if "ps" not in cluster:
-        return tf.distribute.MultiWorkerMirroredStrategy() if cluster else _on_this_host()
+        return multi_worker_strategy() if cluster else _on_this_host()
     if config["task"]["type"] != "chief":
         _serve_while_open(cluster["ps"][0])
+    refuse_fit()
     resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver(rpc_layer="grpc")
     return tf.distribute.ParameterServerStrategy(resolver)
 

@@ -1,17 +1,18 @@
-"""Keeps Keras 3 from compiling collectives with XLA, which it would choose when there is a GPU."""
+"""XLA cannot compile a collective, so it compiles the parts of a Keras step on either side."""
 
 from __future__ import annotations
 
-import functools
-import inspect
-from typing import Any
+from typing import Any, Callable
 
 import tensorflow as tf
 
 from .._adapter.gradients import is_shared
-from .._adapter.keras_models import owner_of_compile, remember_compiled_models
+from .._adapter.keras_models import owner_of, remember_compiled_models
+from .._capture.patching import wrap
 from .._comm.process_sets import global_process_set
+from ._tracing import unconverted
 
+_STEPS = "train_step", "test_step", "predict_step"
 _WHY = "XLA cannot compile Ringfuse's collectives, which call back into Python"
 
 
@@ -26,27 +27,43 @@ def _is_distributed(optimizer: Any) -> bool:
     return hasattr(getattr(optimizer, "inner_optimizer", optimizer), "register_local_var")
 
 
+def _in_clusters(step: Callable[..., Any]) -> Callable[..., Any]:
+    """XLA compiles what it can of the marked nodes: all but the collectives, in a usual step."""
+
+    @unconverted
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        if tf.executing_eagerly():
+            return step(*args, **kwargs)
+        with tf.xla.experimental.jit_scope():
+            return step(*args, **kwargs)
+
+    marked.plain = step  # type: ignore[attr-defined]
+    return marked
+
+
+def compile_around_collectives(model: Any) -> None:
+    """If Keras would compile the model's steps whole."""
+    if not getattr(model, "jit_compile", False):
+        return
+    model.jit_compile = False
+    for name in _STEPS:
+        vars(model)[name] = _in_clusters(getattr(model, name))
+    model.train_function = model.test_function = model.predict_function = None
+
+
+def _compile(compile: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    for name in _STEPS:
+        if hasattr(step := vars(model).get(name), "plain"):
+            vars(model)[name] = step.plain
+    result = compile(model, *args, **kwargs)
+    own_step = type(model).train_step is not tf.keras.Model.train_step  # It may use a tape.
+    if _is_distributed(model.optimizer) or (own_step and is_shared(global_process_set)):
+        compile_around_collectives(model)
+    return result
+
+
 def guard_compile() -> None:
     """Wraps `Model.compile`, since an optimizer is never told of its model."""
-    model_type = tf.keras.Model
-    remember_compiled_models(model_type)
-    if not hasattr(tf.keras, "ops") or tf.keras.backend.backend() != "tensorflow":
-        return
-    owner = owner_of_compile(model_type)
-    original = owner.compile
-    signature = inspect.signature(original)
-
-    @functools.wraps(original)
-    def compile(model: Any, *args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(model, *args, **kwargs)
-        wanted = call.arguments.get("jit_compile", "auto")
-        distributed = _is_distributed(call.arguments.get("optimizer"))
-        if wanted == "auto":
-            own_step = type(model).train_step is not model_type.train_step  # It may use a tape.
-            if distributed or (own_step and is_shared(global_process_set)):
-                call.arguments["jit_compile"] = False
-        elif wanted and distributed:
-            raise ValueError(f"jit_compile=True cannot work with a DistributedOptimizer: {_WHY}")
-        return original(*call.args, **call.kwargs)
-
-    owner.compile = compile
+    remember_compiled_models(tf.keras.Model)
+    if tf.keras.backend.backend() == "tensorflow":
+        wrap(owner_of(tf.keras.Model, "compile"), "compile", _compile)

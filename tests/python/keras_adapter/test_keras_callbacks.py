@@ -20,6 +20,7 @@ from keras_support import (
     fit_on_ranks,
     keras,
     own_data,
+    rate_of,
     sgd,
     small_model,
     state_of,
@@ -81,7 +82,7 @@ def rates_under(*schedules, epochs, optimizer=None):
     rates, model = [], small_model()
 
     def record(batch, logs):
-        rates.append(float(to_numpy(model.optimizer.learning_rate)))
+        rates.append(rate_of(model))
 
     recorder = keras.callbacks.LambdaCallback(on_train_batch_end=record)
     recorder.async_safe = False

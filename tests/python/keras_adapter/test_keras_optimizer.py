@@ -1,6 +1,7 @@
 """Keras's `DistributedOptimizer`, against one process on the joined batch."""
 
 import contextlib
+import runpy
 from unittest import mock
 
 import horovod.keras
@@ -9,10 +10,11 @@ import numpy as np
 import pytest
 
 from adapter_support import counting_reductions, process_set_of, shared_directory, small_buckets
-from jobs import on_ranks
+from jobs import ROOT, on_ranks
 from keras_support import (
     BATCH,
     IS_KERAS_3,
+    ON_JAX,
     assert_replicas_equal,
     assert_same_arrays,
     fit,
@@ -25,6 +27,7 @@ from keras_support import (
     state_of,
     to_numpy,
 )
+from ringfuse.cnn import load_fashion_mnist
 
 WEIGHTS = 3 * 8 + 8 + 8 * 2 + 2
 
@@ -44,9 +47,28 @@ def test_fit_equals_one_process_on_the_joined_batch(rank):
             with small_buckets(), counting_reductions() as counts:
                 wrapped = hvd.DistributedOptimizer(adam)
                 model = fit_on_ranks(small_model(rank), wrapped, [broadcast], **options)
-            assert (sum(counts), len(counts)) == (6 * WEIGHTS, 6 * (1 + (counts[0] < WEIGHTS)))
+            if not ON_JAX:  # There they bypass Python.
+                assert (sum(counts), len(counts)) == (6 * WEIGHTS, 6 * (1 + (counts[0] < WEIGHTS)))
             assert_replicas_equal(model, fit_alone(small_model(1), adam))
             assert_same_arrays(state_of(wrapped), state_of(adam))
+
+
+@pytest.mark.full
+@on_ranks("keras_3_job")
+def test_the_examples_cnn_trains_on_fashion_mnist_as_in_one_process(rank):
+    """Under XLA, but on PyTorch."""
+    make_model = runpy.run_path(str(ROOT / "examples/fashion_mnist_keras.py"))["make_model"]
+    images, labels = (array[:640] for array in load_fashion_mnist()[:2])
+
+    def train(optimizer, rows, batch_size):
+        keras.utils.set_random_seed(0)
+        model, loss = make_model(), keras.losses.SparseCategoricalCrossentropy(True)
+        model.compile(optimizer, loss, jit_compile=keras.backend.backend() != "torch")
+        model.fit(images[rows, ..., None], labels[rows], batch_size, shuffle=False, verbose=0)
+        return model
+
+    ours = train(hvd.DistributedOptimizer(keras.optimizers.SGD(0.05)), slice(rank, None, 2), 32)
+    assert_replicas_equal(ours, train(keras.optimizers.SGD(0.05), slice(None), 64), 1e-4)
 
 
 @on_ranks("keras_job")
@@ -65,6 +87,10 @@ def test_sums_compression_and_process_sets(rank):
 
 @on_ranks("keras_job")
 def test_passes_add_up_before_a_reduction(rank):
+    if ON_JAX:
+        with pytest.raises(ValueError, match="give the optimizer gradient_accumulation_steps"):
+            hvd.DistributedOptimizer(sgd(), backward_passes_per_step=3)
+        return
     for family in optimizer_kinds():
         for average, rate in (True, 0.1), (False, 0.3):
             options = {"backward_passes_per_step": 3, "average_aggregated_gradients": average}
@@ -121,7 +147,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(rank, scaler):
     def scaled(optimizer):
         return keras.mixed_precision.LossScaleOptimizer(optimizer, initial_scale=256)
 
-    passes = 2 if scaler == "with passes" else 1
+    passes = 2 if scaler == "with passes" and not ON_JAX else 1
     make = {
         "outside": lambda: scaled(hvd.DistributedOptimizer(sgd())),
         "inside": lambda: hvd.DistributedOptimizer(scaled(sgd())),
@@ -222,8 +248,8 @@ def test_bad_arguments_are_named(rank):
     with pytest.raises(ValueError, match="does not exist"):
         fit_on_ranks(small_model(), unregistered)
     with (
-        mock.patch.object(keras.backend, "backend", return_value="jax"),
-        pytest.raises(NotImplementedError, match=r"jax back end.*KERAS_BACKEND"),
+        mock.patch.object(keras.backend, "backend", return_value="numpy"),
+        pytest.raises(NotImplementedError, match=r"numpy back end.*KERAS_BACKEND"),
     ):
         hvd.DistributedOptimizer(sgd())
 

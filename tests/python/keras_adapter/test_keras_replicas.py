@@ -15,6 +15,7 @@ from keras_support import (
     hvd,
     keras,
     own_data,
+    rate_of,
     sgd,
     small_model,
     to_numpy,
@@ -141,9 +142,7 @@ def test_a_resumed_epoch_goes_on_with_its_data_and_its_schedules(rank, first_epo
 
         watch = keras.callbacks.LambdaCallback()
         watch.on_train_batch_begin = before
-        watch.on_train_batch_end = lambda *_, **__: rates.append(
-            float(to_numpy(model.optimizer.learning_rate))
-        )
+        watch.on_train_batch_end = lambda *_, **__: rates.append(rate_of(model))
         callbacks = [
             watch,
             hvd.callbacks.LearningRateWarmupCallback(0.1, 2),

@@ -7,6 +7,7 @@ import horovod.tensorflow.keras as hvd_keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from adapter_support import counting_reductions
 from jobs import on_ranks
@@ -304,16 +305,37 @@ def test_keras_2_trains_in_a_v1_graph(rank):
     assert_same_arrays(weights, expected)
 
 
-@on_ranks("tf_pair")
-def test_xla_is_off_where_keras_would_choose_it(rank):
-    def choice(model, optimizer, **options):
-        model.compile(optimizer, "mse", **options)
-        return model.jit_compile
+def kernels_of(function):
+    """The ops that TensorFlow's executor runs, once it has optimized the graphs."""
+    context.enable_run_metadata()
+    try:
+        function()
+        graphs = context.export_run_metadata().function_graphs
+    finally:
+        context.disable_run_metadata()
+    return {node.op for each in graphs for part in each.partition_graphs for node in part.node}
 
+
+@pytest.mark.parametrize("route", ["compile", "wrapped later", "own step"])
+@on_ranks("tf_keras_job")
+def test_xla_compiles_the_passes_and_the_update(rank, route):
+    model = with_step(summing) if route == "own step" else small_model()
+    optimizer = hvd.DistributedOptimizer(sgd()) if route == "compile" else sgd()
+    model.compile(optimizer, "mse", jit_compile=True)
+    if route == "wrapped later":
+        hvd.DistributedOptimizer(model.optimizer)
+    kernels = kernels_of(lambda: fit_on_ranks(model, None))
+    assert {"_XlaRun", "EagerPyFunc"} <= kernels
+    alone = with_step(lambda tape: tape) if route == "own step" else small_model()
+    assert_replicas_equal(model, fit_alone(alone, sgd()))
+    model.compile(sgd(), "mse", jit_compile=False)
+    assert "_XlaRun" not in kernels_of(lambda: model.predict(own_data()[0], verbose=0))
+
+
+@on_ranks("tf_pair")
+def test_xla_is_on_where_keras_would_choose_it(rank):
     gpu = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+    model = small_model()
     with mock.patch.object(tf.config, "list_physical_devices", return_value=[gpu]):
-        assert choice(small_model(), sgd())
-        assert not choice(small_model(), hvd.DistributedOptimizer(sgd()))
-        assert not choice(with_step(summing), sgd())
-    with pytest.raises(ValueError, match=r"jit_compile=True.*XLA cannot compile"):
-        choice(small_model(), hvd.DistributedOptimizer(sgd()), jit_compile=True)
+        model.compile(hvd.DistributedOptimizer(sgd()), "mse")
+    assert "_XlaRun" in kernels_of(lambda: fit_on_ranks(model, None))

@@ -6,11 +6,18 @@ import numpy as np
 from ringfuse.keras._framework import keras
 
 IS_KERAS_3 = hasattr(keras, "ops")
+ON_JAX = keras.backend.backend() == "jax"
 ROWS, BATCH = 12, 2  # On each rank.
 
 
 def to_numpy(tensor):
     return keras.ops.convert_to_numpy(tensor) if IS_KERAS_3 else np.asarray(tensor)
+
+
+def rate_of(model):
+    if ON_JAX:
+        model.jax_state_sync()  # `fit` holds the values.
+    return float(to_numpy(model.optimizer.learning_rate))
 
 
 def state_of(optimizer):

@@ -1,5 +1,6 @@
 """TensorFlow and Keras under Horovod's names, and beside the numbers of real Horovod."""
 
+import importlib
 import sys
 
 import horovod.keras
@@ -44,6 +45,7 @@ def test_the_aliases_are_ringfuses_own_objects():
     assert hvd._executing_eagerly is hvd.util._executing_eagerly is tf.executing_eagerly
     assert hvd.mpi_ops._basics._get_process_set_ids_and_ranks() == {}
     assert util.extension_available("tensorflow")
+    assert importlib.import_module("horovod.tensorflow").gpu_available is util.gpu_available
     assert util.gpu_available("tensorflow") == bool(tf.config.list_physical_devices("GPU"))
 
 
@@ -78,17 +80,19 @@ print("tensorflow" in sys.modules)"""
 
 
 @pytest.mark.full
-def test_the_first_compile_is_already_kept_from_xla():
+def test_the_first_compile_already_keeps_the_collectives_from_xla():
     program = """import keras, horovod.keras as hvd
-keras.Sequential().compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), jit_compile=True)"""
-    assert "XLA cannot" in run(sys.executable, "-c", program, KERAS_BACKEND="tensorflow").stderr
+model = keras.Sequential()
+model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), jit_compile=True)
+assert not model.jit_compile"""
+    succeed(sys.executable, "-c", program, KERAS_BACKEND="tensorflow")
 
 
 @pytest.mark.full
-def test_jax_is_refused(wheel, tmp_path):
+def test_keras_on_jax_needs_no_tensorflow(wheel, tmp_path):
     python = python_with(tmp_path, wheel, "keras", "jax")
-    program = "import keras, horovod.keras as hvd; hvd.DistributedOptimizer(keras.optimizers.SGD())"
-    assert "jax back end" in run(python, "-c", program, KERAS_BACKEND="jax").stderr
+    program = "import keras, horovod.keras as hvd; hvd.init(); print(hvd.allreduce([2.0]))"
+    assert "[2.]" in succeed(python, "-c", program, KERAS_BACKEND="jax")
     assert (
         "pip install tensorflow"
         in run(python, "-c", "import horovod.keras", KERAS_BACKEND="tensorflow").stderr

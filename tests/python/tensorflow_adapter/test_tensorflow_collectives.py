@@ -229,7 +229,7 @@ def test_errors_have_tensorflows_types(rank, mode):
         (invalid, "splits", lambda: hvd.alltoall([1, 2, 3])),
         (invalid, "splits", lambda: hvd.alltoall([1, 2], [1.0, 1.0])),
         (invalid, "invalid root rank", lambda: hvd.broadcast(1, 2)),
-        (invalid, "does not exist", lambda: hvd.allreduce(1, process_set=hvd.ProcessSet([0]))),
+        (ValueError, "does not exist", lambda: hvd.allreduce(1, process_set=hvd.ProcessSet([0]))),
         (invalid, "does not exist", lambda: hvd.size_op(7)),
         (invalid, "unsupported dtype string", lambda: hvd.broadcast("text", 0)),
     ]
@@ -239,3 +239,12 @@ def test_errors_have_tensorflows_types(rank, mode):
     assert evaluate(mode, lambda: hvd.allreduce(1, op=hvd.Sum, name="../x")) == 2
     with pytest.raises(ValueError, match="not both"):
         evaluate(mode, lambda: hvd.allreduce(1, average=True, op=hvd.Sum))
+
+
+@on_ranks("tf_pair")
+def test_the_gradient_of_alltoall_takes_an_upstream_of_another_dtype(rank):
+    rows = tf.ones([4], tf.float64)
+    with tf.GradientTape() as tape:
+        tape.watch(rows)
+        received = hvd.alltoall(rows)
+    assert tape.gradient(received, rows, tf.fill([4], 1.0 + rank)).numpy().tolist() == [1, 1, 2, 2]

@@ -161,6 +161,40 @@ def test_parameter_servers_end_when_a_worker_fails(logical):
     assert listening_in(logical) == ""
 
 
+FIT = reporting("""
+    import contextlib, numpy as np, tensorflow as tf, ringfuse.tensorflow
+    strategy = ringfuse.tensorflow.strategy()
+    x = np.random.default_rng(0).integers(0, 9, (48, 4), np.uint8)
+    data = tf.data.Dataset.from_tensor_slices(({"x": x}, x.sum(1) / 9)).batch(8)
+
+    def train(scope):
+        with scope:
+            inputs = tf.keras.Input([4], name="x")
+            start = tf.keras.initializers.Constant(0.1)
+            outputs = tf.keras.layers.Dense(1, kernel_initializer=start)(inputs)
+            model = tf.keras.Model({"x": inputs}, outputs)
+            model.compile(tf.keras.optimizers.SGD(0.003, 0.9), "mse", metrics=["mae"])
+        losses = model.fit(data, epochs=2, verbose=0, shuffle=False).history["loss"]
+        weights = np.concatenate(model.get_weights(), None).tolist()
+        return [*weights, *losses, *model.evaluate(data, verbose=0)]
+
+    report([train(strategy.scope()), train(contextlib.nullcontext())])
+""")
+
+
+@pytest.mark.full
+def test_keras_3_on_several_workers_reaches_one_processs_weights_and_metrics(logical):
+    logical.run(FIT, 2, distribution={"multi_worker_mirrored_strategy": ON})
+    [first, alone], [second, _] = logical.reports()
+    assert first == second == pytest.approx(alone, rel=1e-4)
+
+
+@pytest.mark.full
+def test_keras_3_is_refused_under_parameter_servers_before_it_trains(logical):
+    logical.run(FIT, 2, distribution={"parameter_server": ON}, ending="Failed")
+    assert "Use tf-keras" in logical.describe()["FailureReason"]
+
+
 def test_mirrored_splits_the_cpu(logical):
     logical.run(COUNTS, distribution={"mirrored": {**ON, "devices": 2}})
     assert logical.reports() == [["MirroredStrategy", 2, {}]]
