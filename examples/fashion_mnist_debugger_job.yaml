@@ -1,5 +1,5 @@
 # ringfuse job run fashion_mnist_debugger_job.yaml
-# Then `ringfuse debug fashion-mnist-debugger`, or debugger.ipynb.
+# Then `ringfuse debug fashion-mnist-debugger`.
 TrainingJobName: fashion-mnist-debugger
 HyperParameters:
   sagemaker_submit_directory: .

@@ -1,6 +1,6 @@
-"""Tells the debugger, the profiler and the adapter for torch when a framework has been imported.
+"""Tells the parts of Ringfuse that a variable turns on when a framework has been imported.
 
-`ringfuse.pth` imports this, only where a variable has turned one of them on.
+`ringfuse.pth` imports this, only where such a variable is set.
 """
 
 import os
@@ -13,6 +13,14 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
 _FRAMEWORKS = ("torch", "tensorflow", "keras", "tf_keras")
+_BOTOCORE = "botocore.client"
+# Of SageMaker's SDK 2 and 3.
+TELEMETRY = (
+    "sagemaker.telemetry.telemetry_logging",
+    "sagemaker.serve.utils.telemetry_logger",
+    "sagemaker.core.telemetry.telemetry_logging",
+)
+_WATCHED = (*_FRAMEWORKS, _BOTOCORE, *TELEMETRY)
 _importing: "list[str]" = []  # Frameworks.
 _imported: "list[str]" = []
 
@@ -41,7 +49,7 @@ class ImportTime:
 class Finder:
     @classmethod
     def find_spec(cls, name: str, path: None = None, target: None = None) -> "ModuleSpec | None":
-        if name not in _FRAMEWORKS and (ImportTime.depth or not ImportTime.is_measured):
+        if name not in _WATCHED and (ImportTime.depth or not ImportTime.is_measured):
             return None
         for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :]:
             if spec := hasattr(finder, "find_spec") and finder.find_spec(name, path, target):
@@ -67,6 +75,8 @@ class _Loader:
         ImportTime.count(
             self._import_framework if is_framework else self._loader.exec_module, module
         )
+        if module.__name__ == _BOTOCORE or module.__name__ in TELEMETRY:
+            _on_aws_import(module.__name__)
 
     def _import_framework(self, module):
         _importing.append(name := module.__name__)
@@ -77,6 +87,15 @@ class _Loader:
         _imported.append(name)
         while _imported and not _importing:  # Frameworks import each other, and must all be whole.
             _on_import(_imported.pop(0))
+
+
+def _on_aws_import(name: str) -> None:
+    from ringfuse._base.environment import is_replaced
+
+    if is_replaced("sagemaker") or "ringfuse.jobs" in sys.modules:
+        from ringfuse.jobs._api.aws.activation import on_import
+
+        on_import(name)
 
 
 def _on_import(name: str) -> None:

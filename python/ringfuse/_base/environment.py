@@ -33,11 +33,15 @@ def launched_rank_and_size() -> tuple[int, int] | None:
     return None
 
 
-def replaces_gloo() -> bool:
-    text = os.environ.get(REPLACE_VARIABLE, "").strip()
-    if text.lower() not in ("", "gloo"):
-        raise ValueError(f"{REPLACE_VARIABLE} must be gloo, or empty, not {text!r}")
-    return bool(text)
+def is_replaced(library: str) -> bool:
+    """Whether Ringfuse is to stand in for "gloo", or for "sagemaker"."""
+    text = os.environ.get(REPLACE_VARIABLE, "")
+    names = text.lower().replace(",", " ").split()
+    if not set(names) <= {"gloo", "sagemaker"}:
+        raise ValueError(
+            f"{REPLACE_VARIABLE} must be gloo, sagemaker, both with a comma, or empty, not {text!r}"
+        )
+    return library in names
 
 
 def asked_compression() -> str:

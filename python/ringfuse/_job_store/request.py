@@ -16,6 +16,7 @@ from .errors import BadRequest
 ML_ROOT = "/opt/ml"
 OUTPUT_FOLDERS = {"model": "model", "output": "output/data"}
 _ONE_GROUP = "homogeneousCluster"
+ACCOUNT = "000000000000"  # No real one.
 
 
 class SyncedFolder(NamedTuple):
@@ -32,7 +33,7 @@ class Request:
         self.channels: list[dict[str, Any]] = body.get("InputDataConfig", [])
         self.environment: dict[str, str] = body.get("Environment", {})
         self.settings = hyperparameters.settings_in(body["HyperParameters"], folder)
-        self.arn = f"arn:aws:sagemaker:local:000000000000:training-job/{self.name}"
+        self.arn = f"arn:aws:sagemaker:local:{ACCOUNT}:training-job/{self.name}"
 
     @functools.cached_property
     def groups(self) -> list[dict[str, Any]]:

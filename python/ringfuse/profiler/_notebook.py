@@ -83,14 +83,22 @@ def _label(metric: str) -> tuple[str, str]:
     return charts.METRICS.get(metric, (metric, "" if metric in RATES else "%"))
 
 
+def _series_name(name: str, node: str, show_workers: bool) -> str:
+    return f"{name}-nodeid:{node}" if show_workers else name
+
+
 class _Chart:
     """`figures` has Plotly's figures. In a notebook they are shown, and then changed in place."""
+
+    show_workers = True
 
     def __init__(self, reader: Any, starttime: float = 0, endtime: float | None = None) -> None:
         if reader is None:
             raise ValueError(f"{type(self).__name__} needs a reader of metrics")
         self.figures: list[Any] = []
-        self._reader, self._start, self._end = reader, starttime, endtime
+        self.metrics_reader, self._start, self._end = reader, starttime, endtime
+        self.last_timestamp: float = 0  # Up to which it has drawn.
+        self._events: list[Any] = []
         self._places: list[Any] = []
 
     def update_data(self, current_timestamp: float | None = None) -> None:
@@ -98,13 +106,70 @@ class _Chart:
         self._end = current_timestamp
         self._draw()
 
+    def create_plot(self) -> None:
+        """Shows it anew, in this cell."""
+        self._places = []
+        self._draw()
+
+    def clear(self) -> None:
+        self.figures, self._events = [], []
+
     def _figures(self, events: list[Any]) -> Iterable[charts.Figure]:
         raise NotImplementedError
 
     def _draw(self) -> None:
-        self._reader.refresh_event_file_list()
-        events = self._reader.get_events(self._start, self._end or math.inf)
-        self.figures = _show(self._figures(events), self._places)
+        reader = self.metrics_reader
+        reader.refresh_event_file_list()
+        self.last_timestamp = self._end or reader.get_timestamp_of_latest_available_file()
+        self._events = reader.get_events(self._start, self.last_timestamp)
+        self.figures = _show(self._figures(self._events), self._places)
+
+
+class _SystemChart(_Chart):
+    select_dimensions: Patterns = _ALL
+    select_events: Patterns = _ALL
+
+    @property
+    def last_timestamp_system_metrics(self) -> float:
+        return self.last_timestamp
+
+    @property
+    def system_metrics(self) -> dict[str, dict[str, list[float]]]:
+        return self.preprocess_system_metrics(self._events)
+
+    def preprocess_system_metrics(
+        self, events: Iterable[SystemEvent] = (), system_metrics: Any = None
+    ) -> dict[str, dict[str, list[float]]]:
+        """The values by dimension and by event, after those of `system_metrics`."""
+        found: dict[str, dict[str, list[float]]] = {} if system_metrics is None else system_metrics
+        for event in events:
+            dimension = _series_name(event.dimension, event.node_id, self.show_workers)
+            found.setdefault(dimension, {}).setdefault(event.name, []).append(event.value)
+        for named in found.values():
+            named.pop(_TOTAL, None)
+            named[_TOTAL] = [sum(values) / len(values) for values in zip(*named.values())]
+        return found
+
+    @property
+    def available_dimensions(self) -> list[str]:
+        return list(self.system_metrics)
+
+    @property
+    def available_events(self) -> list[str]:
+        return list(dict.fromkeys(name for each in self.system_metrics.values() for name in each))
+
+    @property
+    def filtered_dimensions(self) -> set[str]:
+        return {
+            each for each in self.available_dimensions if _matches(self.select_dimensions, each)
+        }
+
+    @property
+    def filtered_events(self) -> set[str]:
+        return {each for each in self.available_events if _matches(self.select_events, each)}
+
+    def _series(self, events: list[SystemEvent]) -> _Groups:
+        return _system_series(events, self.select_dimensions, self.select_events, self.show_workers)
 
 
 def _show(figures: Iterable[charts.Figure], places: list[Any]) -> list[Any]:
@@ -120,7 +185,7 @@ def _show(figures: Iterable[charts.Figure], places: list[Any]) -> list[Any]:
     return drawn
 
 
-class TimelineCharts(_Chart):
+class TimelineCharts(_SystemChart):
     """The last `x` samples of each dimension. The event "total" is the mean of its devices."""
 
     def __init__(
@@ -135,16 +200,16 @@ class TimelineCharts(_Chart):
         show_workers: bool = True,
     ) -> None:
         super().__init__(system_metrics_reader, starttime, endtime)
-        self._framework, self._samples = framework_metrics_reader, x
-        self._selection = select_dimensions, select_events, show_workers
+        self.system_metrics_reader = system_metrics_reader
+        self.framework_metrics_reader = framework_metrics_reader
+        self.select_dimensions, self.select_events = select_dimensions, select_events
+        self.show_workers, self.width = show_workers, x
         self._times: Table = np.empty(0)
         self._draw()
 
     def _figures(self, events: list[SystemEvent]) -> Iterator[charts.Figure]:
-        for index, (metric, lines) in enumerate(_system_series(events, *self._selection).items()):
-            last = {
-                name: (x[-self._samples :], y[-self._samples :]) for name, (x, y) in lines.items()
-            }
+        for index, (metric, lines) in enumerate(self._series(events).items()):
+            last = {name: (x[-self.width :], y[-self.width :]) for name, (x, y) in lines.items()}
             if index == 0:
                 self._times = next(iter(last.values()))[0]
             since = {name: (x - events[0].timestamp, y) for name, (x, y) in last.items()}
@@ -153,31 +218,52 @@ class TimelineCharts(_Chart):
 
     def find_time_annotations(self, indexes: Sequence[int]) -> list[FrameworkEvent]:
         """The framework's events between those samples of the first line."""
-        if self._framework is None:
+        if (reader := self.framework_metrics_reader) is None:
             raise ValueError("these charts were made with no framework_metrics_reader")
         if not len(indexes) or not len(self._times):
             return []
-        self._framework.refresh_event_file_list()
+        reader.refresh_event_file_list()
         first, last = self._times.take([min(indexes), max(indexes)], mode="clip")
-        return self._framework.get_events(1e6 * first, 1e6 * last)
+        return reader.get_events(1e6 * first, 1e6 * last)
+
+    def plot_system_metrics(self) -> None:
+        self.create_plot()
 
     def plot_detailed_profiler_data(self, indexes: Sequence[int]) -> None:
         """Adds a chart of the time that the costliest of those events took."""
+        self.plot_framework_events(self.find_time_annotations(indexes))
+
+    def plot_framework_events(
+        self,
+        events: Iterable[FrameworkEvent],
+        begin_timestamp: float = 0,
+        end_timestamp: float = math.inf,
+    ) -> None:
         totals = collections.Counter[str]()
-        for event in self.find_time_annotations(indexes):
-            totals[event.event_name] += event.duration
+        for event in events:
+            if event.end_time >= begin_timestamp and event.start_time <= end_timestamp:
+                totals[event.event_name] += event.duration
         costliest = dict(totals.most_common(20))
         parts = {"time": [microseconds / 1000 for microseconds in costliest.values()]}
         self.figures += _show([charts.stacked_bars(list(costliest), parts, "Events", "ms")], [])
 
+    def plot_dataloaders(
+        self,
+        events: Iterable[FrameworkEvent],
+        begin_timestamp: float = 0,
+        end_timestamp: float = math.inf,
+    ) -> None:
+        loading = (event for event in events if event.event_phase == "loader")
+        self.plot_framework_events(loading, begin_timestamp, end_timestamp)
 
-class Heatmap(_Chart):
-    """`select_metrics` adds to `select_dimensions`."""
+
+class Heatmap(_SystemChart):
+    """`select_metrics` adds to `select_dimensions`. AWS's notebooks give a second reader there."""
 
     def __init__(
         self,
         metrics_reader: SystemMetricsReader,
-        select_metrics: Patterns = (),
+        select_metrics: Patterns | AlgorithmMetricsReader = (),
         starttime: float = 0,
         endtime: float | None = None,
         select_dimensions: Patterns = (".*CPU", ".*GPU"),
@@ -186,8 +272,10 @@ class Heatmap(_Chart):
         show_workers: bool = True,
     ) -> None:
         super().__init__(metrics_reader, starttime, endtime)
-        dimensions = [*as_list(select_metrics), *as_list(select_dimensions)]
-        self._selection, self._height = (dimensions, select_events, show_workers), plot_height
+        more = [] if isinstance(select_metrics, AlgorithmMetricsReader) else select_metrics or []
+        self.select_dimensions = [*as_list(more), *as_list(select_dimensions)]
+        self.select_events, self.show_workers = select_events, show_workers
+        self.plot_height = plot_height
         self._draw()
 
     def _figures(self, events: list[SystemEvent]) -> Iterator[charts.Figure]:
@@ -195,18 +283,17 @@ class Heatmap(_Chart):
             f"{name} {_label(metric)[0]}": thinned(
                 x - events[0].timestamp, 100 * y / (y.max() or 1) if metric in RATES else y
             )
-            for metric, lines in _system_series(events, *self._selection).items()
+            for metric, lines in self._series(events).items()
             for name, (x, y) in lines.items()
         }
         figure = charts.heat_map(rows, "Utilisation, in percent", "seconds")
-        figure["layout"]["height"] = self._height
+        figure["layout"]["height"] = self.plot_height
         yield figure
 
 
-class MetricsHistogram(_Chart):
+class MetricsHistogram(_SystemChart):
     def __init__(self, metrics_reader: SystemMetricsReader) -> None:
         super().__init__(metrics_reader)
-        self._selection: tuple[Patterns, Patterns, bool] = _ALL, _ALL, True
 
     def plot(
         self,
@@ -216,12 +303,12 @@ class MetricsHistogram(_Chart):
         select_events: Patterns = _ALL,
         show_workers: bool = True,
     ) -> None:
-        self._start, self._end, self._places = starttime, endtime, []
-        self._selection = select_dimensions, select_events, show_workers
-        self._draw()
+        self._start, self._end, self.show_workers = starttime, endtime, show_workers
+        self.select_dimensions, self.select_events = select_dimensions, select_events
+        self.create_plot()
 
     def _figures(self, events: list[SystemEvent]) -> Iterator[charts.Figure]:
-        for metric, lines in _system_series(events, *self._selection).items():
+        for metric, lines in self._series(events).items():
             yield _histograms(lines, *_label(metric))
 
 
@@ -234,8 +321,20 @@ class StepHistogram(_Chart):
 
     def __init__(self, metrics_reader: AlgorithmMetricsReader, width: int = 500) -> None:
         super().__init__(metrics_reader)
-        self._width = width
-        self._selection: tuple[Patterns, bool] = ("Step:",), True
+        self.width = width
+        self.select_metrics: Patterns = ("Step:",)
+
+    @property
+    def step_metrics(self) -> dict[str, list[float]]:
+        """The seconds of each chosen step or phase."""
+        return {
+            _series_name(metric, line, self.show_workers): (milliseconds / 1000).tolist()
+            for metric, lines in self._series(self._events).items()
+            for line, (_, milliseconds) in lines.items()
+        }
+
+    def _series(self, events: list[FrameworkEvent]) -> _Groups:
+        return _step_series(events, self.select_metrics, self.show_workers)
 
     def plot(
         self,
@@ -244,14 +343,14 @@ class StepHistogram(_Chart):
         select_metrics: Patterns = ("Step:", "forward", "backward"),
         show_workers: bool = True,
     ) -> None:
-        self._start, self._end, self._places = starttime, endtime, []
-        self._selection = select_metrics, show_workers
-        self._draw()
+        self._start, self._end = starttime, endtime
+        self.select_metrics, self.show_workers = select_metrics, show_workers
+        self.create_plot()
 
     def _figures(self, events: list[FrameworkEvent]) -> Iterator[charts.Figure]:
-        for metric, lines in _step_series(events, *self._selection).items():
+        for metric, lines in self._series(events).items():
             figure = _histograms(lines, metric, "ms")
-            figure["layout"]["width"] = self._width
+            figure["layout"]["width"] = self.width
             yield figure
 
 
@@ -260,12 +359,31 @@ class StepTimelineChart(_Chart):
         self, metrics_reader: AlgorithmMetricsReader | None = None, width: int = 1000
     ) -> None:
         super().__init__(metrics_reader)
-        self._width = width
+        self.width = width
         self._draw()
+
+    def _step_events(self) -> list[FrameworkEvent]:
+        return [event for event in self._events if event.event_name.startswith(STEP_PREFIX)]
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [event.event_name for event in self._step_events()]
+
+    @property
+    def steps(self) -> list[list[float]]:
+        """Each one's start and duration in seconds, and its number."""
+        return [
+            [event.start_time / 1e6, event.duration / 1e6, event.event_args["step_num"]]
+            for event in self._step_events()
+        ]
+
+    @property
+    def steps_np(self) -> Table:
+        return np.array(self.steps)
 
     def _figures(self, events: list[FrameworkEvent]) -> Iterator[charts.Figure]:
         for metric, lines in _step_series(events, ("Step:",), True).items():
-            series = {name: thinned(*line, self._width) for name, line in lines.items()}
+            series = {name: thinned(*line, self.width) for name, line in lines.items()}
             figure = charts.lines(series, metric, "step", "ms")
-            figure["layout"]["width"] = self._width
+            figure["layout"]["width"] = self.width
             yield figure

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from typing import Any
 
@@ -15,9 +16,21 @@ class TrainingJob:
     """`region` means nothing here."""
 
     def __init__(self, training_job_name: str, region: str | None = None) -> None:
-        self.training_job_name = training_job_name
-        self.profiler_config = self.describe_training_job().get("ProfilerConfig", {})
+        self.name = self.training_job_name = training_job_name
+        self.ds = self.describe_training_job()
+        self.profiler_config = self.ds.get("ProfilerConfig", {})
         self.profiler_s3_output_path = synced_uri(training_job_name, "profiler")
+
+    def get_config_and_profiler_s3_output_path(self) -> tuple[dict[str, Any], str]:
+        return self.profiler_config, self.profiler_s3_output_path
+
+    @functools.cached_property
+    def system_metrics_reader(self) -> SystemMetricsReader:
+        return self.get_systems_metrics_reader()
+
+    @functools.cached_property
+    def framework_metrics_reader(self) -> AlgorithmMetricsReader:
+        return self.get_framework_metrics_reader()
 
     def describe_training_job(self) -> dict[str, Any]:
         return describe(self.training_job_name)

@@ -2,8 +2,6 @@
 
 import json
 
-import nbclient
-import nbformat
 import pytest
 import yaml
 from smdebug.trials import create_trial
@@ -120,18 +118,10 @@ def test_with_a_learning_rate_of_0_the_example_is_stopped_and_describe_says_why(
 
 @pytest.mark.full
 @pytest.mark.parametrize("script", ["smdistributed", "smdebug"])
-def test_the_example_trains_with_all_rules_clear_and_the_notebook_plots_it(training_jobs, script):
+def test_the_example_trains_with_all_rules_clear(training_jobs, script):
     described, run = run_example(training_jobs, script)
     assert described["TrainingJobStatus"] == "Completed", training_jobs.log()
     assert described["FinalMetricDataList"][0]["Value"] >= 0.85
     assert list(statuses(described).values()) == [("NoIssuesFound", "")] * 4
     assert not with_status("IssuesFound", verdicts(run))
     assert create_trial(run).has_tensor("scalar/test_accuracy") == (script == "smdebug")
-
-    notebook = nbformat.read(ROOT / "examples/debugger.ipynb", as_version=4)
-    client = nbclient.NotebookClient(
-        notebook, resources={"metadata": {"path": training_jobs.folder}}
-    )
-    client.execute()
-    outputs = [each for cell in notebook.cells for each in cell.get("outputs", ())]
-    assert sum("image/png" in each.get("data", {}) for each in outputs) == 2

@@ -3,13 +3,11 @@
 import json
 
 import botocore.exceptions
-import nbclient
 import nbformat
 import pytest
 from smdebug.profiler.analysis.notebook_utils.training_job import TrainingJob
 
 from job_support import MPI, eventually
-from jobs import INSTALL_SECONDS, ROOT
 from profiler_support import findings
 from ringfuse import jobs
 
@@ -109,33 +107,6 @@ def test_a_bad_rule_or_config_is_refused_before_anything_starts(training_jobs, f
     refused = training_jobs.submit(training_jobs.request("", **fields))
     assert (refused.returncode, cause in refused.stderr) == (1, True), refused.stderr
     assert not list(training_jobs.home.glob("jobs/*"))
-
-
-@pytest.mark.full
-def test_the_notebook_runs_its_job_plots_it_and_fetches_the_report(training_jobs, s3, monkeypatch):
-    monkeypatch.setenv("BUCKET", "demo")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    (training_jobs.folder / "fashion_mnist_keras.py").write_bytes(
-        (ROOT / "examples/fashion_mnist_keras.py").read_bytes()
-    )
-    notebook = nbformat.read(ROOT / "examples/profiler.ipynb", as_version=4)
-    place = {"metadata": {"path": training_jobs.folder}}
-    nbclient.NotebookClient(notebook, timeout=INSTALL_SECONDS, resources=place).execute()
-
-    outputs = [each for cell in notebook.cells for each in cell.get("outputs", ())]
-    cpu, *others = filter(
-        None, (each.get("data", {}).get("application/vnd.plotly.v1+json") for each in outputs)
-    )
-    assert [line["name"] for line in cpu["data"]] == ["algo-1 total", "algo-2 total"]
-    assert others
-    printed = "".join(each.get("text", "") for each in outputs)
-    assert "Plotting while the job is InProgress" in printed
-    assert "LossNotDecreasing: NoIssuesFound" in printed
-    page = (training_jobs.folder / "profiler-report.html").read_text()
-    assert "2 hosts, 2 ranks" in page
-    assert "What is missing" not in page
-    assert '"text": "Loss"' in page
-    assert "timeline.json" in printed
 
 
 def test_a_job_that_took_no_step_is_not_called_clear(training_jobs):

@@ -15,6 +15,7 @@ from smdebug.profiler.system_metrics_reader import LocalSystemMetricsReader
 
 from jobs import DATA, RINGFUSE, run
 from profiler_support import PLANTED, START, findings, profile, report, write_samples
+from ringfuse.profiler import AlgorithmMetricsReader
 
 MARKUP = '<img src=x onerror=alert(1)><a href="x">&amp;<script>'
 
@@ -154,6 +155,13 @@ def test_the_system_charts_draw_what_is_selected(tmp_path):
         "algo-1 cpu0 CPU": {10},
         "algo-1 gpu0 GPU": {70},
     }
+    both = Heatmap(
+        reader, AlgorithmMetricsReader(tmp_path), select_dimensions=["GPU"], plot_height=450
+    )
+    assert both.last_timestamp == reader.get_timestamp_of_latest_available_file()
+    assert both.filtered_dimensions == {each for each in both.available_dimensions if "GPU" in each}
+    assert set(both.system_metrics["GPUUtilization-nodeid:algo-1"]["total"]) == {70}
+    assert both.figures[0].layout.height == 450
     (histogram := MetricsHistogram(reader)).plot(select_events=["cpu1"], show_workers=False)
     assert [count for count in traces(histogram)["CPU", "cpu1"].y if count] == [100, 100]
 

@@ -50,5 +50,8 @@ def test_a_stack_under_its_own_launcher(tmp_path, stack):
 
 def test_another_value_of_the_variable_is_refused():
     finished = run(sys.executable, "-c", "import torch", RINGFUSE_REPLACE="nccl")
-    assert "RINGFUSE_REPLACE must be gloo, or empty, not 'nccl'" in finished.stderr
+    assert (
+        "RINGFUSE_REPLACE must be gloo, sagemaker, both with a comma, or empty, not 'nccl'"
+        in finished.stderr
+    )
     assert "invalid choice" in run(RINGFUSE, "run", "--replace", "nccl", "-np", 1, "true").stderr

@@ -10,11 +10,14 @@ from typing import Any
 from ..._base.optional import require
 from ..._job_store import queries
 from ..._job_store.errors import BadRequest
+from ..._job_store.records import find_record
 from . import service
 
-_ANSWERED = {
+NOWHERE = "http://127.0.0.1:0"
+ANSWERED = {
     "CreateTrainingJob",
     "DescribeTrainingJob",
+    "ListTags",
     "ListTrainingJobs",
     "StopTrainingJob",
     "UpdateTrainingJob",
@@ -31,23 +34,21 @@ def client(hostfile: str | os.PathLike[str] | None = None) -> Any:
     boto3 = require("boto3", "ringfuse.jobs.client")
     from botocore.awsrequest import AWSResponse
     from botocore.config import Config
-    from botocore.validate import validate_parameters
 
     def take(
         params: dict[str, Any], model: Any, context: dict[str, Any], **_: Any
     ) -> dict[str, Any]:
-        if model.name not in _ANSWERED:
+        if model.name not in ANSWERED:
             raise NotImplementedError(
-                f"Ringfuse does not answer {model.name}, only {', '.join(sorted(_ANSWERED))}"
+                f"Ringfuse does not answer {model.name}, only {', '.join(sorted(ANSWERED))}"
             )
-        if model.name not in ("CreateTrainingJob", "UpdateTrainingJob"):  # Those ask less than AWS.
-            validate_parameters(params, model.input_shape)
+        check_parameters(model, params)
         context["ringfuse"] = params
         return {}
 
     def answer(model: Any, context: dict[str, Any], **_: Any) -> tuple[Any, dict[str, Any]]:
         try:
-            status, body = 200, _answer(model.name, context["ringfuse"], hostfile)
+            status, body = 200, answer_call(model.name, context["ringfuse"], hostfile)
         except BadRequest as error:
             status, body = 400, {"Error": {"Code": error.code, "Message": str(error)}}
         body["ResponseMetadata"] = {"HTTPStatusCode": status, "HTTPHeaders": {}, "RetryAttempts": 0}
@@ -56,7 +57,7 @@ def client(hostfile: str | os.PathLike[str] | None = None) -> Any:
     # With keys, a region and fixed defaults, botocore asks no metadata service for them.
     made = boto3.session.Session("unused", "unused", region_name="us-east-1").client(
         "sagemaker",
-        endpoint_url="http://127.0.0.1:0",
+        endpoint_url=NOWHERE,
         config=Config(parameter_validation=False, defaults_mode="legacy"),
     )
     made.meta.events.register_first("provide-client-params.sagemaker", take)
@@ -64,7 +65,14 @@ def client(hostfile: str | os.PathLike[str] | None = None) -> Any:
     return made
 
 
-def _answer(operation: str, params: dict[str, Any], hostfile: Any) -> dict[str, Any]:
+def check_parameters(operation: Any, params: dict[str, Any]) -> None:
+    from botocore.validate import validate_parameters
+
+    if operation.name not in ("CreateTrainingJob", "UpdateTrainingJob"):  # Those ask less than AWS.
+        validate_parameters(params, operation.input_shape)
+
+
+def answer_call(operation: str, params: dict[str, Any], hostfile: Any) -> dict[str, Any]:
     if operation == "CreateTrainingJob":
         return {"TrainingJobArn": service.create(params, Path.cwd(), hostfile).arn}
     if operation == "UpdateTrainingJob":
@@ -74,6 +82,9 @@ def _answer(operation: str, params: dict[str, Any], hostfile: Any) -> dict[str, 
     if operation == "StopTrainingJob":
         queries.stop(params["TrainingJobName"])
         return {}
+    if operation == "ListTags":
+        name = params["ResourceArn"].rpartition("/")[2]
+        return {"Tags": find_record(name).request().body.get("Tags", [])}
     return _list(params)
 
 

@@ -80,6 +80,14 @@ class ScriptMode:
             "channels": sorted(whole["channel_input_dirs"]),
             "user_args": self.arguments(),
             "training_env": whole,
+            # As SDK 3's drivers have them.
+            "host_count": len(request.hosts),
+            "current_host_rank": request.hosts.index(self.host),
+            "master_addr": request.hosts[0],
+            "source_dir": f"{self.root}/code",
+            "entry_script": whole["user_entry_point"],
+            "input_data_dir": f"{self.root}/input/data",
+            "output_failure": f"{self.root}/output/failure",
             **{f"channel_{name}": path for name, path in whole["channel_input_dirs"].items()},
             **{f"hp_{key}": value for key, value in whole["hyperparameters"].items()},
         }

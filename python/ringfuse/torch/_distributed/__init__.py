@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..._base.environment import replaces_gloo
+from ..._base.environment import is_replaced
 
 NAME, SAGEMAKER_NAME, GLOO = "ringfuse", "smddp", "gloo"
 
@@ -20,7 +20,7 @@ def register() -> None:
     from .joining import can_replace_gloo, create_group, let_launchers_give_ranks
 
     unrecorded: set[str] = getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set())
-    for name in NAME, SAGEMAKER_NAME, *[GLOO] * (replaces_gloo() and can_replace_gloo()):
+    for name in NAME, SAGEMAKER_NAME, *[GLOO] * (is_replaced(GLOO) and can_replace_gloo()):
         create: Any = functools.partial(create_group, name)
         dist.Backend.register_backend(name, create, extended_api=True, devices=DEVICES)
         if not WANTS_FLIGHT_RECORDER:
