@@ -53,7 +53,8 @@ def _transpose(cotangents: list[Any], *inputs: Any, call: Call) -> list[Any]:
     dense = list(map(ad.instantiate_zeros, cotangents))
     if call.kind == "broadcast":
         totals = bind(replace(call, kind="allreduce"), dense)
-        found = totals if rank() == call.root else list(map(jnp.zeros_like, totals))
+        # Unlike new zeros, these stay in the graph, so a second derivative reaches every rank.
+        found = [jnp.where(rank() == call.root, each, 0) for each in totals]
     elif call.kind == "reducescatter":
         scale = call.prescale * call.postscale / (call.size if call.op == Average else 1)
         gather = Call("allgather", call.name, call.process_set, call.size)

@@ -61,6 +61,7 @@ for _allowed in (
     effects.control_flow_allowed_effects,
     effects.custom_derivatives_allowed_effects,
     effects.remat_allowed_effects,
+    effects.partial_eval_kept_effects,  # Or a rank that ignores a result would skip its gradient.
 ):
     _allowed.add_type(_Collective)
 

@@ -137,9 +137,9 @@ ESTIMATORS = """
     assert [each.name for each in session.s3_resource.buckets.all()] == ["demo"]
     data = session.upload_data("rows")
     common = dict(entry_point="train.py", source_dir="src", sagemaker_session=session,
-                  instance_count=2, instance_type="ml.c5.xlarge", py_version="py310")
+                  instance_count=2, instance_type="ml.g5.xlarge", py_version="py310")
 
-    waiting = PyTorch(**common, role="named", framework_version="2.2", hyperparameters={"wait": 1},
+    waiting = PyTorch(**common, role="named", framework_version="2.2.0", hyperparameters={"wait": 1},
                       distribution={"torch_distributed": {"enabled": True}},
                       profiler_config=debugger.ProfilerConfig(500))
     waiting.fit(data, wait=False)
@@ -168,7 +168,8 @@ def test_the_estimators_of_sdk_2(isolated, sdk_2, tmp_path):
 
 
 MODEL_TRAINER = """
-    import pytest
+    import logging, pytest
+    logging.basicConfig(level=logging.INFO)
     from sagemaker.core.helper.session_helper import Session, get_execution_role
     from sagemaker.train import ModelTrainer
     from sagemaker.train.configs import Compute, InputData, SourceCode

@@ -74,7 +74,7 @@ def _call(send: Callable[..., Any], client: Any, operation: str, params: dict[st
         _refuse_made_up_bucket(params.get("Bucket", ""))
         _in_s3_call.is_set = True
         try:
-            return send(client, operation, params)
+            return send(client, operation, _for_store_at(client.meta.endpoint_url, params))
         finally:
             _in_s3_call.is_set = False
     answer = _answer_for(service, operation)
@@ -113,3 +113,11 @@ def _refuse_made_up_bucket(bucket: str) -> None:
             "no default bucket is configured. Give Session(default_bucket=NAME), or set "
             "SageMaker.PythonSDK.Modules.Session.DefaultS3Bucket in the SDK's config.yaml"
         )
+
+
+def _for_store_at(endpoint: str, params: dict[str, Any]) -> dict[str, Any]:
+    """SDK 2 uploads code under AWS's own KMS key, which no other store has."""
+    is_code = str(params.get("Key")).endswith("/sourcedir.tar.gz")
+    if not is_code or ".amazonaws.com" in endpoint or params.get("SSEKMSKeyId"):
+        return params
+    return {key: value for key, value in params.items() if key != "ServerSideEncryption"}
