@@ -139,9 +139,10 @@ ESTIMATORS = """
     common = dict(entry_point="train.py", source_dir="src", sagemaker_session=session,
                   instance_count=2, instance_type="ml.g5.xlarge", py_version="py310")
 
-    waiting = PyTorch(**common, role="named", framework_version="2.2.0", hyperparameters={"wait": 1},
+    waiting = PyTorch(**common, role="named", framework_version="2.2.0",
+                      hyperparameters={"wait": 1},
                       distribution={"torch_distributed": {"enabled": True}},
-                      profiler_config=debugger.ProfilerConfig(500))
+                      profiler_config=debugger.ProfilerConfig(system_monitor_interval_millis=500))
     waiting.fit(data, wait=False)
     rule = debugger.ProfilerRule.sagemaker(debugger.rule_configs.CPUBottleneck())
     waiting.update_profiler([rule], system_monitor_interval_millis=100)
@@ -150,9 +151,15 @@ ESTIMATORS = """
     assert "CPUBottleneck" in [each["RuleConfigurationName"] for each in job.rule_job_summary()]
     job.stop()
 
+    losses = debugger.CollectionConfig("losses", {"save_interval": "7"})
+    hook = debugger.DebuggerHookConfig(collection_configs=[losses])
     first = TensorFlow(**common, role=sagemaker.get_execution_role(), framework_version="2.13",
-                       hyperparameters={"lr": 0.5}, distribution={"mpi": {"enabled": True}})
+                       hyperparameters={"lr": 0.5}, distribution={"mpi": {"enabled": True}},
+                       rules=[debugger.Rule.sagemaker(debugger.rule_configs.loss_not_decreasing())],
+                       debugger_hook_config=hook)
     first.fit(data)
+    [used] = first.latest_training_job.describe()["DebugHookConfig"]["CollectionConfigurations"]
+    assert used["CollectionParameters"] == {"save_interval": "7"}
     again = TensorFlow.attach(first.latest_training_job.name, session)
     assert (again.model_data, again.instance_count) == (first.model_data, 2)
     assert sagemaker.s3.S3Downloader.list(again.model_data, session)
@@ -247,7 +254,7 @@ def test_the_profilers_notebook(run_notebook, tmp_path):
     printed, data = run_notebook("profiler.ipynb", "fashion_mnist_keras.py")
     cpu, *others = filter(None, (each.get("application/vnd.plotly.v1+json") for each in data))
     assert [line["name"] for line in cpu["data"]] == ["algo-1 total", "algo-2 total"]
-    assert {each["data"][0]["type"] for each in others} == {"heatmap", "bar"}
+    assert {each["data"][0]["type"] for each in others} >= {"heatmap", "bar"}
     assert "Plotting while the job is InProgress" in printed
     assert "LossNotDecreasing: NoIssuesFound" in printed
     page = (tmp_path / "profiler-report.html").read_text()

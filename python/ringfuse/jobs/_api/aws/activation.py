@@ -14,6 +14,7 @@ from ...._job_store.errors import BadRequest
 from ...._job_store.request import ACCOUNT
 from ..client import ANSWERED, NOWHERE, answer_call, check_parameters
 from . import identity, logs, telemetry
+from .collections import with_collections_merged
 from .model_trainer import as_script_mode
 
 _Answer = Callable[[dict[str, Any]], dict[str, Any]]
@@ -94,7 +95,9 @@ def _metadata(status: int) -> dict[str, Any]:
 
 def _answer_for(service: str, operation: str) -> _Answer:
     if (service, operation) == ("sagemaker", "CreateTrainingJob"):
-        return lambda params: answer_call(operation, as_script_mode(params), _hostfile)
+        return lambda params: answer_call(
+            operation, with_collections_merged(as_script_mode(params)), _hostfile
+        )
     if service == "sagemaker" and operation in ANSWERED:
         return lambda params: answer_call(operation, params, _hostfile)
     if operation in _OTHERS.get(service, ()):
