@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "bindings/xla/call.h"
-#include "core/text.h"
 
 namespace ringfuse::bindings {
 namespace {
@@ -14,7 +13,7 @@ namespace {
 namespace py = pybind11;
 using Held = std::shared_ptr<Communicator>;
 
-// By the id of their process set. A compiled program holds the id, so it outlives a `shutdown`.
+// By the key of their process set. A compiled program holds the key, so it outlives a `shutdown`.
 class Communicators {
  public:
   static Communicators& all() {
@@ -23,22 +22,21 @@ class Communicators {
   }
 
   // Returns the old one, for the caller to drop outside the lock.
-  Held exchange(int process_set, Held communicator) {
+  Held exchange(std::int64_t process_set, Held communicator) {
     const std::lock_guard lock(mutex_);
-    return std::exchange(by_id_[process_set], std::move(communicator));
+    return std::exchange(by_key_[process_set], std::move(communicator));
   }
 
-  Held at(int process_set) {
+  Held at(std::int64_t process_set) {
     const std::lock_guard lock(mutex_);
-    if (const Held& found = by_id_[process_set]) return found;
-    throw ShutdownError(process_set == 0
-                            ? "Ringfuse has been shut down; call init() first"
-                            : cat("the process set ", process_set, " has been removed"));
+    if (const Held& found = by_key_[process_set]) return found;
+    throw ShutdownError(process_set == 0 ? "Ringfuse has been shut down; call init() first"
+                                         : "its process set has been removed");
   }
 
  private:
   std::mutex mutex_;
-  std::map<int, Held> by_id_;
+  std::map<std::int64_t, Held> by_key_;
 };
 
 // None gives null.
@@ -113,7 +111,7 @@ PYBIND11_MODULE(_xla, module) {
   py::module_::import("ringfuse._core");  // For `Communicator`.
   module.attr("on_cpu") = py::capsule(reinterpret_cast<void*>(&handle<false>));
   module.attr("on_gpu") = py::capsule(reinterpret_cast<void*>(&handle<true>));
-  module.def("set_communicator", [](int process_set, const py::object& communicator) {
+  module.def("set_communicator", [](std::int64_t process_set, const py::object& communicator) {
     Communicators::all().exchange(process_set, hold(communicator));
   });
 }

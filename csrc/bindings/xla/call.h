@@ -14,7 +14,7 @@ class Call {
  public:
   Call(const CallFrame& frame, int gpu, Stream stream);
 
-  [[nodiscard]] int process_set() const { return int(number<std::int64_t>("process_set")); }
+  [[nodiscard]] std::int64_t process_set() const { return number<std::int64_t>("process_set"); }
   // On a GPU it returns once the work is launched.
   void run(Communicator& communicator) const;
 

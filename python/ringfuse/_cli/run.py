@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from .._base.environment import COMPRESSION_VARIABLE, COMPRESSIONS, REPLACE_VARIABLE
+from .._base.environment import COMPRESSION_VARIABLE, COMPRESSIONS, REPLACE_VARIABLE, is_replaced
 from .._core import __version__
 from .._launch import slurm
 from .._launch.choice import launcher_for
@@ -173,7 +173,8 @@ def _make_plan(options: argparse.Namespace, more: dict[str, str]) -> Plan:
             settings[setting.variable] = value_of(setting, text, setting.flag)
     variables = {f"HOROVOD_{name}": value for name, value in settings.items()} | more
     if options.replace:
-        variables[REPLACE_VARIABLE] = options.replace
+        kept = ["sagemaker"] * is_replaced("sagemaker")
+        variables[REPLACE_VARIABLE] = ",".join([options.replace, *kept])
     if options.compression:
         variables[COMPRESSION_VARIABLE] = options.compression
     if options.tcp:

@@ -82,8 +82,8 @@ global_process_set.process_set_id = 0
 _registered: dict[int, ProcessSet] = {}
 _communicators: dict[int | None, Communicator] = {}
 
-# With a set's id and its new communicator, or None, for adapters whose calls bypass Python.
-on_communicator: list[Callable[[int, Communicator | None], None]] = []
+# With a set and its new communicator, or None, for adapters whose calls bypass Python.
+on_communicator: list[Callable[[ProcessSet, Communicator | None], None]] = []
 # Before a join, or the end of a set: to wait for the calls that a framework has yet to make.
 on_drain: list[Callable[[], None]] = []
 on_regroup: list[Callable[[], None]] = []
@@ -128,16 +128,16 @@ def communicator_of(process_set: ProcessSet) -> Communicator:
     raise ValueError(f"the process set {process_set!r} does not exist; see add_process_set")
 
 
-def watch_communicators(callback: Callable[[int, Communicator | None], None]) -> None:
+def watch_communicators(callback: Callable[[ProcessSet, Communicator | None], None]) -> None:
     """It hears of those that exist already, too."""
     on_communicator.append(callback)
-    for number in _registered:
-        callback(number, _communicators.get(number))
+    for number, process_set in _registered.items():
+        callback(process_set, _communicators.get(number))
 
 
 def _announce(number: int) -> None:
     for callback in on_communicator:
-        callback(number, _communicators.get(number))
+        callback(_registered[number], _communicators.get(number))
 
 
 def drain() -> None:

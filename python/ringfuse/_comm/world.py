@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -44,7 +45,7 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
         current = bootstrap.watched(
             elastic_client.join if is_elastic else lambda: bootstrap.join(comm)
         )
-        _cancel_at_exit = at_exit(shutdown)
+        _cancel_at_exit = at_exit(_shut_down_at_exit)
         try:
             start_process_sets(current, process_sets, comm)
         except BaseException:
@@ -59,6 +60,18 @@ def shutdown() -> None:
             drain()
     finally:
         _end()
+
+
+def end_after_crash() -> None:
+    """After an uncaught exception the peers may never make the calls that a drain waits for."""
+    if hasattr(sys, "last_value"):
+        _end()
+
+
+def _shut_down_at_exit() -> None:
+    end_after_crash()
+    if current is not None:
+        shutdown()
 
 
 def _end() -> None:

@@ -20,6 +20,7 @@ SETTINGS: dict[str, Kind] = {
     "submit_directory": Uri(),
     "dependencies": Items(Uri(), 100),
     "container_log_level": Number(0, 100),
+    "json_arguments": Flag(),
     "region": _WORDS,
     "s3_output": Uri(),
     "distribution_instance_groups": Items(_WORDS, 5),

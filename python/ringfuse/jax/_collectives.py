@@ -15,7 +15,7 @@ from .._comm.process_sets import ProcessSet, communicator_of, global_process_set
 from .._comm.reduce_ops import Average, resolve_op
 from .._comm.refusals import Arguments, Place, refuse
 from . import _derivatives
-from ._primitive import Call, bind, is_eager, synchronize
+from ._primitive import Call, bind, is_eager, key_of, synchronize
 
 Tree = TypeVar("Tree")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -59,6 +59,9 @@ def _first_operation(kind: str, tree: Any, options: Arguments) -> Place:
 
 def _bind(call: Call, arrays: list[Any]) -> list[Any]:
     global _binds
+    for array in arrays:
+        if _is_narrow(array) or _is_key(array):
+            raise TypeError(f"{call.kind} cannot take the dtype {array.dtype}; cast it first")
     _binds += 1
     return bind(call, arrays)
 
@@ -66,8 +69,8 @@ def _bind(call: Call, arrays: list[Any]) -> list[Any]:
 def _call(kind: str, name: str | None, process_set: ProcessSet, **terms: Any) -> Call:
     if not isinstance(name, (str, type(None))):
         raise TypeError(f"name must be a string, not {name!r}")
-    size = communicator_of(process_set).size()
-    return Call(kind, name or _UNNAMED, int(process_set.process_set_id or 0), size, **terms)
+    its = communicator_of(process_set)
+    return Call(kind, name or _UNNAMED, key_of(process_set), its.size(), its.rank(), **terms)
 
 
 def _on_leaves(function: Callable[[list[Any]], list[Any]], tree: Tree) -> Tree:
@@ -94,14 +97,15 @@ def _is_key(array: Any) -> bool:
     return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
-def _is_narrow_float(array: Any) -> bool:
-    return bool(jnp.issubdtype(array.dtype, jnp.floating) and jnp.finfo(array.dtype).bits < 16)
+def _is_narrow(array: Any) -> bool:
+    """Such as float8 and int4, which the core lacks. bfloat16 holds them exactly."""
+    return bool(array.dtype.itemsize == 1 and array.dtype not in (bool, jnp.int8, jnp.uint8))
 
 
 def _packed(array: Any) -> Any:
     if _is_key(array):
         return jax.random.key_data(array)
-    return array.astype(jnp.bfloat16) if _is_narrow_float(array) else array  # Which is exact.
+    return array.astype(jnp.bfloat16) if _is_narrow(array) else array
 
 
 def _unpacked(array: Any, like: Any) -> Any:

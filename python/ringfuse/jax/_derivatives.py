@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from .._adapter.gradients import check_differentiable, extreme_of_inputs
-from .._comm.process_sets import ids_and_ranks
 from .._comm.reduce_ops import NONLINEAR, Average, Product, Sum
 from .._comm.world import rank
 from ._primitive import Call, bind, collective_p
@@ -19,6 +18,9 @@ from ._primitive import Call, bind, collective_p
 def _jvp(primals: list[Any], tangents: list[Any], *, call: Call) -> Any:
     check_differentiable(call.op)
     outputs = bind(call, list(primals))
+    # A rank whose input is a constant never comes here. With other names that is a stall, which is
+    # reported, where the peers' calls would pair with its next ones.
+    call = replace(call, name=f"{call.name}.grad")
     # Even zeros travel, since another rank's tangent may not be zero.
     real = [i for i, each in enumerate(primals) if jnp.issubdtype(each.dtype, jnp.inexact)]
     dense = [ad.instantiate_zeros(tangents[i]) for i in real]
@@ -38,10 +40,9 @@ def _slopes(call: Call, inputs: list[Any]) -> list[Any]:
     plain = replace(call, kind="allreduce", prescale=1.0, postscale=1.0, wire=0)
     if call.op == Product:
         # Column r leaves out rank r. Dividing the product by the input would fail at a zero.
-        own = ids_and_ranks()[call.process_set].index(rank())
-        is_own = jnp.arange(call.size) == own
+        is_own = jnp.arange(call.size) == call.place
         columns = [jnp.where(is_own, 1, call.prescale * each[..., None]) for each in inputs]
-        return [others[..., own] for others in bind(plain, columns)]
+        return [others[..., call.place] for others in bind(plain, columns)]
     values = jax.lax.stop_gradient(inputs)
     extremes = bind(replace(plain, op=extreme_of_inputs(call.op, call.prescale)), values)
     wins = [(value == extreme).astype(jnp.int32) for value, extreme in zip(values, extremes)]
@@ -57,7 +58,7 @@ def _transpose(cotangents: list[Any], *inputs: Any, call: Call) -> list[Any]:
         found = [jnp.where(rank() == call.root, each, 0) for each in totals]
     elif call.kind == "reducescatter":
         scale = call.prescale * call.postscale / (call.size if call.op == Average else 1)
-        gather = Call("allgather", call.name, call.process_set, call.size)
+        gather = Call("allgather", call.name, call.process_set, call.size, call.place)
         found = [scale * each for each in bind(gather, dense)]
     else:
         found = bind(

@@ -6,7 +6,9 @@ ordered effect: a token passes from each call to the next, within a program and 
 
 from __future__ import annotations
 
+import atexit
 import functools
+import hashlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +19,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from .. import _xla
-from .._comm.process_sets import on_drain, watch_communicators
-from .._comm.reduce_ops import Sum
+from .._comm.process_sets import ProcessSet, global_process_set, on_drain, watch_communicators
+from .._comm.reduce_ops import Adasum, Sum
+from .._comm.world import end_after_crash
 
 if jax.__version_info__ < (0, 6, 2):
     raise ImportError(f"ringfuse.jax needs JAX 0.6.2 or later, not {jax.__version__}")
@@ -33,8 +36,9 @@ class Call:
 
     kind: str
     name: str
-    process_set: int
+    process_set: int  # From `key_of`.
     size: int
+    place: int  # This rank's, in the set.
     op: int = Sum
     prescale: float = 1.0
     postscale: float = 1.0
@@ -71,6 +75,13 @@ collective_p.multiple_results = True
 
 def bind(call: Call, arrays: list[Any]) -> list[Any]:
     return list(collective_p.bind(*arrays, call=call))
+
+
+def key_of(process_set: ProcessSet) -> int:
+    """By its members, since a removed set's id is used again."""
+    if process_set is global_process_set:
+        return 0
+    return int.from_bytes(hashlib.sha256(repr(process_set.ranks).encode()).digest()[:7], "big")
 
 
 def is_eager() -> bool:
@@ -119,6 +130,8 @@ def _lower(context: Any, *operands: Any, call: Call) -> Any:
 
 def _batch(arrays: list[Any], axes: list[int | None], *, call: Call) -> Any:
     """Whichever axis a rank maps over goes to one place, and the rows stay first."""
+    if call.op == Adasum:
+        raise NotImplementedError("vmap would make Adasum take a batch for one vector; use lax.map")
     place = 0 if call.kind in _BY_ELEMENT else 1
     moved = [
         array if axis is None else jax.numpy.moveaxis(array, axis, place)
@@ -134,5 +147,6 @@ for _platform in "cpu", "cuda":
     mlir.register_lowering(collective_p, _lower, platform=_platform)
 jax.ffi.register_ffi_target(_TARGET, _xla.on_cpu, platform="cpu")
 jax.ffi.register_ffi_target(_TARGET, _xla.on_gpu, platform="CUDA")
-watch_communicators(_xla.set_communicator)
+watch_communicators(lambda process_set, its: _xla.set_communicator(key_of(process_set), its))
 on_drain.append(synchronize)
+atexit.register(end_after_crash)  # Before JAX's own, which waits for every program.

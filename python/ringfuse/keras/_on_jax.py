@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Callable, NoReturn, TypeVar
 
+import jax
 import numpy as np
 
 import ringfuse
@@ -71,6 +72,11 @@ def collective(kind: str, value: Any, **options: Any) -> Any:
     if not is_eager():
         return getattr(adapter, kind)(tensor, **options)
     return keras.ops.convert_to_tensor(getattr(ringfuse, kind)(np.asarray(tensor), **options))
+
+
+def forget_traces() -> None:
+    """JAX would reuse a model's step that was traced with the plain optimizer."""
+    jax.clear_caches()
 
 
 def broadcast_variables(variables: list[Any], root_rank: int, device: str) -> None:

@@ -119,6 +119,8 @@ def distribute(optimizer: Any, options: Options, *devices: str) -> None:
     vars(inner)["_stepper"] = stepper
     if inner is not optimizer:
         optimizer.register_local_var = inner.register_local_var
+    if keras.backend.backend() == "jax":
+        backend().forget_traces()
     for model in _models_with(optimizer):
         if keras.backend.backend() == "tensorflow":
             backend().compile_around_collectives(model)

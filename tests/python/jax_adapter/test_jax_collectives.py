@@ -154,26 +154,37 @@ def test_a_process_set_and_compression(rank):
         assert gather(np.array([rank])).tolist() == [0, 2]
         assert jax.grad(lambda x: rf.broadcast(x, 2, process_set=ends))(1.0) == rank
     rf.remove_process_set(ends)
+    others = rf.add_process_set([0, 1])  # It gets the same id.
+    if rank == 0:
+        with pytest.raises(Exception, match="has been removed"):  # noqa: PT012
+            try:
+                gather(np.array([rank]))
+            finally:
+                rf.synchronize()
+    rf.remove_process_set(others)
     average = rf.allreduce(EVERYONE[rank], compression=rf.Compression.int8)
     assert 1e-4 < np.abs(average - EVERYONE.mean(0)).max() < 3 / 127
 
 
 @on_ranks("jax_trio")
 def test_bad_arguments_are_refused_while_tracing(rank):
+    adasum = functools.partial(rf.allreduce, op=rf.Adasum)
     for kind, cause, call in [
         (ValueError, "not a scalar", lambda: rf.allgather(1.0)),
         (ValueError, "4 rows equally among 3 ranks", lambda: rf.alltoall(np.ones(4))),
         (ValueError, "4 rows equally among 3 ranks", lambda: rf.reducescatter(np.ones(4))),
         (ValueError, "must be Average", lambda: rf.allreduce(1.0, op=9)),
+        (TypeError, "dtype int4", lambda: rf.allreduce(jnp.ones(1, jnp.int4))),
+        (NotImplementedError, "one vector", lambda: jax.vmap(adasum)(np.ones((2, 2)))),
         (TypeError, "name must be a string", lambda: rf.allreduce(1.0, name=3)),
         (
             NotImplementedError,
             "no gradient",
-            lambda: jax.grad(lambda x: rf.allreduce(x, op=rf.Adasum))(1.0),
+            lambda: jax.grad(adasum)(1.0),
         ),
     ]:
         with pytest.raises(kind, match=cause):
-            call()
+            jax.eval_shape(call)
 
 
 @pytest.mark.parametrize("kind", ["allreduce", "allgather"])

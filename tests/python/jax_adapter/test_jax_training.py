@@ -14,7 +14,7 @@ import optax
 import pytest
 
 import ringfuse.jax as rf
-from jobs import DIED, SPARING_SURVIVORS, Job, needs_mpi, on_ranks, succeed
+from jobs import DIED, SPARING_SURVIVORS, Job, needs_mpi, on_ranks, run, succeed
 
 ROWS = np.random.default_rng(0).normal(size=(5, 6, 4)).astype("f4")  # Steps of joined batches.
 OPTIMIZERS = {
@@ -95,6 +95,33 @@ def test_programs_finish_before_a_shutdown_or_an_exit_and_outlive_an_init():
             print("total", pending)
     """)
     assert "total 1.0" in succeed(sys.executable, "-c", program, ranks=2, JAX_PLATFORMS="cpu")
+
+
+def test_a_rank_that_raises_does_not_wait_for_its_programs():
+    program = textwrap.dedent("""
+        import ringfuse as rf
+        rf.init()
+        import ringfuse.jax, jax, jax.numpy as jnp
+        if rf.rank() == 0:
+            jax.jit(lambda x: ringfuse.jax.allreduce(x @ x @ x))(jnp.eye(400))
+            raise KeyError("the script's own")
+        rf.barrier()
+    """)
+    ended = run(sys.executable, "-c", program, ranks=2, JAX_PLATFORMS="cpu")
+    assert (ended.returncode, "the script's own" in ended.stderr) == (1, True)
+
+
+def test_a_gradient_that_one_rank_skips_stalls_and_pairs_with_no_other_call():
+    program = textwrap.dedent("""
+        import ringfuse.jax as rf, jax
+        rf.init()
+        gradient = jax.grad(lambda w: rf.broadcast(0.0 if rf.rank() else w, 0))(1.0)
+        print("total", rf.allreduce(gradient, op=rf.Sum))
+    """)
+    stalls = {f"HOROVOD_STALL_{name}_TIME_SECONDS": "2" for name in ("CHECK", "SHUTDOWN")}
+    ended = run(sys.executable, "-c", program, ranks=2, JAX_PLATFORMS="cpu", **stalls)
+    assert "total" not in ended.stdout
+    assert ended.returncode == 1
 
 
 def warm_up(rank):

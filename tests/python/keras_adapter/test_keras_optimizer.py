@@ -20,6 +20,7 @@ from keras_support import (
     fit,
     fit_alone,
     fit_on_ranks,
+    joined_data,
     keras,
     own_data,
     sgd,
@@ -69,6 +70,16 @@ def test_the_examples_cnn_trains_on_fashion_mnist_as_in_one_process(rank):
 
     ours = train(hvd.DistributedOptimizer(keras.optimizers.SGD(0.05)), slice(rank, None, 2), 32)
     assert_replicas_equal(ours, train(keras.optimizers.SGD(0.05), slice(None), 64), 1e-4)
+
+
+@on_ranks("keras_jax_pair")
+def test_on_jax_a_step_that_was_traced_before_the_wrapping_is_not_reused(rank):
+    model = fit_alone(small_model(), keras.optimizers.SGD(0.1))
+    fit(model, None, [array[:BATCH] for array in joined_data()], BATCH)
+    kept = model.train_function
+    hvd.DistributedOptimizer(model.optimizer)
+    assert fit_on_ranks(model, None).train_function is not kept
+    assert_replicas_equal(model, model)
 
 
 @on_ranks("keras_job")

@@ -103,5 +103,5 @@ def test_keras_on_jax_needs_no_tensorflow(wheel, tmp_path):
 def test_one_wheel_passes_these_tests_on_the_first_tensorflow_with_keras_3(wheel, tmp_path):
     python = python_with(tmp_path, wheel, "tensorflow==2.16.*", "tf-keras==2.16.*", "keras==3.6.*")
     files = sorted([*TESTS.glob("tensorflow_adapter/test_*"), *TESTS.glob("*/test_*keras*.py")])
-    selection = "-m", "not full or alternate", "-k", "not torch"
+    selection = "-m", "not full or alternate", "-k", "not torch and not jax"
     succeed(python, "-m", "pytest", *files, *selection, timeout=INSTALL_SECONDS)

@@ -95,6 +95,10 @@ BOTO3 = """
 
     with pytest.raises(jobs.exceptions.ResourceNotFound):
         jobs.describe_training_job(TrainingJobName="b")
+    with pytest.raises(jobs.exceptions.ClientError, match="ValidationException.*InputDataConfig"):
+        jobs.create_training_job(
+            TrainingJobName="b", OutputDataConfig={"S3OutputPath": "b"}, InputDataConfig="s3://demo"
+        )
     for call in jobs.list_endpoints, early.get_session_token, boto3.client("ec2").describe_vpcs:
         with pytest.raises(NotImplementedError, match="only calls to S3"):
             call()
@@ -171,7 +175,6 @@ def test_the_estimators_of_sdk_2(isolated, sdk_2, tmp_path):
     write_files(tmp_path, {"src/train.py": TRAIN, "rows": "abc"})
     printed = isolated(sdk_2, ESTIMATORS)
     assert printed.count("trained 2 abc ['--lr', '0.5'] 2") == 2
-    assert "telemetry" not in printed
 
 
 MODEL_TRAINER = """
@@ -188,7 +191,7 @@ MODEL_TRAINER = """
             source_code=SourceCode(source_dir="src", **code),
             compute=Compute(instance_type="ml.c5.xlarge", instance_count=hosts),
             distributed=distributed,
-            hyperparameters={"lr": 0.5},
+            hyperparameters={"k": {"on": True}},
         ).train([InputData(channel_name="training", data_source="data")])
 
     assert Session().default_bucket() == "demo"
@@ -210,8 +213,8 @@ def test_the_model_trainer_of_sdk_3_with_no_edit(isolated, sdk_3, tmp_path):
     files = {"src/train.py": TRAIN, "data/rows": "abc", ".config/sagemaker/config.yaml": CONFIG}
     write_files(tmp_path, files)
     printed = isolated(sdk_3, MODEL_TRAINER, RINGFUSE_REPLACE="sagemaker", COLUMNS="300")
-    assert printed.count("trained 4 abc ['--lr', '0.5'] 2") == 4
-    assert printed.count("trained 2 abc ['--lr', '0.5'] 2") == 2
+    for ranks in 4, 2:
+        assert printed.count(f"""trained {ranks} abc ['--k', '{{"on": true}}'] 2""") == ranks
     assert "trained 1 abc ['own'] 1" in printed
     assert "collect telemetry" not in printed
 

@@ -19,7 +19,7 @@ FOLDERS = ("code", "input/config", "input/data", "model", "output/data", "output
 _UNDER_ML_ROOT = re.compile(rf"(?<![\w./-]){ML_ROOT}(?![\w.-])")
 _HOUSEKEEPING = {
     *("program", "submit_directory", "dependencies", "container_log_level", "job_name", "region"),
-    *("enable_cloudwatch_metrics", *hyperparameters.ALSO_RESERVED),
+    *("enable_cloudwatch_metrics", "json_arguments", *hyperparameters.ALSO_RESERVED),
 }
 _CONFIG_FILES = ("DebugHookConfig", "ProfilerConfig", "TensorBoardOutputConfig", "CheckpointConfig")
 _DESCRIBED_IN = {
@@ -56,7 +56,11 @@ class ScriptMode:
         return _UNDER_ML_ROOT.sub(lambda _: self.root, value) if isinstance(value, str) else value
 
     def arguments(self) -> list[str]:
-        return hyperparameters.as_arguments(self._hyperparameters())
+        values = self._hyperparameters()
+        if not self.request.settings.get("json_arguments"):
+            return hyperparameters.as_arguments(values)
+        texts = {key: v if isinstance(v, str) else json.dumps(v) for key, v in values.items()}
+        return [word for key, text in texts.items() for word in (f"--{key}", text)]
 
     def config_files(self) -> dict[str, Any]:
         body = self.request.body
@@ -89,6 +93,7 @@ class ScriptMode:
             "input_data_dir": f"{self.root}/input/data",
             "output_failure": f"{self.root}/output/failure",
             **{f"channel_{name}": path for name, path in whole["channel_input_dirs"].items()},
+            **{f"hp_{key.replace('-', '_')}": v for key, v in whole["hyperparameters"].items()},
             **{f"hp_{key}": value for key, value in whole["hyperparameters"].items()},
         }
         region = request.settings.get("region") or os.environ.get("AWS_DEFAULT_REGION", "local")

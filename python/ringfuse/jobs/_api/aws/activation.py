@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 import sys
 import threading
+from pathlib import Path
 from typing import Any, Callable
 
 from ...._base.environment import is_replaced
 from ...._base.optional import require
 from ...._capture.patching import wrap
 from ...._job_store.errors import BadRequest
+from ...._job_store.fields import Place
 from ...._job_store.request import ACCOUNT
+from ...._job_store.schema import CREATE
 from ..client import ANSWERED, NOWHERE, answer_call, check_parameters
 from . import identity, logs, telemetry
 from .collections import with_collections_merged
@@ -93,11 +96,23 @@ def _metadata(status: int) -> dict[str, Any]:
     return {"HTTPStatusCode": status, "HTTPHeaders": {}, "RetryAttempts": 0}
 
 
+def _create(request: dict[str, Any]) -> dict[str, Any]:
+    # First, so that a malformed one gets its usual error.
+    CREATE.check({k: v for k, v in request.items() if k != "distribution"}, Place(Path.cwd()))
+    request = with_collections_merged(as_script_mode(request))
+    return answer_call("CreateTrainingJob", request, _hostfile)
+
+
+def _describe(params: dict[str, Any]) -> dict[str, Any]:
+    job = answer_call("DescribeTrainingJob", params, _hostfile)
+    return {**job, "OutputDataConfig": {"KmsKeyId": "", **job["OutputDataConfig"]}}  # For `attach`.
+
+
 def _answer_for(service: str, operation: str) -> _Answer:
     if (service, operation) == ("sagemaker", "CreateTrainingJob"):
-        return lambda params: answer_call(
-            operation, with_collections_merged(as_script_mode(params)), _hostfile
-        )
+        return _create
+    if (service, operation) == ("sagemaker", "DescribeTrainingJob"):
+        return _describe
     if service == "sagemaker" and operation in ANSWERED:
         return lambda params: answer_call(operation, params, _hostfile)
     if operation in _OTHERS.get(service, ()):
