@@ -41,12 +41,14 @@ def ddp():
         with_hook(total)
     with_hook.register_comm_hook(None, allreduce_hook)
     dist.all_reduce(total)
+    # Not last: torch 2.1 deadlocks if a group is destroyed while Gloo's thread wants the GIL.
+    own_hook = error_in_gradient(with_hook)
     error = error_in_gradient(model := DistributedDataParallel(layer()))
     torch.save(model, io.BytesIO())
     return {
         "ddp": error,
         "copy": error_in_gradient(copy.deepcopy(model)),
-        "own_hook": error_in_gradient(with_hook),
+        "own_hook": own_hook,
         "all_reduce": error_of(total / 2),
     }
 
