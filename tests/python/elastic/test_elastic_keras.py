@@ -36,7 +36,20 @@ def test_a_function_that_was_traced_before_a_reset_is_right_or_fails(tmp_path):
     assert "traced when size() was 3, and an elastic reset has changed that" in first.traced
 
 
-@on_ranks("keras_job")
+@pytest.fixture(params=["tf_pair", "keras_torch_pair", "tf_keras_pair"])
+def elastic_job(request):
+    return request.getfixturevalue(request.param)
+
+
+@on_ranks("keras_jax_pair")
+def test_a_keras_state_is_refused_on_jax(rank):
+    from keras_support import hvd, small_model
+
+    with pytest.raises(NotImplementedError, match="does not work on JAX"):
+        hvd.elastic.KerasState(small_model())
+
+
+@on_ranks("elastic_job")
 def test_a_keras_state_syncs_and_restores_the_weights_the_moments_and_the_rate(rank):
     from keras_support import fit_on_ranks, hvd, keras, small_model, state_of, to_numpy
 
@@ -92,7 +105,7 @@ def test_a_state_of_variables_works_eagerly_and_in_a_v1_graph(rank):
         check(hvd.elastic.TensorFlowState(batch=rank), variable, session.run)
 
 
-@on_ranks("keras_job")
+@on_ranks("elastic_job")
 def test_no_commit_leaves_an_epoch_with_no_batch_to_resume(rank):
     from keras_support import fit_on_ranks, hvd, sgd, small_model
 

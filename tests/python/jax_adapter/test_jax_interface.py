@@ -7,10 +7,9 @@ from jobs import INSTALL_SECONDS, ROOT, TESTS, python_with, succeed
 
 # Our structs and XLA's, and the members that Ringfuse uses, where it has other names for them.
 STRUCTS = {
-    ("Extension", "Extension_Base"): "type",
     ("Version", "Api_Version"): "major=major_version minor=minor_version",
     ("Metadata", "Metadata"): "version=api_version traits",
-    ("MetadataExtension", "Metadata_Extension"): "metadata",
+    ("MetadataExtension", "Metadata_Extension"): "base.type=extension_base.type metadata",
     ("ErrorArguments", "Error_Create_Args"): "message code=errc",
     ("StreamArguments", "Stream_Get_Args"): "context=ctx stream",
     ("DeviceArguments", "DeviceOrdinal_Get_Args"): "context=ctx ordinal=device_ordinal",

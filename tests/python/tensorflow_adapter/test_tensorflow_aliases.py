@@ -90,7 +90,7 @@ assert not model.jit_compile"""
 
 @pytest.mark.full
 def test_keras_on_jax_needs_no_tensorflow(wheel, tmp_path):
-    python = python_with(tmp_path, wheel, "keras", "jax")
+    python = python_with(tmp_path, wheel, "keras", "jax", "scipy")
     program = "import keras, horovod.keras as hvd; hvd.init(); print(hvd.allreduce([2.0]))"
     assert "[2.]" in succeed(python, "-c", program, KERAS_BACKEND="jax")
     assert (
