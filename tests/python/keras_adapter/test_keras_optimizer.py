@@ -69,7 +69,16 @@ def test_the_examples_cnn_trains_on_fashion_mnist_as_in_one_process(rank):
         return model
 
     ours = train(hvd.DistributedOptimizer(keras.optimizers.SGD(0.05)), slice(rank, None, 2), 32)
-    assert_replicas_equal(ours, train(keras.optimizers.SGD(0.05), slice(None), 64), 1e-4)
+    joined = train(keras.optimizers.SGD(0.05), slice(None), 64)
+    assert_replicas_equal(ours, joined, 5e-4)  # Rounding can change which input wins a pooling.
+    unreduced = train(keras.optimizers.SGD(0.05), slice(rank, None, 2), 32)
+    near, far = (
+        np.linalg.norm(
+            np.concatenate(each.get_weights(), None) - np.concatenate(joined.get_weights(), None)
+        )
+        for each in (ours, unreduced)
+    )
+    assert near < far / 10
 
 
 @on_ranks("keras_jax_pair")
