@@ -15,7 +15,7 @@ from .._comm.process_sets import ProcessSet, communicator_of, global_process_set
 from .._comm.reduce_ops import Average, resolve_op
 from .._comm.refusals import Arguments, Place, refuse
 from . import _derivatives
-from ._primitive import Call, bind, is_eager, key_of, synchronize
+from ._primitive import BY_ELEMENT, Call, bind, is_eager, key_of, synchronize
 
 Tree = TypeVar("Tree")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -115,7 +115,7 @@ def _unpacked(array: Any, like: Any) -> Any:
 
 
 def _check_rows(call: Call, arrays: list[Any]) -> None:
-    for array in arrays if call.kind not in ("allreduce", "broadcast") else ():
+    for array in arrays if call.kind not in BY_ELEMENT else ():
         if not array.ndim:
             raise ValueError(f"{call.kind} needs arrays with rows, not a scalar; use x[None]")
         if call.kind != "allgather" and len(array) % call.size:

@@ -27,7 +27,7 @@ if jax.__version_info__ < (0, 6, 2):
     raise ImportError(f"ringfuse.jax needs JAX 0.6.2 or later, not {jax.__version__}")
 
 _TARGET = "ringfuse_collective"
-_BY_ELEMENT = ("allreduce", "broadcast")
+BY_ELEMENT = ("allreduce", "broadcast")
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def _abstract_eval(*arrays: Any, call: Call) -> Any:
 
 
 def _lower(context: Any, *operands: Any, call: Call) -> Any:
-    in_place = range(len(operands) if call.kind in _BY_ELEMENT else 0)
+    in_place = range(len(operands) if call.kind in BY_ELEMENT else 0)
     lower = jax.ffi.ffi_lowering(
         _TARGET, has_side_effect=True, operand_output_aliases={i: i for i in in_place}
     )
@@ -132,7 +132,7 @@ def _batch(arrays: list[Any], axes: list[int | None], *, call: Call) -> Any:
     """Whichever axis a rank maps over goes to one place, and the rows stay first."""
     if call.op == Adasum:
         raise NotImplementedError("vmap would make Adasum take a batch for one vector; use lax.map")
-    place = 0 if call.kind in _BY_ELEMENT else 1
+    place = 0 if call.kind in BY_ELEMENT else 1
     moved = [
         array if axis is None else jax.numpy.moveaxis(array, axis, place)
         for array, axis in zip(arrays, axes)

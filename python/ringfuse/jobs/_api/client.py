@@ -51,7 +51,7 @@ def client(hostfile: str | os.PathLike[str] | None = None) -> Any:
             status, body = 200, answer_call(model.name, context["ringfuse"], hostfile)
         except BadRequest as error:
             status, body = 400, {"Error": {"Code": error.code, "Message": str(error)}}
-        body["ResponseMetadata"] = {"HTTPStatusCode": status, "HTTPHeaders": {}, "RetryAttempts": 0}
+        body["ResponseMetadata"] = response_metadata(status)
         return AWSResponse("", status, {}, None), body
 
     # With keys, a region and fixed defaults, botocore asks no metadata service for them.
@@ -63,6 +63,10 @@ def client(hostfile: str | os.PathLike[str] | None = None) -> Any:
     made.meta.events.register_first("provide-client-params.sagemaker", take)
     made.meta.events.register_last("before-call.sagemaker", answer)
     return made
+
+
+def response_metadata(status: int) -> dict[str, Any]:
+    return {"HTTPStatusCode": status, "HTTPHeaders": {}, "RetryAttempts": 0}
 
 
 def check_parameters(operation: Any, params: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from ...._job_store.errors import BadRequest
 from ...._job_store.fields import Place
 from ...._job_store.request import ACCOUNT
 from ...._job_store.schema import CREATE
-from ..client import ANSWERED, NOWHERE, answer_call, check_parameters
+from ..client import ANSWERED, NOWHERE, answer_call, check_parameters, response_metadata
 from . import identity, logs, telemetry
 from .collections import with_collections_merged
 from .model_trainer import as_script_mode
@@ -85,15 +85,11 @@ def _call(send: Callable[..., Any], client: Any, operation: str, params: dict[st
     _say_so()
     check_parameters(client.meta.service_model.operation_model(operation), params)
     try:
-        return {**answer(params), "ResponseMetadata": _metadata(200)}
+        return {**answer(params), "ResponseMetadata": response_metadata(200)}
     except BadRequest as error:
         body = {"Error": {"Code": error.code, "Message": str(error)}}
         kind = client.exceptions.from_code(error.code)
-        raise kind({**body, "ResponseMetadata": _metadata(400)}, operation) from None
-
-
-def _metadata(status: int) -> dict[str, Any]:
-    return {"HTTPStatusCode": status, "HTTPHeaders": {}, "RetryAttempts": 0}
+        raise kind({**body, "ResponseMetadata": response_metadata(400)}, operation) from None
 
 
 def _create(request: dict[str, Any]) -> dict[str, Any]:
