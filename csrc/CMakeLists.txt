@@ -29,6 +29,7 @@ add_library(ringfuse_objects OBJECT
   collectives/zero_copy.cpp
   control/agent_client.cpp
   control/control_plane.cpp
+  control/control_thread.cpp
   control/link.cpp
   control/tree_query.cpp
   core/cgroup.cpp

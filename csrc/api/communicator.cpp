@@ -171,9 +171,8 @@ Communicator Communicator::subset(std::vector<int> ranks) {
   const std::lock_guard lock(state_->subsets_mutex);
   try {
     GroupContext group =
-        connect_subset(job.group(), ranks, state_->last_set, state_->services->settings,
+        connect_subset(job.group(), ranks, state_->subset_history, state_->services->settings,
                        job.health(), job.interrupter());
-    state_->last_set = group.set;
     Communicator part(std::make_unique<State>(std::move(group), state_->services));
     std::erase_if(state_->subsets, [](const auto& engine) { return engine.expired(); });
     state_->subsets.push_back(part.state_->engine);

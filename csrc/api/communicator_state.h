@@ -26,7 +26,7 @@ struct Communicator::State {
   std::optional<TimelineSession> timeline;
   std::mutex subsets_mutex;
   std::vector<std::weak_ptr<Engine>> subsets;
-  int last_set = 0;
+  SubsetHistory subset_history;
 };
 
 }  // namespace ringfuse

@@ -22,6 +22,7 @@ struct Guarded {
   PyObject* function;
   PyObject* on_refusal;
   PyObject* attributes;
+  PyObject* weak_references;  // As a function has; `jax.jit` needs them.
 };
 
 Guarded& guarded(PyObject* self) { return *reinterpret_cast<Guarded*>(self); }
@@ -66,8 +67,9 @@ PyObject* reduce(PyObject* self, PyObject* /*unused*/) {
 PyObject* represent(PyObject* self) { return PyObject_Repr(guarded(self).function); }
 
 py::object make_guarded_type() {
-  static std::array<PyMemberDef, 3> members{
+  static std::array<PyMemberDef, 4> members{
       {{"__vectorcalloffset__", T_PYSSIZET, offsetof(Guarded, vectorcall), READONLY},
+       {"__weaklistoffset__", T_PYSSIZET, offsetof(Guarded, weak_references), READONLY},
        {"__dictoffset__", T_PYSSIZET, offsetof(Guarded, attributes), READONLY}}};
   static std::array<PyGetSetDef, 2> properties{
       {{"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict}}};
@@ -98,6 +100,7 @@ void note_submission() { ++submissions; }
 
 void bind_refusals(py::module_& module, CommunicatorClass& communicator) {
   module.add_object("Guarded", make_guarded_type());
+  module.def("note_submission", &note_submission);
   communicator.def("refuse", &refuse);
 }
 

@@ -266,6 +266,32 @@ GroupContext connect(std::shared_ptr<Transport> transport, std::vector<int> job_
   return group;
 }
 
+// Takes the next set number whose tags are free. The numbers go round the blocks of tags, and pass
+// over one that a member still uses, or on which a message between members was never received.
+std::shared_ptr<Transport> claim_tags(const GroupContext& job, const std::vector<int>& ranks,
+                                      SubsetHistory& history, SideChannel& members) {
+  const int largest = job.transport->largest_tag();
+  const int blocks = largest / kTagsPerSet - 1;  // The first is the job's.
+  history.last_set = std::ranges::max(members.allgather(history.last_set));
+  for (int tried = 0; tried < blocks; ++tried) {
+    const int index = 1 + history.last_set++ % blocks;
+    std::shared_ptr<TagBlock>& block = history.tag_blocks[index];
+    if (!block) block = std::make_shared<TagBlock>();
+    if (history.last_set > blocks) {
+      using Use = std::array<std::int64_t, 2>;
+      Use all{};
+      for (const auto [in_use, balance] :
+           members.allgather(Use{block->in_use, block->balance_with(ranks)})) {
+        all = {all[0] + in_use, all[1] + balance};
+      }
+      if (all != Use{}) continue;
+    }
+    return std::make_shared<SubsetTransport>(job.transport, ranks, index, block);
+  }
+  throw Error(cat("this MPI has tags for ", blocks, " process sets at a time (MPI_TAG_UB is ",
+                  largest, "); remove the sets that are no longer used, or run over TCP"));
+}
+
 }  // namespace
 
 GroupContext connect_ranks(std::unique_ptr<Transport> transport, const Settings& settings) {
@@ -281,22 +307,14 @@ GroupContext connect_ranks(std::unique_ptr<Transport> transport, const Settings&
   return group;
 }
 
-GroupContext connect_subset(const GroupContext& job, const std::vector<int>& ranks, int last_set,
-                            const Settings& settings, const Health& health,
+GroupContext connect_subset(const GroupContext& job, const std::vector<int>& ranks,
+                            SubsetHistory& history, const Settings& settings, const Health& health,
                             Interrupter* interrupter) {
-  SubsetTransport members(job.transport, ranks, 0);
-  const std::vector<int> used =
-      SideChannel(members, kSubsetTag, health, interrupter).allgather(last_set);
-  const int set = *std::max_element(used.begin(), used.end()) + 1;
-  if (const int largest = job.transport->largest_tag(); set >= largest / kTagsPerSet) {
-    throw Error(cat("this MPI has tags for ", set - 1,
-                    " process sets in a job, removed ones "
-                    "included (MPI_TAG_UB is ",
-                    largest, "); reuse the sets, or run over TCP"));
-  }
-  GroupContext group = connect(std::make_shared<SubsetTransport>(job.transport, ranks, set), ranks,
-                               settings, health, interrupter, {});
-  group.set = set;
+  SubsetTransport members(job.transport, ranks);
+  SideChannel channel(members, kSubsetTag, health, interrupter);
+  GroupContext group =
+      connect(claim_tags(job, ranks, history, channel), ranks, settings, health, interrupter, {});
+  group.set = history.last_set;
   // The ranks outside the subset use their cores too.
   group.host_cores = job.host_cores * group.hosts.local().size() / job.hosts.local().size();
   return group;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -12,6 +13,8 @@
 #include "transport/transport.h"
 
 namespace ringfuse {
+
+struct TagBlock;
 
 // Everything that connects one rank to the others.
 struct GroupContext {
@@ -37,10 +40,15 @@ struct GroupContext {
 // Finds the hosts, shares their segments, and links the ranks in a tree. Collective.
 GroupContext connect_ranks(std::unique_ptr<Transport> transport, const Settings& settings);
 
-// The same for some of `job`'s ranks, who alone call it. `health` is the job's, and `last_set` is
-// the highest set number that this rank has used.
-GroupContext connect_subset(const GroupContext& job, const std::vector<int>& ranks, int last_set,
-                            const Settings& settings, const Health& health,
+// What a rank remembers of the subsets that it has been in.
+struct SubsetHistory {
+  int last_set = 0;
+  std::map<int, std::shared_ptr<TagBlock>> tag_blocks;
+};
+
+// The same for some of `job`'s ranks, who alone call it. `health` is the job's.
+GroupContext connect_subset(const GroupContext& job, const std::vector<int>& ranks,
+                            SubsetHistory& history, const Settings& settings, const Health& health,
                             Interrupter* interrupter);
 
 }  // namespace ringfuse

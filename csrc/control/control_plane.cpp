@@ -1,15 +1,11 @@
 #include "control/control_plane.h"
 
-#include <sys/eventfd.h>
-
+#include <algorithm>
 #include <vector>
 
 #include "core/bytes.h"
 #include "core/text.h"
-#include "core/thread.h"
 #include "net/local_socket.h"
-#include "net/socket.h"
-#include "ringfuse/errors.h"
 
 namespace ringfuse {
 namespace {
@@ -28,7 +24,6 @@ enum class Topic : std::uint64_t {
   kWakeUp
 };
 
-constexpr int kBeatsPerTimeout = 8;
 constexpr std::size_t kMostUnsentMail = std::size_t{64} << 20;
 constexpr std::chrono::seconds kGoodbyeLimit{2};
 
@@ -42,18 +37,20 @@ struct ControlPlane::Header {
   int rank = 0;  // The one that leaves or mails all, or the addressee of mail to one.
 };
 
-ControlPlane::ControlPlane(int rank, std::span<const int> job_ranks, Links links, Health& health,
-                           std::function<void()> on_news, Duration heartbeat_timeout)
-    : rank_(rank),
+ControlPlane::ControlPlane(ControlThread& thread, int rank, std::span<const int> job_ranks,
+                           Links links, Health& health, std::function<void()> on_news)
+    : thread_(thread),
+      rank_(rank),
       job_ranks_(job_ranks),
       health_(health),
-      on_news_(std::move(on_news)),
-      heartbeat_timeout_(heartbeat_timeout) {
-  for (auto& link : links) links_.emplace(link.first, std::move(link.second));
-  if (links_.empty()) return;
-  alarm_ = FileDescriptor(eventfd(0, EFD_CLOEXEC));
-  if (!alarm_) throw Error(with_errno("cannot create an eventfd"));
-  thread_ = start_thread("ringfuse-ctl", [this] { listen(); });
+      on_news_(std::move(on_news)) {
+  std::vector<int> sockets;
+  for (auto& link : links) {
+    sockets.push_back(link.second.get());
+    missed_beats_[link.first] = 0;
+    links_.emplace(link.first, std::move(link.second));
+  }
+  if (!links_.empty()) thread_.add(*this, sockets);
 }
 
 void ControlPlane::announce_leave(std::uint64_t last_round, const std::string& snapshot) {
@@ -124,12 +121,11 @@ std::map<int, bool> ControlPlane::neighbours() {
 
 void ControlPlane::close() {
   const std::lock_guard closing(closing_mutex_);
-  if (!thread_.joinable()) return;
   std::unique_lock lock(mutex_);
+  if (links_.empty()) return;
   closing_ = true;
   lock.unlock();
-  eventfd_write(alarm_.get(), 1);
-  thread_.join();
+  thread_.remove(*this);
   lock.lock();
   for (auto& [rank, link] : links_) send(link, {Topic::kGoodbye}, "");
   const TimePoint deadline = Clock::now() + kGoodbyeLimit;
@@ -137,54 +133,35 @@ void ControlPlane::close() {
   links_.clear();
 }
 
-void ControlPlane::listen() {
-  std::vector<pollfd> watched;
-  std::map<int, int> missed_beats;  // For each link that has not ended.
-  for (const auto& [rank, link] : links_) {
-    watched.push_back({link.descriptor(), POLLIN, 0});
-    missed_beats[rank] = 0;
-  }
-  watched.push_back({alarm_.get(), POLLIN, 0});
-  const Duration interval = heartbeat_timeout_ / kBeatsPerTimeout;
-  TimePoint next_beat = interval > Duration() ? Clock::now() + interval : kNever;
-  while (true) {
-    if (Clock::now() >= next_beat) {
-      beat(missed_beats);
-      next_beat = Clock::now() + interval;
-    }
-    if (!wait_for_sockets(watched, next_beat)) continue;
-    eventfd_t rings = 0;
-    if (watched.back().revents != 0) eventfd_read(alarm_.get(), &rings);
-    auto watch = watched.begin();
-    for (auto& [rank, link] : links_) {
-      pollfd& entry = *watch++;
-      if ((entry.revents & ~POLLOUT) == 0) continue;
-      missed_beats[rank] = 0;
-      if (hear(rank, link)) continue;
-      entry.fd = -1;
-      missed_beats.erase(rank);
-    }
-    const std::lock_guard lock(mutex_);
-    if (closing_) return;
-    watch = watched.begin();
-    for (auto& [rank, link] : links_) {
-      link.flush();
-      (watch++)->events = link.unsent_bytes() > 0 ? POLLIN | POLLOUT : POLLIN;
+bool ControlPlane::serve(int socket, bool readable) {
+  auto& [rank, link] = *std::ranges::find(
+      links_, socket, [](const auto& entry) { return entry.second.descriptor(); });
+  if (readable) {
+    missed_beats_[rank] = 0;
+    if (!hear(rank, link)) {
+      missed_beats_.erase(rank);
+      return false;
     }
   }
+  const std::lock_guard lock(mutex_);
+  link.flush();
+  thread_.await_room(socket, link.unsent_bytes() > 0);
+  return true;
 }
 
 // Silence is counted in this thread's own beats, not by the clock, so that a job that is suspended
 // as a whole wakes up in good health.
-void ControlPlane::beat(std::map<int, int>& missed_beats) {
-  for (auto& [rank, missed] : missed_beats) {
+void ControlPlane::beat() {
+  constexpr int kLimit = ControlThread::kBeatsPerTimeout;
+  for (auto& [rank, missed] : missed_beats_) {
     Link& link = links_.at(rank);
-    if (missed < kBeatsPerTimeout && ++missed == kBeatsPerTimeout) {
+    if (missed < kLimit && ++missed == kLimit) {
       const std::string why = peer_is_stopped(link.descriptor())
                                   ? "its process is stopped"
                                   : cat("it is frozen, or cut off from rank ", job_ranks_[rank_]);
-      announce_loss(rank, Origin::kSilentPeer,
-                    cat("sent no heartbeat for ", whole_seconds(heartbeat_timeout_), " s: ", why));
+      announce_loss(
+          rank, Origin::kSilentPeer,
+          cat("sent no heartbeat for ", whole_seconds(thread_.heartbeat_timeout()), " s: ", why));
     }
     const std::lock_guard lock(mutex_);
     if (link.unsent_bytes() == 0) send(link, {Topic::kHeartbeat}, "");
@@ -264,7 +241,7 @@ void ControlPlane::send(Link& link, Header header, std::string_view text) {
   std::string message;
   append_record(message, header);
   link.send(message.append(text));
-  if (link.unsent_bytes() > 0) eventfd_write(alarm_.get(), 1);
+  if (link.unsent_bytes() > 0 && !closing_) thread_.await_room(link.descriptor(), true);
 }
 
 }  // namespace ringfuse

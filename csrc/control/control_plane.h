@@ -9,8 +9,8 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <thread>
 
+#include "control/control_thread.h"
 #include "control/link.h"
 #include "core/file_descriptor.h"
 #include "core/health.h"
@@ -28,15 +28,15 @@ enum class Mailbox : std::uint32_t { kStalls, kInspection, kFailureSnapshots, kW
 enum class Origin : std::uint8_t { kThisRank, kPeer, kSilentPeer };
 
 // Spreads the news that a rank has left or failed. A stuck transfer shows only a silent neighbour,
-// so this runs on a thread of its own, asleep on sockets, outside MPI and the engine's locks. The
+// so this runs on the control thread, asleep on sockets, outside MPI and the engine's locks. The
 // kernel closes a dead process's sockets, which is how its neighbours learn of it. A frozen one, or
 // a cut link, shows in missing heartbeats.
-class ControlPlane {
+class ControlPlane final : ControlThread::Client {
  public:
   // `on_news` runs, on any thread, after each change to `health`. Messages call the ranks by their
-  // `job_ranks`. A `heartbeat_timeout` of zero means no heartbeats.
-  ControlPlane(int rank, std::span<const int> job_ranks, Links links, Health& health,
-               std::function<void()> on_news, Duration heartbeat_timeout = {});
+  // `job_ranks`.
+  ControlPlane(ControlThread& thread, int rank, std::span<const int> job_ranks, Links links,
+               Health& health, std::function<void()> on_news);
   ControlPlane(const ControlPlane&) = delete;
   ControlPlane& operator=(const ControlPlane&) = delete;
   ~ControlPlane() { close(); }
@@ -79,9 +79,9 @@ class ControlPlane {
  private:
   struct Header;
 
-  void listen();
+  bool serve(int socket, bool readable) override;
+  void beat() override;
   bool hear(int source, Link& link);
-  void beat(std::map<int, int>& missed_beats);
   void announce_loss(int lost, Origin origin, const std::string& how);
   void forward(Header header, std::string_view mail, int source);
   void spread(Header news, const std::string& text, int source);
@@ -89,11 +89,12 @@ class ControlPlane {
   void deliver(Mailbox box, std::string_view mail);
   void send(Link& link, Header header, std::string_view text);
 
+  ControlThread& thread_;
   int rank_;
   std::span<const int> job_ranks_;
   Health& health_;
   std::function<void()> on_news_;
-  Duration heartbeat_timeout_;
+  std::map<int, int> missed_beats_;  // The control thread's. For each link that has not ended.
   mutable std::mutex mutex_;  // Serialises sends, and guards `origin_` and the closing of `links_`.
   std::map<int, Link> links_;
   std::map<int, int> routes_;  // For each rank that has mailed all, the neighbour towards it.
@@ -105,8 +106,6 @@ class ControlPlane {
   std::mutex reader_mutex_;
   std::array<std::function<void(std::string_view)>, 4> readers_;
   std::mutex closing_mutex_;
-  FileDescriptor alarm_;  // Makes the thread look at `closing_`, and at what is unsent.
-  std::thread thread_;
 };
 
 }  // namespace ringfuse

@@ -29,8 +29,7 @@ std::thread start_thread(const char* name, Body body) {
     });
   } catch (const std::system_error& error) {
     throw Error(std::string("cannot start a thread: ") + error.what() +
-                " (`ulimit -u` or a container's pids.max sets the limit, and each process set "
-                "takes some)");
+                " (`ulimit -u` or a container's pids.max sets the limit)");
   }
 }
 

@@ -7,7 +7,6 @@
 
 #include "control/agent_client.h"
 #include "core/keep_for_ever.h"
-#include "core/thread.h"
 #include "diagnostics/diagnosis.h"
 #include "ops/requests.h"
 
@@ -49,16 +48,13 @@ Engine::Engine(GroupContext group, std::shared_ptr<JobServices> services,
                                        [this](const auto& done) { complete(done); })),
       messenger_(group_, host_, health_, gpu_,
                  [this](const auto& done, auto route) { complete_message(done, route); }),
-      control_(
-          group_.topology.rank(), group_.job_ranks, std::move(group_.links), health_,
-          [this] { hear_news(); }, services_->settings.heartbeat_timeout) {
+      control_(services_->control_thread, group_.topology.rank(), group_.job_ranks,
+               std::move(group_.links), health_, [this] { hear_news(); }) {
   host_.waiter().listen_to(group_.transport->alarm());
   host_.waiter().report_dozing([this] { control_.announce_dozing(); });
   control_.receive_mail(Mailbox::kWakeUps, [this](auto /*mail*/) { host_.waiter().rouse(); });
   if (group_.set == 0) services_->inspector.start(control_);
-  if (has_progress_thread_) {
-    progress_thread_ = start_thread("ringfuse-work", [this] { run_progress_thread(); });
-  }
+  if (has_progress_thread_ && group_.set == 0) start_progress_thread();
   // Last, since no destructor would undo these if a thread could not start.
   services_->claims->count_engines(1);
   services_->rank_state->watch(pending_, group_);
@@ -90,7 +86,7 @@ void Engine::submit(const OperationPtr& operation) {
   enqueue(lock, operation);
   // The last rank to submit then launches it here, and the others have only the launch left.
   if (can_publish_at_once(*operation)) drive_without_waiting(lock, *operation);
-  wake_progress_thread_if_useful();
+  wake_progress_thread_if_useful(lock);
 }
 
 // Only if nothing else could come into its round, since that might be a long transfer.
@@ -203,7 +199,7 @@ void Engine::enqueue(Lock& lock, const OperationPtr& operation) {
   if (operation->urgent && urgent_operations_++ == 0) changed_.notify_all();
   if (!named || names_.add(operation)) mark_submitted(operation);
   if (!operation->refused) return;
-  wake_progress_thread_if_useful();
+  wake_progress_thread_if_useful(lock);
   throw std::invalid_argument(operation->error_message());
 }
 
@@ -264,13 +260,13 @@ void Engine::wait_until(Lock& lock, Done done, TimePoint limit) {
     }
     if (done() || Clock::now() < deadline) continue;
     if (deadline == limit) break;
-    wake_progress_thread_if_useful();  // In case the handler throws.
+    wake_progress_thread_if_useful(lock);  // In case the handler throws.
     lock.unlock();
     interrupter_->handle_signals();
     lock.lock();
   }
   names_.release_completed();
-  wake_progress_thread_if_useful();
+  wake_progress_thread_if_useful(lock);
 }
 
 void Engine::wait(Lock& lock, const Operation& operation) {
@@ -303,9 +299,9 @@ void Engine::time_out() {
 }
 
 void Engine::hurry() {
-  const Lock lock = enter();
+  Lock lock = enter();
   polled_ = !submitted_.empty();
-  wake_progress_thread_if_useful();
+  wake_progress_thread_if_useful(lock);
 }
 
 std::uint64_t Engine::await_completions(std::uint64_t seen, TimePoint limit) {
@@ -326,7 +322,7 @@ bool Engine::poll(const Operation& operation) {
   if (done) return true;
   polled_ = !submitted_.empty();
   if (has_progress_thread_) {
-    wake_progress_thread_if_useful();
+    wake_progress_thread_if_useful(lock);
     lock.unlock();
     sched_yield();  // A loop of polls must not starve the thread that does the work.
   } else if (!has_progress_owner_ && !leaving_) {
@@ -456,7 +452,7 @@ void Engine::leave(const std::string& reason) {
   changed_.wait(lock, [&] { return !has_progress_owner_; });
   has_progress_owner_ = true;  // For good.
   lock.unlock();
-  if (has_progress_thread_) progress_thread_.join();
+  if (progress_thread_.joinable()) progress_thread_.join();
   messenger_.close(why_left_);
   if (!reason.empty()) {
     control_.announce_giving_up(driver_->finished_round(), reason);

@@ -98,7 +98,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::string explain_ending(bool anything_waits);
 
   [[nodiscard]] bool has_background_work() const;
-  void wake_progress_thread_if_useful();
+  void wake_progress_thread_if_useful(Lock& lock);
+  [[nodiscard]] bool may_need_progress_thread() const;
+  void start_progress_thread();
   void run_progress_thread();
   void hold_back(Lock& lock);
 
@@ -109,7 +111,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const std::uint32_t fork_generation_ = fork_generation();
   // Whether work starts in the background unasked: it overlaps a transfer, or a core is spare.
   const bool eager_;
-  const bool has_progress_thread_;
+  bool has_progress_thread_;  // Or can have one.
   Health health_;
   HostGroup host_;
   GpuExecutor gpu_;
@@ -132,6 +134,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool has_progress_owner_ = false;
   bool polled_ = false;
   bool submitted_for_gpu_ = false;
+  bool progress_thread_runs_ = false;
   bool progress_thread_awake_ = false;
   // Written under the mutex; the driver reads them without it.
   std::atomic<bool> ended_{false};  // Everything has been failed, and nothing more is accepted.

@@ -43,6 +43,7 @@ struct JobServices {
   PhaseTimerSlot phase_timer;
   cuda::Gpus gpus;
   const std::shared_ptr<RankState> rank_state;
+  ControlThread control_thread{settings.heartbeat_timeout};
   Inspector inspector;
   Ticker ticker{StallWatch::tick_for(settings)};
 };

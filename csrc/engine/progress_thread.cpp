@@ -1,10 +1,13 @@
 // The part of the engine that works while the program does something else.
+#include "core/thread.h"
 #include "engine/engine.h"
 
 namespace ringfuse {
 namespace {
 
 constexpr int kMostHoldBacks = 10;
+// A job may have thousands of process sets, so one has the thread only while it is in use.
+constexpr Duration kLongestIdleInSubset = std::chrono::seconds(1);
 
 }  // namespace
 
@@ -17,8 +20,31 @@ bool Engine::has_background_work() const {
          (eager_ || submitted_for_gpu_ || polled_ || round_is_open || driver_->peers_wait());
 }
 
-void Engine::wake_progress_thread_if_useful() {
-  if (progress_thread_awake_ || has_progress_owner_ || !has_background_work()) return;
+// A peer may ring for work that is only submitted. An owner looks again when it hands over.
+bool Engine::may_need_progress_thread() const {
+  return has_progress_thread_ && !leaving_ && !has_progress_owner_ &&
+         (!submitted_.empty() || driver_->busy());
+}
+
+void Engine::start_progress_thread() {
+  if (progress_thread_.joinable()) progress_thread_.join();
+  progress_thread_runs_ = true;
+  progress_thread_ = start_thread("ringfuse-work", [this] { run_progress_thread(); });
+}
+
+void Engine::wake_progress_thread_if_useful(Lock& lock) {
+  if (progress_thread_awake_ || has_progress_owner_) return;
+  if (!progress_thread_runs_ && may_need_progress_thread()) {
+    try {
+      start_progress_thread();
+    } catch (const Error& error) {
+      has_progress_thread_ = false;  // Polls and waits then drive, and find the failure.
+      lock.unlock();
+      fail(error.what());
+      return lock.lock();
+    }
+  }
+  if (!has_background_work()) return;
   progress_thread_awake_ = true;
   host_.mine().progress_bell.ring();
 }
@@ -29,13 +55,16 @@ void Engine::run_progress_thread() {
     return !leaving_ && !has_progress_owner_ && waiters_ == 0 && has_background_work();
   };
   Lock lock(mutex_);
-  while (!leaving_) {
+  while (!leaving_ && progress_thread_runs_) {
     const std::uint32_t ticket = bell.ticket();
     progress_thread_awake_ = useful();
     if (!progress_thread_awake_) {
+      const std::uint64_t calls_before = calls_;
       lock.unlock();
-      bell.sleep(ticket);
+      group_.set == 0 ? bell.sleep(ticket) : bell.sleep(ticket, kLongestIdleInSubset);
       lock.lock();
+      const bool was_idle = calls_ == calls_before && bell.ticket() == ticket;
+      progress_thread_runs_ = group_.set == 0 || !was_idle || may_need_progress_thread();
       continue;
     }
     hold_back(lock);

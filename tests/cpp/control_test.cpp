@@ -44,8 +44,9 @@ TEST(ControlPlane, NewsOfADeathPassesDownTheTree) {
   std::latch heard(2);
   const std::vector job_ranks{4, 5, 6};
   const auto on_news = [&] { heard.count_down(); };
-  const ControlPlane near(1, job_ranks, std::move(near_links), near_health, on_news);
-  const ControlPlane far(2, job_ranks, std::move(far_links), far_health, on_news);
+  ControlThread thread;
+  const ControlPlane near(thread, 1, job_ranks, std::move(near_links), near_health, on_news);
+  const ControlPlane far(thread, 2, job_ranks, std::move(far_links), far_health, on_news);
 
   dying_end = FileDescriptor();
   heard.wait();
@@ -61,10 +62,11 @@ TEST(ControlPlane, ARankThatComesWakesTheOthersOnceIfAnyDozes) {
   std::array<std::atomic<int>, 3> wake_ups{};
   std::counting_semaphore<> mails(0);
   const std::vector job_ranks{0, 1, 2};
+  ControlThread thread;
   std::deque<ControlPlane> planes;
   for (int rank = 0; rank < 3; ++rank) {
     ControlPlane& plane =
-        planes.emplace_back(rank, job_ranks, std::move(links[rank]), health[rank], [] {});
+        planes.emplace_back(thread, rank, job_ranks, std::move(links[rank]), health[rank], [] {});
     plane.receive_mail(Mailbox::kWakeUps, [&, rank](auto /*mail*/) { ++wake_ups[rank]; });
     plane.receive_mail(Mailbox::kStalls, [&](auto /*mail*/) { mails.release(); });
   }
@@ -93,9 +95,9 @@ TEST(Heartbeats, ASilentRankIsNamedAndOneThatBeatsIsNot) {
   std::latch heard(2);
   const std::vector job_ranks{4, 5, 6};
   const auto on_news = [&] { heard.count_down(); };
-  const std::chrono::seconds timeout(1);
-  const ControlPlane root(0, job_ranks, std::move(links[0]), health[0], on_news, timeout);
-  const ControlPlane inner(1, job_ranks, std::move(links[1]), health[1], on_news, timeout);
+  ControlThread thread(std::chrono::seconds(1));
+  const ControlPlane root(thread, 0, job_ranks, std::move(links[0]), health[0], on_news);
+  const ControlPlane inner(thread, 1, job_ranks, std::move(links[1]), health[1], on_news);
   heard.wait();
   for (const Health& each : health) {
     EXPECT_EQ(each.cause(),
@@ -111,8 +113,9 @@ class FrozenLeaf : public testing::Test {
     std::tie(links[0][1], links[1][0]) = connected_pair();
     std::tie(links[1][2], frozen_end_) = connected_pair();
     for (const int rank : {0, 1}) {
-      planes_[rank] = std::make_unique<ControlPlane>(rank, job_ranks_, std::move(links[rank]),
-                                                     health_[rank], [this] { heard_.release(); });
+      planes_[rank] =
+          std::make_unique<ControlPlane>(thread_, rank, job_ranks_, std::move(links[rank]),
+                                         health_[rank], [this] { heard_.release(); });
     }
   }
 
@@ -121,6 +124,7 @@ class FrozenLeaf : public testing::Test {
   const std::vector<int> job_ranks_{0, 1, 2};
   std::array<Health, 2> health_;
   std::counting_semaphore<> heard_{0};
+  ControlThread thread_;
   std::array<std::unique_ptr<ControlPlane>, 2> planes_;
   FileDescriptor frozen_end_;
 };

@@ -59,31 +59,76 @@ TEST(CpuQuota, IsInfiniteWhereNoneIsSet) {
       "4:cpu:/", {{"cpu/cpu.cfs_quota_us", "-1"}, {"cpu/cpu.cfs_period_us", "100000"}})));
 }
 
+// A transport with tags for two process sets.
 class FewTags final : public Transport {
  public:
-  [[nodiscard]] int rank() const override { return 0; }
-  [[nodiscard]] int size() const override { return 1; }
+  explicit FewTags(std::shared_ptr<Transport> whole) : whole_(std::move(whole)) {}
+
+  [[nodiscard]] int rank() const override { return whole_->rank(); }
+  [[nodiscard]] int size() const override { return whole_->size(); }
   [[nodiscard]] int largest_tag() const override { return 3 * kTagsPerSet; }
 
-  // One rank sends nothing.
-  Request send(int /*peer*/, int /*tag*/, std::span<const std::byte> /*message*/) override {
-    std::abort();
+  Request send(int peer, int tag, std::span<const std::byte> message) override {
+    EXPECT_LE(tag, largest_tag());
+    return whole_->send(peer, tag, message);
   }
-  Request receive(int /*peer*/, int /*tag*/, std::span<std::byte> /*message*/) override {
-    std::abort();
+  Request receive(int peer, int tag, std::span<std::byte> message) override {
+    return whole_->receive(peer, tag, message);
   }
-  bool test(Request /*request*/) override { std::abort(); }
-  void cancel(Request /*request*/) noexcept override {}
-  bool probe(int /*peer*/, int /*tag*/) override { return false; }
+  bool test(Request request) override { return whole_->test(request); }
+  void cancel(Request request) noexcept override { whole_->cancel(request); }
+  bool probe(int peer, int tag) override { return whole_->probe(peer, tag); }
+
+ private:
+  std::shared_ptr<Transport> whole_;
 };
 
+Job with_few_tags(Job job) {
+  job.before_start = [](GroupContext& group) {
+    group.transport = std::make_shared<FewTags>(group.transport);
+  };
+  return job;
+}
+
 TEST(ProcessSets, BeyondTheTransportsTagsAreRefusedByName) {
-  Job job = one_host(1);
-  job.before_start = [](GroupContext& group) { group.transport = std::make_shared<FewTags>(); };
-  job.run([](Communicator& communicator) {
-    for (int set = 0; set < 2; ++set) communicator.subset({0}).barrier();
+  with_few_tags(one_host(1)).run([](Communicator& communicator) {
+    const std::array held{communicator.subset({0}), communicator.subset({0})};
     EXPECT_THAT(message_of<Error>([&] { communicator.subset({0}); }),
-                testing::HasSubstr("has tags for 2 process sets"));
+                testing::HasSubstr("has tags for 2 process sets at a time"));
+  });
+}
+
+TEST(ProcessSets, TakeTheTagsOfRemovedOnesAndNotThoseInUse) {
+  with_few_tags(host_each(3)).run([](Communicator& communicator) {
+    Communicator kept = communicator.subset({0, 1, 2});
+    for (int turn = 0; turn < 12; ++turn) {
+      const int left_out = turn % 3;
+      if (communicator.rank() != left_out) {
+        Communicator pair = communicator.subset({(turn + 1) % 3, (turn + 2) % 3});
+        EXPECT_EQ(sum_of(pair, 10 * turn + communicator.rank()), 20 * turn + 3 - left_out);
+        communicator.barrier();  // Neither leaves while the other is in the sum.
+      } else {
+        communicator.barrier();
+      }
+      EXPECT_EQ(sum_of(kept, turn), 3 * turn);
+    }
+  });
+}
+
+TEST(ProcessSets, DoNotTakeTagsOnWhichAMessageWasNeverReceived) {
+  with_few_tags(host_each(2)).run([](Communicator& communicator) {
+    for (int turn = 0; turn < 5; ++turn) {
+      Communicator pair = communicator.subset({0, 1});
+      std::vector value{turn};
+      if (pair.rank() == 0) {
+        pair.send(view(value), 1);
+      } else if (turn > 0) {
+        value[0] = -1;
+        pair.recv(view(value), 0);
+        EXPECT_EQ(value[0], turn);
+      }
+      communicator.barrier();
+    }
   });
 }
 

@@ -1,5 +1,7 @@
 """Process sets and join."""
 
+import contextlib
+import ctypes
 import os
 import time
 from pathlib import Path
@@ -156,12 +158,49 @@ def test_join_fails_what_needs_every_rank(trio):
     assert trio.run(body) == [(1, True)] * 3
 
 
-def test_the_sets_of_a_rank_share_one_stall_watch():
+def threads_of_ringfuse():
+    names = []
+    for path in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # It has just ended.
+            names.append(path.read_text().strip())
+    return sorted(name for name in names if name.startswith("ringfuse-"))
+
+
+@pytest.mark.parametrize("hosts", ["aaa", "aab"])
+def test_sets_have_threads_of_their_own_only_while_they_work_in_the_background(hosts):
     def case(rank):
-        for ranks in [0, 1], [0, 2], [1, 2]:
-            rf.add_process_set(ranks)
-        names = [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]
-        return names.count("ringfuse-stall")
+        rf.barrier()
+        before = threads_of_ringfuse()
+        sets = [rf.add_process_set(ranks) for ranks in ([0, 1], [0, 2], [1, 2])]
+        mine = [each for each in sets if each.included()]
+        for each in mine:
+            rf.barrier(process_set=each)
+        assert threads_of_ringfuse() == before
+        for _ in range(2):
+            handles = [rf.allreduce_async(np.ones(3), op=rf.Sum, process_set=each) for each in mine]
+            while not all(map(rf.poll, handles)):
+                time.sleep(0.01)
+            assert [rf.synchronize(handle).tolist() for handle in handles] == [[2, 2, 2]] * 2
+            while threads_of_ringfuse() != before:
+                time.sleep(0.05)
+        return before.count("ringfuse-ctl")
+
+    with Job(hosts) as job:
+        assert job.run(case) == [1, 1, 1]
+
+
+def test_a_set_whose_thread_cannot_start_fails_the_job_and_names_the_limit():
+    def case(rank):
+        pair = rf.add_process_set([0, 1])
+        if rank == 0:  # No stack of that size can be mapped.
+            libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+            libc.pthread_attr_init(attributes)
+            libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(1 << 60))
+            libc.pthread_setattr_default_np(attributes)
+        with pytest.raises(rf.RingfuseError, match=r"cannot start a thread.*ulimit -u"):
+            if pair.included():
+                rf.synchronize(rf.allreduce_async(np.ones(3), process_set=pair))
+            rf.barrier()
 
     with Job("aaa") as job:
-        assert job.run(case) == [1, 1, 1]
+        job.run(case)
