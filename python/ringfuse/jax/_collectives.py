@@ -4,53 +4,38 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import MutableMapping
+from dataclasses import replace
 from typing import Any, Callable, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from .._adapter.gradients import Reduction, note_tape
-from .._comm.compression import Compression, Compressor, wire_of
+from .._adapter.reduction_log import note_reduction
+from .._comm.compression import Compression, Compressor, all_compressed
 from .._comm.process_sets import ProcessSet, communicator_of, global_process_set
 from .._comm.reduce_ops import Average, resolve_op
-from .._comm.refusals import Arguments, Place, refuse
+from .._comm.refusals import Arguments, Place, keeps_place
+from .._core import note_submission
 from . import _derivatives
 from ._primitive import BY_ELEMENT, Call, bind, is_eager, key_of, synchronize
 
 Tree = TypeVar("Tree")
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Calls pair by their order. With a name they are apart from the unnamed ones that Python makes
 # while a program still runs.
 _UNNAMED = "jax"
-_binds = 0
 
 _derivatives.register()
 
 
-def _keeps_place(kind: str) -> Callable[[_Function], _Function]:
-    """As `keeps_place`, which cannot see that XLA has made the call."""
-
-    def decorate(function: Any) -> Any:
-        @functools.wraps(function)
-        def guarded(tree: Any, *args: Any, **options: Any) -> Any:
-            before = _binds
-            try:
-                return function(tree, *args, **options)
-            except Exception as error:
-                if _binds == before and is_eager():  # A trace that fails has called nothing.
-                    synchronize()
-                    refuse(_first_operation(kind, tree, options), error)
-                raise
-
-        return guarded
-
-    return decorate
-
-
-def _first_operation(kind: str, tree: Any, options: Arguments) -> Place:
+def _first_operation(kind: str, options: Arguments) -> Place | None:
+    if not is_eager():  # A trace that fails has called nothing.
+        return None
+    synchronize()
     name = options.get("name") if isinstance(options.get("name"), str) else None
-    name, count = name or _UNNAMED, len(jax.tree.leaves(tree))
+    name, count = name or _UNNAMED, len(jax.tree.leaves(options.get("tree")))
     process_set = options.get("process_set", global_process_set)
     if kind in ("allreduce", "reducescatter"):
         return Place(f"grouped_{kind}", name, process_set)
@@ -58,11 +43,10 @@ def _first_operation(kind: str, tree: Any, options: Arguments) -> Place:
 
 
 def _bind(call: Call, arrays: list[Any]) -> list[Any]:
-    global _binds
     for array in arrays:
         if _is_narrow(array) or _is_key(array):
             raise TypeError(f"{call.kind} cannot take the dtype {array.dtype}; cast it first")
-    _binds += 1
+    note_submission()  # XLA may make it on another thread.
     return bind(call, arrays)
 
 
@@ -125,21 +109,19 @@ def _check_rows(call: Call, arrays: list[Any]) -> None:
 
 
 def reduce(kind: str, tree: Tree, name: str | None, reduction: Reduction) -> Tree:
-    compression, wire = reduction.compression, wire_of(reduction.compression)
     scales = {"prescale": float(reduction.prescale), "postscale": float(reduction.postscale)}
-    call = _call(kind, name, reduction.process_set, op=int(reduction.op), wire=wire or 0, **scales)
+    call = _call(kind, name, reduction.process_set, op=int(reduction.op), **scales)
 
     def run(arrays: list[Any]) -> list[Any]:
         _check_rows(call, arrays)
-        if wire is not None:
-            return _bind(call, arrays)
-        packed, contexts = zip(*map(compression.compress, arrays))
-        return list(map(compression.decompress, _bind(call, list(packed)), contexts))
+        return all_compressed(
+            reduction.compression, arrays, lambda sent, wire: _bind(replace(call, wire=wire), sent)
+        )
 
     return _on_leaves(run, tree)
 
 
-@_keeps_place("allreduce")
+@keeps_place(functools.partial(_first_operation, "allreduce"))
 def allreduce(
     tree: Tree,
     *,
@@ -153,11 +135,12 @@ def allreduce(
     """Combines each leaf over the ranks. The whole tree is one fused operation."""
     if any(jnp.ndim(leaf) for leaf in jax.tree.leaves(tree)):
         note_tape()  # To Keras's `fit`, these may be the gradients of the script's own step.
+    note_reduction(jax.tree.leaves(tree), name, process_set)
     terms = resolve_op(op, None), prescale_factor, postscale_factor, compression, process_set
     return reduce("allreduce", tree, name, Reduction(*terms))
 
 
-@_keeps_place("reducescatter")
+@keeps_place(functools.partial(_first_operation, "reducescatter"))
 def reducescatter(
     tree: Tree,
     *,
@@ -173,7 +156,7 @@ def reducescatter(
     return reduce("reducescatter", tree, name, Reduction(*terms))
 
 
-@_keeps_place("allgather")
+@keeps_place(functools.partial(_first_operation, "allgather"))
 def allgather(
     tree: Tree, *, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tree:
@@ -181,7 +164,7 @@ def allgather(
     return _move(_call("allgather", name, process_set), tree)
 
 
-@_keeps_place("alltoall")
+@keeps_place(functools.partial(_first_operation, "alltoall"))
 def alltoall(
     tree: Tree, *, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tree:
@@ -189,7 +172,7 @@ def alltoall(
     return _move(_call("alltoall", name, process_set), tree)
 
 
-@_keeps_place("broadcast")
+@keeps_place(functools.partial(_first_operation, "broadcast"))
 def broadcast(
     tree: Tree,
     root_rank: int,
@@ -204,5 +187,19 @@ def broadcast(
 def broadcast_parameters(
     tree: Tree, root_rank: int = 0, *, process_set: ProcessSet = global_process_set
 ) -> Tree:
-    """Returns the root's parameters, or any other state. JAX's arrays cannot change in place."""
-    return broadcast(tree, root_rank, process_set=process_set)
+    """Returns the root's parameters, or any other state.
+
+    Horovod's scripts drop the result, so outside a trace the dicts and lists in `tree` get it too.
+    """
+    result = broadcast(tree, root_rank, process_set=process_set)
+    if is_eager():
+        _write_into(tree, result)
+    return result
+
+
+def _write_into(old: Any, new: Any) -> None:
+    if isinstance(old, (MutableMapping, list)):
+        for key in range(len(old)) if isinstance(old, list) else old:
+            _write_into(old[key], new[key])
+            if not isinstance(old[key], (MutableMapping, list)):
+                old[key] = new[key]

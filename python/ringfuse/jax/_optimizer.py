@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
+
+import jax
 
 from .._adapter.gradients import Reduction, check_sums, checked_reduction
 from .._adapter.names import GRADIENTS
@@ -10,7 +13,8 @@ from .._base.optional import require
 from .._comm.compression import Compression, Compressor
 from .._comm.process_sets import ProcessSet, global_process_set
 from .._comm.reduce_ops import Average
-from ._collectives import allreduce, reduce
+from ._collectives import reduce
+from ._summed_once import SumCheck
 
 
 def DistributedOptimizer(
@@ -38,6 +42,7 @@ def DistributedOptimizer(
 class _Update:
     def __init__(self, update: Any, reduction: Reduction) -> None:
         self._update, self._reduction = update, reduction
+        self._check = SumCheck(reduction)
 
     def __call__(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
         if "value_fn" in extra:
@@ -48,6 +53,9 @@ class _Update:
         reduction = self._reduction
         # Optax's names for the loss and its gradient. A rank's own would give it other steps.
         own: dict[str, Any] = {key: extra[key] for key in ("value", "grad") if key in extra}
-        shared = allreduce(own, op=reduction.op, process_set=reduction.process_set)
+        exact = replace(reduction, prescale=1, postscale=1, compression=Compression.none)
+        shared = reduce("allreduce", own, None, exact)
+        named = jax.tree.leaves_with_path(updates)
+        self._check({f"params{jax.tree_util.keystr(path)}": each for path, each in named})
         updates = reduce("allreduce", updates, f"{GRADIENTS}.jax", reduction)
         return self._update(updates, state, params, **(extra | shared))

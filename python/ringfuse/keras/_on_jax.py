@@ -16,6 +16,7 @@ from .._adapter.names import gradients_scope
 from .._comm.process_sets import size_of
 from ..jax._collectives import reduce
 from ..jax._primitive import is_eager
+from ..jax._summed_once import SumCheck
 from ._framework import keras
 
 _Function = TypeVar("_Function")
@@ -40,6 +41,7 @@ class Stepper:
         self._options = options
         self._local: dict[int, Any] = {}
         self.is_used = False
+        self._check = SumCheck(options.reduction)
 
     def keep_local(self, variable: Any) -> None:
         self._local[id(variable)] = variable
@@ -59,6 +61,7 @@ class Stepper:
             else:
                 shared[index] = gradient
         if is_shared(reduction.process_set):
+            self._check({f"{variables[i].path} (number {i})": each for i, each in shared.items()})
             shared = reduce("allreduce", shared, gradients_scope(shared), reduction)
         return list(map({**own, **shared}.get, range(len(gradients))))
 

@@ -1,5 +1,6 @@
 """Optax's optimizers on several ranks, and programs that still run when something ends."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -63,6 +64,39 @@ def test_what_cannot_work_is_refused(rank):
     searching = rf.DistributedOptimizer(optax.lbfgs())
     with pytest.raises(NotImplementedError, match="line search"):
         searching.update(1.0, searching.init(jnp.ones(1)), 1.0, value=1.0, grad=1.0, value_fn=abs)
+
+
+@on_ranks("jax_trio")
+def test_parameters_are_broadcast_for_a_script_that_drops_the_result(rank):
+    inner = [jnp.full(2, rank), (np.float32(rank), None)]
+    weights = {"inner": inner, "b": jnp.float32(rank)}
+    jax.jit(lambda: rf.broadcast_parameters(weights, 2))()
+    assert weights["b"] == rank  # A trace leaves no tracer behind.
+    rf.broadcast_parameters(weights, 1)
+    assert weights["inner"] is inner
+    assert [leaf.tolist() for leaf in jax.tree.leaves(weights)] == [1, [1, 1], 1]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@on_ranks("jax_trio")
+def test_with_sum_a_gradient_counts_once(rank, compiled):
+    def step(prepare):
+        optimizer = rf.DistributedOptimizer(optax.sgd(1), op=rf.Sum)
+
+        def update(own):
+            return optimizer.update({"w": prepare(own)}, optimizer.init(own))[0]["w"]
+
+        return (jax.jit(update) if compiled else update)(jnp.full(3, rank + 1.0)).tolist()
+
+    assert step(lambda own: own + 0 * rf.allreduce(jnp.ones(5))[0]) == [-6] * 3  # A metric.
+    assert step(lambda own: rf.allreduce(own.sum())[None].repeat(3)) == [-18] * 3
+    assert step(lambda own: rf.allreduce(0 * own, op=rf.Sum)) == [0] * 3
+    with pytest.raises(
+        (ValueError, jax.errors.JaxRuntimeError), match=r"\['w'\] would count twice"
+    ):
+        step(lambda own: rf.allreduce(own, op=rf.Sum) / 2)
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        rf.synchronize()
 
 
 def slowly_summed(x):

@@ -179,8 +179,8 @@ def test_a_refused_call_keeps_its_place(rank):
     assert_keeps_place(lambda x, bad: hvd.allreduce(x, op=9 if bad else None), np.float32)
 
 
-@on_ranks("keras_torch_pair")
-def test_on_torch_a_sum_of_the_scripts_own_is_not_summed_again(rank):
+@on_ranks("keras_3_job")
+def test_a_sum_of_the_scripts_own_is_not_summed_again(rank):
     x, optimizer = keras.Variable(np.zeros(3)), keras.optimizers.SGD(1.0)
     optimizer = hvd.DistributedOptimizer(optimizer, op=hvd.Sum)
     own = keras.ops.full((3,), rank + 1.0)

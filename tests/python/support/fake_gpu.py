@@ -16,13 +16,13 @@ cuda = types.SimpleNamespace(
     get_current_stream=lambda gpu: streams_asked_for.append(gpu) or types.SimpleNamespace(ptr=0)
 )
 
-_contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
 
 def _device_field(capsule):
-    return (ctypes.c_int32 * 2).from_address(_contents(capsule, b"dltensor") + 8)
+    return (ctypes.c_int32 * 2).from_address(pointer_in(capsule, b"dltensor") + 8)
 
 
 def device_in(capsule):
