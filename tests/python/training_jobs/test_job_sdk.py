@@ -119,6 +119,33 @@ def test_boto3_runs_a_job_and_reads_its_log(isolated, tmp_path, replaced):
     isolated(sys.executable, BOTO3, **replaced)
 
 
+PRESIGNED = """
+    import datetime, boto3, pytest, ringfuse.jobs, urllib.request
+    from botocore.awsrequest import AWSResponse
+    from botocore.credentials import AssumeRoleCredentialFetcher, DeferredRefreshableCredentials
+    ringfuse.jobs.activate()
+    plain, sts = boto3.client("s3"), boto3.client("sts")
+    plain.put_object(Bucket="demo", Key="k", Body=b"kept")
+    keys = boto3.Session().get_credentials()
+    given = {"AccessKeyId": keys.access_key, "SecretAccessKey": keys.secret_key, "SessionToken": ""}
+    given["Expiration"] = datetime.datetime(2999, 1, 1, tzinfo=datetime.timezone.utc)
+    answer = AWSResponse("", 200, {}, None), {"Credentials": given}
+    sts.meta.events.register("before-call.sts.AssumeRole", lambda **_: answer)
+    role = {"RoleArn": "arn:aws:iam::000000000000:role/r"}
+    fetcher = AssumeRoleCredentialFetcher(lambda *_, **__: sts, keys, role["RoleArn"])
+    session = boto3.Session()
+    session._session._credentials = DeferredRefreshableCredentials(fetcher.fetch_credentials, "")
+    url = session.client("s3").generate_presigned_url("get_object", {"Bucket": "demo", "Key": "k"})
+    assert urllib.request.urlopen(url).read() == b"kept"
+    with pytest.raises(NotImplementedError, match="only calls to S3"):
+        sts.assume_role(**role, RoleSessionName="own")
+"""
+
+
+def test_a_presigned_url_may_get_its_credentials_from_a_role(isolated):
+    isolated(sys.executable, PRESIGNED)
+
+
 TRAIN = """
     import os, sys, time
     import ringfuse

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
-import threading
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Callable
 
@@ -25,7 +26,7 @@ _OTHERS: dict[str, Any] = {"logs": logs.ANSWERS, **identity.ANSWERS}
 
 _hostfile: str | None = None
 _is_active = _has_said_so = False
-_in_s3_call = threading.local()
+_in_s3_call = ContextVar("in_s3_call", default=False)
 
 
 def activate(hostfile: str | os.PathLike[str] | None = None) -> None:
@@ -54,9 +55,11 @@ def _take_over() -> None:
         return
     _is_active = True
     from botocore.client import BaseClient
+    from botocore.signers import RequestSigner
 
     # Events are copied into each client as it is made, so they would miss those that exist.
     wrap(BaseClient, "_make_api_call", _call)
+    wrap(RequestSigner, "sign", _sign)
     telemetry.turn_off()
 
 
@@ -70,17 +73,13 @@ def _say_so() -> None:
 
 def _call(send: Callable[..., Any], client: Any, operation: str, params: dict[str, Any]) -> Any:
     service = client.meta.service_model.service_name
-    if getattr(_in_s3_call, "is_set", False):  # The user's credentials may come from STS or SSO.
+    if _in_s3_call.get():  # The user's credentials may come from STS or SSO.
         return send(client, operation, params)
     if client.meta.endpoint_url == NOWHERE:  # From `client()`, with a hostfile of its own.
         return send(client, operation, params)
     if service == "s3":
         _refuse_made_up_bucket(params.get("Bucket", ""))
-        _in_s3_call.is_set = True
-        try:
-            return send(client, operation, _for_store_at(client.meta.endpoint_url, params))
-        finally:
-            _in_s3_call.is_set = False
+        return _for_s3(send, client, operation, _for_store_at(client.meta.endpoint_url, params))
     answer = _answer_for(service, operation)
     _say_so()
     check_parameters(client.meta.service_model.operation_model(operation), params)
@@ -90,6 +89,20 @@ def _call(send: Callable[..., Any], client: Any, operation: str, params: dict[st
         body = {"Error": {"Code": error.code, "Message": str(error)}}
         kind = client.exceptions.from_code(error.code)
         raise kind({**body, "ResponseMetadata": response_metadata(400)}, operation) from None
+
+
+def _sign(sign: Callable[..., Any], signer: Any, *args: Any, **options: Any) -> Any:
+    """A presigned URL needs credentials too, and makes no call of its own."""
+    signs = functools.partial(sign, signer, *args, **options)
+    return _for_s3(signs) if signer.signing_name == "s3" else signs()
+
+
+def _for_s3(function: Callable[..., Any], *args: Any) -> Any:
+    token = _in_s3_call.set(True)
+    try:
+        return function(*args)
+    finally:
+        _in_s3_call.reset(token)
 
 
 def _create(request: dict[str, Any]) -> dict[str, Any]:
