@@ -87,19 +87,50 @@ def test_a_bare_mpirun_that_cannot_connect_ends_and_says_why(ssh):
     assert "MPI could not reach all ranks within 2 s" in ended.stderr
 
 
-@pytest.mark.parametrize("controller", ["gloo", "mpi"])
-def test_hosts_with_only_ipv6(ssh, controller):
+@pytest.fixture
+def ipv6(ssh):
     for number, host in enumerate(HOSTS, 1):
         configure(
             host, "ip -4 address flush eth0", f"ip address add fd77::{number}/64 dev eth0 nodad"
         )
     names = "127.0.0.1 localhost\nfd77::1 host1\nfd77::2 host2\n"
     Path("/run", NAME["TESTHOSTS"], "hosts").write_text(names)
+
+
+@pytest.mark.usefixtures("ipv6")
+def test_a_training_job_on_hosts_with_only_ipv6(ssh, tmp_path):
+    script = """
+        import numpy, ringfuse as rf
+        rf.init()
+        print("got", rf.allreduce(numpy.ones(1), op=rf.Sum), rf.cross_size())
+    """
+    write_files(tmp_path, {"hosts": "host1\nhost2\n"})
+    options = "--hostfile", tmp_path / "hosts"
+    jobs = Jobs(tmp_path, [TESTHOSTS, "host1"], options, HOROVOD_CONTROLLER="gloo", **ssh)
+    assert jobs.run(script, 2, distribution=MPI).count("got [2.] 2") == 2
+
+
+@pytest.mark.usefixtures("ipv6")
+@pytest.mark.parametrize("controller", ["gloo", "mpi"])
+def test_hosts_with_only_ipv6(ssh, controller):
     bare = TESTHOSTS, "host1", *MPIRUN, "-H host1,host2 true"
     if controller == "mpi" and run(*bare, **ssh).returncode != 0:
         pytest.skip("this mpirun does not work by itself on hosts with only IPv6")
     printed = succeed(TESTHOSTS, "host1", *ON_BOTH, f"--{controller}", SUM, **ssh)
     assert told(printed) == [[host, controller.replace("gloo", "tcp")] for host in HOSTS]
+
+
+def test_the_recipe_for_an_mpijob_runs_from_a_host_that_has_no_rank(ssh, tmp_path):
+    hostfile = write_files(tmp_path, {"hosts": "host2 slots=2\nhost3 slots=2\n"}) / "hosts"
+    operators = {
+        "OMPI_MCA_orte_keep_fqdn_hostnames": "true",
+        "OMPI_MCA_orte_default_hostfile": str(hostfile),
+        "OMPI_MCA_orte_set_default_slots": "2",
+        "OMPI_MCA_plm_rsh_args": "-o ConnectionAttempts=10",
+    }
+    start = TESTHOSTS, "host1", RINGFUSE, "run", "-np", 4, "--hostfile", hostfile
+    printed = succeed(*start, SUM, **operators, **ssh)
+    assert told(printed) == [[f"host{number}", "mpi"] for number in "2233"]
 
 
 def test_flags_win_over_an_operators_settings_and_the_rest_is_kept(ssh, tmp_path):

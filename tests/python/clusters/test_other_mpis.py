@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from clusters import OTHER_MPIS, SUM, told, variables_for_mpi
-from job_support import write_files
+from job_support import Jobs, write_files
 from jobs import RINGFUSE, needs_root, run, succeed
 from namespaces import (
     NAME,
@@ -75,6 +75,20 @@ def test_only_rank_0_gets_the_input(name):
     line = f"echo word | {RINGFUSE} run -np 2 wc -w"
     printed = succeed("sh", "-c", line, **variables_for_mpi(name))
     assert sorted(printed.split()) == ["[1,0]<stdout>:1", "[1,1]<stdout>:0"]
+
+
+@pytest.mark.full
+@others
+def test_a_training_job_runs_under_it(name, tmp_path):
+    script = """
+        import os, numpy, ringfuse as rf
+        rf.init()
+        print("got", rf.allreduce(numpy.ones(1), op=rf.Sum), rf.mpi_enabled(), os.environ["WORD"])
+    """
+    mpi = {"enabled": True, "custom_mpi_options": "--mca btl ^openib -x WORD=mine"}
+    printed = Jobs(tmp_path, **variables_for_mpi(name)).run(script, 2, distribution={"mpi": mpi})
+    assert printed.count("got [2.] True mine") == 2
+    assert ("--mca btl '^openib' is left out" in printed) == (name != "openmpi5")
 
 
 def test_an_unknown_mpirun_is_not_passed_over_in_silence(tmp_path):

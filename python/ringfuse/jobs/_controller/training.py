@@ -121,7 +121,10 @@ class Training:
         processes = sorted(processes, key=lambda process: process.host.name)
         names = [process.host.name for process in processes]
         are_ranks = mpi_options is not None
-        uses_mpi = are_ranks and has_open_mpi() and choose_mpi(None)  # Its options are Open MPI's.
+        uses_mpi = are_ranks and choose_mpi(None)
+        if mpi_options and not (uses_mpi and has_open_mpi()):
+            self._log.say(f"Open MPI is not in use, so {shlex.join(mpi_options)} is left out")
+            mpi_options = ()
         layout = Plan([], self._pool.place(names), uses_mpi, mpi_arguments=mpi_options or ())
         first, specs = len(self._members), list[dict[str, Any]]()
         for rank, (name, process) in enumerate(zip(names, processes)):
