@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(ringfuse VERSION 0.1.0 LANGUAGES NONE)
+project(ringfuse VERSION 0.2.0 LANGUAGES NONE)
 include(cmake/compiler.cmake)
 
 option(RINGFUSE_BUILD_PYTHON "Build the Python extension modules" OFF)
