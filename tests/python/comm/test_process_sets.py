@@ -197,10 +197,14 @@ def test_a_set_whose_thread_cannot_start_fails_the_job_and_names_the_limit():
             libc.pthread_attr_init(attributes)
             libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(1 << 60))
             libc.pthread_setattr_default_np(attributes)
-        with pytest.raises(rf.RingfuseError, match=r"cannot start a thread.*ulimit -u"):
+
+        def work():
             if pair.included():
                 rf.synchronize(rf.allreduce_async(np.ones(3), process_set=pair))
             rf.barrier()
+
+        with pytest.raises(rf.RingfuseError, match=r"cannot start a thread.*ulimit -u"):
+            work()
 
     with Job("aaa") as job:
         job.run(case)
