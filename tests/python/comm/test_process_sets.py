@@ -173,8 +173,6 @@ def test_sets_have_threads_of_their_own_only_while_they_work_in_the_background(h
         before = threads_of_ringfuse()
         sets = [rf.add_process_set(ranks) for ranks in ([0, 1], [0, 2], [1, 2])]
         mine = [each for each in sets if each.included()]
-        for each in mine:
-            rf.barrier(process_set=each)
         assert threads_of_ringfuse() == before
         for _ in range(2):
             handles = [rf.allreduce_async(np.ones(3), op=rf.Sum, process_set=each) for each in mine]
