@@ -28,6 +28,9 @@ from . import _errors, _ordering
 from ._xla import refuse_xla
 
 LINGER_MICROSECONDS = 2000
+# The peers come to an operation that is in order with no help from this rank. The slow way would
+# make the rank that came first the last to go on.
+_LINGERS_IN_ORDER = 25
 
 _FINISHED = 0  # In place of a ticket.
 _tickets = itertools.count(1)
@@ -79,7 +82,8 @@ def _add_to_graph(node: Node, start: Start, tensors: list[Any], specs: list[Any]
     in_order = not node.overlaps and _ordering.may_keep_order(tensors)
     function = functools.partial(_submit, node, start, in_order, dtypes)
     key = f"ringfuse.{getattr(node.process_set, 'process_set_id', None)}.{node.name}"
-    with tf.name_scope("ringfuse"):
+    # XLA would make a cluster of each small node, which costs far more than the node.
+    with tf.name_scope("ringfuse"), tf.xla.experimental.jit_scope(compile_ops=False):
         with tf.control_dependencies(_ordering.take_turn(key) if node.may_capture else []):
             ticket, *finished = _ordering.submit(
                 lambda: _ordering.call_unordered(function, tensors, [tf.int64, *dtypes]), in_order
@@ -135,8 +139,10 @@ def _submit(
     try:
         communicator, handles = communicator_of(node.process_set), start(tensors)
         # With others in flight, the peers may well have started on those, and not on this.
-        lingers = in_order or not (node.overlaps or is_watching(communicator))
-        if end_within(communicator, handles, LINGER_MICROSECONDS if lingers else 0):
+        lingers = (
+            _LINGERS_IN_ORDER if in_order else not (node.overlaps or is_watching(communicator))
+        )
+        if end_within(communicator, handles, lingers * LINGER_MICROSECONDS):
             return [_no_ticket(), *_collect_for_graph(handles)]
         future = when_ended(communicator, handles, lambda: _collect_for_graph(handles))
     except Exception as error:

@@ -13,6 +13,11 @@ from .._comm.process_sets import global_process_set
 from ._tracing import unconverted
 
 _STEPS = "train_step", "test_step", "predict_step"
+# Grappler runs first, and would make kernels of these that XLA cannot compile.
+_FUSED_BY_GRAPPLER = (
+    *("Conv2D", "Conv3D", "DepthwiseConv2dNative", "MatMul", "BatchMatMulV2"),
+    *("BiasAdd", "FusedBatchNormV3"),
+)
 _WHY = "XLA cannot compile Ringfuse's collectives, which call back into Python"
 
 
@@ -35,7 +40,11 @@ def _in_clusters(step: Callable[..., Any]) -> Callable[..., Any]:
         if tf.executing_eagerly():
             return step(*args, **kwargs)
         with tf.xla.experimental.jit_scope():
-            return step(*args, **kwargs)
+            result = step(*args, **kwargs)
+        for node in tf.compat.v1.get_default_graph().get_operations():
+            if node.type in _FUSED_BY_GRAPPLER:
+                node._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+        return result
 
     marked.plain = step  # type: ignore[attr-defined]
     return marked

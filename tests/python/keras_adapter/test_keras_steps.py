@@ -326,6 +326,7 @@ def test_xla_compiles_the_passes_and_the_update(rank, route):
         hvd.DistributedOptimizer(model.optimizer)
     kernels = kernels_of(lambda: fit_on_ranks(model, None))
     assert {"_XlaRun", "EagerPyFunc"} <= kernels
+    assert not [kernel for kernel in kernels if "MatMul" in kernel or "Conv2D" in kernel]
     alone = with_step(lambda tape: tape) if route == "own step" else small_model()
     assert_replicas_equal(model, fit_alone(alone, sgd()))
     model.compile(sgd(), "mse", jit_compile=False)
