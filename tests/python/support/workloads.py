@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from jobs import SCRIPTS, run, unused_port
+from jobs import RINGFUSE, SCRIPTS, run, unused_port
 
 STACKS = "trainer", "accelerate", "lightning"
 OFFLINE = {
@@ -35,8 +35,12 @@ def launch(launcher, folder, *names, **variables):
     """Returns what each workload has saved, and the job's standard error."""
     folder.mkdir(parents=True, exist_ok=True)
     script = SCRIPTS / ("stack_workloads.py" if names[0] in STACKS else "torch_workloads.py")
-    finished = run(
-        *launcher, script, folder, *names, cwd=folder, timeout=600, **OFFLINE, **variables
-    )
+    is_plain = not variables.get("RINGFUSE_REPLACE") and RINGFUSE not in launcher
+    for _ in range(3 if is_plain else 1):  # Gloo by itself now and then aborts as Python ends.
+        finished = run(
+            *launcher, script, folder, *names, cwd=folder, timeout=600, **OFFLINE, **variables
+        )
+        if "terminate called without an active exception" not in finished.stderr:
+            break
     assert finished.returncode == 0, finished.stdout + finished.stderr
     return {name: torch.load(folder / f"{name}.pt") for name in names}, finished.stderr
