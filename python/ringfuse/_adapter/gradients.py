@@ -14,6 +14,9 @@ from .._comm.process_sets import ProcessSet, exists, size_of
 from .._comm.reduce_ops import Adasum, Average, Max, Min, Sum, resolve_op
 from .._comm.world import is_initialized, size
 
+# A gradient's digest weighs its elements by their places, modulo this prime, so that it differs
+# between ranks that have the same values in other places.
+DIGEST_PERIOD = 8191
 tapes_used = 0  # How often a wrapped tape has given gradients, or been traced to.
 
 

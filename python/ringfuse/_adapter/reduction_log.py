@@ -20,7 +20,7 @@ def bulk_of(shape: Sequence[int]) -> float:
 
 
 def note_reduction(tensors: Sequence[Any], name: object, process_set: ProcessSet) -> None:
-    """For a call that is traced, and so has no values for the other watchers."""
+    """For a call that a compiler makes, whose tensors the other watchers cannot read."""
     for log in list(_logs):
         log.note(tensors, name, process_set)
 

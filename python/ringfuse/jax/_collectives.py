@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import operator
 from collections.abc import MutableMapping
@@ -12,11 +13,12 @@ import jax
 import jax.numpy as jnp
 
 from .._adapter.gradients import Reduction, note_tape
-from .._adapter.reduction_log import note_reduction
+from .._adapter.reduction_log import bulk_of, note_reduction
 from .._comm.compression import Compression, Compressor, all_compressed
 from .._comm.process_sets import ProcessSet, communicator_of, global_process_set
 from .._comm.reduce_ops import Average, resolve_op
 from .._comm.refusals import Arguments, Place, keeps_place
+from .._comm.world import rank
 from .._core import note_submission
 from . import _derivatives
 from ._primitive import BY_ELEMENT, Call, bind, is_eager, key_of, synchronize
@@ -26,6 +28,8 @@ Tree = TypeVar("Tree")
 # Calls pair by their order. With a name they are apart from the unnamed ones that Python makes
 # while a program still runs.
 _UNNAMED = "jax"
+# By process set, the bulk of the script's largest traced allreduce, which may run at any time.
+largest_traced: dict[int, float] = collections.defaultdict(float)
 
 _derivatives.register()
 
@@ -135,9 +139,15 @@ def allreduce(
     """Combines each leaf over the ranks. The whole tree is one fused operation."""
     if any(jnp.ndim(leaf) for leaf in jax.tree.leaves(tree)):
         note_tape()  # To Keras's `fit`, these may be the gradients of the script's own step.
-    note_reduction(jax.tree.leaves(tree), name, process_set)
     terms = resolve_op(op, None), prescale_factor, postscale_factor, compression, process_set
-    return reduce("allreduce", tree, name, Reduction(*terms))
+    result = reduce("allreduce", tree, name, Reduction(*terms))
+    leaves = jax.tree.leaves(result)
+    if is_eager():
+        note_reduction(leaves, name, process_set)
+    else:
+        key = key_of(process_set)
+        largest_traced[key] = max([largest_traced[key], *(bulk_of(each.shape) for each in leaves)])
+    return result
 
 
 @keeps_place(functools.partial(_first_operation, "reducescatter"))
@@ -192,14 +202,14 @@ def broadcast_parameters(
     Horovod's scripts drop the result, so outside a trace the dicts and lists in `tree` get it too.
     """
     result = broadcast(tree, root_rank, process_set=process_set)
-    if is_eager():
+    if is_eager() and rank() != root_rank:  # The root keeps its own, which JAX may have narrowed.
         _write_into(tree, result)
     return result
 
 
 def _write_into(old: Any, new: Any) -> None:
-    if isinstance(old, (MutableMapping, list)):
-        for key in range(len(old)) if isinstance(old, list) else old:
+    if isinstance(old, (MutableMapping, list, tuple)):
+        for key in old if isinstance(old, MutableMapping) else range(len(old)):
             _write_into(old[key], new[key])
-            if not isinstance(old[key], (MutableMapping, list)):
+            if not isinstance(old, tuple) and not isinstance(old[key], (MutableMapping, list)):
                 old[key] = new[key]

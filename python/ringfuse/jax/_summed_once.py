@@ -16,12 +16,15 @@ from .._adapter.reduction_log import ReductionLog, bulk_of
 from .._comm.compression import Compression
 from .._comm.process_sets import size_of
 from .._comm.reduce_ops import Max, Sum
-from ._collectives import reduce
-from ._primitive import is_eager
+from ._collectives import largest_traced, reduce
+from ._primitive import is_eager, key_of
 
 
 class SumCheck:
-    """As `ringfuse.tensorflow`'s. It adds nothing to a step whose script reduces only scalars."""
+    """As `ringfuse.tensorflow`'s.
+
+    What a rank suspects travels as data, since one rank may trace its step again, and not another.
+    """
 
     def __init__(self, reduction: Reduction) -> None:
         self._own_calls = ReductionLog(reduction.process_set) if reduction.op == Sum else None
@@ -29,31 +32,36 @@ class SumCheck:
 
     def __call__(self, gradients: Mapping[str, Any]) -> None:
         """`gradients` are by their variables' names."""
-        largest = self._own_calls.take_largest() if self._own_calls else 0
         real = {name: each for name, each in gradients.items() if _is_real(each)}
-        suspects = [name for name, each in real.items() if bulk_of(jnp.shape(each)) <= largest]
-        if not suspects or size_of(self._max.process_set) == 1:
+        process_set = self._max.process_set
+        if self._own_calls is None or not real or size_of(process_set) == 1:
             return
-        digests = jnp.stack(list(map(_digest, real.values())))
+        largest = max(self._own_calls.take_largest(), largest_traced[key_of(process_set)])
+        values = [jax.lax.stop_gradient(jnp.asarray(each, jnp.float32)) for each in real.values()]
+        suspects = [bulk_of(each.shape) <= largest and jnp.any(each) for each in values]
+        digests = jnp.stack(list(map(_digest, values)))
         # Of the complements, the largest is that of the smallest.
-        tops, others = reduce("allreduce", [digests, ~digests], f"{GRADIENTS}.check", self._max)
-        is_summed = jnp.all(tops == ~others) & jnp.any(tops)
-        refuse = functools.partial(_refuse, suspects[0])
+        facts = jnp.stack([digests, ~digests, jnp.array(suspects, digests.dtype)])
+        tops, others, suspected = reduce("allreduce", facts, f"{GRADIENTS}.check", self._max)
+        summed = jnp.all(tops == ~others) & (suspected > 0)
+        refuse = functools.partial(_refuse, list(real))
         if is_eager():
-            refuse(is_summed)
+            refuse(summed)
         else:  # Under `vmap` both branches run, so the callback looks again.
-            jax.lax.cond(is_summed, lambda: jax.debug.callback(refuse, is_summed), lambda: None)
+            jax.lax.cond(summed.any(), lambda: jax.debug.callback(refuse, summed), lambda: None)
 
 
 def _is_real(gradient: Any) -> bool:
     return bool(jnp.issubdtype(jnp.result_type(gradient), jnp.floating))
 
 
-def _digest(gradient: Any) -> Any:
-    values = jax.lax.stop_gradient(jnp.asarray(gradient, jnp.float32))
-    return jnp.where(values == 0, 0, values.view(jnp.int32)).sum(dtype=jnp.int32)
+def _digest(values: Any) -> Any:
+    """Each place has its own odd weight, and the high bits are folded in before they overflow."""
+    bits = jnp.where(values == 0, 0, values.view(jnp.int32)).ravel()
+    weights = 2 * jnp.arange(bits.size, dtype=jnp.int32) + 1
+    return ((bits ^ (bits >> 16)) * weights).sum(dtype=jnp.int32)
 
 
-def _refuse(variable: str, is_summed: Any) -> None:
-    if is_summed:
-        raise ValueError(second_sum_message(variable))
+def _refuse(variables: list[str], summed: Any) -> None:
+    if summed.any():
+        raise ValueError(second_sum_message(variables[int(summed.argmax())]))

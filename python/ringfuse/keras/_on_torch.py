@@ -12,7 +12,13 @@ from torch._compile import _disable_dynamo as uncompiled
 import ringfuse.torch as adapter
 
 from .._adapter.buckets import divide
-from .._adapter.gradients import Options, check_registered, is_shared, second_sum_message
+from .._adapter.gradients import (
+    DIGEST_PERIOD,
+    Options,
+    check_registered,
+    is_shared,
+    second_sum_message,
+)
 from .._adapter.names import gradients_scope
 from .._adapter.reduction_log import ReductionLog, bulk_of
 from .._comm.compression import quantizes
@@ -86,7 +92,7 @@ class Stepper:
         suspects = [index for index, each in tensors.items() if bulk_of(each.shape) <= largest]
         if not suspects:
             return
-        digests = [int((each.float() + 0.0).view(torch.int32).sum()) for each in tensors.values()]
+        digests = list(map(_digest, tensors.values()))
         tops, minus_bottoms = adapter.allreduce_(
             torch.tensor([digests, [-each for each in digests]]),
             name=f"{gradients_scope(tensors)}.check",
@@ -110,6 +116,11 @@ class Stepper:
 
     def if_due(self, _: object, step: Callable[[], Any], skip: Callable[[], Any]) -> Any:
         return skip() if self._passes else step()
+
+
+def _digest(gradient: Tensor) -> int:
+    bits = (gradient.float() + 0.0).view(torch.int32).flatten()
+    return int((bits * (torch.arange(len(bits), device=bits.device) % DIGEST_PERIOD + 1)).sum())
 
 
 def is_eager() -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._adapter.gradients import Reduction, mixed_sum_message, second_sum_message
+from .._adapter.gradients import DIGEST_PERIOD, Reduction, mixed_sum_message, second_sum_message
 from .._adapter.names import gradients_scope
 from .._adapter.reduction_log import ReductionLog, bulk_of
 from .._comm.compression import Compression
@@ -75,4 +75,5 @@ def _digest(gradient: Any) -> Any:
     """A sum of integers, which unlike one of floats is the same on any hardware. Zeros give 0."""
     values = gradient.values if is_sparse(gradient) else gradient
     bits = tf.bitcast(tf.cast(values, tf.float32) + 0.0, tf.int32)
-    return tf.reduce_sum(tf.cast(bits, tf.int64))
+    flat = tf.cast(tf.reshape(bits, [-1]), tf.int64)
+    return tf.reduce_sum(flat * (tf.range(tf.size(flat, tf.int64)) % DIGEST_PERIOD + 1))

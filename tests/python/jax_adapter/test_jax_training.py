@@ -72,7 +72,9 @@ def test_parameters_are_broadcast_for_a_script_that_drops_the_result(rank):
     weights = {"inner": inner, "b": jnp.float32(rank)}
     jax.jit(lambda: rf.broadcast_parameters(weights, 2))()
     assert weights["b"] == rank  # A trace leaves no tracer behind.
-    rf.broadcast_parameters(weights, 1)
+    extra = {"count": np.int64(1 << 40)}
+    rf.broadcast_parameters((weights, [(extra,)]), 1)
+    assert rank != 1 or extra == {"count": 1 << 40}
     assert weights["inner"] is inner
     assert [leaf.tolist() for leaf in jax.tree.leaves(weights)] == [1, [1, 1], 1]
 
@@ -89,14 +91,28 @@ def test_with_sum_a_gradient_counts_once(rank, compiled):
         return (jax.jit(update) if compiled else update)(jnp.full(3, rank + 1.0)).tolist()
 
     assert step(lambda own: own + 0 * rf.allreduce(jnp.ones(5))[0]) == [-6] * 3  # A metric.
-    assert step(lambda own: rf.allreduce(own.sum())[None].repeat(3)) == [-18] * 3
+    assert step(lambda own: jnp.eye(3)[rank] + 0 * rf.allreduce(own)) == [-1] * 3
     assert step(lambda own: rf.allreduce(0 * own, op=rf.Sum)) == [0] * 3
-    with pytest.raises(
-        (ValueError, jax.errors.JaxRuntimeError), match=r"\['w'\] would count twice"
+    traced_before = jax.jit(lambda own: rf.allreduce(own, op=rf.Sum))
+    traced_before(jnp.full(3, 1.0))
+    for summed in (
+        lambda own: rf.allreduce(own, op=rf.Sum) / 2,
+        lambda own: rf.allreduce(jnp.ones(512)),
+        traced_before,
     ):
-        step(lambda own: rf.allreduce(own, op=rf.Sum) / 2)
-    with contextlib.suppress(jax.errors.JaxRuntimeError):
-        rf.synchronize()
+        with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="would count twice"):
+            step(summed)
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            rf.synchronize()
+
+
+@on_ranks("jax_trio")
+def test_with_sum_one_rank_may_trace_its_step_again(rank):
+    optimizer = rf.DistributedOptimizer(optax.sgd(1), op=rf.Sum)
+    step = jax.jit(lambda rows: optimizer.update(rows.sum(0), optimizer.init(rows[0]))[0])
+    assert step(jnp.full((2, 1), rank + 1.0)) == -12
+    rf.allreduce(jnp.ones(2))  # A metric.
+    assert step(jnp.full((1 if rank == 2 else 2, 1), rank + 1.0)) == -9
 
 
 def slowly_summed(x):

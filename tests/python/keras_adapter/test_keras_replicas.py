@@ -189,3 +189,6 @@ def test_a_sum_of_the_scripts_own_is_not_summed_again(rank):
     with pytest.raises(ValueError, match="would count twice"):
         optimizer.apply([hvd.allreduce(own, op=hvd.Sum) / 2], [x])
     assert to_numpy(x).tolist() == [-3] * 3
+    hvd.allreduce(keras.ops.ones((5,)))
+    optimizer.apply([keras.ops.eye(3)[rank]], [x])  # The same values, in other places.
+    assert to_numpy(x).tolist() == [-4, -4, -3]
