@@ -120,11 +120,12 @@ TEST(ProcessSets, DoNotTakeTagsOnWhichAMessageWasNeverReceived) {
     for (int turn = 0; turn < 5; ++turn) {
       Communicator pair = communicator.subset({0, 1});
       std::vector value{turn};
+      const TensorView on_host = TensorView::of(value.data(), 1);  // A GPU's send would wait.
       if (pair.rank() == 0) {
-        pair.send(view(value), 1);
+        pair.send(on_host, 1);
       } else if (turn > 0) {
         value[0] = -1;
-        pair.recv(view(value), 0);
+        pair.recv(on_host, 0);
         EXPECT_EQ(value[0], turn);
       }
       communicator.barrier();
