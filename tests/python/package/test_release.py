@@ -85,7 +85,7 @@ SAMPLES = [
     ("docs/torch.md", 2, [], [TORCH, 0, STEP, 1, 2, "print('done')"], ":done"),
     ("docs/distributed.md", 2, [], [TORCH, 0, STEP, "loss.backward(); print('done')"], ":done"),
     ("docs/elastic.md", 3, ["--min-np=1"], [0], "rank 1 of 2 starts at step 50"),
-    ("docs/tensorflow.md", 2, [], [0], "<stdout>:0."),
+    ("docs/tensorflow.md", 2, [], [0, "print(float(loss) < 0.5)"], ":True"),
     ("docs/keras.md", 2, [], [KERAS, 0], "loss: "),
     ("docs/cnn.md", 2, [], [0], "[9 2 1 1 6]"),
 ]
