@@ -26,11 +26,15 @@ __all__ = [
     "TimelineCharts",
     "TrainingJob",
 ]
+_MODULES = {
+    "AlgorithmMetricsReader": "._readers",
+    "SystemMetricsReader": "._readers",
+    "TrainingJob": "._training_job",
+}
 
 
 def __getattr__(name: str) -> Any:
     """On first use, since every profiled process imports this package."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "._training_job" if name == "TrainingJob" else "._notebook"
-    return getattr(importlib.import_module(module, __name__), name)
+    return getattr(importlib.import_module(_MODULES.get(name, "._notebook"), __name__), name)

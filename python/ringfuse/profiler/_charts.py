@@ -37,6 +37,7 @@ COLOURS = {
     "transfer": "#cc79a7",
 }
 _LINES = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8c6d31")
+BINS = 40
 _COLUMNS = 300
 _ROW_PIXELS = 26
 
@@ -162,7 +163,7 @@ def histograms(series: Series, title: str, x: str) -> Figure:
     if len(series := _filled(series)) > len(_LINES):
         values, counts = map(np.concatenate, zip(*series.values()))
         series = {f"all {len(series)}": (values, counts)}
-    edges = np.histogram_bin_edges(np.concatenate([[], *(v for v, _ in series.values())]), 40)
+    edges = np.histogram_bin_edges(np.concatenate([[], *(v for v, _ in series.values())]), BINS)
     traces = [
         {
             "type": "bar",

@@ -1,21 +1,12 @@
-"""The page, the notebooks' charts, and what both say of a profile with parts missing."""
+"""The page, and what it says of a profile with parts missing."""
 
 import json
-import math
 import shutil
 
 import pytest
-from smdebug.profiler.algorithm_metrics_reader import LocalAlgorithmMetricsReader
-from smdebug.profiler.analysis.notebook_utils.heatmap import Heatmap
-from smdebug.profiler.analysis.notebook_utils.metrics_histogram import MetricsHistogram
-from smdebug.profiler.analysis.notebook_utils.step_histogram import StepHistogram
-from smdebug.profiler.analysis.notebook_utils.step_timeline_chart import StepTimelineChart
-from smdebug.profiler.analysis.notebook_utils.timeline_charts import TimelineCharts
-from smdebug.profiler.system_metrics_reader import LocalSystemMetricsReader
 
 from jobs import DATA, RINGFUSE, run
-from profiler_support import PLANTED, START, findings, profile, report, write_samples
-from ringfuse.profiler import AlgorithmMetricsReader
+from profiler_support import PLANTED, findings, profile, report, write_samples
 
 MARKUP = '<img src=x onerror=alert(1)><a href="x">&amp;<script>'
 
@@ -130,55 +121,3 @@ def test_chromium_draws_it_with_no_error_and_no_request(tmp_path, width):
         assert page.locator("img, a[href='x']").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert (errors, len(requests)) == ([], 1), (requests, url)
-
-
-def traces(chart):
-    return {(f.layout.title.text, each.name): each for f in chart.figures for each in f.data}
-
-
-def test_the_system_charts_draw_what_is_selected(tmp_path):
-    write_samples(tmp_path, 200, cpu0=10, cpu1=lambda _, i: i % 2 * 50, gpu0=70, memory=5)
-    reader = LocalSystemMetricsReader(tmp_path)
-    assert reader.get_timestamp_of_first_available_file() == 1e6 * START
-    assert len(reader.get_events(1e6 * (START + 59), 1e6 * (START + 60.1))) == 3 * 4
-
-    chart = TimelineCharts(
-        reader, None, select_dimensions=["CPU", "GPU"], select_events=["total"], x=4
-    )
-    drawn = {key: list(each.y) for key, each in traces(chart).items()}
-    assert drawn == {("CPU", "algo-1 total"): [5, 30, 5, 30], ("GPU", "algo-1 total"): [70] * 4}
-    chart.update_data(1e6 * (START + 0.1))
-    assert list(traces(chart)["CPU", "algo-1 total"].y) == [5]
-
-    [cells] = traces(Heatmap(reader, select_events=["[cg]pu0"])).values()
-    assert {row: set(values) for row, values in zip(cells.y, cells.z)} == {
-        "algo-1 cpu0 CPU": {10},
-        "algo-1 gpu0 GPU": {70},
-    }
-    both = Heatmap(
-        reader, AlgorithmMetricsReader(tmp_path), select_dimensions=["GPU"], plot_height=450
-    )
-    assert both.last_timestamp == reader.get_timestamp_of_latest_available_file()
-    assert both.filtered_dimensions == {each for each in both.available_dimensions if "GPU" in each}
-    assert set(both.system_metrics["GPUUtilization-nodeid:algo-1"]["total"]) == {70}
-    assert both.figures[0].layout.height == 450
-    (histogram := MetricsHistogram(reader)).plot(select_events=["cpu1"], show_workers=False)
-    assert [count for count in traces(histogram)["CPU", "cpu1"].y if count] == [100, 100]
-
-
-def test_the_step_charts_draw_every_step(stored):
-    reader = LocalAlgorithmMetricsReader(stored)
-    (histogram := StepHistogram(reader)).plot()
-    assert {title for title, _ in traces(histogram)} == {
-        "Step:ModeKeys.TRAIN",
-        "forward",
-        "backward",
-    }
-    assert {sum(each.y) for each in traces(histogram).values()} == {30}
-    line = traces(StepTimelineChart(reader))["Step:ModeKeys.TRAIN", "rank 1"]
-    assert (list(line.x), min(line.y[:-1]) > 50) == (list(range(30)), True)
-
-    chart = TimelineCharts(LocalSystemMetricsReader(stored), reader)
-    assert 0 < len(chart.find_time_annotations([0, 10**6])) <= len(reader.get_events(0, math.inf))
-    chart.plot_detailed_profiler_data([0, 10**6])
-    assert chart.figures[-1].data[0].y[0] == "Step:ModeKeys.TRAIN"
