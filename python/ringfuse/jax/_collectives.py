@@ -207,9 +207,18 @@ def broadcast_parameters(
     return result
 
 
-def _write_into(old: Any, new: Any) -> None:
-    if isinstance(old, (MutableMapping, list, tuple)):
-        for key in old if isinstance(old, MutableMapping) else range(len(old)):
-            _write_into(old[key], new[key])
-            if not isinstance(old, tuple) and not isinstance(old[key], (MutableMapping, list)):
-                old[key] = new[key]
+def _is_mutable(node: Any) -> bool:
+    return isinstance(node, (MutableMapping, list))
+
+
+def _write_into(tree: Any, result: Any) -> None:
+    """Reaches the dicts and lists inside any node, such as Flax's `TrainState`."""
+
+    def write(old: Any, new: Any) -> None:
+        if _is_mutable(old):
+            for key in range(len(old)) if isinstance(old, list) else old:
+                _write_into(old[key], new[key])
+                if not _is_mutable(old[key]):
+                    old[key] = new[key]
+
+    jax.tree.map(write, tree, result, is_leaf=_is_mutable)

@@ -56,6 +56,6 @@ class _Update:
         exact = replace(reduction, prescale=1, postscale=1, compression=Compression.none)
         shared = reduce("allreduce", own, None, exact)
         named = jax.tree.leaves_with_path(updates)
-        self._check({f"params{jax.tree_util.keystr(path)}": each for path, each in named})
+        self._check((f"params{jax.tree_util.keystr(path)}", each) for path, each in named)
         updates = reduce("allreduce", updates, f"{GRADIENTS}.jax", reduction)
         return self._update(updates, state, params, **(extra | shared))

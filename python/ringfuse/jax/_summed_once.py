@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,8 @@ from .._comm.reduce_ops import Max, Sum
 from ._collectives import largest_traced, reduce
 from ._primitive import is_eager, key_of
 
+_ODD = 0x2C1B3C6D
+
 
 class SumCheck:
     """As `ringfuse.tensorflow`'s.
@@ -30,11 +32,12 @@ class SumCheck:
         self._own_calls = ReductionLog(reduction.process_set) if reduction.op == Sum else None
         self._max = replace(reduction, op=Max, compression=Compression.none)
 
-    def __call__(self, gradients: Mapping[str, Any]) -> None:
-        """`gradients` are by their variables' names."""
-        real = {name: each for name, each in gradients.items() if _is_real(each)}
+    def __call__(self, gradients: Iterable[tuple[str, Any]]) -> None:
+        """Each comes after its variable's name."""
         process_set = self._max.process_set
-        if self._own_calls is None or not real or size_of(process_set) == 1:
+        if self._own_calls is None or size_of(process_set) == 1:
+            return
+        if not (real := {name: each for name, each in gradients if _is_real(each)}):
             return
         largest = max(self._own_calls.take_largest(), largest_traced[key_of(process_set)])
         values = [jax.lax.stop_gradient(jnp.asarray(each, jnp.float32)) for each in real.values()]
@@ -56,10 +59,13 @@ def _is_real(gradient: Any) -> bool:
 
 
 def _digest(values: Any) -> Any:
-    """Each place has its own odd weight, and the high bits are folded in before they overflow."""
-    bits = jnp.where(values == 0, 0, values.view(jnp.int32)).ravel()
-    weights = 2 * jnp.arange(bits.size, dtype=jnp.int32) + 1
-    return ((bits ^ (bits >> 16)) * weights).sum(dtype=jnp.int32)
+    """JAX's integers have 32 bits, where a weighted sum can wrap to 0. So each term is hashed."""
+    bits = jnp.where(values == 0, 0, values.view(jnp.uint32)).ravel()
+    mixed = (bits ^ (bits >> 16)) + jnp.arange(bits.size, dtype=jnp.uint32) * _ODD
+    for _ in range(2):
+        mixed *= _ODD
+        mixed ^= mixed >> 15
+    return mixed.sum(dtype=jnp.uint32).view(jnp.int32)
 
 
 def _refuse(variables: list[str], summed: Any) -> None:

@@ -61,7 +61,7 @@ class Stepper:
             else:
                 shared[index] = gradient
         if is_shared(reduction.process_set):
-            self._check({f"{variables[i].path} (number {i})": each for i, each in shared.items()})
+            self._check((f"{variables[i].path} (number {i})", each) for i, each in shared.items())
             shared = reduce("allreduce", shared, gradients_scope(shared), reduction)
         return list(map({**own, **shared}.get, range(len(gradients))))
 

@@ -1,6 +1,7 @@
 """Optax's optimizers on several ranks, and programs that still run when something ends."""
 
 import contextlib
+import dataclasses
 import os
 import signal
 import sys
@@ -78,6 +79,17 @@ def test_parameters_are_broadcast_for_a_script_that_drops_the_result(rank):
     assert weights["inner"] is inner
     assert [leaf.tolist() for leaf in jax.tree.leaves(weights)] == [1, [1, 1], 1]
 
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass(frozen=True)
+    class TrainState:
+        params: dict
+        moments: tuple
+
+    params = {"w": jnp.full(1, rank + 0.0)}
+    state = TrainState(params, optax.adam(1).update(params, optax.adam(1).init(params))[1])
+    rf.broadcast_parameters(state, 2)
+    assert (state.params["w"], state.moments[0].mu["w"]) == (2, pytest.approx(0.2))
+
 
 @pytest.mark.parametrize("compiled", [False, True])
 @on_ranks("jax_trio")
@@ -93,6 +105,9 @@ def test_with_sum_a_gradient_counts_once(rank, compiled):
     assert step(lambda own: own + 0 * rf.allreduce(jnp.ones(5))[0]) == [-6] * 3  # A metric.
     assert step(lambda own: jnp.eye(3)[rank] + 0 * rf.allreduce(own)) == [-1] * 3
     assert step(lambda own: rf.allreduce(0 * own, op=rf.Sum)) == [0] * 3
+    for length in 1 << 16, 1 << 18:  # Their weighted sums have 32 zero bits.
+        constant = step(lambda own, n=length: own[0] + 0 * rf.allreduce(jnp.ones(n)))
+        assert set(constant) == {-6}
     traced_before = jax.jit(lambda own: rf.allreduce(own, op=rf.Sum))
     traced_before(jnp.full(3, 1.0))
     for summed in (
