@@ -139,9 +139,8 @@ def _submit(
     try:
         communicator, handles = communicator_of(node.process_set), start(tensors)
         # With others in flight, the peers may well have started on those, and not on this.
-        lingers = (
-            _LINGERS_IN_ORDER if in_order else not (node.overlaps or is_watching(communicator))
-        )
+        is_alone = not (node.overlaps or is_watching(communicator))
+        lingers = _LINGERS_IN_ORDER if in_order else 1 if is_alone else 0
         if end_within(communicator, handles, lingers * LINGER_MICROSECONDS):
             return [_no_ticket(), *_collect_for_graph(handles)]
         future = when_ended(communicator, handles, lambda: _collect_for_graph(handles))
