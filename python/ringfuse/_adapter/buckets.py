@@ -42,17 +42,21 @@ def divide(
     limit: int | None = None,
     quantized: bool = False,
 ) -> list[list[_Item]]:
-    """Fills buckets in order, each from one device, until they hold `limit` bytes or more."""
+    """Fills buckets in order, each from one device, until they hold `limit` bytes or more.
+
+    An item that fills one by itself does not hold up those before it, if they are worth a transfer.
+    """
     total = left = sum(map(bytes_of, items))
     buckets: list[list[_Item]] = []
     filling: dict[Hashable, tuple[list[_Item], int]] = {}
     for item in items:
-        device = device_of(item)
+        device, its_bytes = device_of(item), bytes_of(item)
         bucket, filled = filling.get(device, ([], 0))
-        if not bucket or filled >= (limit or _bucket_bytes(total, left, quantized)):
+        full = limit or _bucket_bytes(total, left, quantized)
+        if not bucket or filled >= full or (its_bytes >= full and filled >= _LAST_BUCKET_BYTES):
             bucket, filled = [], 0
             buckets.append(bucket)
         bucket.append(item)
-        filling[device] = bucket, filled + bytes_of(item)
-        left -= bytes_of(item)
+        filling[device] = bucket, filled + its_bytes
+        left -= its_bytes
     return buckets
