@@ -112,8 +112,10 @@ def test_the_system_charts_data_have_smdebugs_shapes(tmp_path):
     assert chart.system_metrics[second]["cpu0"][1].tolist() == [START + 0.5, 50]
     assert chart.system_metrics[second]["total"][:, 1].tolist() == totals
     [(name, source)] = chart.sources[second].items()
-    assert (name, *source.data["x"] - START, *source.data["y"]) == ("cpu0", 0.5, 1, 1.5, 50, 60, 70)
-    assert chart.plot_system_metrics() == chart.figures
+    assert (name, *source.data["x"] - START) == ("cpu0", 0, 0.5, 1, 1.5)
+    assert source.data["y"].tolist() == [40, 50, 60, 70]
+    drawn = chart.plot_system_metrics()[0].data[1]
+    assert (drawn.y, drawn.customdata) == ((50, 60, 70), (1, 2, 3))
 
     chart = Heatmap(reader, select_events=["total"])
     rows = dict(zip(chart.source.data["metric"], np.vstack(chart.source.data["image"]).tolist()))
@@ -145,7 +147,10 @@ def test_the_step_charts_data_have_smdebugs_shapes(stored):
     assert sorted(chart.source.data["step"]) == sorted(2 * list(range(30)))
 
     (chart := StepHistogram(reader)).plot(select_metrics=[r"Backward\(post-forward\)-node"])
-    assert [sum(source.data["top"]) for source in chart.sources.values()] == [30, 30]
+    assert sum(sum(source.data["top"]) for source in chart.sources.values()) == 60
+    chart.plot(select_metrics="Step:", show_workers=False)
+    assert chart.step_metrics == {"Step:ModeKeys.TRAIN": [event.duration / 1e6 for event in steps]}
+    assert [sum(each.y) for each in traces(chart).values()] == [60]
     chart.create_plot(step_metrics={"own": [0.001, 0.001, 0.003]})
     assert [count for count in traces(chart)["own", "own"].y if count] == [2, 1]
 
@@ -157,3 +162,42 @@ def test_the_step_charts_data_have_smdebugs_shapes(stored):
     assert chart.plot_framework_events(given, 0, 0) == {"step": [span]}
     chart.find_time_annotations([3, 1])
     assert chart.div.text == "Samples 1 to 3"
+
+
+def test_a_histogram_takes_a_range_before_its_last_timestamp(stored):
+    reader = LocalAlgorithmMetricsReader(stored)
+    chart = StepHistogram(reader)
+    end = chart.last_timestamp
+    chart.plot(end - 200_000, end, ["Step:"], show_workers=False)
+    within = [e for e in reader.get_events(0, math.inf) if e.end_time >= end - 200_000]
+    [seconds] = chart.step_metrics.values()
+    assert 0 < len(seconds) == sum(event.event_phase == "step" for event in within) < 60
+    chart.update_data(0)
+    assert chart.step_metrics == {}
+
+
+def test_width_and_x_count_points_and_indexes_count_from_the_first_sample(stored):
+    system, framework = LocalSystemMetricsReader(stored), LocalAlgorithmMetricsReader(stored)
+    assert {len(each.x) for each in traces(StepTimelineChart(framework, 5)).values()} == {5}
+    found = TimelineCharts(system, framework, x=5).find_time_annotations([10, 15])
+    assert found
+    assert found == TimelineCharts(system, framework).find_time_annotations([10, 15])
+
+
+@pytest.mark.parametrize("pattern", ["CPU", "CPUUtilization-nodeid:host1", "network", "I/O", ".*"])
+def test_the_sources_hold_the_lines_that_are_drawn(stored, pattern):
+    chart = TimelineCharts(LocalSystemMetricsReader(stored), select_dimensions=[pattern])
+    sources = [each for named in chart.sources.values() for each in named.values()]
+    assert 0 < len(sources) == len(traces(chart))
+    assert ("I/O wait" in {title for title, _ in traces(chart)}) == (pattern in ("I/O", ".*"))
+
+
+def test_a_heatmaps_members_are_percentages_and_can_be_set(stored):
+    chart = Heatmap(reader := LocalSystemMetricsReader(stored), select_dimensions=[".*"])
+    assert max(its["total"].max() for its in chart.system_metrics["host1"].values()) <= 100
+    assert np.vstack(chart.source.data["image"]).max() <= 100.001
+    chart.system_metrics = chart.preprocess_system_metrics([], {})
+    assert "host1" not in chart.system_metrics
+    chart.update_data()
+    with pytest.raises(ValueError, match="none can be added"):
+        chart.preprocess_system_metrics(reader.get_events(0, math.inf), chart.system_metrics)

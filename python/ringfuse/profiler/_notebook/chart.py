@@ -5,7 +5,8 @@ from __future__ import annotations
 import collections
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,8 +51,14 @@ def series_name(name: str, node: str, show_workers: bool) -> str:
     return f"{name}-nodeid:{node}" if show_workers else name
 
 
-def histogram_figure(lines: charts.Series, title: str, unit: str) -> charts.Figure:
-    return charts.histograms({n: (y, np.ones(len(y))) for n, (_, y) in lines.items()}, title, unit)
+def plotly_figure(figure: charts.Figure) -> Any:
+    plotly = require("plotly.graph_objects", "The profiler's charts")
+    return plotly.Figure(figure).update_layout(template="none")
+
+
+def histogram_figure(lines: Mapping[str, Any], title: str, unit: str) -> charts.Figure:
+    counted = {name: (np.array(values), np.ones(len(values))) for name, values in lines.items()}
+    return charts.histograms(counted, title, unit)
 
 
 def histogram_source(values: Sequence[float]) -> Source:
@@ -60,7 +67,10 @@ def histogram_source(values: Sequence[float]) -> Source:
 
 
 class Chart:
-    """`figures` has Plotly's figures. In a notebook they are shown, and then changed in place."""
+    """`figures` has Plotly's figures. In a notebook they are shown, and then changed in place.
+
+    The cached properties are attributes in smdebug. Each drawing resets them.
+    """
 
     show_workers = True
 
@@ -69,7 +79,7 @@ class Chart:
             raise ValueError(f"{type(self).__name__} needs a reader of metrics")
         self.figures: list[Any] = []
         self.metrics_reader, self._start, self._end = reader, starttime, endtime
-        self.last_timestamp: float = 0  # Up to which it has drawn.
+        self.last_timestamp: float = reader.get_timestamp_of_latest_available_file()
         self.target: Any = None  # IPython's handle of the last figure that was shown.
         self._events: list[Any] = []
         self._handles: list[Any] = []
@@ -86,6 +96,9 @@ class Chart:
 
     def clear(self) -> None:
         self.figures, self._events = [], []
+        for name in list(vars(self)):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                delattr(self, name)
 
     def _figures(self, events: list[Any]) -> Iterable[charts.Figure]:
         raise NotImplementedError
@@ -93,13 +106,13 @@ class Chart:
     def _draw(self) -> None:
         reader = self.metrics_reader
         reader.refresh_event_file_list()
-        self.last_timestamp = self._end or reader.get_timestamp_of_latest_available_file()
-        self._events = reader.get_events(self._start, self.last_timestamp)
+        self.clear()
+        end = reader.get_timestamp_of_latest_available_file() if self._end is None else self._end
+        self.last_timestamp, self._events = end, reader.get_events(self._start, end)
         self.figures = self._show(self._figures(self._events), self._handles)
 
     def _show(self, figures: Iterable[charts.Figure], handles: list[Any]) -> list[Any]:
-        plotly = require("plotly.graph_objects", "The profiler's charts")
-        drawn = [plotly.Figure(figure).update_layout(template="none") for figure in figures]
+        drawn = list(map(plotly_figure, figures))
         if (ipython := sys.modules.get("IPython")) and ipython.get_ipython():
             for index, figure in enumerate(drawn):
                 content = {"application/vnd.plotly.v1+json": figure.to_plotly_json()}

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from ..._base.values import as_list
 from .. import _charts as charts
 from .._analysis import thinned
 from .._events import STEP_PREFIX
@@ -14,7 +16,6 @@ from .._format import PHASES, Table
 from .._readers import AlgorithmMetricsReader, FrameworkEvent
 from .chart import (
     Chart,
-    Groups,
     Patterns,
     Source,
     histogram_figure,
@@ -28,20 +29,17 @@ from .chart import (
 _SAGEMAKERS_PHASES = {"forward": "Forward-node", "backward": "Backward(post-forward)-node"}
 
 
-def _step_series(events: Iterable[FrameworkEvent], metrics: Patterns, show_workers: bool) -> Groups:
-    points = point_lists()
+def _durations(
+    events: Iterable[FrameworkEvent], metrics: Patterns
+) -> Iterator[tuple[str, FrameworkEvent, float]]:
+    """The seconds of each chosen step or phase, after its name and its step."""
     for event in events:
         if event.event_name.startswith(STEP_PREFIX):
-            line = f"rank {event.pid}" if show_workers else "all ranks"
             times = {event.event_name: event.duration, **{p: event.event_args[p] for p in PHASES}}
             for name, microseconds in times.items():
-                points[name][line][event.event_args["step_num"]].append(microseconds / 1000)
-    return {
-        name: lines
-        for name, lines in mean_lines(points).items()
-        if _SAGEMAKERS_PHASES.get(name) in metrics
-        or matches(metrics, name, _SAGEMAKERS_PHASES.get(name, name))
-    }
+                theirs = _SAGEMAKERS_PHASES.get(name, name)
+                if theirs in as_list(metrics) or matches(metrics, name, theirs):
+                    yield name, event, microseconds / 1e6
 
 
 class StepHistogram(Chart):
@@ -52,16 +50,15 @@ class StepHistogram(Chart):
         self.width = width
         self.select_metrics: Patterns = ("Step:",)
 
-    @property
+    @cached_property
     def step_metrics(self) -> dict[str, list[float]]:
         """The seconds of each chosen step or phase."""
-        return {
-            series_name(metric, line, self.show_workers): (milliseconds / 1000).tolist()
-            for metric, lines in self._series(self._events).items()
-            for line, (_, milliseconds) in lines.items()
-        }
+        found: dict[str, list[float]] = {}
+        for name, step, seconds in _durations(self._events, self.select_metrics):
+            found.setdefault(series_name(name, step.node_id, self.show_workers), []).append(seconds)
+        return found
 
-    @property
+    @cached_property
     def sources(self) -> dict[str, Source]:
         return {name: histogram_source(seconds) for name, seconds in self.step_metrics.items()}
 
@@ -81,22 +78,24 @@ class StepHistogram(Chart):
         if step_metrics is None:
             super().create_plot()
             return
-        lines = {n: (np.arange(len(s)), 1000 * np.array(s)) for n, s in step_metrics.items()}
-        self.figures = self._show([self._figure(n, {n: line}) for n, line in lines.items()], [])
-
-    def _series(self, events: list[FrameworkEvent]) -> Groups:
-        return _step_series(events, self.select_metrics, self.show_workers)
+        figures = [_histogram(name, {name: seconds}) for name, seconds in step_metrics.items()]
+        self.figures = self._show(figures, [])
 
     def _figures(self, events: list[FrameworkEvent]) -> list[charts.Figure]:
-        return [self._figure(metric, lines) for metric, lines in self._series(events).items()]
+        found: dict[str, dict[str, list[float]]] = {}
+        for name, step, seconds in _durations(events, self.select_metrics):
+            line = f"rank {step.pid}" if self.show_workers else "all ranks"
+            found.setdefault(name, {}).setdefault(line, []).append(seconds)
+        return [_histogram(name, lines) for name, lines in found.items()]
 
-    def _figure(self, metric: str, lines: charts.Series) -> charts.Figure:
-        figure = histogram_figure(lines, metric, "ms")
-        figure["layout"]["width"] = self.width
-        return figure
+
+def _histogram(title: str, lines: Mapping[str, Sequence[float]]) -> charts.Figure:
+    return histogram_figure({n: 1000 * np.array(lines[n]) for n in sorted(lines)}, title, "ms")
 
 
 class StepTimelineChart(Chart):
+    """A line has at most `width` points."""
+
     def __init__(
         self, metrics_reader: AlgorithmMetricsReader | None = None, width: int = 1000
     ) -> None:
@@ -104,11 +103,11 @@ class StepTimelineChart(Chart):
         self.width = width
         self._draw()
 
-    @property
+    @cached_property
     def metric_names(self) -> list[str]:
         return [event.event_name for event in self._step_events()]
 
-    @property
+    @cached_property
     def steps(self) -> list[list[float]]:
         """Each one's start and duration in seconds, and its number."""
         return [
@@ -116,21 +115,21 @@ class StepTimelineChart(Chart):
             for event in self._step_events()
         ]
 
-    @property
+    @cached_property
     def steps_np(self) -> Table:
         return np.array(self.steps).reshape(-1, 3)
 
-    @property
+    @cached_property
     def start(self) -> float:
         return min((start for start, _, _ in self.steps), default=0)
 
-    @property
+    @cached_property
     def source(self) -> Source:
         starts, seconds, numbers = self.steps_np.T
         columns = {"x": starts - self.start, "y": seconds, "step": numbers}
         return Source({**columns, "metric": self.metric_names})
 
-    @property
+    @cached_property
     def plot(self) -> Any:
         """The first of `figures`, or None before any step."""
         return next(iter(self.figures), None)
@@ -139,8 +138,9 @@ class StepTimelineChart(Chart):
         return [event for event in self._events if event.event_name.startswith(STEP_PREFIX)]
 
     def _figures(self, events: list[FrameworkEvent]) -> Iterator[charts.Figure]:
-        for metric, lines in _step_series(events, ("Step:",), True).items():
+        points = point_lists()
+        for name, step, seconds in _durations(events, [STEP_PREFIX]):
+            points[name][f"rank {step.pid}"][step.event_args["step_num"]].append(1000 * seconds)
+        for metric, lines in mean_lines(points).items():
             series = {name: thinned(*line, self.width) for name, line in lines.items()}
-            figure = charts.lines(series, metric, "step", "ms")
-            figure["layout"]["width"] = self.width
-            yield figure
+            yield charts.lines(series, metric, "step", "ms")

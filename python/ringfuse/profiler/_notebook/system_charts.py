@@ -6,6 +6,7 @@ import collections
 import math
 import types
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from .chart import (
     histogram_source,
     matches,
     mean_lines,
+    plotly_figure,
     point_lists,
     series_name,
 )
@@ -37,6 +39,10 @@ _TOTAL, _ALL_HOSTS = "total", "node_total"
 
 def _label(metric: str) -> tuple[str, str]:
     return charts.METRICS.get(metric, (metric, "" if metric in RATES else "%"))
+
+
+def _is_device(event: SystemEvent) -> bool:
+    return event.type in ("cpu", "gpu")
 
 
 def _mean(series: Iterable[Sequence[Any]]) -> Table:
@@ -57,20 +63,16 @@ def _with_totals(readings: Iterable[tuple[str, str, Any]], earlier: _Metrics | N
     }
 
 
-def _in_percent(rates: Table) -> Table:
-    return np.asarray(100 * rates / (rates.max() or 1))
-
-
 class _SystemChart(Chart):
     select_dimensions: Patterns = _ALL
     select_events: Patterns = _ALL
     start = 0  # What smdebug takes from each timestamp.
 
-    @property
+    @cached_property
     def last_timestamp_system_metrics(self) -> float:
         return self.last_timestamp
 
-    @property
+    @cached_property
     def system_metrics(self) -> _Metrics:
         return self.preprocess_system_metrics(self._events)
 
@@ -80,43 +82,58 @@ class _SystemChart(Chart):
         """The values of those events, after the ones that `system_metrics` has."""
         raise NotImplementedError
 
-    @property
+    @cached_property
     def available_dimensions(self) -> list[str]:
         return list(dict.fromkeys(map(self._dimension, self._events)))
 
-    @property
+    @cached_property
     def available_events(self) -> list[str]:
-        return [*dict.fromkeys(event.name for event in self._events), _TOTAL]
+        return list(dict.fromkeys(name for event in self._events for name in (event.name, _TOTAL)))
 
-    @property
+    @cached_property
     def filtered_dimensions(self) -> set[str]:
-        return {each for each in self.available_dimensions if matches(self.select_dimensions, each)}
+        return {dimension for dimension, _ in self._chosen}
 
-    @property
+    @cached_property
     def filtered_events(self) -> set[str]:
-        return {each for each in self.available_events if matches(self.select_events, each)}
+        return {name for _, name in self._chosen}
+
+    @cached_property
+    def _chosen(self) -> set[tuple[str, str]]:
+        return {(self._dimension(e), name) for e in self._events for name in self._drawn_in(e)}
 
     def _dimension(self, event: SystemEvent) -> str:
         return series_name(event.dimension, event.node_id, self.show_workers)
 
+    def _drawn_in(self, event: SystemEvent) -> list[str]:
+        """The selected lines that an event counts in. What is not a device is its own total."""
+        if _is_device(event):
+            is_selected = matches(self.select_dimensions, event.dimension, self._dimension(event))
+            return [
+                n for n in (event.name, _TOTAL) if is_selected and matches(self.select_events, n)
+            ]
+        names = event.name, event.type, event.dimension, self._dimension(event)
+        is_selected = matches(self.select_dimensions, *names)
+        return (
+            [event.name] if is_selected and matches(self.select_events, event.name, _TOTAL) else []
+        )
+
     def _selected(self, metrics: _Metrics) -> _Metrics:
-        dimensions, names = self.filtered_dimensions, self.filtered_events
         return {
-            dimension: {name: values for name, values in named.items() if name in names}
+            dimension: {
+                name: each for name, each in named.items() if (dimension, name) in self._chosen
+            }
             for dimension, named in metrics.items()
-            if dimension in dimensions
+            if dimension in self.filtered_dimensions
         }
 
     def _series(self, events: list[SystemEvent]) -> Groups:
         points = point_lists()
         for time, event in ((s[0].timestamp, event) for s in samples_of(events) for event in s):
-            is_device = event.type in ("cpu", "gpu")
-            chart = event.dimension if is_device else event.name
-            if matches(self.select_dimensions, chart, event.dimension, event.type):
-                for name in (event.name, _TOTAL) if is_device else (_TOTAL,):
-                    if matches(self.select_events, name, *[event.name] * (not is_device)):
-                        line = f"{event.node_id} {name}" if self.show_workers else name
-                        points[chart][line][time].append(event.value)
+            for drawn in self._drawn_in(event):
+                chart, name = (event.dimension, drawn) if _is_device(event) else (drawn, _TOTAL)
+                line = f"{event.node_id} {name}" if self.show_workers else name
+                points[chart][line][time].append(event.value)
         return mean_lines(points)
 
 
@@ -150,17 +167,15 @@ class TimelineCharts(_SystemChart):
         rows = ((self._dimension(e), e.name, (e.timestamp, e.value)) for e in events)
         return _with_totals(rows, system_metrics)
 
-    @property
+    @cached_property
     def sources(self) -> dict[str, dict[str, Source]]:
         return {
-            dimension: {
-                name: Source(dict(zip("xy", rows[-self.width :].T))) for name, rows in named.items()
-            }
+            dimension: {name: Source(dict(zip("xy", rows.T))) for name, rows in named.items()}
             for dimension, named in self._selected(self.system_metrics).items()
         }
 
     def find_time_annotations(self, indexes: Sequence[int]) -> list[FrameworkEvent]:
-        """The framework's events between those samples of the first line."""
+        """The framework's events between the first line's samples with those indexes."""
         if (reader := self.framework_metrics_reader) is None:
             raise ValueError("these charts were made with no framework_metrics_reader")
         if not len(indexes) or not len(self._times):
@@ -171,6 +186,8 @@ class TimelineCharts(_SystemChart):
         return reader.get_events(1e6 * first, 1e6 * last)
 
     def plot_system_metrics(self) -> list[Any]:
+        """Makes the figures anew, and does not show them."""
+        self.figures = list(map(plotly_figure, self._figures(self._events)))
         return self.figures
 
     def plot_detailed_profiler_data(self, indexes: Sequence[int]) -> None:
@@ -178,6 +195,8 @@ class TimelineCharts(_SystemChart):
         totals = collections.Counter[str]()
         for event in self.find_time_annotations(indexes):
             totals[event.event_name] += event.duration
+        if not totals:
+            return
         costliest = dict(totals.most_common(20))
         parts = {"time": [microseconds / 1000 for microseconds in costliest.values()]}
         bars = charts.stacked_bars(list(costliest), parts, "Events", "ms")
@@ -204,15 +223,16 @@ class TimelineCharts(_SystemChart):
 
     def _figures(self, events: list[SystemEvent]) -> Iterator[charts.Figure]:
         for index, (metric, lines) in enumerate(self._series(events).items()):
-            last = {name: (x[-self.width :], y[-self.width :]) for name, (x, y) in lines.items()}
             if index == 0:
-                self._times = next(iter(last.values()))[0]
-            since = {name: (x - events[0].timestamp, y) for name, (x, y) in last.items()}
+                self._times = next(iter(lines.values()))[0]
+            last = slice(-self.width, None)
+            since = {n: (x[last] - events[0].timestamp, y[last]) for n, (x, y) in lines.items()}
             title, unit = _label(metric)
             figure = charts.lines(since, title, "seconds", unit)
-            if len(figure["data"]) == len(since):  # A band's points are not samples.
-                for trace in figure["data"]:
-                    trace["hovertemplate"] = "%{y} at %{x} s, index %{pointNumber}"
+            if len(figure["data"]) == len(lines):  # A band's points are not samples.
+                for trace, (x, _) in zip(figure["data"], lines.values()):
+                    trace["customdata"] = list(range(len(x))[last])
+                    trace["hovertemplate"] = "%{y} at %{x} s, index %{customdata}"
             yield figure
 
 
@@ -253,13 +273,18 @@ class Heatmap(_SystemChart):
     def preprocess_system_metrics(
         self, events: Iterable[SystemEvent], system_metrics: _Metrics | None = None
     ) -> _Metrics:
-        """By host first. The host "node_total" has the means of the others' totals."""
-        earlier = {node: its for node, its in (system_metrics or {}).items() if node != _ALL_HOSTS}
-        readings: dict[str, list[tuple[str, str, float]]] = {node: [] for node in earlier}
+        """By host first, with rates in percent of their highest. "node_total" has the means."""
+        if system_metrics:
+            raise ValueError("a Heatmap's values are scaled, so none can be added; give all events")
+        highest: dict[tuple[str, str], float] = collections.defaultdict(float)
+        for event in (events := list(events)):
+            key = event.node_id, event.name
+            highest[key] = max(highest[key], event.value)
+        readings = collections.defaultdict(list)
         for event in events:
-            reading = event.dimension, event.name, event.value
-            readings.setdefault(event.node_id, []).append(reading)
-        hosts = {node: _with_totals(its, earlier.get(node)) for node, its in readings.items()}
+            scale = 100 / (highest[event.node_id, event.name] or 1) if event.name in RATES else 1
+            readings[event.node_id].append((event.dimension, event.name, scale * event.value))
+        hosts = {node: _with_totals(its, None) for node, its in readings.items()}
         dimensions = dict.fromkeys(dimension for its in hosts.values() for dimension in its)
         means = {
             each: {_TOTAL: _mean(its[each][_TOTAL] for its in hosts.values() if each in its)}
@@ -267,19 +292,19 @@ class Heatmap(_SystemChart):
         }
         return {**hosts, _ALL_HOSTS: means}
 
-    @property
+    @cached_property
     def width(self) -> int:
         """The number of samples that every row has."""
         return min(map(len, self._rows().values()), default=0)
 
-    @property
+    @cached_property
     def source(self) -> Source:
         rows, width = self._rows(), self.width
         images = [values[None, :width] for values in rows.values()]
         same = {key: [value] * len(rows) for key, value in {"x": 0, "dw": width, "dh": 1}.items()}
         return Source({"image": images, "y": list(range(len(rows))), "metric": list(rows), **same})
 
-    @property
+    @cached_property
     def plot(self) -> Any:
         return next(iter(self.figures), None)
 
@@ -288,7 +313,7 @@ class Heatmap(_SystemChart):
 
     def _rows(self) -> dict[str, Table]:
         return {
-            f"{dimension}_{name}_{node}": _in_percent(values) if name in RATES else values
+            f"{dimension}_{name}_{node}": values
             for node, its in self.system_metrics.items()
             for dimension, named in self._selected(its).items()
             for name, values in named.items()
@@ -297,7 +322,7 @@ class Heatmap(_SystemChart):
     def _figures(self, events: list[SystemEvent]) -> Iterator[charts.Figure]:
         rows = {
             f"{name} {_label(metric)[0]}": thinned(
-                x - events[0].timestamp, _in_percent(y) if metric in RATES else y
+                x - events[0].timestamp, 100 * y / (y.max() or 1) if metric in RATES else y
             )
             for metric, lines in self._series(events).items()
             for name, (x, y) in lines.items()
@@ -329,7 +354,7 @@ class MetricsHistogram(_SystemChart):
         readings = ((self._dimension(event), event.name, event.value) for event in all_events)
         return _with_totals(readings, system_metrics)
 
-    @property
+    @cached_property
     def sources(self) -> dict[str, dict[str, Source]]:
         return {
             dimension: {name: histogram_source(values) for name, values in named.items()}
@@ -338,4 +363,4 @@ class MetricsHistogram(_SystemChart):
 
     def _figures(self, events: list[SystemEvent]) -> Iterator[charts.Figure]:
         for metric, lines in self._series(events).items():
-            yield histogram_figure(lines, *_label(metric))
+            yield histogram_figure({name: y for name, (_, y) in lines.items()}, *_label(metric))
