@@ -1,4 +1,4 @@
-"""Times a jitted step of the examples' CNN: alone, on Ringfuse, on mpi4jax and on JAX's own Gloo
+"""Times a jitted step of two CNNs: alone, on Ringfuse, on mpi4jax and on JAX's own Gloo
 collectives. Gloo listens on the host's address, so `make bench` runs this on a test host only.
 """
 
@@ -17,7 +17,7 @@ import ringfuse.jax as rf
 from racing import race, report
 
 BATCH = 64
-SHAPES = (3, 3, 1, 32), (3, 3, 32, 64), (1600, 128), (128, 10)
+HIDDEN = 128, 1024  # The examples' model, and the reference model.
 OPTIMIZER = optax.adam(1e-4, eps=1e-3)
 
 
@@ -37,13 +37,14 @@ def loss_of(weights, images, labels):
 class Trainer:
     """`shared` places the weights, and `own` this rank's rows."""
 
-    def __init__(self, average, batch, shared=jnp.asarray, own=jnp.asarray):
+    def __init__(self, average, hidden, batch, shared=jnp.asarray, own=jnp.asarray):
         def step(weights, state, batch):
             updates, state = OPTIMIZER.update(average(jax.grad(loss_of)(weights, *batch)), state)
             return optax.apply_updates(weights, updates), state
 
         random = np.random.default_rng(0)
-        weights = [(random.normal(0, 0.05, s).astype("f4"), np.zeros(s[-1], "f4")) for s in SHAPES]
+        shapes = (3, 3, 1, 32), (3, 3, 32, 64), (1600, hidden), (hidden, 10)
+        weights = [(random.normal(0, 0.05, s).astype("f4"), np.zeros(s[-1], "f4")) for s in shapes]
         self.state = jax.tree.map(shared, (weights, OPTIMIZER.init(weights)))
         self.batch, self.step = jax.tree.map(own, batch), jax.jit(step, donate_argnums=(0, 1))
 
@@ -60,14 +61,34 @@ def by_mpi4jax(gradients):
     return unravel(mpi4jax.allreduce(flat, MPI.SUM) / rf.size())
 
 
-def on_gloo(batch):
+def on_gloo(hidden, batch):
     mesh = Mesh(jax.devices(), "ranks")
 
     def place(*axes):
         sharding = NamedSharding(mesh, PartitionSpec(*axes))
         return lambda array: jax.make_array_from_process_local_data(sharding, np.asarray(array))
 
-    return Trainer(lambda gradients: gradients, batch, place(), place("ranks"))
+    return Trainer(lambda gradients: gradients, hidden, batch, place(), place("ranks"))
+
+
+def compare(hidden, batch):
+    trainers = {
+        "alone": Trainer(lambda gradients: gradients, hidden, batch),
+        "ringfuse": Trainer(rf.allreduce, hidden, batch),
+        "mpi4jax": Trainer(by_mpi4jax, hidden, batch),
+        "gloo": on_gloo(hidden, batch),
+    }
+    # Early, since training amplifies the peers' other rounding.
+    for trainer in 3 * list(trainers.values()):
+        trainer()
+    weights = trainers["ringfuse"].weights()
+    for peer in "mpi4jax", "gloo":
+        np.testing.assert_allclose(weights, trainers[peer].weights(), atol=1e-5)
+    assert not np.allclose(weights, trainers["alone"].weights(), atol=1e-5)
+    figures = race(trainers, 30, 4)
+    weights = trainers["ringfuse"].weights()
+    np.testing.assert_array_equal(weights, rf.broadcast_object(weights))
+    report("jax_step", weights.nbytes, figures)
 
 
 def main():
@@ -84,18 +105,8 @@ def main():
     )
     random = np.random.default_rng(rf.rank())
     batch = random.random((BATCH, 28, 28, 1), "f4"), random.integers(10, size=BATCH, dtype="i4")
-    trainers = {
-        "alone": Trainer(lambda gradients: gradients, batch),
-        "ringfuse": Trainer(rf.allreduce, batch),
-        "mpi4jax": Trainer(by_mpi4jax, batch),
-        "gloo": on_gloo(batch),
-    }
-    figures = race(trainers, 30, 4)
-    weights = trainers["ringfuse"].weights()
-    np.testing.assert_array_equal(weights, rf.broadcast_object(weights))
-    for peer in "mpi4jax", "gloo":
-        np.testing.assert_allclose(weights, trainers[peer].weights(), atol=1e-3)
-    report("jax_step", weights.nbytes, figures)
+    for hidden in HIDDEN:
+        compare(hidden, batch)
 
 
 if __name__ == "__main__":
