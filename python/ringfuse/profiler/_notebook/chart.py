@@ -79,7 +79,7 @@ class Chart:
             raise ValueError(f"{type(self).__name__} needs a reader of metrics")
         self.figures: list[Any] = []
         self.metrics_reader, self._start, self._end = reader, starttime, endtime
-        self.last_timestamp: float = reader.get_timestamp_of_latest_available_file()
+        self.last_timestamp: float = 0  # Up to which it has drawn, or would draw.
         self.target: Any = None  # IPython's handle of the last figure that was shown.
         self._events: list[Any] = []
         self._handles: list[Any] = []

@@ -47,6 +47,7 @@ class StepHistogram(Chart):
 
     def __init__(self, metrics_reader: AlgorithmMetricsReader, width: int = 500) -> None:
         super().__init__(metrics_reader)
+        self.last_timestamp = metrics_reader.get_timestamp_of_latest_available_file()
         self.width = width
         self.select_metrics: Patterns = ("Step:",)
 

@@ -295,11 +295,11 @@ class Heatmap(_SystemChart):
     @cached_property
     def width(self) -> int:
         """The number of samples that every row has."""
-        return min(map(len, self._rows().values()), default=0)
+        return min(map(len, self._rows.values()), default=0)
 
     @cached_property
     def source(self) -> Source:
-        rows, width = self._rows(), self.width
+        rows, width = self._rows, self.width
         images = [values[None, :width] for values in rows.values()]
         same = {key: [value] * len(rows) for key, value in {"x": 0, "dw": width, "dh": 1}.items()}
         return Source({"image": images, "y": list(range(len(rows))), "metric": list(rows), **same})
@@ -311,6 +311,7 @@ class Heatmap(_SystemChart):
     def _dimension(self, event: SystemEvent) -> str:
         return event.dimension
 
+    @cached_property
     def _rows(self) -> dict[str, Table]:
         return {
             f"{dimension}_{name}_{node}": values
@@ -335,6 +336,7 @@ class Heatmap(_SystemChart):
 class MetricsHistogram(_SystemChart):
     def __init__(self, metrics_reader: SystemMetricsReader) -> None:
         super().__init__(metrics_reader)
+        self.last_timestamp = metrics_reader.get_timestamp_of_latest_available_file()
 
     def plot(
         self,
