@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -18,9 +19,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from debugger_support import REDUCTIONS, config_of, verdict
 from job_support import eventually
-from jobs import DATA, environment, needs_root, run, succeed, unused_port
+from jobs import DATA, RINGFUSE, environment, needs_root, run, succeed, unused_port
 from ringfuse.debugger import _format, _tensors
 from ringfuse.debugger._record import files
+from s3_server import settings_for
 
 EVERY_STEP = smd.SaveConfig(save_interval=1)
 
@@ -266,6 +268,41 @@ def test_a_trial_follows_a_live_run_and_opens_a_killed_one(request, tmp_path, st
             writer.send_signal(signal.SIGKILL)
     assert eventually(lambda: is_killed or trial.loaded_all_steps)
     assert trial.steps() == create_trial(uri).steps() == list(range(3 if is_killed else 4))
+
+
+# It dies as soon as its steps are on the local disk, before the uploader's next pass.
+DYING_WRITER = """
+import os, sys, numpy, smdebug
+from ringfuse.debugger._record.hook import BaseHook
+hook = BaseHook(sys.argv[1], save_config=smdebug.SaveConfig(save_interval=1))
+for step in range(5):
+    hook.save_tensor("x", numpy.full(2, step))
+hook._recorder.flush()
+os.kill(os.getpid(), 9)
+"""
+
+
+def run_dying_writer(uri, grace, **variables):
+    launch = RINGFUSE, "run", "--gloo", "-np", 1, "--stop-grace-seconds", grace
+    ended = run(*launch, sys.executable, "-c", DYING_WRITER, uri, **variables)
+    assert ended.returncode == 128 + signal.SIGKILL, ended.stderr
+    return ended.stderr
+
+
+def test_the_launcher_lets_a_killed_rank_s_steps_reach_s3(s3, tmp_path):
+    run_dying_writer("s3://demo/dying", 60, TMPDIR=str(tmp_path))
+    assert not list(tmp_path.glob("ringfuse-upload-*"))
+    assert create_trial("s3://demo/dying").steps() == list(range(4))
+
+
+@pytest.mark.full
+def test_a_store_that_outlasts_the_grace_period_leaves_the_steps_in_a_named_folder(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        settings = settings_for(f"http://127.0.0.1:{silent.getsockname()[1]}")
+        printed = run_dying_writer("s3://demo/silent", 20, **settings, TMPDIR=str(tmp_path))
+    [folder] = tmp_path.glob("ringfuse-upload-*")
+    assert f"it stays in {folder}" in printed
+    assert create_trial(str(folder)).steps() == list(range(4))
 
 
 def test_a_full_disk_gives_one_warning_and_training_goes_on(tmp_path):

@@ -74,6 +74,22 @@ def test_a_signal_reaches_the_script_and_not_its_workers(controller, wrapper, nu
     assert launcher.returncode == (0 if number == signal.SIGUSR1 else 128 + number)
 
 
+def test_an_orphan_that_ignores_the_signal_is_not_taken_for_the_script():
+    script = """
+        trap '' TERM
+        (setsid tail --pid $$ --sleep-interval 0.05 --follow /dev/null &)
+        exec env --default-signal=TERM sh -c 'echo ready; exec sleep 600'
+    """
+    command = launch("--gloo", 1, "--stop-grace-seconds", 600, "sh", "-c", script)
+    with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) as launcher:
+        try:
+            assert b"ready" in launcher.stdout.readline()
+            launcher.terminate()
+            assert launcher.wait(TIMEOUT) == 128 + signal.SIGTERM
+        finally:
+            launcher.send_signal(signal.SIGINT)
+
+
 def signal_all(root):
     for process in [*root.children(recursive=True), root]:
         with contextlib.suppress(psutil.NoSuchProcess):

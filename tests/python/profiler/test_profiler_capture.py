@@ -107,18 +107,20 @@ def test_the_settings_change_while_it_runs(tmp_path):
 
 def test_a_killed_run_in_s3_says_what_is_missing(s3, tmp_path, monkeypatch):
     script = """
-        import os, sys, time, ringfuse as rf
-        from ringfuse.profiler import AlgorithmMetricsReader as Reader
+        import os, pathlib, time, ringfuse as rf
         rf.init()
-        while not Reader(sys.argv[1]).get_timestamp_of_first_available_file():
+        find = pathlib.Path(os.environ["TMPDIR"]).glob
+        while not (any(find("*/framework/workers/*.json")) and any(find("*/system/*/*/*.json"))):
             with rf.span("data"): pass
-            with rf.span("forward"): time.sleep(0.1)
-        time.sleep(1.5)
-        os.kill(os.getpid(), 9)
+            with rf.span("forward"): time.sleep(0.01)
+        os.kill(os.getpid(), 9)  # Between two of the uploader's passes.
     """
-    uri = "s3://demo/killed"
-    ended = run(RINGFUSE, "run", "--gloo", "-np", 1, "--profile", uri, *python(script), uri)
+    uri, launch = "s3://demo/killed", (RINGFUSE, "run", "--gloo", "-np", 1)
+    # With a long grace period, since a busy machine may take long to send it.
+    options = "--stop-grace-seconds", 60, "--profile", uri
+    ended = run(*launch, *options, *python(script), TMPDIR=str(tmp_path))
     assert ended.returncode == 128 + signal.SIGKILL, ended.stderr
+    assert not list(tmp_path.glob("ringfuse-upload-*"))
     assert s3.keys("killed/system/incremental/")
     monkeypatch.chdir(tmp_path)
     assert "The last steps of rank 0 are missing: the process was killed" in report(uri)

@@ -71,7 +71,7 @@ class RankProcess:
 
     def signal(self, roots: list[Process], children: Children, number: int) -> None:
         """For a signal that only warns, which would end a wrapper that has no handler for it."""
-        found = signalling.find_recipients(roots, children, number)
+        found = signalling.find_recipients(self.pid, roots, children, number)
         signalling.send(found.scripts + found.shells or found.unprepared, number)
 
     def stop(self, roots: list[Process], children: Children, number: int, seconds: float) -> None:
@@ -81,7 +81,7 @@ class RankProcess:
         )
         if not is_first:
             return
-        found = signalling.find_recipients(roots, children, number)
+        found = signalling.find_recipients(self.pid, roots, children, number)
         self._scripts = set(found.scripts)
         self._signalled = {*found.scripts, *found.shells, *found.unprepared}
         self._send("stopping", self.status == 0 or (bool(found.scripts) and found.ends_only_shells))

@@ -25,9 +25,12 @@ def send(pids: Iterable[int], number: int) -> None:
 
 
 def find_recipients(
-    roots: list[Process], children: Mapping[int, list[Process]], number: int
+    leader: int, roots: list[Process], children: Mapping[int, list[Process]], number: int
 ) -> Recipients:
-    """A script's siblings, such as `tee`, are left out. With no script, nobody is."""
+    """A script's siblings, such as `tee`, are left out. With no script, nobody is.
+
+    `leader` is the rank's own process. The other `roots` are orphans.
+    """
     bit = 1 << (number - 1)
     scripts: list[int] = []
     passed: list[tuple[Process, bool, bool]] = []  # Whether it is a shell, and is above a script.
@@ -45,7 +48,7 @@ def find_recipients(
         return any(found)
 
     for root in roots:
-        visit(root, 0)
+        visit(root, 0 if root.pid == leader else 1)
     passed.reverse()  # Parents before their children.
     reached = [(each, is_shell) for each, is_shell, is_above in passed if is_above or not scripts]
     return Recipients(
