@@ -11,6 +11,7 @@ from typing import Any, Callable, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._adapter.gradients import Reduction, note_tape
 from .._adapter.reduction_log import bulk_of, note_reduction
@@ -199,11 +200,13 @@ def broadcast_parameters(
 ) -> Tree:
     """Returns the root's parameters, or any other state.
 
-    Horovod's scripts drop the result, so outside a trace the dicts and lists in `tree` get it too.
+    Horovod's scripts drop the result, so outside a trace `tree` gets it too. An array there that
+    cannot be replaced, and is not the root's, is deleted, as if it had been donated.
     """
     result = broadcast(tree, root_rank, process_set=process_set)
     if is_eager() and rank() != root_rank:  # The root keeps its own, which JAX may have narrowed.
         _write_into(tree, result)
+        _retire_stale(tree, result)
     return result
 
 
@@ -222,3 +225,19 @@ def _write_into(tree: Any, result: Any) -> None:
                     old[key] = new[key]
 
     jax.tree.map(write, tree, result, is_leaf=_is_mutable)
+
+
+def _retire_stale(tree: Any, result: Any) -> None:
+    """Training on what `_write_into` could not reach must fail, and not give other weights."""
+    pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(result))
+    stale = [(old, new) for old, new in pairs if old is not new and _differ(old, new)]
+    for old, new in stale:
+        if isinstance(old, jax.Array):
+            old.delete()
+        elif isinstance(old, np.ndarray) and old.flags.writeable:
+            old[...] = new
+
+
+def _differ(old: Any, new: Any) -> bool:
+    first, second = (np.asarray(_packed(jnp.asarray(each))).tobytes() for each in (old, new))
+    return first != second

@@ -91,6 +91,17 @@ def test_parameters_are_broadcast_for_a_script_that_drops_the_result(rank):
     assert (state.params["w"], state.moments[0].mu["w"]) == (2, pytest.approx(0.2))
 
 
+@on_ranks("jax_trio")
+def test_parameters_that_cannot_be_replaced_cannot_be_trained_on(rank):
+    own, key, same, host = jnp.full(2, rank), jax.random.key(rank), jnp.full(2, jnp.nan), np.ones(2)
+    host *= rank
+    result = rf.broadcast_parameters((own, own, key, same, host), 2)
+    assert [result[0].tolist(), result[1].tolist(), host.tolist()] == [[2, 2]] * 3
+    assert result[2] == jax.random.key(2)
+    assert np.isnan(same).all()
+    assert [own.is_deleted(), key.is_deleted()] == [rank != 2] * 2
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 @on_ranks("jax_trio")
 def test_with_sum_a_gradient_counts_once(rank, compiled):
