@@ -127,7 +127,9 @@ def python_with(directory, *requirements, base=sys.executable):
     uv, python = shutil.which("uv"), directory / "venv/bin/python"
     succeed(uv, "venv", "--python", base, directory / "venv")
     requirements = "pytest", "psutil", *requirements
-    succeed(uv, "pip", "install", "--python", python, *requirements, timeout=INSTALL_SECONDS)
+    # Compiled now, since a job's first import would otherwise spend its time limit on that.
+    install = uv, "pip", "install", "--compile-bytecode", "--python", python
+    succeed(*install, *requirements, timeout=INSTALL_SECONDS)
     return python
 
 
