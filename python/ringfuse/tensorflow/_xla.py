@@ -13,10 +13,11 @@ from .._comm.process_sets import global_process_set
 from ._tracing import unconverted
 
 _STEPS = "train_step", "test_step", "predict_step"
-# Grappler runs first, and would make kernels of these that XLA cannot compile.
-_FUSED_BY_GRAPPLER = (
+# Grappler runs first, and would replace these by nodes that lack XLA's mark, and so cut a cluster
+# in two. With no Grappler at all, each unused node would be a cluster of its own.
+_REPLACED_BY_GRAPPLER = (
     *("Conv2D", "Conv3D", "DepthwiseConv2dNative", "MatMul", "BatchMatMulV2"),
-    *("BiasAdd", "FusedBatchNormV3"),
+    *("BiasAdd", "FusedBatchNormV3", "Add", "AddV2", "AddN", "Mul"),
 )
 _WHY = "XLA cannot compile Ringfuse's collectives, which call back into Python"
 
@@ -32,6 +33,24 @@ def _is_distributed(optimizer: Any) -> bool:
     return hasattr(getattr(optimizer, "inner_optimizer", optimizer), "register_local_var")
 
 
+def _keep_from_grappler(graph: Any) -> None:
+    for node in graph.get_operations():
+        if node.type in _REPLACED_BY_GRAPPLER:
+            node._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+        elif node.type == "ShapeN":
+            _fold_shapes(node)
+
+
+def _fold_shapes(node: Any) -> None:
+    """Grappler folds these even if told not to, into constants that lack the mark."""
+    for tensor, shape in zip(node.inputs, node.outputs):
+        if tensor.shape.is_fully_defined():
+            constant = tf.constant(tensor.shape.as_list(), shape.dtype)
+            for consumer in shape.consumers():
+                for index in [i for i, each in enumerate(consumer.inputs) if each is shape]:
+                    consumer._update_input(index, constant)
+
+
 def _in_clusters(step: Callable[..., Any]) -> Callable[..., Any]:
     """XLA compiles what it can of the marked nodes: all but the collectives, in a usual step."""
 
@@ -41,9 +60,7 @@ def _in_clusters(step: Callable[..., Any]) -> Callable[..., Any]:
             return step(*args, **kwargs)
         with tf.xla.experimental.jit_scope():
             result = step(*args, **kwargs)
-        for node in tf.compat.v1.get_default_graph().get_operations():
-            if node.type in _FUSED_BY_GRAPPLER:
-                node._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+            _keep_from_grappler(tf.compat.v1.get_default_graph())
         return result
 
     marked.plain = step  # type: ignore[attr-defined]

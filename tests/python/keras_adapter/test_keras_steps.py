@@ -1,5 +1,6 @@
 """Training steps that a script writes itself, on TensorFlow: each gradient counts exactly once."""
 
+import functools
 from unittest import mock
 
 import horovod.tensorflow as hvd
@@ -313,7 +314,7 @@ def kernels_of(function):
         graphs = context.export_run_metadata().function_graphs
     finally:
         context.disable_run_metadata()
-    return {node.op for each in graphs for part in each.partition_graphs for node in part.node}
+    return [node.op for each in graphs for part in each.partition_graphs for node in part.node]
 
 
 @pytest.mark.parametrize("route", ["compile", "wrapped later", "own step"])
@@ -325,12 +326,37 @@ def test_xla_compiles_the_passes_and_the_update(rank, route):
     if route == "wrapped later":
         hvd.DistributedOptimizer(model.optimizer)
     kernels = kernels_of(lambda: fit_on_ranks(model, None))
-    assert {"_XlaRun", "EagerPyFunc"} <= kernels
+    assert {"_XlaRun", "EagerPyFunc"} <= set(kernels)
     assert not [kernel for kernel in kernels if "MatMul" in kernel or "Conv2D" in kernel]
     alone = with_step(lambda tape: tape) if route == "own step" else small_model()
     assert_replicas_equal(model, fit_alone(alone, sgd()))
     model.compile(sgd(), "mse", jit_compile=False)
     assert "_XlaRun" not in kernels_of(lambda: model.predict(own_data()[0], verbose=0))
+
+
+def residual_model(blocks):
+    keras.utils.set_random_seed(0)
+    layers = keras.layers
+    x = inputs = keras.Input((4, 4, 2))
+    for _ in range(blocks):
+        x = x + layers.BatchNormalization()(layers.Conv2D(2, 3, padding="same")(x))
+        x = layers.Dense(2, activation="gelu")(layers.Activation("swish")(x))
+    return keras.Model(inputs, layers.Dense(1)(layers.Flatten()(x)))
+
+
+@on_ranks("tf_pair")
+def test_a_deeper_model_is_compiled_in_no_more_parts(rank):
+    batch = np.random.default_rng(0).random((4, 4, 4, 2), "f4"), np.ones((4, 1), "f4")
+    counts = []
+    for blocks in 1, 3:
+        model, alone = residual_model(blocks), residual_model(blocks)
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse", jit_compile=True)
+        counts.append(kernels_of(functools.partial(model.train_on_batch, *batch)).count("_XlaRun"))
+    assert 0 < counts[0] == counts[1], counts
+    alone.compile(keras.optimizers.SGD(), "mse", jit_compile=False)
+    alone.train_on_batch(*batch)
+    for got, expected in zip(model.get_weights(), alone.get_weights()):
+        np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
 @on_ranks("tf_pair")
