@@ -10,15 +10,18 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
+import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from pathlib import Path
 
 from .._base.environment import DEBUG_VARIABLE, PROFILE_VARIABLE
+from .._base.threads import in_thread
 from .mirror import Mirror
 from .store import Store
 
 _SECONDS_BETWEEN_SYNCS = 1
+_SECONDS_BETWEEN_LOOKS = 0.2
 _SECONDS_TO_FINISH = 120
 _SECONDS_BEFORE_NOTICE = 2  # Within a launcher's default grace period.
 
@@ -53,31 +56,34 @@ def run_uploader(
     folder: str, uri: str, parent: str, close: Callable[[str, int], None] | None = None
 ) -> None:
     mirror, has_warned = Mirror(Store(), Path(folder), uri), False
+    last_word: Future[str] = Future()
+    in_thread(_watch, int(parent), last_word, folder, uri)
     while True:
-        is_told = bool(select.select([sys.stdin], [], [], _SECONDS_BETWEEN_SYNCS)[0])
-        word = sys.stdin.readline().strip() if is_told else ""
-        # A forked child of the training process may keep the pipe open.
-        is_last = is_told or os.getppid() != int(parent)
-        if is_last and not word:
-            _say_if_slow(folder, uri)
+        is_last = bool(wait([last_word], _SECONDS_BETWEEN_SYNCS).done)
         try:
             mirror.sync(final=is_last)
-            if close and word.isdigit():
-                close(uri, int(word))
             if is_last:
+                if close and last_word.result().isdigit():
+                    close(uri, int(last_word.result()))
                 return shutil.rmtree(folder)
         except (OSError, ValueError) as error:
             if not has_warned:
-                kept = f"Training goes on, and what is not stored stays in {folder}"
-                print(f"ringfuse: {error}. {kept}", file=sys.stderr)
+                what = "What" if is_last else "Training goes on, and what"
+                print(f"ringfuse: {error}. {what} is not stored stays in {folder}", file=sys.stderr)
             has_warned = True
             if is_last:
                 return None
 
 
-def _say_if_slow(folder: str, uri: str) -> None:
-    """Training has died, and SIGKILL may follow, after which nothing can be said."""
-    text = f"ringfuse: still sending the run to {uri}. If that is cut short, it stays in {folder}"
-    notice = threading.Timer(_SECONDS_BEFORE_NOTICE, print, [text], {"file": sys.stderr})
-    notice.daemon = True
-    notice.start()
+def _watch(parent: int, last_word: Future[str], folder: str, uri: str) -> None:
+    """Waits for training to end, on a thread of its own since a pass may be stuck in the store."""
+    is_told = False
+    # A forked child of the training process may keep the pipe open.
+    while not is_told and os.getppid() == parent:
+        is_told = bool(select.select([sys.stdin], [], [], _SECONDS_BETWEEN_LOOKS)[0])
+    last_word.set_result(sys.stdin.readline().strip() if is_told else "")
+    while os.getppid() == parent:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    time.sleep(_SECONDS_BEFORE_NOTICE)  # SIGKILL may follow, and then nothing can be said.
+    notice = f"ringfuse: still sending the run to {uri}. If that is cut short, it stays in {folder}"
+    print(notice, file=sys.stderr)

@@ -270,27 +270,28 @@ def test_a_trial_follows_a_live_run_and_opens_a_killed_one(request, tmp_path, st
     assert trial.steps() == create_trial(uri).steps() == list(range(3 if is_killed else 4))
 
 
-# It dies as soon as its steps are on the local disk, before the uploader's next pass.
+# It dies so many seconds after its steps are on the local disk.
 DYING_WRITER = """
-import os, sys, numpy, smdebug
+import os, sys, time, numpy, smdebug
 from ringfuse.debugger._record.hook import BaseHook
 hook = BaseHook(sys.argv[1], save_config=smdebug.SaveConfig(save_interval=1))
 for step in range(5):
     hook.save_tensor("x", numpy.full(2, step))
 hook._recorder.flush()
+time.sleep(int(sys.argv[2]))
 os.kill(os.getpid(), 9)
 """
 
 
-def run_dying_writer(uri, grace, **variables):
+def run_dying_writer(uri, seconds, grace, **variables):
     launch = RINGFUSE, "run", "--gloo", "-np", 1, "--stop-grace-seconds", grace
-    ended = run(*launch, sys.executable, "-c", DYING_WRITER, uri, **variables)
+    ended = run(*launch, sys.executable, "-c", DYING_WRITER, uri, seconds, **variables)
     assert ended.returncode == 128 + signal.SIGKILL, ended.stderr
     return ended.stderr
 
 
 def test_the_launcher_lets_a_killed_rank_s_steps_reach_s3(s3, tmp_path):
-    run_dying_writer("s3://demo/dying", 60, TMPDIR=str(tmp_path))
+    run_dying_writer("s3://demo/dying", 0, 60, TMPDIR=str(tmp_path))
     assert not list(tmp_path.glob("ringfuse-upload-*"))
     assert create_trial("s3://demo/dying").steps() == list(range(4))
 
@@ -299,7 +300,8 @@ def test_the_launcher_lets_a_killed_rank_s_steps_reach_s3(s3, tmp_path):
 def test_a_store_that_outlasts_the_grace_period_leaves_the_steps_in_a_named_folder(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         settings = settings_for(f"http://127.0.0.1:{silent.getsockname()[1]}")
-        printed = run_dying_writer("s3://demo/silent", 20, **settings, TMPDIR=str(tmp_path))
+        # By its death the uploader is stuck in a pass.
+        printed = run_dying_writer("s3://demo/silent", 4, 10, **settings, TMPDIR=str(tmp_path))
     [folder] = tmp_path.glob("ringfuse-upload-*")
     assert f"it stays in {folder}" in printed
     assert create_trial(str(folder)).steps() == list(range(4))
