@@ -200,13 +200,13 @@ def broadcast_parameters(
 ) -> Tree:
     """Returns the root's parameters, or any other state.
 
-    Horovod's scripts drop the result, so outside a trace `tree` gets it too. An array there that
-    cannot be replaced, and is not the root's, is deleted, as if it had been donated.
+    Horovod's scripts drop the result, so outside a trace the dicts and lists in `tree` get it too.
+    Its other JAX arrays are deleted, as if donated, if they differ from the root's.
     """
     result = broadcast(tree, root_rank, process_set=process_set)
     if is_eager() and rank() != root_rank:  # The root keeps its own, which JAX may have narrowed.
         _write_into(tree, result)
-        _retire_stale(tree, result)
+        _delete_stale(tree, result)
     return result
 
 
@@ -216,28 +216,25 @@ def _is_mutable(node: Any) -> bool:
 
 def _write_into(tree: Any, result: Any) -> None:
     """Reaches the dicts and lists inside any node, such as Flax's `TrainState`."""
-
-    def write(old: Any, new: Any) -> None:
+    for old, new in zip(*(jax.tree.leaves(each, is_leaf=_is_mutable) for each in (tree, result))):
         if _is_mutable(old):
             for key in range(len(old)) if isinstance(old, list) else old:
                 _write_into(old[key], new[key])
                 if not _is_mutable(old[key]):
                     old[key] = new[key]
 
-    jax.tree.map(write, tree, result, is_leaf=_is_mutable)
 
-
-def _retire_stale(tree: Any, result: Any) -> None:
+def _delete_stale(tree: Any, result: Any) -> None:
     """Training on what `_write_into` could not reach must fail, and not give other weights."""
     pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(result))
-    stale = [(old, new) for old, new in pairs if old is not new and _differ(old, new)]
-    for old, new in stale:
-        if isinstance(old, jax.Array):
-            old.delete()
-        elif isinstance(old, np.ndarray) and old.flags.writeable:
-            old[...] = new
+    # A list, since one array may be two leaves.
+    for stale in [old for old, new in pairs if isinstance(old, jax.Array) and _differ(old, new)]:
+        stale.delete()
 
 
 def _differ(old: Any, new: Any) -> bool:
-    first, second = (np.asarray(_packed(jnp.asarray(each))).tobytes() for each in (old, new))
+    """By their bytes, so that NaNs are equal."""
+    if old is new:
+        return False
+    first, second = (np.asarray(_packed(each)).tobytes() for each in (old, new))
     return first != second

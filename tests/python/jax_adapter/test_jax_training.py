@@ -93,13 +93,25 @@ def test_parameters_are_broadcast_for_a_script_that_drops_the_result(rank):
 
 @on_ranks("jax_trio")
 def test_parameters_that_cannot_be_replaced_cannot_be_trained_on(rank):
-    own, key, same, host = jnp.full(2, rank), jax.random.key(rank), jnp.full(2, jnp.nan), np.ones(2)
-    host *= rank
-    result = rf.broadcast_parameters((own, own, key, same, host), 2)
-    assert [result[0].tolist(), result[1].tolist(), host.tolist()] == [[2, 2]] * 3
-    assert result[2] == jax.random.key(2)
+    own, key, same = jnp.full(2, rank), jax.random.key(rank), jnp.full(2, jnp.nan)
+    data = np.full((2, 2), rank)
+    result = rf.broadcast_parameters((own, own, data[0], key, same), 2)
+    assert [each.tolist() for each in result[:3]] == [[2, 2]] * 3
+    assert result[3] == jax.random.key(2)
     assert np.isnan(same).all()
+    assert (data == rank).all()
     assert [own.is_deleted(), key.is_deleted()] == [rank != 2] * 2
+
+    class Layer:
+        def __init__(self, weight):
+            self.weight = weight
+
+    jax.tree_util.register_pytree_node(
+        Layer, lambda it: (({"w": it.weight},), None), lambda _, parts: Layer(parts[0]["w"])
+    )
+    layer = Layer(jnp.full(1, rank))
+    assert rf.broadcast_parameters(layer, 2).weight == 2
+    assert layer.weight.is_deleted() == (rank != 2)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
