@@ -17,7 +17,7 @@ _STEPS = "train_step", "test_step", "predict_step"
 # in two. With no Grappler at all, each unused node would be a cluster of its own.
 _REPLACED_BY_GRAPPLER = (
     *("Conv2D", "Conv3D", "DepthwiseConv2dNative", "MatMul", "BatchMatMulV2"),
-    *("BiasAdd", "FusedBatchNormV3", "Add", "AddV2", "AddN", "Mul"),
+    *("BiasAdd", "FusedBatchNormV3", "Add", "AddV2", "AddN", "Mul", "Exp"),
 )
 _WHY = "XLA cannot compile Ringfuse's collectives, which call back into Python"
 
