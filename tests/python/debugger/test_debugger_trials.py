@@ -3,10 +3,10 @@
 import json
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -298,10 +298,25 @@ def test_the_launcher_lets_a_killed_rank_s_steps_reach_s3(s3, tmp_path):
 
 @pytest.mark.full
 def test_a_store_that_outlasts_the_grace_period_leaves_the_steps_in_a_named_folder(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        settings = settings_for(f"http://127.0.0.1:{silent.getsockname()[1]}")
-        # By its death the uploader is stuck in a pass.
-        printed = run_dying_writer("s3://demo/silent", 4, 10, **settings, TMPDIR=str(tmp_path))
+    is_writing, has_ended = threading.Event(), threading.Event()
+
+    class StuckStore(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_error(403)
+
+        def do_POST(self):
+            is_writing.set()
+            has_ended.wait()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), StuckStore) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        settings = settings_for(f"http://127.0.0.1:{server.server_port}")
+        try:  # By its death the uploader is stuck in a pass.
+            printed = run_dying_writer("s3://demo/stuck", 4, 10, **settings, TMPDIR=str(tmp_path))
+        finally:
+            has_ended.set()
+            server.shutdown()
+    assert is_writing.is_set()
     [folder] = tmp_path.glob("ringfuse-upload-*")
     assert f"it stays in {folder}" in printed
     assert create_trial(str(folder)).steps() == list(range(4))
