@@ -62,7 +62,9 @@ def test_in_every_run_of_a_framework_and_a_healthy_one_has_none(
     request, tmp_path, framework, runs, cause
 ):
     for run in range(runs):
-        steps = {"link": 30, "none": 300, "threads": 150}.get(cause, 60)
+        # The threads' times need two seconds of steady steps between two flushes.
+        crowded = 500 if framework == "keras" else 150
+        steps = {"link": 30, "none": 300, "threads": crowded}.get(cause, 60)
         found = planted(request, tmp_path / str(run), framework, cause, steps)
         if cause == "none":
             assert found == []
