@@ -201,7 +201,8 @@ def broadcast_parameters(
     """Returns the root's parameters, or any other state.
 
     Horovod's scripts drop the result, so outside a trace the dicts and lists in `tree` get it too.
-    Its other JAX arrays are deleted, as if donated, if they differ from the root's.
+    Of its other leaves that differ from the root's, a JAX array is deleted, as if donated, and
+    anything else is an error.
     """
     result = broadcast(tree, root_rank, process_set=process_set)
     if is_eager() and rank() != root_rank:  # The root keeps its own, which JAX may have narrowed.
@@ -227,14 +228,19 @@ def _write_into(tree: Any, result: Any) -> None:
 def _delete_stale(tree: Any, result: Any) -> None:
     """Training on what `_write_into` could not reach must fail, and not give other weights."""
     pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(result))
-    # A list, since one array may be two leaves.
-    for stale in [old for old, new in pairs if isinstance(old, jax.Array) and _differ(old, new)]:
-        stale.delete()
+    stale = [old for old, new in pairs if _differ(old, new)]  # First, as one may be two leaves.
+    if not all(isinstance(each, jax.Array) for each in stale):
+        raise TypeError(
+            "broadcast_parameters cannot replace a NumPy value or a number that is in no dict or "
+            "list, and one differs from the root's. Use the result of broadcast(tree, root_rank)"
+        )
+    for each in stale:
+        each.delete()
 
 
 def _differ(old: Any, new: Any) -> bool:
     """By their bytes, so that NaNs are equal."""
     if old is new:
         return False
-    first, second = (np.asarray(_packed(each)).tobytes() for each in (old, new))
+    first, second = (np.asarray(_packed(jnp.asarray(each))).tobytes() for each in (old, new))
     return first != second

@@ -122,7 +122,8 @@ def test_broadcast_parameters_takes_keys_flags_and_narrow_floats(rank):
     def state_on(rank):
         return jax.random.key(rank), np.array([rank == 2]), jnp.full(2, rank, jnp.float8_e4m3fn)
 
-    for got, expected in zip(rf.broadcast_parameters(state_on(rank), 2), state_on(2)):
+    replaced = rf.broadcast_parameters(tuple(map(jnp.asarray, state_on(rank))), 2)
+    for got, expected in zip((*replaced, *rf.broadcast(state_on(rank), 2)), 2 * state_on(2)):
         assert got.dtype == expected.dtype
         assert (got == expected).all()
 

@@ -8,6 +8,7 @@ import sys
 import textwrap
 import threading
 import time
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -95,7 +96,10 @@ def test_parameters_are_broadcast_for_a_script_that_drops_the_result(rank):
 def test_parameters_that_cannot_be_replaced_cannot_be_trained_on(rank):
     own, key, same = jnp.full(2, rank), jax.random.key(rank), jnp.full(2, jnp.nan)
     data = np.full((2, 2), rank)
-    result = rf.broadcast_parameters((own, own, data[0], key, same), 2)
+    for unreachable in data[0], float(rank):
+        with pytest.raises(TypeError, match="no dict or") if rank != 2 else nullcontext():
+            rf.broadcast_parameters((own, unreachable), 2)
+    result = rf.broadcast_parameters((own, own, np.full(2, 2), key, same), 2)
     assert [each.tolist() for each in result[:3]] == [[2, 2]] * 3
     assert result[3] == jax.random.key(2)
     assert np.isnan(same).all()
