@@ -1,14 +1,17 @@
-"""The rules on the hosts, on samples in the recorded format, and those on unusual steps."""
+"""The rules on the hosts, on samples in the recorded format, and those on steps and threads."""
 
 import json
+import shutil
 import sys
 import textwrap
 
 import numpy as np
 import pytest
 
+from jobs import DATA
 from profiler_support import START, findings, profile, report, write_samples
 from ringfuse.profiler import SystemMetricsReader
+from ringfuse.profiler._format import append_rows, read_rows
 from ringfuse.profiler._profile import Profile
 from ringfuse.profiler._record.sampler import HostFiles
 from ringfuse.profiler._samples import Reading
@@ -85,6 +88,32 @@ def test_the_tables_hold_what_the_lines_do(tmp_path):
             host.columns["CPUUtilization"], values[((host.times - START) // 5).astype(int)]
         )
         assert np.nansum(host.columns["GPUUtilization:gpu0"]) == 7 * 400
+
+
+@pytest.mark.parametrize(
+    ("threads", "queuing", "rank", "advice"),
+    [
+        # As measured on two cores, beside 4 and 12 busy programs, and with 16 OpenMP threads.
+        ((1, 2), 0.76, None, "Something else takes the cores"),
+        ((2, 2), 0.88, None, "Something else takes the cores"),
+        ((0, 17), 0.87, 1, "Run fewer ranks or threads"),
+        ((0, 17), 0.93, 1, "Run fewer ranks or threads"),  # With 6 programs too.
+        ((2, 2), 0.5, None, "Run fewer ranks or threads"),
+    ],
+)
+def test_threads_are_blamed_only_for_queuing_that_they_could_cause(
+    tmp_path, threads, queuing, rank, advice
+):
+    run = shutil.copytree(DATA / "profile-1", tmp_path / "run")
+    for path in run.glob("framework/workers/*.json"):
+        header = json.loads(path.read_text())
+        path.write_text(json.dumps({**header, "busy_threads": threads[header["rank"]]}))
+        slices = read_rows(str(table := path.with_suffix(".bin"))).copy()
+        slices["running"], slices["queued"] = (1 - queuing) / 1000, queuing / 1000
+        table.unlink()
+        append_rows(table, slices)
+    [found] = findings(run, "--rule", "CoreOversubscription")
+    assert (found["rank"], advice in found["message"]) == (rank, True), found
 
 
 def test_recurring_long_steps_are_outliers(tmp_path):

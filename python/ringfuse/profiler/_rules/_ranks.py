@@ -183,6 +183,15 @@ def _lost_to_queuing(ranks: list[Rank]) -> float:
     return max(0, 2 * _queuing(ranks) - 1) if is_patient else _queuing(ranks)
 
 
+def _could_cause(threads: int, cores: int, queuing: float) -> bool:
+    """Whether so many threads account for a third of the queuing, or more.
+
+    By themselves, `threads - cores` of them queue while `cores` run. To outnumber the cores is not
+    enough: among other programs, a thread that only wakes often queues so long that it seems busy.
+    """
+    return threads > cores and 3 * (threads - cores) * (1 - queuing) >= cores * queuing
+
+
 class CoreOversubscription(Rule):
     """More threads want to run than there are cores."""
 
@@ -200,9 +209,10 @@ class CoreOversubscription(Rule):
         if 100 * share < self.threshold:
             return None
         threads = {rank.number: _busy_threads(rank) for rank in ranks}
-        most, *rest = sorted(threads, key=lambda number: -threads[number])
-        is_alone = all(threads[most] >= 1.5 * threads[number] for number in rest)
         cores, busy = max(rank.about["cores"] for rank in ranks), round(sum(threads.values()))
+        is_own = _could_cause(busy, cores, _queuing(ranks))
+        most, *rest = sorted(threads, key=lambda number: -threads[number])
+        is_alone = is_own and all(threads[most] >= 1.5 * threads[number] for number in rest)
         queuing = percent(_queuing(ranks))
         return Finding(
             f"Threads on {host} queue for a core for {queuing} of their busy time.",
@@ -211,7 +221,7 @@ class CoreOversubscription(Rule):
             + (f", {threads[most]:.0f} of them in rank {most}." if is_alone and rest else "."),
             "Run fewer ranks or threads there: see OMP_NUM_THREADS, torch.set_num_threads and "
             "TF_NUM_INTRAOP_THREADS."
-            if busy > cores
+            if is_own
             else "Something else takes the cores: look at the loader's workers and other programs.",
             share * statistics.median(rank.seconds for rank in ranks),
             most if is_alone else None,
