@@ -13,7 +13,7 @@ if TYPE_CHECKING:
         StepTimelineChart,
         TimelineCharts,
     )
-    from ._readers import AlgorithmMetricsReader, SystemMetricsReader
+    from ._readers import AlgorithmMetricsReader, SystemMetricsReader, TimeUnits
     from ._training_job import TrainingJob
 
 __all__ = [
@@ -23,12 +23,14 @@ __all__ = [
     "StepHistogram",
     "StepTimelineChart",
     "SystemMetricsReader",
+    "TimeUnits",
     "TimelineCharts",
     "TrainingJob",
 ]
 _MODULES = {
     "AlgorithmMetricsReader": "._readers",
     "SystemMetricsReader": "._readers",
+    "TimeUnits": "._readers",
     "TrainingJob": "._training_job",
 }
 

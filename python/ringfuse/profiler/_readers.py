@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,6 +15,21 @@ from ._profile import host_files
 from ._samples import SystemEvent, parse_lines
 
 _EVENT_FILE = re.compile(r"\d+/(\d+)_(.+\.json)")
+
+
+class TimeUnits(enum.Enum):
+    SECONDS = 1
+    MILLISECONDS = 2
+    MICROSECONDS = 3
+    NANOSECONDS = 4
+
+
+def _in_microseconds(unit: TimeUnits, *times: float) -> list[float]:
+    if not isinstance(unit, TimeUnits):
+        raise TypeError(f"unit must be one of TimeUnits, such as TimeUnits.SECONDS, not {unit!r}")
+    if unit is TimeUnits.NANOSECONDS:
+        return [time / 1000 for time in times]
+    return [time * 1000 ** (TimeUnits.MICROSECONDS.value - unit.value) for time in times]
 
 
 class FrameworkEvent(NamedTuple):
@@ -29,7 +45,8 @@ class FrameworkEvent(NamedTuple):
 
 
 class _Reader:
-    def __init__(self, trial_path: str) -> None:
+    def __init__(self, trial_path: str, use_in_memory_cache: bool = False) -> None:
+        """smdebug's cache changes no result, and these readers have none."""
         self._run = location("the profile's path", trial_path)
         self._series: list[list[tuple[int, str]]] = []  # Of files that follow each other in time.
         self.refresh_event_file_list()
@@ -60,9 +77,20 @@ class SystemMetricsReader(_Reader):
         times = (each.timestamp for data in self._last_contents() for each in parse_lines(data)[0])
         return max((int(1e6 * time) + 1 for time in times), default=0)
 
-    def get_events(self, start_time: float, end_time: float) -> list[SystemEvent]:
-        events = (e for data in self._contents(start_time, end_time) for e in parse_lines(data)[0])
-        chosen = [event for event in events if start_time <= 1e6 * event.timestamp <= end_time]
+    def get_events(
+        self,
+        start_time: float,
+        end_time: float,
+        unit: TimeUnits = TimeUnits.MICROSECONDS,
+        event_type: str | None = None,
+    ) -> list[SystemEvent]:
+        start, end = _in_microseconds(unit, start_time, end_time)
+        chosen = [
+            event
+            for data in self._contents(start, end)
+            for event in parse_lines(data)[0]
+            if start <= 1e6 * event.timestamp <= end and event_type in (None, event.type)
+        ]
         return sorted(chosen, key=lambda event: event.timestamp)
 
 
@@ -79,14 +107,17 @@ class AlgorithmMetricsReader(_Reader):
         events = (each for data in self._last_contents() for each in parse_events(data))
         return max((int(each["ts"] + each["dur"]) for each in events), default=0)
 
-    def get_events(self, start_time: float, end_time: float) -> list[FrameworkEvent]:
+    def get_events(
+        self, start_time: float, end_time: float, unit: TimeUnits = TimeUnits.MICROSECONDS
+    ) -> list[FrameworkEvent]:
         """Those that overlap the range."""
+        events = self._events(*_in_microseconds(unit, start_time, end_time))
         return [
             FrameworkEvent(
                 *(each["name"], each["cat"], each["ts"], each["ts"] + each["dur"], each["dur"]),
                 *(each["host"], each["pid"], each["tid"], each["args"]),
             )
-            for each in sorted(self._events(start_time, end_time), key=lambda each: each["ts"])
+            for each in sorted(events, key=lambda each: each["ts"])
         ]
 
     def _events(self, start: float, end: float) -> Iterator[Event]:

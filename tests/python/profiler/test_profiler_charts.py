@@ -12,6 +12,7 @@ from smdebug.profiler.analysis.notebook_utils.step_histogram import StepHistogra
 from smdebug.profiler.analysis.notebook_utils.step_timeline_chart import StepTimelineChart
 from smdebug.profiler.analysis.notebook_utils.timeline_charts import TimelineCharts
 from smdebug.profiler.system_metrics_reader import LocalSystemMetricsReader
+from smdebug.profiler.utils import TimeUnits
 
 from jobs import DATA
 from profiler_support import START, write_samples
@@ -42,6 +43,26 @@ def stored(tmp_path):
 
 def traces(chart):
     return {(f.layout.title.text, each.name): each for f in chart.figures for each in f.data}
+
+
+@pytest.mark.parametrize(
+    ("unit", "in_a_second"),
+    [("SECONDS", 1), ("MILLISECONDS", 10**3), ("MICROSECONDS", 10**6), ("NANOSECONDS", 10**9)],
+)
+def test_the_readers_take_a_range_in_any_unit(stored, tmp_path, unit, in_a_second):
+    system = LocalSystemMetricsReader(write_samples(tmp_path / "samples", 200, gpu0=7, cpu0=1))
+    times = (START + 59) * in_a_second, (START + 60) * in_a_second
+    found = system.get_events(*times, TimeUnits[unit], event_type="gpu")
+    assert [(each.timestamp - START, each.value) for each in found] == [(59, 7), (59.5, 7), (60, 7)]
+
+    framework = LocalAlgorithmMetricsReader(stored, use_in_memory_cache=True)
+    every = framework.get_events(0, math.inf)
+    second = every[-1].start_time // 10**6
+    late = [each for each in every if each.end_time >= second * 10**6]
+    assert 0 < len(late) < len(every)
+    assert framework.get_events(second * in_a_second, math.inf, unit=TimeUnits[unit]) == late
+    with pytest.raises(TypeError, match="unit must be one of TimeUnits"):
+        framework.get_events(0, 1, unit)
 
 
 def test_the_system_charts_draw_what_is_selected(tmp_path):

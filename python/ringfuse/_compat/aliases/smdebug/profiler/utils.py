@@ -1,0 +1,1 @@
+from ringfuse.profiler import TimeUnits as TimeUnits
