@@ -71,7 +71,7 @@ def on_gloo(hidden, batch):
     return Trainer(lambda gradients: gradients, hidden, batch, place(), place("ranks"))
 
 
-def compare(hidden, batch):
+def compare(title, turns, hidden, batch):
     trainers = {
         "alone": Trainer(lambda gradients: gradients, hidden, batch),
         "ringfuse": Trainer(rf.allreduce, hidden, batch),
@@ -85,10 +85,10 @@ def compare(hidden, batch):
     for peer in "mpi4jax", "gloo":
         np.testing.assert_allclose(weights, trainers[peer].weights(), atol=1e-5)
     assert not np.allclose(weights, trainers["alone"].weights(), atol=1e-5)
-    figures = race(trainers, 30, 4)
+    figures = race(trainers, turns, 4)
     weights = trainers["ringfuse"].weights()
     np.testing.assert_array_equal(weights, rf.broadcast_object(weights))
-    report("jax_step", weights.nbytes, figures)
+    report(title, weights.nbytes, figures)
 
 
 def main():
@@ -106,7 +106,9 @@ def main():
     random = np.random.default_rng(rf.rank())
     batch = random.random((BATCH, 28, 28, 1), "f4"), random.integers(10, size=BATCH, dtype="i4")
     for hidden in HIDDEN:
-        compare(hidden, batch)
+        compare("jax_step", 60, hidden, batch)
+        # A step's jitter hides what the libraries add to it. With one image there is little else.
+        compare("jax_short_step", 200, hidden, [each[:1] for each in batch])
 
 
 if __name__ == "__main__":

@@ -86,6 +86,8 @@ TARGETS = [
     Target("JAX step: speed of no communication", 0.93, "xla", "jax_step", over("alone")),
     *(Target(f"JAX step: speedup over {peer}", 1, "xla", "jax_step", over(peer))
       for peer in ("mpi4jax", "gloo")),
+    Target("JAX step of one image: speedup over mpi4jax", 1,
+           "xla", "jax_short_step", over("mpi4jax")),
     *(Target(f"Keras step under XLA, on {backend}: speed of no communication", 0.93,
              f"xla/{backend}", "keras_xla_step", over("alone"))
       for backend in ("tensorflow", "jax")),
