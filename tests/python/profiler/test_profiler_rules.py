@@ -93,7 +93,7 @@ def test_the_tables_hold_what_the_lines_do(tmp_path):
 @pytest.mark.parametrize(
     ("threads", "queuing", "rank", "advice"),
     [
-        # As measured on two cores, beside 4 and 12 busy programs, and with 16 OpenMP threads.
+        # On two cores: beside busy programs, with 16 OpenMP threads, and with two threads a rank.
         ((1, 2), 0.76, None, "Something else takes the cores"),
         ((2, 2), 0.88, None, "Something else takes the cores"),
         ((0, 17), 0.87, 1, "Run fewer ranks or threads"),

@@ -210,12 +210,12 @@ class CoreOversubscription(Rule):
             return None
         threads = {rank.number: _busy_threads(rank) for rank in ranks}
         cores, busy = max(rank.about["cores"] for rank in ranks), round(sum(threads.values()))
-        is_own = _could_cause(busy, cores, _queuing(ranks))
+        queuing = _queuing(ranks)
+        is_own = _could_cause(busy, cores, queuing)
         most, *rest = sorted(threads, key=lambda number: -threads[number])
         is_alone = is_own and all(threads[most] >= 1.5 * threads[number] for number in rest)
-        queuing = percent(_queuing(ranks))
         return Finding(
-            f"Threads on {host} queue for a core for {queuing} of their busy time.",
+            f"Threads on {host} queue for a core for {percent(queuing)} of their busy time.",
             f"Its ranks keep {busy} thread{'s' * (busy != 1)} busy "
             f"on {cores} core{'s' * (cores != 1)}"
             + (f", {threads[most]:.0f} of them in rank {most}." if is_alone and rest else "."),
