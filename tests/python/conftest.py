@@ -172,7 +172,13 @@ def keras_jax_pair():
 
 @pytest.fixture(scope="session")
 def jax_trio():
-    yield from _job("aab", {"JAX_PLATFORMS": "cpu"})
+    device = os.environ.get("RINGFUSE_TEST_DEVICE", "cpu")
+    sharing = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "NCCL_SOCKET_IFNAME": "lo"}
+    exact = {"JAX_DEFAULT_MATMUL_PRECISION": "highest"}
+    for job in _job("aab", {"JAX_PLATFORMS": device, **sharing, **exact}):
+        # On GPUs the ranks share the first, which NCCL lets them do if their hosts differ.
+        job.run(lambda rank: os.environ.update(NCCL_HOSTID=str(rank), NCCL_IB_DISABLE="1"))
+        yield job
 
 
 @pytest.fixture(params=["tf_pair", "tf_keras_pair"])

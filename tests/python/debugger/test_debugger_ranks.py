@@ -16,7 +16,7 @@ def train_torch(folder, fault, wrapper, rank):
     import smdebug.pytorch as smd
     import torch
 
-    from torch_support import batch, mlp
+    from torch_support import DEVICE, batch, mlp
 
     model = mlp(dtype=torch.float32)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
@@ -25,7 +25,7 @@ def train_torch(folder, fault, wrapper, rank):
     else:
         optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
     *_, middle, _, last, _ = model.parameters()
-    scaler = torch.amp.GradScaler("cpu", enabled=fault == "overflow")
+    scaler = torch.amp.GradScaler(DEVICE, enabled=fault == "overflow")
     with contextlib.closing(smd.Hook(folder)) as hook:
         hook.register_module(model)
         for step in range(101):

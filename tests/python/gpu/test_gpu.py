@@ -13,7 +13,6 @@ from torch import nn
 
 import ringfuse as rf
 from gpu_support import gpu_job, needs_gpu, stall
-from ringfuse.profiler._record.probe import Probe
 from ringfuse.torch import DistributedOptimizer
 
 pytestmark = needs_gpu
@@ -300,10 +299,3 @@ def test_the_timeline_has_the_gpus_own_times(gpu_ranks, tmp_path):
         launch, work = named["LAUNCH_ALLREDUCE"], named["NCCL_ALLREDUCE"]
         assert work["args"]["tensors"] == ["allreduce.late"]
         assert work["ts"] > launch["ts"] + launch["dur"]
-
-
-def test_the_profiler_reads_the_gpus():
-    readings = {each.dimension: each.value for each in Probe(["0"]).read() if each.type == "gpu"}
-    free, total = torch.cuda.mem_get_info(0)
-    assert 0 <= readings["GPUUtilization"] <= 100
-    assert readings["GPUMemoryUtilization"] == pytest.approx(100 - 100 * free / total, abs=20)

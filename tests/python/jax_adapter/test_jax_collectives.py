@@ -1,6 +1,7 @@
 """`ringfuse.jax`'s collectives, against the same sums over all ranks' values in one process."""
 
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -145,7 +146,7 @@ def test_calls_keep_their_order_whatever_each_rank_computes_around_them(rank):
 
 
 @on_ranks("jax_trio")
-def test_a_process_set_and_compression(rank):
+def test_a_process_set(rank):
     ends = rf.add_process_set([0, 2])
     gather = jax.jit(lambda x: rf.allgather(x, process_set=ends))
     if rank == 1:
@@ -163,6 +164,11 @@ def test_a_process_set_and_compression(rank):
             finally:
                 rf.synchronize()
     rf.remove_process_set(others)
+
+
+@pytest.mark.skipif(os.environ.get("RINGFUSE_TEST_DEVICE") == "cuda", reason="int8 is for CPUs")
+@on_ranks("jax_trio")
+def test_compression(rank):
     average = rf.allreduce(EVERYONE[rank], compression=rf.Compression.int8)
     assert 1e-4 < np.abs(average - EVERYONE.mean(0)).max() < 3 / 127
 

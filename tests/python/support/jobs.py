@@ -67,7 +67,10 @@ def _finish(process, timeout):
 
 def run(*command, ranks=None, timeout=TIMEOUT, cwd=None, **variables):
     """Runs a command to its end, under `mpirun` if `ranks` is given."""
-    launcher = [] if ranks is None else [*MPIRUN, *ON_LOOPBACK, "-np", ranks]
+    launcher = []
+    if ranks is not None:
+        needs_mpi()
+        launcher = [*MPIRUN, *ON_LOOPBACK, "-np", ranks]
     arguments = [str(argument) for argument in (*launcher, *command)]
     with subprocess.Popen(
         arguments,
@@ -98,9 +101,9 @@ def _has_mpi():
 
 
 def needs_mpi():
-    import pytest
-
     if not _has_mpi():
+        import pytest
+
         pytest.skip("this build has no MPI")
 
 

@@ -62,6 +62,7 @@ def test_another_back_end_needs_the_store(torchrun_pair, mpirun_trio):
         return value.item()
 
     assert torchrun_pair.run(case) == [3, 3]
+    needs_mpi()  # Without it `ringfuse run` starts the job, and keeps a store.
     with pytest.raises(AssertionError, match="set MASTER_ADDR and MASTER_PORT"):
         mpirun_trio.run(case)
 
