@@ -18,8 +18,8 @@ using Comm = struct OpaqueComm*;
 using CommId = std::array<char, 128>;
 
 inline constexpr const char* kOutOfMemoryAdvice =
-    "The GPU is out of memory. Ringfuse and NCCL allocate outside the framework's cache: free some "
-    "of that, as torch.cuda.empty_cache() does, or use a smaller batch.";
+    "Ringfuse and NCCL allocate outside the framework's cache. Free some of "
+    "that, as torch.cuda.empty_cache() does, or use a smaller batch.";
 
 // What NCCL does with the values.
 struct NcclReduction {

@@ -5,16 +5,18 @@
 
 namespace ringfuse::cuda {
 
-Ordering::Ordering(std::shared_ptr<Gpu> gpu, std::vector<Stream> callers, bool stream_ordered)
+Ordering::Ordering(std::shared_ptr<Gpu> gpu, std::vector<Stream> callers, bool stream_ordered,
+                   bool timed)
     : gpu_(std::move(gpu)),
       callers_(std::move(callers)),
+      timed_(timed),
       may_let_go_early_(stream_ordered),
       follower_(gpu_->stream()) {
   for (Stream caller : callers_) {
     if (gpu_->api().is_capturing(caller)) {
       throw Error("a collective cannot be captured in a CUDA graph; call it outside the capture");
     }
-    submitted_.push_back(gpu_->record(caller));
+    submitted_.push_back(gpu_->record(caller, timed));
   }
 }
 
@@ -23,10 +25,12 @@ std::optional<Stream> Ordering::stream_of_blocked_caller() const {
   return callers_.front();
 }
 
-void Ordering::follow_callers(Stream stream) {
-  for (const EventPtr& event : std::exchange(submitted_, {})) {
+EventPtr Ordering::follow_callers(Stream stream) {
+  const std::vector<EventPtr> submitted = std::exchange(submitted_, {});
+  for (const EventPtr& event : submitted) {
     if (stream == gpu_->stream()) gpu_->api().wait(stream, event.get());
   }
+  return timed_ && !submitted.empty() ? submitted.front() : nullptr;
 }
 
 std::shared_ptr<void> Ordering::launched(std::shared_ptr<const Launch> launch,

@@ -14,8 +14,9 @@ namespace ringfuse::cuda {
 // Work that has been put on a stream.
 struct Launch {
   Stream stream;
-  EventPtr begin{};  // Only for the timeline.
-  EventPtr end{};    // Null if CUDA failed even to record it.
+  EventPtr ready{};  // These two only if it is timed.
+  EventPtr begin{};
+  EventPtr end{};  // Null if CUDA failed even to record it.
   // Set, after `why_lost`, if the job failed before the work was seen to finish.
   std::atomic<bool> lost{false};
   std::string why_lost{};
@@ -26,7 +27,7 @@ class Ordering {
  public:
   // At submission, having entered the GPU: marks what the callers' streams hold so far.
   // `stream_ordered` is as in `TensorView`, of all the tensors.
-  Ordering(std::shared_ptr<Gpu> gpu, std::vector<Stream> callers, bool stream_ordered);
+  Ordering(std::shared_ptr<Gpu> gpu, std::vector<Stream> callers, bool stream_ordered, bool timed);
 
   // For a call that has no handle, while its thread waits for it.
   void set_blocked_thread(std::thread::id thread) { blocked_thread_ = thread; }
@@ -35,7 +36,8 @@ class Ordering {
 
   // The caller's stream, if this thread is that caller, and blocked. Running there saves two hops.
   [[nodiscard]] std::optional<Stream> stream_of_blocked_caller() const;
-  void follow_callers(Stream stream);
+  // Returns the mark of the submission, if that is timed.
+  EventPtr follow_callers(Stream stream);
   // What it returns keeps the two alive, unless a wait lets go of them sooner.
   std::shared_ptr<void> launched(std::shared_ptr<const Launch> launch, const TensorView& input,
                                  const TensorView& output);
@@ -60,6 +62,7 @@ class Ordering {
   std::shared_ptr<Gpu> gpu_;
   std::vector<Stream> callers_;
   std::vector<EventPtr> submitted_;
+  bool timed_;
   std::shared_ptr<const Launch> launch_;
   std::weak_ptr<Owners> owners_;
   std::atomic<bool> may_let_go_early_;

@@ -232,7 +232,10 @@ void Watchdog::report_times(const Ticket& ticket) {
   const TimePoint now = Clock::now();
   const TimePoint end =
       last_event ? std::clamp(last_end + since(last_event), ticket.unfinished_at, now) : now;
-  ticket.report(std::clamp(end - since(ticket.launch->begin), std::min(last_end, end), end), end);
+  const TimePoint begin =
+      std::clamp(end - since(ticket.launch->begin), std::min(last_end, end), end);
+  const EventPtr& ready = ticket.launch->ready;
+  ticket.report({ready ? end - since(ready) : begin, begin, end});
   last_event = ticket.launch->end;
   last_end = end;
 }

@@ -2,7 +2,6 @@
 
 #include <condition_variable>
 #include <deque>
-#include <functional>
 #include <future>
 #include <map>
 #include <memory>
@@ -13,6 +12,7 @@
 
 #include "core/clock.h"
 #include "core/failure_relay.h"
+#include "core/gpu_times.h"
 #include "core/settings.h"
 #include "cuda/clique.h"
 #include "cuda/ordering.h"
@@ -29,8 +29,7 @@ class Watchdog {
     std::string label;
     std::shared_ptr<Launch> launch;
     std::shared_ptr<Clique> clique;
-    // Gets the work's beginning and end by the host's clock, if the launch has a `begin`.
-    std::function<void(TimePoint, TimePoint)> report;
+    GpuReport report;  // If there is one, the launch has a `begin`.
     std::vector<std::shared_ptr<void>> owners{};
     TimePoint unfinished_at = Clock::now();
   };

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <span>
 
 #include "collectives/algorithm.h"
+#include "core/gpu_times.h"
 #include "ops/operation.h"
 #include "ops/plan.h"
 
@@ -27,8 +27,8 @@ class Observer {
   virtual void on_transfer_begin() = 0;
   virtual void on_transfer_end(const Batch& batch, Route route) = 0;
   // On a GPU a transfer is only the launch. What this returns, if anything, is called from another
-  // thread with the times at which the GPU began and ended the work.
-  virtual std::function<void(TimePoint, TimePoint)> on_gpu_launch(const Batch& batch, int gpu) = 0;
+  // thread once the GPU has done the work.
+  virtual GpuReport on_gpu_launch(const Batch& batch, int gpu) = 0;
   // A message has gone or come. This and its `on_complete` may overlap the other calls.
   virtual void on_message(const OperationPtr& operation, std::string_view route) = 0;
   // With or without an error, and with or without having been agreed.

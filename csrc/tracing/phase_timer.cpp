@@ -180,4 +180,13 @@ void PhaseTimer::on_transfer_end(const Traffic& traffic, TimedSpan span) {
   if (!span.collective.empty()) keep(std::move(span));
 }
 
+// A GPU that makes the next transfer's tensors before the last has ended is not waiting for that.
+void PhaseTimer::on_gpu_transfer(const GpuTimes& times) {
+  const Lock lock(mutex_);
+  step_.gpu_transferring += in_seconds(times.end - times.begin);
+  const GpuTimes last = std::exchange(last_on_gpu_, times);
+  if (times.ready < last.end) return;
+  step_.gpu_delay = std::max(step_.gpu_delay, in_seconds(last.end - last.ready));
+}
+
 }  // namespace ringfuse

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/clock.h"
+#include "core/gpu_times.h"
 #include "ringfuse/export.h"
 
 namespace ringfuse {
@@ -35,6 +36,9 @@ struct StepTimes {
   // Waits for only a few bytes: their number, their time with the gaps in a burst of them, and the
   // part of it that is in `phases` as waiting or transfer.
   double small_calls = 0, small_calling = 0, small_blocked = 0;
+  // On a GPU: the time of its transfers, with their waits for other ranks' GPUs, and the longest
+  // that one ended after its tensors were ready. They count in the step that the host is in.
+  double gpu_transferring = 0, gpu_delay = 0;
   // The step's last round of the whole job. It ends on all ranks at once, which relates clocks.
   double round = 0, agreed = 0;
 };
@@ -76,6 +80,7 @@ class RINGFUSE_API PhaseTimer {
   void on_agreement(std::uint64_t round, TimePoint now);
   void on_transfer_begin(TimePoint now);
   void on_transfer_end(const Traffic& traffic, TimedSpan span);
+  void on_gpu_transfer(const GpuTimes& times);
 
  private:
   using Lock = std::lock_guard<std::mutex>;
@@ -106,6 +111,7 @@ class RINGFUSE_API PhaseTimer {
   TimePoint changed_, blocked_since_, last_small_call_;
   std::size_t bytes_while_blocked_ = 0;
   std::deque<Wait> waits_;
+  GpuTimes last_on_gpu_{};
 };
 
 }  // namespace ringfuse

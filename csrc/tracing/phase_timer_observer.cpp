@@ -69,4 +69,14 @@ void PhaseTimerObserver::on_transfer_end(const Batch& batch, Route route) {
                               std::move(span));
 }
 
+GpuReport PhaseTimerObserver::on_gpu_launch(const Batch& batch, int gpu) {
+  GpuReport next = next_->on_gpu_launch(batch, gpu);
+  std::shared_ptr<PhaseTimer> phase_timer = slot_.share();
+  if (!phase_timer || batch.first().traits().is_message) return next;
+  return [phase_timer = std::move(phase_timer), next = std::move(next)](const GpuTimes& times) {
+    phase_timer->on_gpu_transfer(times);
+    if (next) next(times);
+  };
+}
+
 }  // namespace ringfuse

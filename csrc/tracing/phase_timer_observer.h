@@ -13,6 +13,9 @@ class PhaseTimerSlot {
  public:
   void set(std::shared_ptr<PhaseTimer> phase_timer);
   [[nodiscard]] PhaseTimer* get() const { return current_.load(std::memory_order_acquire); }
+  [[nodiscard]] std::shared_ptr<PhaseTimer> share() const {
+    return get() == nullptr ? nullptr : owned_;
+  }
 
  private:
   std::shared_ptr<PhaseTimer> owned_;
@@ -52,9 +55,7 @@ class PhaseTimerObserver final : public Observer {
   void on_agreement(std::uint64_t round, std::span<const OperationPtr> operations) override;
   void on_transfer_begin() override;
   void on_transfer_end(const Batch& batch, Route route) override;
-  std::function<void(TimePoint, TimePoint)> on_gpu_launch(const Batch& batch, int gpu) override {
-    return next_->on_gpu_launch(batch, gpu);
-  }
+  GpuReport on_gpu_launch(const Batch& batch, int gpu) override;
   void on_message(const OperationPtr& operation, std::string_view route) override {
     next_->on_message(operation, route);
   }

@@ -39,12 +39,11 @@ void TimelineObserver::on_transfer_end(const Batch& batch, Route route) {
       });
 }
 
-std::function<void(TimePoint, TimePoint)> TimelineObserver::on_gpu_launch(const Batch& batch,
-                                                                          int gpu) {
+GpuReport TimelineObserver::on_gpu_launch(const Batch& batch, int gpu) {
   if (!recorder_.recording()) return nullptr;
-  return [&recorder = recorder_, batch, gpu](TimePoint begin, TimePoint end) {
-    recorder.record([batch, gpu, begin, end](TimelineEvents& events, TimePoint /*now*/) {
-      events.ran_on_gpu(gpu, batch, begin, end);
+  return [&recorder = recorder_, batch, gpu](const GpuTimes& times) {
+    recorder.record([batch, gpu, times](TimelineEvents& events, TimePoint /*now*/) {
+      events.ran_on_gpu(gpu, batch, times.begin, times.end);
     });
   };
 }

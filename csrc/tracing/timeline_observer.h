@@ -16,7 +16,7 @@ class TimelineObserver final : public Observer {
   void on_agreement(std::uint64_t round, std::span<const OperationPtr> operations) override;
   void on_transfer_begin() override;
   void on_transfer_end(const Batch& batch, Route route) override;
-  std::function<void(TimePoint, TimePoint)> on_gpu_launch(const Batch& batch, int gpu) override;
+  GpuReport on_gpu_launch(const Batch& batch, int gpu) override;
   void on_message(const OperationPtr& operation, std::string_view route) override;
   void on_complete(const OperationPtr& operation) override;
 

@@ -82,6 +82,19 @@ TEST_F(PhaseTimerTest, TwoLoadersAndTwoModelsMakeOneStep) {
   EXPECT_EQ(phase_timer_.enter(Phase::kForward, at(1)), 1);
 }
 
+TEST_F(PhaseTimerTest, AGpuIsDelayedOnlyByATransferThatItMakesNoOtherBeside) {
+  phase_timer_.enter(Phase::kForward, at(0));
+  phase_timer_.on_gpu_transfer({at(1), at(1), at(10)});  // Hidden behind the pass.
+  phase_timer_.on_gpu_transfer({at(9), at(10), at(12)});
+  phase_timer_.on_gpu_transfer({at(13), at(13), at(14)});  // A metric.
+  phase_timer_.on_gpu_transfer({at(20), at(20), at(22)});
+  phase_timer_.enter(Phase::kOther, at(30));
+  phase_timer_.stop();
+  const StepTimes step = steps().at(0);
+  EXPECT_NEAR(step.gpu_transferring, 14, 1e-9);
+  EXPECT_NEAR(step.gpu_delay, 3, 1e-9);
+}
+
 TEST(PhaseTimer, CountsWhatEveryRouteTransfers) {
   for (const Job& job : every_route()) {
     job.run([](Communicator& communicator) {

@@ -13,7 +13,7 @@ namespace ringfuse::cuda::nccl {
 
 inline constexpr int kOldestVersion = 21400;  // The first with `ncclCommInitRankConfig`.
 
-enum class Result { kSuccess = 0, kInProgress = 7 };
+enum class Result { kSuccess = 0, kCudaError = 1, kInProgress = 7 };
 enum class Type {
   kInt8,
   kUInt8,

@@ -48,10 +48,10 @@ void Library::check(Result result, const char* call) const {
     throw Error("NCCL_COMM_BLOCKING=0 is set, and Ringfuse needs blocking communicators: unset it");
   }
   const std::string detail = GetLastError(nullptr);
-  const bool out_of_memory = detail.find("out of memory") != std::string::npos ||
-                             detail.find("Failed to CUDA") != std::string::npos;
+  // NCCL has one code for all of CUDA's errors.
+  const std::string advice = cat(". If the GPU is out of memory: ", kOutOfMemoryAdvice);
   throw Error(cat(call, " failed: ", GetErrorString(result), detail.empty() ? "" : ": ", detail,
-                  out_of_memory ? cat(". ", kOutOfMemoryAdvice) : ""));
+                  result == Result::kCudaError ? advice : ""));
 }
 
 const Library& library() {

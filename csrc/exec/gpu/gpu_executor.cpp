@@ -85,7 +85,8 @@ void GpuExecutor::order(Operation& operation) {
     const std::shared_ptr<cuda::Gpu> gpu = gpus_.get(operation.gpu);
     const cuda::OnGpu on_gpu(gpu->api(), gpu->index());
     operation.ordering = std::make_shared<cuda::Ordering>(
-        gpu, streams_of(operation), all_tensors(operation, &TensorView::stream_ordered));
+        gpu, streams_of(operation), all_tensors(operation, &TensorView::stream_ordered),
+        observer_.listening());
   } catch (const Error& error) {
     const std::string& name = operation.options.name;
     operation.error = std::make_exception_ptr(
@@ -244,7 +245,8 @@ void GpuExecutor::launch(GpuTransfer& transfer, const std::shared_ptr<cuda::Cliq
     const cuda::Watchdog::InNccl in_nccl(watchdog, ticket.label);
     gpu.follow_last_launch(stream);
     for (const Member& member : batch.members) {
-      if (member.operation->ordering) member.operation->ordering->follow_callers(stream);
+      if (!member.operation->ordering) continue;
+      if (auto ready = member.operation->ordering->follow_callers(stream)) work->ready = ready;
     }
     if (timed) work->begin = gpu.record(stream, true);
     launch_transfer(transfer, *clique);

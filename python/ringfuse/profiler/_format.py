@@ -23,10 +23,12 @@ EVENTS, WORKERS = "framework/pevents", "framework/workers"
 Table = NDArray[Any]
 
 PHASES = ("data", "forward", "backward", "optimizer", "other", "waiting", "transfer")
+OF_GPUS = ("gpu_transferring", "gpu_delay")  # A table need not have these.
 SUMMED = (
     *PHASES,
     *("transfers", "transferring", "bytes", "network_bytes", "compressible_bytes"),
     *("small_calls", "small_calling", "small_blocked"),
+    *OF_GPUS,
 )
 # `StepTimes` in csrc/tracing/phase_timer.h.
 STEP = np.dtype([(n, "f8") for n in ("number", "trains", "begin", *SUMMED, "round", "agreed")])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._format import BUCKET, PHASES, SLICE, SUMMED, Kind, Table, checked
+from ._format import BUCKET, OF_GPUS, PHASES, SLICE, SUMMED, Kind, Table, checked
 
 EVALUATION = "evaluation"
 OWN_PHASES = (*PHASES[:5], EVALUATION)  # Those in which a rank waits for no other.
@@ -24,6 +24,14 @@ def block_sums(values: Table, blocks: int) -> Table:
     """Of at most that many runs of neighbours, all but the last of one length."""
     starts = np.arange(0, len(values), max(1, math.ceil(len(values) / blocks)))
     return np.add.reduceat(values, starts) if len(values) else values
+
+
+def _with_all_columns(stored: Table) -> Table:
+    slices = np.zeros(len(stored), SLICE)
+    for name in SLICE.names or ():
+        if name in (stored.dtype.names or ()) or name not in OF_GPUS:
+            slices[name] = stored[name]
+    return slices
 
 
 class Durations(NamedTuple):
@@ -57,6 +65,7 @@ class Rank:
             for mode, counts in header["durations"].items()
             if len(pairs := np.array(sorted((int(key), count) for key, count in counts.items())))
         }
+        slices = _with_all_columns(slices)
         of = {kind: slices[slices["kind"] == kind] for kind in Kind}
         stepped, early = slices[slices["kind"] >= Kind.TRAIN], of[Kind.UNDIVIDED]
         if len(stepped):

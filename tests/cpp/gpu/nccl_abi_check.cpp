@@ -58,6 +58,7 @@ constexpr bool same(Ours ours, RealType<Ours> real) {
 }
 
 static_assert(same(Result::kSuccess, ncclSuccess) && same(Result::kInProgress, ncclInProgress));
+static_assert(same(Result::kCudaError, ncclUnhandledCudaError));
 static_assert(same(Type::kInt8, ncclInt8) && same(Type::kUInt8, ncclUint8));
 static_assert(same(Type::kInt32, ncclInt32) && same(Type::kUInt32, ncclUint32));
 static_assert(same(Type::kInt64, ncclInt64) && same(Type::kUInt64, ncclUint64));

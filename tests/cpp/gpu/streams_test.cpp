@@ -6,6 +6,7 @@
 #include <list>
 #include <nlohmann/json.hpp>
 
+#include "api/communicator_factory.h"
 #include "core/text.h"
 #include "gpu/support.h"
 #include "net/secret.h"
@@ -186,6 +187,33 @@ TEST(Streams, SmallTensorsShareOneCallAndALargeOneGoesInPlace) {
     EXPECT_EQ(job.gpus->calls(communicator.rank(), "dense"), 2);
     for (const TensorView& tensor : tensors)
       EXPECT_EQ(static_cast<int*>(tensor.data)[tensor.count() - 1], 2);
+  });
+}
+
+// To NVML both GPUs would seem busy, and neither host waits.
+TEST(Streams, TheProfilerSeesWhichGpuWaitsForAnother) {
+  constexpr auto kLate = std::chrono::milliseconds(100);
+  const Job job = on_double(one_host(2));
+  job.run([&](Communicator& world) {
+    const auto phase_timer = std::make_shared<PhaseTimer>();
+    CommunicatorFactory::attach(world, phase_timer);
+    phase_timer->enter(Phase::kForward);
+    Stream stream = job.gpus->make_stream(world.rank());
+    const GpuInts tensor(3, 1, stream);
+    const auto release = job.gpus->hold(stream);
+    if (world.rank() == 0) release();
+    world.allreduce(tensor, tensor);
+    job.gpus->wait_until_still();
+    if (world.rank() == 1) std::this_thread::sleep_for(kLate);
+    const TimePoint released = Clock::now();
+    if (world.rank() == 1) release();
+    CommunicatorFactory::finish_gpu_work(world);
+    const double at_most = in_seconds(Clock::now() - released);
+    world.allreduce(tensor, tensor);  // It shows that the first was not hidden.
+    CommunicatorFactory::finish_gpu_work(world);
+    phase_timer->stop();
+    const double delay = phase_timer->take_steps().back().gpu_delay;
+    EXPECT_TRUE(world.rank() == 0 ? delay >= in_seconds(kLate) : delay <= at_most) << delay;
   });
 }
 

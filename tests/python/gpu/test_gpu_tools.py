@@ -10,7 +10,8 @@ import torch
 
 from debugger_support import REDUCTIONS, assert_saved
 from gpu_support import needs_gpu, stall
-from profiler_support import events, profile
+from jobs import TESTS
+from profiler_support import events, findings, profile
 from ringfuse.profiler._record.probe import Probe
 from torch_debug_script import train
 
@@ -72,3 +73,31 @@ def test_the_profilers_window_has_the_kernels_of_its_steps(tmp_path):
     kernels = [each for each in events(folder, "operator") if each.event_args["device"] == "GPU"]
     assert sum("dense_copy" in each.event_name for each in kernels) == 2
     assert all(steps[2].start_time < each.start_time < steps[3].end_time for each in kernels)
+
+
+@pytest.mark.parametrize("wrapper", ["horovod", "ddp"])
+def test_the_profiler_names_a_slow_gpu(tmp_path, wrapper):
+    script = textwrap.dedent("""
+        import sys, torch, horovod.torch as hvd
+        from gpu_support import choose_gpu, stall
+        hvd.init()
+        choose_gpu(hvd.rank(), hvd.size())
+        model = torch.nn.Linear(64, 64).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        if sys.argv[1] == "ddp":
+            torch.distributed.init_process_group("ringfuse")
+            model = torch.nn.parallel.DistributedDataParallel(model)
+        else:
+            optimizer = hvd.DistributedOptimizer(optimizer)
+        for _ in range(20):
+            optimizer.zero_grad()
+            loss = model(torch.ones(8, 64, device="cuda")).sum()
+            stall(0.2 * hvd.rank())
+            loss.backward()
+            optimizer.step()
+            loss.item()
+    """)
+    command = sys.executable, "-c", script, wrapper
+    profile(tmp_path, *command, PYTHONPATH=str(TESTS / "support"))
+    [found] = findings(tmp_path, "--rule", "Straggler", "--rule", "CommunicationBound")
+    assert found["message"].startswith("The GPU of rank 1")

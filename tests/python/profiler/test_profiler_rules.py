@@ -11,7 +11,7 @@ import pytest
 from jobs import DATA
 from profiler_support import START, findings, profile, report, write_samples
 from ringfuse.profiler import SystemMetricsReader
-from ringfuse.profiler._format import append_rows, read_rows
+from ringfuse.profiler._format import SLICE, append_rows, read_rows
 from ringfuse.profiler._profile import Profile
 from ringfuse.profiler._record.sampler import HostFiles
 from ringfuse.profiler._samples import Reading
@@ -114,6 +114,34 @@ def test_threads_are_blamed_only_for_queuing_that_they_could_cause(
         append_rows(table, slices)
     [found] = findings(run, "--rule", "CoreOversubscription")
     assert (found["rank"], advice in found["message"]) == (rank, True), found
+
+
+@pytest.mark.parametrize(
+    ("delays", "transferring", "expected"),
+    [
+        ((0.03, 0.02), 0.5, []),  # The transfers are hidden.
+        ((0.32, 0.02), 0.5, [("Straggler", 1, "The GPU of rank 1")]),
+        ((0.02, 0.32), 0.5, [("Straggler", 0, "The GPU of rank 0")]),
+        ((0.4, 0.4), 0.5, [("CommunicationBound", None, "40% of the time")]),
+        ((0.4, 0.4), 0.1, []),  # They wait for their launches.
+    ],
+)
+def test_gpus_that_wait_in_nccl_are_found(tmp_path, delays, transferring, expected):
+    run = shutil.copytree(DATA / "profile-1", tmp_path / "run")
+    for path in run.glob("framework/workers/*.json"):
+        stored = read_rows(str(table := path.with_suffix(".bin")))
+        slices = np.zeros(len(stored), SLICE)
+        for name in "kind", "begin", "end", "steps":
+            slices[name] = stored[name]
+        slices["backward"] = slices["transfers"] = slices["steps"]  # A step takes a second.
+        slices["gpu_delay"] = delays[json.loads(path.read_text())["rank"]] * slices["steps"]
+        slices["gpu_transferring"] = transferring * slices["steps"]
+        slices["bytes"] = slices["network_bytes"] = 1e8 * slices["steps"]
+        table.unlink()
+        append_rows(table, slices)
+    found = findings(run, "--rule", "Straggler", "--rule", "CommunicationBound")
+    assert [(each["rule"], each["rank"]) for each in found] == [each[:2] for each in expected]
+    assert all(words in each["message"] for each, (*_, words) in zip(found, expected))
 
 
 def test_recurring_long_steps_are_outliers(tmp_path):

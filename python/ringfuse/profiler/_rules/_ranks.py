@@ -8,9 +8,8 @@ import statistics
 import numpy as np
 
 from ..._rules.parameters import Count
-from .._profile import Host, Profile, listed
+from .._profile import Profile, listed
 from .._ranks import EVALUATION, OWN_PHASES, Rank
-from .._samples import GPU
 from ._rule import Finding, NoData, Rule, percent
 
 _IN_PHASE = {
@@ -55,7 +54,7 @@ class Straggler(OfCollectives):
         lost, phase = lead(*OWN_PHASES), max(OWN_PHASES, key=lead)
         self.details = {"rank": late.number, "phase": phase, "percent": 100 * lost}
         if 100 * lost < self.threshold:
-            return None
+            return self._judge_gpus([late, *others])
         where, advice = _IN_PHASE.get(phase, (f"the {phase} phase", _ON_A_SLOW_DEVICE))
         evidence = (
             f"It spends {late.amount(late.share(phase))} there, and the others "
@@ -69,6 +68,28 @@ class Straggler(OfCollectives):
             lost = min(lost, 0.99 * late.share("data"))
         cause = f"Rank {late.number} on {late.host} is {late.amount(lost)} late, in {where}."
         return Finding(cause, evidence, advice, lost * late.seconds, late.number)
+
+    def _judge_gpus(self, ranks: list[Rank]) -> Finding | None:
+        """The hosts run ahead of their GPUs, so a slow GPU shows in no phase."""
+        late, *others = sorted(ranks, key=_gpu_delay)
+        usual = float(np.percentile(list(map(_gpu_delay, others)), 75))
+        lost = usual - _gpu_delay(late)
+        if not late.sums["gpu_transferring"] or 100 * lost < self.threshold:
+            return None
+        self.details = {"rank": late.number, "phase": "gpu", "percent": 100 * lost}
+        return Finding(
+            f"The GPU of rank {late.number} on {late.host} is {late.amount(lost)} late.",
+            f"The others wait for it for {percent(lost)} of the time. They do so in NCCL's "
+            "kernels, and so seem busy.",
+            "Look for larger batches or longer inputs on it, another process on that GPU, or "
+            "clocks that heat or a power limit has lowered: see `nvidia-smi -q -d PERFORMANCE`.",
+            lost * late.seconds,
+            late.number,
+        )
+
+
+def _gpu_delay(rank: Rank) -> float:
+    return rank.share("gpu_delay")
 
 
 class SmallCollectives(OfCollectives):
@@ -105,46 +126,55 @@ class CommunicationBound(OfCollectives):
 
     threshold: float = 20
 
-    _has_gpus = False
-
-    def see(self, host: Host, profile: Profile) -> None:
-        self._has_gpus |= bool(host.gpus(GPU))
-
     def judge(self, profile: Profile) -> Finding | None:
-        rank = self._peers(profile)[0]  # The latest, whose transfers wait for nobody.
+        peers = self._peers(profile)
+        on_gpus = all(rank.sums["gpu_transferring"] for rank in peers)
+        # The latest, whose transfers wait for nobody.
+        rank = min(peers, key=_gpu_delay) if on_gpus else peers[0]
         sums, lost = rank.sums, rank.share("transfer")
-        if _small_calls(rank) >= SmallCollectives.min_calls:
+        if on_gpus:
+            lost = min(_gpu_delay(rank), rank.share("gpu_transferring"))
+        elif _small_calls(rank) >= SmallCollectives.min_calls:
             lost = max(0, lost - rank.share("small_blocked"))
-        speed = sums["bytes"] / (sums["transferring"] or 1)
+        transferring = sums["gpu_transferring" if on_gpus else "transferring"]
+        speed = sums["bytes"] / (transferring or 1)
         self.details = {"percent": 100 * lost, "bytes_per_second": speed}
         if 100 * lost < self.threshold:
             return None
         is_network = sums["network_bytes"] > sums["bytes"] / 2
         size = sums["bytes"] / (rank.steps or rank.seconds) / 1e6
         if sums["compressible_bytes"] > sums["bytes"] / 2:
-            compression = self._advise_compression(rank, lost)
+            compression = self._advise_compression(rank, lost, transferring / rank.seconds, on_gpus)
         else:
             compression = "Compression would not help, since " + (
                 "little of it is uncompressed float32 sums."
                 if is_network
                 else "the ranks share memory."
             )
+        if on_gpus:
+            link, hint = (
+                "NCCL",
+                " If the links should be faster, NCCL_DEBUG=INFO shows which it uses.",
+            )
+        elif is_network:
+            link, hint = "the network", " If the link should be faster, see --network-interfaces."
+        else:
+            link, hint = "shared memory", ""
         return Finding(
             f"Training waits for transfers for {percent(lost)} of the time, {rank.amount(lost)}.",
             f"They move {size:.3g} MB a {'step' if rank.steps else 'second'} over "
-            f"{'the network' if is_network else 'shared memory'}, at {speed / 1e6:.4g} MB/s "
+            f"{link}, at {speed / 1e6:.4g} MB/s "
             f"({8 * speed / 1e6:,.0f} Mbit/s).",
             f"{compression} Twice the batch, or backward_passes_per_step=2, would save "
-            f"{percent(lost / 2)} of an epoch."
-            + " If the link should be faster, see --network-interfaces."
-            * is_network,
+            f"{percent(lost / 2)} of an epoch.{hint}",
             lost * rank.seconds,
         )
 
-    def _advise_compression(self, rank: Rank, lost: float) -> str:
-        name, shrunk_to = ("fp16", 1 / 2) if self._has_gpus else ("int8", _INT8_BYTES / 4)
+    def _advise_compression(
+        self, rank: Rank, lost: float, transferring: float, on_gpus: bool
+    ) -> str:
+        name, shrunk_to = ("fp16", 1 / 2) if on_gpus else ("int8", _INT8_BYTES / 4)
         sums = rank.sums
-        transferring = sums["transferring"] / rank.seconds
         share_left = 1 - (1 - shrunk_to) * sums["compressible_bytes"] / sums["bytes"]
         left = transferring * share_left
         # Computation hides as much as before, but never a step's last transfer.
