@@ -93,7 +93,7 @@ Job with_few_tags(Job job) {
 TEST(ProcessSets, BeyondTheTransportsTagsAreRefusedByName) {
   with_few_tags(one_host(1)).run([](Communicator& communicator) {
     const std::array held{communicator.subset({0}), communicator.subset({0})};
-    EXPECT_THAT(message_of<Error>([&] { communicator.subset({0}); }),
+    EXPECT_THAT(message_of<Error>([&] { std::ignore = communicator.subset({0}); }),
                 testing::HasSubstr("has tags for 2 process sets at a time"));
   });
 }

@@ -179,6 +179,8 @@ class Store:
 
     @contextlib.contextmanager
     def _of(self, uri: str, verb: str) -> Iterator[_LocalStore | S3Store]:
+        if not (is_local(uri) or uri.startswith("s3://")):  # s3fs would take it for a bucket.
+            raise ValueError(f"{uri!r} is neither an absolute path nor an s3:// URI")
         try:
             if is_local(uri):
                 yield self._local

@@ -191,6 +191,12 @@ def test_a_long_failure_leaves_room_for_where_the_outputs_are(training_jobs, tmp
     assert f"files are in {training_jobs.home}/jobs/job-1/hosts)" in reason
 
 
+def test_a_relative_path_is_not_taken_for_a_bucket(monkeypatch):
+    monkeypatch.setattr(_storage, "_s3_store", lambda: pytest.fail("it asked S3"))
+    with pytest.raises(ValueError, match="'run/file' is neither"):
+        _storage.Store().exists("run/file")
+
+
 def test_an_old_s3fs_is_named(monkeypatch):
     monkeypatch.setattr("s3fs.__version__", "0.4.2")
     with pytest.raises(ImportError, match=r"s3fs 0\.4\.2 is too old.*ringfuse\[jobs\]"):
