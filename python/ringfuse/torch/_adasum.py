@@ -10,13 +10,17 @@ from torch import Tensor
 import ringfuse as rf
 
 from .._adapter.gradients import Reduction
-from ._buckets import start_in_place
+from . import _buckets
 
 
-def check_ranks(process_set: rf.ProcessSet) -> None:
+def check_ranks(process_set: rf.ProcessSet, optimizer: torch.optim.Optimizer) -> None:
     if process_set is not rf.global_process_set:
         raise NotImplementedError("Adasum takes no process set but global_process_set")
-    if rf.size() & (rf.size() - 1):
+    # On GPUs it is the hosts that count, as the core checks.
+    on_cpus = any(
+        not _buckets.is_on_gpu(p) for group in optimizer.param_groups for p in group["params"]
+    )
+    if on_cpus and rf.size() & (rf.size() - 1):
         raise NotImplementedError(f"Adasum needs a power of 2 ranks, but there are {rf.size()}")
 
 
@@ -32,7 +36,7 @@ def adasum_step(
         changes.setdefault(weight.device, []).append(weight.sub_(start))
     try:
         for number, tensors in enumerate(changes.values()):
-            start_in_place(reduction, tensors, f"{scope}.adasum.{number}")()
+            _buckets.start_in_place(reduction, tensors, f"{scope}.adasum.{number}")()
     except BaseException:  # The program may yet save the weights.
         for weight, start in zip(weights, starts):
             weight.copy_(start)

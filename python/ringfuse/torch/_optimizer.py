@@ -279,7 +279,7 @@ def DistributedOptimizer(
     if isinstance(optimizer, _Distributed):
         raise ValueError("the optimizer is a DistributedOptimizer already")
     if rf.size() > 1 and op == rf.Adasum:
-        _adasum.check_ranks(process_set)
+        _adasum.check_ranks(process_set, optimizer)
     passes = options.checked_passes(backward_passes_per_step)
     reduction = options.checked_reduction(op, gradient_predivide_factor, compression, process_set)
     options.check_registered(process_set)

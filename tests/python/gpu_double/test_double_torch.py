@@ -88,3 +88,18 @@ def test_batch_normalization_allocates_nothing_outside_torch(rank):
     with fake_gpu.counting("allocate") as counts:
         layer(values.requires_grad_()).sum().backward()
     assert counts == {"allocate": 0}
+
+
+def test_adasum_takes_any_number_of_gpus_on_a_host(on_double):
+    def check(rank):
+        pretend_to_be_on_a_gpu(rank)
+        model, alone = mlp(), mlp()
+        with flat_buckets():
+            optimizer = hvd.DistributedOptimizer(sgd(model.parameters()), op=hvd.Adasum)
+        for each, its_optimizer in (model, optimizer), (alone, sgd(alone.parameters())):
+            each(batch(0, 0)).square().mean().backward()
+            its_optimizer.step()
+        torch.testing.assert_close(model.state_dict(), alone.state_dict())
+
+    with on_double("aaa") as job:
+        job.run(check)

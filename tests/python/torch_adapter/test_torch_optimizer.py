@@ -291,7 +291,8 @@ def test_compressed_gradients_are_near_and_fit_the_narrow_type(torch_job, compre
         chosen = getattr(hvd.Compression, str(compression), compression)
         model = train(world, *fresh(world, compression=chosen))
         gradient = model[0].weight.grad
-        assert torch.equal(gradient, gradient.to(narrow).double()) == isinstance(world, OneRank)
+        if DEVICE == "cpu" or hvd.size() == 2:  # A GPU finishes an average in the wide type.
+            assert torch.equal(gradient, gradient.to(narrow).double()) == isinstance(world, OneRank)
         return model
 
     tolerance = 2 * torch.finfo(narrow).eps
@@ -335,6 +336,8 @@ def test_a_process_set_trains_together_and_others_alone(torch_trio):
 
 def test_adasum_combines_the_steps_of_the_ranks(torch_pair):
     def adasum(a, b):
+        if DEVICE == "cuda":  # On one host.
+            return (a + b) / 2
         dot = (a * b).sum()
         return (1 - dot / (2 * a.square().sum())) * a + (1 - dot / (2 * b.square().sum())) * b
 
@@ -368,7 +371,7 @@ def test_adasum_combines_the_steps_of_the_ranks(torch_pair):
 def test_adasum_refuses_what_it_cannot_do(torch_trio):
     def case(rank):
         with pytest.raises(NotImplementedError, match="power of 2"):
-            fresh(OneRank(hvd.Adasum))
+            OneRank(hvd.Adasum).wrap(sgd(mlp().cpu().parameters()))
         with process_set_of([0, 1]) as members, pytest.raises(NotImplementedError, match="set"):
             fresh(OneRank(hvd.Adasum), process_set=members)
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from jobs import on_ranks
-from torch_support import OneRank, assert_same_on_all_ranks, batch, sgd, train
+from torch_support import DEVICE, OneRank, assert_same_on_all_ranks, batch, sgd, train
 
 SIGNS = {
     "conjugated": torch.conj,
@@ -97,7 +97,8 @@ def test_so_can_any_of_numpys_but_objects(rank):
 
 
 def lazy_model():
-    return nn.Sequential(nn.LazyLinear(5), nn.LazyBatchNorm1d(), nn.LazyLinear(2)).double()
+    layers = nn.LazyLinear(5), nn.LazyBatchNorm1d(), nn.LazyLinear(2)
+    return nn.Sequential(*layers).to(DEVICE, torch.float64)
 
 
 @pytest.mark.parametrize("has_run", [set(), {1}])
