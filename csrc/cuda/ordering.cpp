@@ -9,7 +9,6 @@ Ordering::Ordering(std::shared_ptr<Gpu> gpu, std::vector<Stream> callers, bool s
                    bool timed)
     : gpu_(std::move(gpu)),
       callers_(std::move(callers)),
-      timed_(timed),
       may_let_go_early_(stream_ordered),
       follower_(gpu_->stream()) {
   for (Stream caller : callers_) {
@@ -17,6 +16,7 @@ Ordering::Ordering(std::shared_ptr<Gpu> gpu, std::vector<Stream> callers, bool s
       throw Error("a collective cannot be captured in a CUDA graph; call it outside the capture");
     }
     submitted_.push_back(gpu_->record(caller, timed));
+    if (timed) ready_ = submitted_.back();
   }
 }
 
@@ -25,12 +25,14 @@ std::optional<Stream> Ordering::stream_of_blocked_caller() const {
   return callers_.front();
 }
 
-EventPtr Ordering::follow_callers(Stream stream) {
-  const std::vector<EventPtr> submitted = std::exchange(submitted_, {});
-  for (const EventPtr& event : submitted) {
+bool Ordering::blocks_default_stream() const {
+  return blocked_thread_ != std::thread::id() && callers_ == std::vector<Stream>{nullptr};
+}
+
+void Ordering::follow_callers(Stream stream) {
+  for (const EventPtr& event : std::exchange(submitted_, {})) {
     if (stream == gpu_->stream()) gpu_->api().wait(stream, event.get());
   }
-  return timed_ && !submitted.empty() ? submitted.front() : nullptr;
 }
 
 std::shared_ptr<void> Ordering::launched(std::shared_ptr<const Launch> launch,

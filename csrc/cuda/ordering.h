@@ -36,8 +36,11 @@ class Ordering {
 
   // The caller's stream, if this thread is that caller, and blocked. Running there saves two hops.
   [[nodiscard]] std::optional<Stream> stream_of_blocked_caller() const;
-  // Returns the mark of the submission, if that is timed.
-  EventPtr follow_callers(Stream stream);
+  // Programs compute on that one. Another, such as FSDP's, may only be fetching ahead.
+  [[nodiscard]] bool blocks_default_stream() const;
+  // The mark of the submission, if that is timed.
+  [[nodiscard]] const EventPtr& ready() const { return ready_; }
+  void follow_callers(Stream stream);
   // What it returns keeps the two alive, unless a wait lets go of them sooner.
   std::shared_ptr<void> launched(std::shared_ptr<const Launch> launch, const TensorView& input,
                                  const TensorView& output);
@@ -62,7 +65,7 @@ class Ordering {
   std::shared_ptr<Gpu> gpu_;
   std::vector<Stream> callers_;
   std::vector<EventPtr> submitted_;
-  bool timed_;
+  EventPtr ready_;
   std::shared_ptr<const Launch> launch_;
   std::weak_ptr<Owners> owners_;
   std::atomic<bool> may_let_go_early_;

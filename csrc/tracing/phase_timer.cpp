@@ -180,13 +180,32 @@ void PhaseTimer::on_transfer_end(const Traffic& traffic, TimedSpan span) {
   if (!span.collective.empty()) keep(std::move(span));
 }
 
-// A GPU that makes the next transfer's tensors before the last has ended is not waiting for that.
-void PhaseTimer::on_gpu_transfer(const GpuTimes& times) {
+PhaseTimer::GpuLaunch PhaseTimer::on_gpu_launch(bool blocks) const {
+  const Lock lock(mutex_);
+  if (phase_ != Phase::kBackward) return {blocks, std::nullopt};
+  return {blocks, std::int64_t(step_.number)};
+}
+
+// Of a backward pass's buckets, only the last has no computation left to hide behind. Which that
+// was shows once a transfer from outside the pass ends.
+void PhaseTimer::on_gpu_transfer(GpuLaunch launch, const GpuTimes& times) {
   const Lock lock(mutex_);
   step_.gpu_transferring += in_seconds(times.end - times.begin);
-  const GpuTimes last = std::exchange(last_on_gpu_, times);
-  if (times.ready < last.end) return;
-  step_.gpu_delay = std::max(step_.gpu_delay, in_seconds(last.end - last.ready));
+  if (std::exchange(gpu_backward_, launch.backward) != launch.backward) {
+    add_gpu_delay(std::exchange(last_of_backward_, {}));
+  }
+  if (launch.blocks) {
+    add_gpu_delay(times);
+  } else if (launch.backward) {
+    last_of_backward_ = times;
+  }
+}
+
+void PhaseTimer::add_gpu_delay(const GpuTimes& times) {
+  const TimePoint from = std::max(times.ready, gpu_delayed_until_);
+  if (times.end <= from) return;
+  step_.gpu_delay += in_seconds(times.end - from);
+  gpu_delayed_until_ = times.end;
 }
 
 }  // namespace ringfuse

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <thread>
 #include <vector>
@@ -36,8 +37,8 @@ struct StepTimes {
   // Waits for only a few bytes: their number, their time with the gaps in a burst of them, and the
   // part of it that is in `phases` as waiting or transfer.
   double small_calls = 0, small_calling = 0, small_blocked = 0;
-  // On a GPU: the time of its transfers, with their waits for other ranks' GPUs, and the longest
-  // that one ended after its tensors were ready. They count in the step that the host is in.
+  // On a GPU: the time of its transfers, with their waits for other ranks' GPUs, and the time for
+  // which they held training up. Both count in the step that the host has reached.
   double gpu_transferring = 0, gpu_delay = 0;
   // The step's last round of the whole job. It ends on all ranks at once, which relates clocks.
   double round = 0, agreed = 0;
@@ -57,6 +58,10 @@ class RINGFUSE_API PhaseTimer {
   struct Traffic {
     std::size_t bytes;
     bool uses_network, is_compressible;
+  };
+  struct GpuLaunch {
+    bool blocks;                           // Whether the GPU's computation stands still for it.
+    std::optional<std::int64_t> backward;  // The step in whose backward pass it is launched.
   };
 
   // Data after a forward pass begins a step, as does a forward pass in a step that is finished: by
@@ -80,7 +85,9 @@ class RINGFUSE_API PhaseTimer {
   void on_agreement(std::uint64_t round, TimePoint now);
   void on_transfer_begin(TimePoint now);
   void on_transfer_end(const Traffic& traffic, TimedSpan span);
-  void on_gpu_transfer(const GpuTimes& times);
+  // As a transfer is launched: what `on_gpu_transfer` needs to know of it.
+  [[nodiscard]] GpuLaunch on_gpu_launch(bool blocks) const;
+  void on_gpu_transfer(GpuLaunch launch, const GpuTimes& times);
 
  private:
   using Lock = std::lock_guard<std::mutex>;
@@ -97,6 +104,7 @@ class RINGFUSE_API PhaseTimer {
   void note_wait(TimePoint now);
   void charge(Phase phase, TimePoint end);
   void keep(TimedSpan span);
+  void add_gpu_delay(const GpuTimes& times);
 
   mutable std::mutex mutex_;
   Phase phase_ = Phase::kOther;
@@ -111,7 +119,10 @@ class RINGFUSE_API PhaseTimer {
   TimePoint changed_, blocked_since_, last_small_call_;
   std::size_t bytes_while_blocked_ = 0;
   std::deque<Wait> waits_;
-  GpuTimes last_on_gpu_{};
+
+  std::optional<std::int64_t> gpu_backward_;
+  GpuTimes last_of_backward_{};
+  TimePoint gpu_delayed_until_;
 };
 
 }  // namespace ringfuse

@@ -3,6 +3,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "cuda/ordering.h"
+
 namespace ringfuse {
 namespace {
 
@@ -73,8 +75,12 @@ GpuReport PhaseTimerObserver::on_gpu_launch(const Batch& batch, int gpu) {
   GpuReport next = next_->on_gpu_launch(batch, gpu);
   std::shared_ptr<PhaseTimer> phase_timer = slot_.share();
   if (!phase_timer || batch.first().traits().is_message) return next;
-  return [phase_timer = std::move(phase_timer), next = std::move(next)](const GpuTimes& times) {
-    phase_timer->on_gpu_transfer(times);
+  const cuda::Ordering* ordering = batch.first().ordering.get();
+  const auto launch =
+      phase_timer->on_gpu_launch(ordering != nullptr && ordering->blocks_default_stream());
+  return [phase_timer = std::move(phase_timer), launch,
+          next = std::move(next)](const GpuTimes& times) {
+    phase_timer->on_gpu_transfer(launch, times);
     if (next) next(times);
   };
 }

@@ -82,17 +82,27 @@ TEST_F(PhaseTimerTest, TwoLoadersAndTwoModelsMakeOneStep) {
   EXPECT_EQ(phase_timer_.enter(Phase::kForward, at(1)), 1);
 }
 
-TEST_F(PhaseTimerTest, AGpuIsDelayedOnlyByATransferThatItMakesNoOtherBeside) {
-  phase_timer_.enter(Phase::kForward, at(0));
-  phase_timer_.on_gpu_transfer({at(1), at(1), at(10)});  // Hidden behind the pass.
-  phase_timer_.on_gpu_transfer({at(9), at(10), at(12)});
-  phase_timer_.on_gpu_transfer({at(13), at(13), at(14)});  // A metric.
-  phase_timer_.on_gpu_transfer({at(20), at(20), at(22)});
-  phase_timer_.enter(Phase::kOther, at(30));
+TEST_F(PhaseTimerTest, AGpuIsDelayedByBlockingCallsAndByTheLastBucketOfEachPass) {
+  std::vector<std::pair<PhaseTimer::GpuLaunch, GpuTimes>> launched;
+  const auto launch = [&](bool blocks, int ready, int begin, int end) {
+    launched.emplace_back(phase_timer_.on_gpu_launch(blocks),
+                          GpuTimes{at(ready), at(begin), at(end)});
+  };
+  for (const int zero : {0, 100}) {  // The host is two steps ahead of its GPU.
+    phase_timer_.enter(Phase::kForward, at(zero));
+    launch(false, zero, zero, zero + 5);  // A prefetch.
+    phase_timer_.enter(Phase::kBackward, at(zero + 1));
+    launch(false, zero + 10, zero + 10, zero + 30);  // Hidden behind the pass.
+    launch(false, zero + 40, zero + 40, zero + 43);
+  }
+  phase_timer_.enter(Phase::kOther, at(102));
+  launch(true, 150, 150, 154);  // One call, in two batches.
+  launch(true, 150, 154, 157);
+  for (const auto& [mark, times] : launched) phase_timer_.on_gpu_transfer(mark, times);
   phase_timer_.stop();
-  const StepTimes step = steps().at(0);
-  EXPECT_NEAR(step.gpu_transferring, 14, 1e-9);
-  EXPECT_NEAR(step.gpu_delay, 3, 1e-9);
+  const StepTimes step = steps().at(1);
+  EXPECT_NEAR(step.gpu_transferring, 2 * (5 + 20 + 3) + 7, 1e-9);
+  EXPECT_NEAR(step.gpu_delay, 2 * 3 + 7, 1e-9);
 }
 
 TEST(PhaseTimer, CountsWhatEveryRouteTransfers) {

@@ -246,7 +246,8 @@ void GpuExecutor::launch(GpuTransfer& transfer, const std::shared_ptr<cuda::Cliq
     gpu.follow_last_launch(stream);
     for (const Member& member : batch.members) {
       if (!member.operation->ordering) continue;
-      if (auto ready = member.operation->ordering->follow_callers(stream)) work->ready = ready;
+      member.operation->ordering->follow_callers(stream);
+      work->ready = member.operation->ordering->ready();
     }
     if (timed) work->begin = gpu.record(stream, true);
     launch_transfer(transfer, *clique);

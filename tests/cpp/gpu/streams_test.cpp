@@ -198,6 +198,7 @@ TEST(Streams, TheProfilerSeesWhichGpuWaitsForAnother) {
     const auto phase_timer = std::make_shared<PhaseTimer>();
     CommunicatorFactory::attach(world, phase_timer);
     phase_timer->enter(Phase::kForward);
+    phase_timer->enter(Phase::kBackward);
     Stream stream = job.gpus->make_stream(world.rank());
     const GpuInts tensor(3, 1, stream);
     const auto release = job.gpus->hold(stream);
@@ -209,7 +210,8 @@ TEST(Streams, TheProfilerSeesWhichGpuWaitsForAnother) {
     if (world.rank() == 1) release();
     CommunicatorFactory::finish_gpu_work(world);
     const double at_most = in_seconds(Clock::now() - released);
-    world.allreduce(tensor, tensor);  // It shows that the first was not hidden.
+    phase_timer->enter(Phase::kOther);
+    world.allreduce(tensor, tensor);  // It shows that the first was the last of its pass.
     CommunicatorFactory::finish_gpu_work(world);
     phase_timer->stop();
     const double delay = phase_timer->take_steps().back().gpu_delay;

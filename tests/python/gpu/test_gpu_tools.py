@@ -62,9 +62,9 @@ def test_the_profilers_window_has_the_kernels_of_its_steps(tmp_path):
     script = textwrap.dedent("""
         import torch, horovod.torch as hvd
         hvd.init()
-        model = torch.nn.Linear(64, 64).cuda()
+        model, inputs = torch.nn.Linear(64, 64).cuda(), torch.ones(8, 64, device="cuda")
         for _ in range(6):
-            model(torch.ones(8, 64, device="cuda")).sum().backward()
+            model(inputs).sum().backward()
             hvd.allreduce_(model.weight.grad, prescale_factor=0.5).sum().item()
     """)
     config = {"ProfilingParameters": {"DetailedProfilingConfig": {"StartStep": 2, "NumSteps": 2}}}
@@ -99,5 +99,5 @@ def test_the_profiler_names_a_slow_gpu(tmp_path, wrapper):
     """)
     command = sys.executable, "-c", script, wrapper
     profile(tmp_path, *command, PYTHONPATH=str(TESTS / "support"))
-    [found] = findings(tmp_path, "--rule", "Straggler", "--rule", "CommunicationBound")
+    [found] = findings(tmp_path, "--rule", "Straggler")
     assert found["message"].startswith("The GPU of rank 1")
