@@ -1,9 +1,10 @@
 """What quantized gradients do to training, on two hosts.
 
-mpirun -np 2 python benchmarks/convergence.py seeds|time_to_loss
+mpirun -np 2 python benchmarks/convergence.py seeds|many_seeds|time_to_loss
 
-`seeds` trains two models with each compression, from the same seeds. `time_to_loss` is for a slow
-link: DDP on Gloo with its fp16 hook sets a loss, and the others train until they reach it.
+`seeds` trains two models with each compression, from the same seeds. `many_seeds` does so with int8
+alone, from five times as many. `time_to_loss` is for a slow link: DDP on Gloo with its fp16 hook
+sets a loss, and the others train until they reach it.
 """
 
 import statistics
@@ -59,15 +60,25 @@ def text_loss(seed, compression):
     return text_model.validation_loss(model)
 
 
+def mean_and_error(name, differences):
+    error = statistics.stdev(differences) / len(differences) ** 0.5
+    return {name: statistics.mean(differences), f"{name}_error": error}
+
+
 def seeds():
     for measure in cnn_accuracy, text_loss:
         exact = [measure(seed, "none") for seed in SEEDS]
         figures = {"exact": statistics.mean(exact)}
         for compression in "int8", "int4":
             differences = [measure(seed, compression) - exact[seed] for seed in SEEDS]
-            figures[compression] = statistics.mean(differences)
-            figures[f"{compression}_error"] = statistics.stdev(differences) / len(SEEDS) ** 0.5
+            figures |= mean_and_error(compression, differences)
         report(measure.__name__, 0, figures)
+
+
+def many_seeds():
+    for measure in cnn_accuracy, text_loss:
+        pairs = [(measure(seed, "none"), measure(seed, "int8")) for seed in range(5 * len(SEEDS))]
+        report(measure.__name__, 0, mean_and_error("int8", [ours - exact for exact, ours in pairs]))
 
 
 def curve_of(name, steps, goal=0.0):
@@ -118,4 +129,4 @@ def time_to_loss():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     hvd.init()
-    {"seeds": seeds, "time_to_loss": time_to_loss}[sys.argv[1]]()
+    {"seeds": seeds, "many_seeds": many_seeds, "time_to_loss": time_to_loss}[sys.argv[1]]()
