@@ -13,6 +13,8 @@ _LAST_BUCKET_BYTES = 512 << 10
 _BUCKETS_BETWEEN_HOSTS = 16
 _BUCKETS_ON_GPUS = 4
 _TAPER = 10
+_FIRST_BUCKET_BYTES = 1 << 20
+_RAMP = 3
 
 _Item = TypeVar("_Item")
 
@@ -41,10 +43,12 @@ def divide(
     device_of: Callable[[_Item], Hashable],
     limit: int | None = None,
     quantized: bool = False,
+    ramps_up: bool = False,
 ) -> list[list[_Item]]:
     """Fills buckets in order, each from one device, until they hold `limit` bytes or more.
 
     An item that fills one by itself does not hold up those before it, if they are worth a transfer.
+    If it `ramps_up`, the first buckets are smaller, so that a slow link starts early.
     """
     total = left = sum(map(bytes_of, items))
     buckets: list[list[_Item]] = []
@@ -53,6 +57,8 @@ def divide(
         device, its_bytes = device_of(item), bytes_of(item)
         bucket, filled = filling.get(device, ([], 0))
         full = limit or _bucket_bytes(total, left, quantized)
+        if ramps_up:
+            full = min(full, max(_FIRST_BUCKET_BYTES, _RAMP * (total - left - filled)))
         if not bucket or filled >= full or (its_bytes >= full and filled >= _LAST_BUCKET_BYTES):
             bucket, filled = [], 0
             buckets.append(bucket)

@@ -220,6 +220,7 @@ def fill_buckets(
         place_of,
         limit if on_gpus else None,
         quantizes(reduction.compression),
+        ramps_up=on_gpus > 0,
     )
     return [
         Bucket(f"{name}.{number}", bucket, lasting and is_on_gpu(bucket[0].parameter))
