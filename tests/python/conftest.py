@@ -172,10 +172,10 @@ def keras_jax_pair():
 
 @pytest.fixture(scope="session")
 def jax_trio():
-    device = os.environ.get("RINGFUSE_TEST_DEVICE", "cpu")
+    platforms = "cuda,cpu" if os.environ.get("RINGFUSE_TEST_DEVICE") == "cuda" else "cpu"
     sharing = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "NCCL_SOCKET_IFNAME": "lo"}
     exact = {"JAX_DEFAULT_MATMUL_PRECISION": "highest"}
-    for job in _job("aab", {"JAX_PLATFORMS": device, **sharing, **exact}):
+    for job in _job("aab", {"JAX_PLATFORMS": platforms, **sharing, **exact}):
         # On GPUs the ranks share the first, which NCCL lets them do if their hosts differ.
         job.run(lambda rank: os.environ.update(NCCL_HOSTID=str(rank), NCCL_IB_DISABLE="1"))
         yield job
