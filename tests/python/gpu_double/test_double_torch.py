@@ -82,6 +82,19 @@ def test_the_back_end_writes_straight_to_the_callers_tensors(rank):
 
 
 @on_ranks("torch_on_double")
+def test_a_blocking_call_of_the_back_end_stays_on_the_callers_stream(rank):
+    dist.init_process_group("ringfuse")
+    own, whole = torch.ones(3), torch.empty(6)
+    dist.all_reduce(own)  # It sets NCCL up.
+    with fake_gpu.counting("wait") as counts:
+        dist.all_reduce(own)
+        dist.all_gather_into_tensor(whole, own)
+    assert whole.tolist() == [4] * 6
+    assert counts["wait"] <= 2  # Each may follow the launch before it.
+    dist.destroy_process_group()
+
+
+@on_ranks("torch_on_double")
 def test_batch_normalization_allocates_nothing_outside_torch(rank):
     layer, values = hvd.SyncBatchNorm(4).double(), batch(0, 0)
     layer(values)

@@ -27,7 +27,7 @@ from .aliasing import extent_of
 from .events import begin_event
 from .monitored_barrier import monitored_barrier
 from .steps import OPTIONS, Function, Submitter, counts_of, title_of
-from .work import Sent, Step, Tracker, Work
+from .work import Finished, Step, Tracker, Work
 
 _SUM = dist.ReduceOp(dist.ReduceOp.SUM)
 _UNSET = timedelta(0)  # torch gives a call with no timeout of its own a negative one.
@@ -72,7 +72,7 @@ def _end(communicator: Communicator, tracker: Tracker) -> None:
 class Calls:
     """Most arguments are lists of one item, from when a process could bring several GPUs."""
 
-    _may_block = False  # Whether torch takes None for the work of a call that is not asynchronous.
+    _needs_work = True  # Whether torch waits for one even after a call that is not asynchronous.
 
     def __init__(self, members: Members, backend_name: str, timeout: timedelta) -> None:
         self.members, self._backend_name = members, backend_name
@@ -82,7 +82,8 @@ class Calls:
         self._tracker = Tracker()
         self._submitter = Submitter(self._ranks, self._tracker)
         self._coalesced: tuple[list[Step], Tensors, Tensors] | None = None
-        self._sent = Sent(self._tracker, [], [])
+        self._sent = Finished(self._tracker, [], [])
+        self._finished = self._sent if self._needs_work else None
         self._collectives = 0
         self._barrier_tags = itertools.count(-1, -1)
         # Older releases only drop a group that is destroyed. The later finalizer then runs first.
@@ -126,11 +127,16 @@ class Calls:
         self, opts: Any, function: Function, source: Tensor, target: Any, peer: int, detail: Any
     ) -> bool:
         """Runs a blocking call to its end if nothing is in its way. A `Work` would cost as much."""
-        if not self._may_block or opts is None or opts.asyncOp or profiler._is_profiler_enabled:
+        # Before torch 2.8 most options do not say whether the call is asynchronous.
+        if getattr(opts, "asyncOp", True) or profiler._is_profiler_enabled:
             return False
         if self._tracker.pending or self._coalesced or watchers or opts.timeout > _UNSET:
             return False
-        if function(self.communicator, source, target, peer, detail, True) is NotImplemented:
+        if function(
+            self.communicator, source, target, peer, detail, True
+        ) is NotImplemented and not self._submitter.run_exported(
+            function, source, target, peer, detail
+        ):
             return False
         self._collectives += 1
         return True
@@ -184,7 +190,7 @@ class Calls:
         tensor, op = _only(tensors), _op_in(opts)
         options = OPTIONS.get(op.op)
         if options and self._ran(opts, _core.flat_allreduce, tensor, None, 0, options):
-            return None
+            return self._finished
         reduce = self._submitter.reduce
         return self._start("all_reduce", opts, tensors, tensors, lambda: [reduce(tensor, op, None)])
 
@@ -213,7 +219,7 @@ class Calls:
         tensor, op, (root, is_root) = _only(tensors), _op_in(opts), self._root_in(opts)
         options = OPTIONS.get(op.op)
         if options and self._ran(opts, _core.flat_reduce, tensor, None, root, options):
-            return None
+            return self._finished
         reduce = self._submitter.reduce
         return self._start(
             "reduce", opts, tensors, tensors, lambda: [reduce(tensor, op, root, is_root)]
@@ -223,7 +229,7 @@ class Calls:
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Work | None:
         tensor, (root, is_root) = _only(tensors), self._root_in(opts)
         if self._ran(opts, _core.flat_broadcast, tensor, None, root, None):
-            return None
+            return self._finished
         broadcast = self._submitter.broadcast
         return self._start(
             "broadcast", opts, tensors, tensors, lambda: [broadcast(tensor, root, is_root)]
@@ -252,7 +258,7 @@ class Calls:
     @_keeps_place("allgather")
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work | None:
         if self._ran(opts, _core.flat_allgather, tensor, output, 0, None):
-            return None
+            return self._finished
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
     @_keeps_place("allgather")
@@ -287,7 +293,7 @@ class Calls:
         options = OPTIONS.get(_op_in(opts).op)
         fits = options and tensor.numel() == self._size * output.numel()
         if fits and self._ran(opts, _core.flat_reducescatter, tensor, output, 0, options):
-            return None
+            return self._finished
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
     @_keeps_place("reducescatter")
@@ -340,7 +346,7 @@ class Calls:
         ):
             counts = self._shares(tensor, input_rows), self._shares(output, output_rows)
         if self._ran(opts, _core.flat_alltoall, tensor, output, 0, counts):
-            return None
+            return self._finished
         return self._exchange(
             "all_to_all", opts, _core.flat_alltoall, [tensor], [output], 0, counts
         )

@@ -41,7 +41,7 @@ def join_members(parent: Members | None, ranks: list[int], store: Store, rank: i
 class Backend(Calls, TorchBackend):
     """Serves some devices of one of torch's own process groups."""
 
-    _may_block = True
+    _needs_work = False
     supports_splitting = True
 
     def __init__(self, members: Members, options: Any) -> None:

@@ -65,6 +65,12 @@ def _is_plain(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
+def _export(read: Tensor, written: Tensor | None, in_place: bool) -> tuple[Any, Any]:
+    library = mover_of(read)
+    exported = library.export_in_place(read) if in_place else library.export(read)
+    return exported, None if written is None else mover_of(written).export_in_place(written)
+
+
 def _check_dtype(outputs: Sequence[Tensor], tensor: Tensor) -> None:
     if any(output.dtype != tensor.dtype for output in outputs):
         raise ValueError(f"the output must have the input's dtype, {tensor.dtype}")
@@ -107,6 +113,15 @@ class Submitter:
             return tensors[0]
         return torch.cat([self._values_of(tensor).reshape(-1) for tensor in tensors])
 
+    def run_exported(
+        self, function: Function, source: Tensor, target: Tensor | None, peer: int, detail: Any
+    ) -> bool:
+        """A blocking call on tensors that the core cannot read by itself, such as a GPU's."""
+        if source.is_sparse or not _is_plain(source) or not (target is None or _is_plain(target)):
+            return False
+        exported = _export(source, target, function in _IN_PLACE)
+        return function(self._communicator, *exported, peer, detail, True) is not NotImplemented
+
     def start(
         self, function: Function, source: Tensor, target: Any, peer: int = 0, detail: Any = None
     ) -> Step:
@@ -117,10 +132,9 @@ class Submitter:
         in_place = function in _IN_PLACE
 
         def attempt(read: Tensor, written: Tensor | None) -> Any:
-            library = mover_of(read)
-            exported = library.export_in_place(read) if in_place else library.export(read)
-            output = None if written is None else mover_of(written).export_in_place(written)
-            return function(self._communicator, exported, output, peer, detail, False)
+            return function(
+                self._communicator, *_export(read, written, in_place), peer, detail, False
+            )
 
         read = source
         if not _is_plain(source):

@@ -162,8 +162,8 @@ class Work(dist.Work):
             promise.set_result(outputs)
 
 
-class Sent(Work):
-    """Stands for each send that was over at once."""
+class Finished(Work):
+    """Stands for each call that was over when it returned."""
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
