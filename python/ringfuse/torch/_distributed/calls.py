@@ -83,7 +83,6 @@ class Calls:
         self._submitter = Submitter(self._ranks, self._tracker)
         self._coalesced: tuple[list[Step], Tensors, Tensors] | None = None
         self._sent = Finished(self._tracker, [], [])
-        self._finished = self._sent if self._needs_work else None
         self._collectives = 0
         self._barrier_tags = itertools.count(-1, -1)
         # Older releases only drop a group that is destroyed. The later finalizer then runs first.
@@ -141,6 +140,9 @@ class Calls:
         self._collectives += 1
         return True
 
+    def _finished(self, outputs: Tensors) -> Work | None:
+        return Finished(self._tracker, [], outputs) if self._needs_work else None
+
     def _start(
         self,
         event: str,
@@ -190,7 +192,7 @@ class Calls:
         tensor, op = _only(tensors), _op_in(opts)
         options = OPTIONS.get(op.op)
         if options and self._ran(opts, _core.flat_allreduce, tensor, None, 0, options):
-            return self._finished
+            return self._finished(tensors)
         reduce = self._submitter.reduce
         return self._start("all_reduce", opts, tensors, tensors, lambda: [reduce(tensor, op, None)])
 
@@ -219,7 +221,7 @@ class Calls:
         tensor, op, (root, is_root) = _only(tensors), _op_in(opts), self._root_in(opts)
         options = OPTIONS.get(op.op)
         if options and self._ran(opts, _core.flat_reduce, tensor, None, root, options):
-            return self._finished
+            return self._finished(tensors)
         reduce = self._submitter.reduce
         return self._start(
             "reduce", opts, tensors, tensors, lambda: [reduce(tensor, op, root, is_root)]
@@ -229,7 +231,7 @@ class Calls:
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Work | None:
         tensor, (root, is_root) = _only(tensors), self._root_in(opts)
         if self._ran(opts, _core.flat_broadcast, tensor, None, root, None):
-            return self._finished
+            return self._finished(tensors)
         broadcast = self._submitter.broadcast
         return self._start(
             "broadcast", opts, tensors, tensors, lambda: [broadcast(tensor, root, is_root)]
@@ -258,7 +260,7 @@ class Calls:
     @_keeps_place("allgather")
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work | None:
         if self._ran(opts, _core.flat_allgather, tensor, output, 0, None):
-            return self._finished
+            return self._finished([output])
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
     @_keeps_place("allgather")
@@ -293,7 +295,7 @@ class Calls:
         options = OPTIONS.get(_op_in(opts).op)
         fits = options and tensor.numel() == self._size * output.numel()
         if fits and self._ran(opts, _core.flat_reducescatter, tensor, output, 0, options):
-            return self._finished
+            return self._finished([output])
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
     @_keeps_place("reducescatter")
@@ -346,7 +348,7 @@ class Calls:
         ):
             counts = self._shares(tensor, input_rows), self._shares(output, output_rows)
         if self._ran(opts, _core.flat_alltoall, tensor, output, 0, counts):
-            return self._finished
+            return self._finished([output])
         return self._exchange(
             "all_to_all", opts, _core.flat_alltoall, [tensor], [output], 0, counts
         )
