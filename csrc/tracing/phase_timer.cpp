@@ -1,6 +1,7 @@
 #include "tracing/phase_timer.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 namespace ringfuse {
@@ -180,23 +181,29 @@ void PhaseTimer::on_transfer_end(const Traffic& traffic, TimedSpan span) {
   if (!span.collective.empty()) keep(std::move(span));
 }
 
-PhaseTimer::GpuLaunch PhaseTimer::on_gpu_launch(bool blocks) const {
+PhaseTimer::GpuLaunch PhaseTimer::on_gpu_launch(GpuLaunch launch) const {
   const Lock lock(mutex_);
-  if (phase_ != Phase::kBackward) return {blocks, std::nullopt};
-  return {blocks, std::int64_t(step_.number)};
+  if (phase_ == Phase::kBackward) launch.backward = std::int64_t(step_.number);
+  return launch;
 }
 
 // Of a backward pass's buckets, only the last has no computation left to hide behind. Which that
 // was shows once a transfer from outside the pass ends.
 void PhaseTimer::on_gpu_transfer(GpuLaunch launch, const GpuTimes& times) {
   const Lock lock(mutex_);
-  step_.gpu_transferring += in_seconds(times.end - times.begin);
+  // A kernel also waits for late ranks, so the quickest of its size tells what the links need.
+  const auto bytes = double(std::max<std::size_t>(launch.bytes, 1));
+  const double pace = in_seconds(times.end - times.begin) / bytes;
+  double& least =
+      least_seconds_a_byte_.try_emplace(int(std::bit_width(launch.bytes)), pace).first->second;
+  least = std::min(least, pace);
+  step_.gpu_transferring += least * bytes;
   if (std::exchange(gpu_backward_, launch.backward) != launch.backward) {
     add_gpu_delay(std::exchange(last_of_backward_, {}));
   }
   if (launch.blocks) {
     add_gpu_delay(times);
-  } else if (launch.backward) {
+  } else if (launch.backward && launch.reduces) {
     last_of_backward_ = times;
   }
 }

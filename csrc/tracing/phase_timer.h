@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <deque>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -37,8 +38,8 @@ struct StepTimes {
   // Waits for only a few bytes: their number, their time with the gaps in a burst of them, and the
   // part of it that is in `phases` as waiting or transfer.
   double small_calls = 0, small_calling = 0, small_blocked = 0;
-  // On a GPU: the time of its transfers, with their waits for other ranks' GPUs, and the time for
-  // which they held training up. Both count in the step that the host has reached.
+  // On a GPU: the time that its transfers need, without waits for other ranks' GPUs, and the time
+  // for which they held training up. Both count in the step that the host has reached.
   double gpu_transferring = 0, gpu_delay = 0;
   // The step's last round of the whole job. It ends on all ranks at once, which relates clocks.
   double round = 0, agreed = 0;
@@ -60,8 +61,10 @@ class RINGFUSE_API PhaseTimer {
     bool uses_network, is_compressible;
   };
   struct GpuLaunch {
-    bool blocks;                           // Whether the GPU's computation stands still for it.
-    std::optional<std::int64_t> backward;  // The step in whose backward pass it is launched.
+    std::size_t bytes;
+    bool blocks;  // Whether the GPU's computation stands still for it.
+    bool reduces;
+    std::optional<std::int64_t> backward{};  // The step in whose backward pass it is launched.
   };
 
   // Data after a forward pass begins a step, as does a forward pass in a step that is finished: by
@@ -85,8 +88,8 @@ class RINGFUSE_API PhaseTimer {
   void on_agreement(std::uint64_t round, TimePoint now);
   void on_transfer_begin(TimePoint now);
   void on_transfer_end(const Traffic& traffic, TimedSpan span);
-  // As a transfer is launched: what `on_gpu_transfer` needs to know of it.
-  [[nodiscard]] GpuLaunch on_gpu_launch(bool blocks) const;
+  // Fills in `backward`.
+  [[nodiscard]] GpuLaunch on_gpu_launch(GpuLaunch launch) const;
   void on_gpu_transfer(GpuLaunch launch, const GpuTimes& times);
 
  private:
@@ -123,6 +126,7 @@ class RINGFUSE_API PhaseTimer {
   std::optional<std::int64_t> gpu_backward_;
   GpuTimes last_of_backward_{};
   TimePoint gpu_delayed_until_;
+  std::map<int, double> least_seconds_a_byte_;  // By the bit width of a transfer's bytes.
 };
 
 }  // namespace ringfuse

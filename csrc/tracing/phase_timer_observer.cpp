@@ -76,8 +76,10 @@ GpuReport PhaseTimerObserver::on_gpu_launch(const Batch& batch, int gpu) {
   std::shared_ptr<PhaseTimer> phase_timer = slot_.share();
   if (!phase_timer || batch.first().traits().is_message) return next;
   const cuda::Ordering* ordering = batch.first().ordering.get();
-  const auto launch =
-      phase_timer->on_gpu_launch(ordering != nullptr && ordering->blocks_default_stream());
+  const auto launch = phase_timer->on_gpu_launch(
+      {.bytes = batch.bytes,
+       .blocks = ordering != nullptr && ordering->blocks_default_stream(),
+       .reduces = batch.first().traits().reduces});
   return [phase_timer = std::move(phase_timer), launch,
           next = std::move(next)](const GpuTimes& times) {
     phase_timer->on_gpu_transfer(launch, times);

@@ -83,26 +83,40 @@ TEST_F(PhaseTimerTest, TwoLoadersAndTwoModelsMakeOneStep) {
 }
 
 TEST_F(PhaseTimerTest, AGpuIsDelayedByBlockingCallsAndByTheLastBucketOfEachPass) {
+  constexpr PhaseTimer::GpuLaunch kPrefetch{8, false, false};
+  constexpr PhaseTimer::GpuLaunch kBucket{8, false, true};
+  constexpr PhaseTimer::GpuLaunch kBlocking{8, true, true};
   std::vector<std::pair<PhaseTimer::GpuLaunch, GpuTimes>> launched;
-  const auto launch = [&](bool blocks, int ready, int begin, int end) {
-    launched.emplace_back(phase_timer_.on_gpu_launch(blocks),
+  const auto launch = [&](PhaseTimer::GpuLaunch kind, int ready, int begin, int end) {
+    launched.emplace_back(phase_timer_.on_gpu_launch(kind),
                           GpuTimes{at(ready), at(begin), at(end)});
   };
   for (const int zero : {0, 100}) {  // The host is two steps ahead of its GPU.
     phase_timer_.enter(Phase::kForward, at(zero));
-    launch(false, zero, zero, zero + 5);  // A prefetch.
+    launch(kBucket, zero, zero, zero + 5);  // A metric that nobody waits for yet.
     phase_timer_.enter(Phase::kBackward, at(zero + 1));
-    launch(false, zero + 10, zero + 10, zero + 30);  // Hidden behind the pass.
-    launch(false, zero + 40, zero + 40, zero + 43);
+    launch(kBucket, zero + 10, zero + 10, zero + 30);  // Hidden behind the pass.
+    launch(kBucket, zero + 40, zero + 40, zero + 43);
+    launch(kPrefetch, zero + 1, zero + 43, zero + 45);
   }
   phase_timer_.enter(Phase::kOther, at(102));
-  launch(true, 150, 150, 154);  // One call, in two batches.
-  launch(true, 150, 154, 157);
+  launch(kBlocking, 150, 150, 154);  // One call, in two batches.
+  launch(kBlocking, 150, 154, 157);
   for (const auto& [mark, times] : launched) phase_timer_.on_gpu_transfer(mark, times);
   phase_timer_.stop();
-  const StepTimes step = steps().at(1);
-  EXPECT_NEAR(step.gpu_transferring, 2 * (5 + 20 + 3) + 7, 1e-9);
-  EXPECT_NEAR(step.gpu_delay, 2 * 3 + 7, 1e-9);
+  EXPECT_NEAR(steps().at(1).gpu_delay, 2 * 3 + 7, 1e-9);
+}
+
+TEST_F(PhaseTimerTest, AGpusWaitForALateRankIsNotTheLinksTime) {
+  phase_timer_.enter(Phase::kForward, at(0));
+  phase_timer_.on_gpu_transfer({1000, true, true}, {at(0), at(0), at(2)});
+  phase_timer_.on_gpu_transfer({1000, true, true}, {at(10), at(10), at(30)});
+  phase_timer_.on_gpu_transfer({4, true, true}, {at(40), at(40), at(41)});
+  phase_timer_.enter(Phase::kOther, at(50));
+  phase_timer_.stop();
+  const StepTimes step = steps().at(0);
+  EXPECT_NEAR(step.gpu_transferring, 2 + 2 + 1, 1e-9);
+  EXPECT_NEAR(step.gpu_delay, 2 + 20 + 1, 1e-9);
 }
 
 TEST(PhaseTimer, CountsWhatEveryRouteTransfers) {

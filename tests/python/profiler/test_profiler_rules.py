@@ -117,16 +117,17 @@ def test_threads_are_blamed_only_for_queuing_that_they_could_cause(
 
 
 @pytest.mark.parametrize(
-    ("delays", "transferring", "expected"),
+    ("delays", "transferring", "sizes", "expected"),
     [
-        ((0.03, 0.02), 0.5, []),  # The transfers are hidden.
-        ((0.32, 0.02), 0.5, [("Straggler", 1, "The GPU of rank 1")]),
-        ((0.02, 0.32), 0.5, [("Straggler", 0, "The GPU of rank 0")]),
-        ((0.4, 0.4), 0.5, [("CommunicationBound", None, "40% of the time")]),
-        ((0.4, 0.4), 0.1, []),  # They wait for their launches.
+        ((0.03, 0.02), 0.5, (1, 1), []),  # The transfers are hidden.
+        ((0.32, 0.02), 0.5, (1, 1), [("Straggler", 1, "The GPU of rank 1")]),
+        ((0.02, 0.32), 0.5, (1, 1), [("Straggler", 0, "The GPU of rank 0")]),
+        ((0.32, 0.02), 0.5, (3, 1), []),  # Two stages of a pipeline.
+        ((0.4, 0.4), 0.5, (1, 1), [("CommunicationBound", None, "40% of the time")]),
+        ((0.4, 0.4), 0.1, (1, 1), []),  # They take turns at being late.
     ],
 )
-def test_gpus_that_wait_in_nccl_are_found(tmp_path, delays, transferring, expected):
+def test_gpus_that_wait_in_nccl_are_found(tmp_path, delays, transferring, sizes, expected):
     run = shutil.copytree(DATA / "profile-1", tmp_path / "run")
     for path in run.glob("framework/workers/*.json"):
         stored = read_rows(str(table := path.with_suffix(".bin")))
@@ -134,9 +135,10 @@ def test_gpus_that_wait_in_nccl_are_found(tmp_path, delays, transferring, expect
         for name in "kind", "begin", "end", "steps":
             slices[name] = stored[name]
         slices["backward"] = slices["transfers"] = slices["steps"]  # A step takes a second.
-        slices["gpu_delay"] = delays[json.loads(path.read_text())["rank"]] * slices["steps"]
+        rank = json.loads(path.read_text())["rank"]
+        slices["gpu_delay"] = delays[rank] * slices["steps"]
         slices["gpu_transferring"] = transferring * slices["steps"]
-        slices["bytes"] = slices["network_bytes"] = 1e8 * slices["steps"]
+        slices["bytes"] = slices["network_bytes"] = 1e8 * sizes[rank] * slices["steps"]
         table.unlink()
         append_rows(table, slices)
     found = findings(run, "--rule", "Straggler", "--rule", "CommunicationBound")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import statistics
 
 import numpy as np
@@ -71,10 +72,16 @@ class Straggler(OfCollectives):
 
     def _judge_gpus(self, ranks: list[Rank]) -> Finding | None:
         """The hosts run ahead of their GPUs, so a slow GPU shows in no phase."""
-        late, *others = sorted(ranks, key=_gpu_delay)
+        late, *rest = sorted(ranks, key=_gpu_delay)
+        # A rank with other collectives, as in another stage of a pipeline, has other delays.
+        others = [
+            r for r in rest if math.isclose(r.share("bytes"), late.share("bytes"), rel_tol=0.05)
+        ]
+        if not others or not late.sums["gpu_transferring"]:
+            return None
         usual = float(np.percentile(list(map(_gpu_delay, others)), 75))
         lost = usual - _gpu_delay(late)
-        if not late.sums["gpu_transferring"] or 100 * lost < self.threshold:
+        if 100 * lost < self.threshold:
             return None
         self.details = {"rank": late.number, "phase": "gpu", "percent": 100 * lost}
         return Finding(
