@@ -11,15 +11,14 @@ import ringfuse as rf
 
 from .._adapter.gradients import Reduction
 from . import _buckets
+from ._parameters import list_parameters
 
 
 def check_ranks(process_set: rf.ProcessSet, optimizer: torch.optim.Optimizer) -> None:
     if process_set is not rf.global_process_set:
         raise NotImplementedError("Adasum takes no process set but global_process_set")
     # On GPUs it is the hosts that count, as the core checks.
-    on_cpus = any(
-        not _buckets.is_on_gpu(p) for group in optimizer.param_groups for p in group["params"]
-    )
+    on_cpus = not all(map(_buckets.is_on_gpu, list_parameters(optimizer)))
     if on_cpus and rf.size() & (rf.size() - 1):
         raise NotImplementedError(f"Adasum needs a power of 2 ranks, but there are {rf.size()}")
 

@@ -131,11 +131,8 @@ class Calls:
             return False
         if self._tracker.pending or self._coalesced or watchers or opts.timeout > _UNSET:
             return False
-        if function(
-            self.communicator, source, target, peer, detail, True
-        ) is NotImplemented and not self._submitter.run_exported(
-            function, source, target, peer, detail
-        ):
+        ran = function(self.communicator, source, target, peer, detail, True) is not NotImplemented
+        if not (ran or self._submitter.run_exported(function, source, target, peer, detail)):
             return False
         self._collectives += 1
         return True
