@@ -116,18 +116,7 @@ def test_threads_are_blamed_only_for_queuing_that_they_could_cause(
     assert (found["rank"], advice in found["message"]) == (rank, True), found
 
 
-@pytest.mark.parametrize(
-    ("delays", "transferring", "sizes", "expected"),
-    [
-        ((0.03, 0.02), 0.5, (1, 1), []),  # The transfers are hidden.
-        ((0.32, 0.02), 0.5, (1, 1), [("Straggler", 1, "The GPU of rank 1")]),
-        ((0.02, 0.32), 0.5, (1, 1), [("Straggler", 0, "The GPU of rank 0")]),
-        ((0.32, 0.02), 0.5, (3, 1), []),  # Two stages of a pipeline.
-        ((0.4, 0.4), 0.5, (1, 1), [("CommunicationBound", None, "40% of the time")]),
-        ((0.4, 0.4), 0.1, (1, 1), []),  # They take turns at being late.
-    ],
-)
-def test_gpus_that_wait_in_nccl_are_found(tmp_path, delays, transferring, sizes, expected):
+def gpu_profile(tmp_path, delays, transferring, sizes):
     run = shutil.copytree(DATA / "profile-1", tmp_path / "run")
     for path in run.glob("framework/workers/*.json"):
         stored = read_rows(str(table := path.with_suffix(".bin")))
@@ -141,6 +130,30 @@ def test_gpus_that_wait_in_nccl_are_found(tmp_path, delays, transferring, sizes,
         slices["bytes"] = slices["network_bytes"] = 1e8 * sizes[rank] * slices["steps"]
         table.unlink()
         append_rows(table, slices)
+    return run
+
+
+def test_gpus_whose_waits_are_not_measured_are_not_called_clear(tmp_path):
+    run = gpu_profile(tmp_path, (0, 0), 0.5, (1, 1))
+    verdicts = {each["rule"]: each for each in json.loads(report(run, "--json"))}
+    for rule in "Straggler", "CommunicationBound":
+        assert verdicts[rule]["status"] == "Error"
+        assert "is not measured" in verdicts[rule]["message"]
+
+
+@pytest.mark.parametrize(
+    ("delays", "transferring", "sizes", "expected"),
+    [
+        ((0.03, 0.02), 0.5, (1, 1), []),  # The transfers are hidden.
+        ((0.32, 0.02), 0.5, (1, 1), [("Straggler", 1, "The GPU of rank 1")]),
+        ((0.02, 0.32), 0.5, (1, 1), [("Straggler", 0, "The GPU of rank 0")]),
+        ((0.32, 0.02), 0.5, (3, 1), []),  # Two stages of a pipeline.
+        ((0.4, 0.4), 0.5, (1, 1), [("CommunicationBound", None, "40% of the time")]),
+        ((0.4, 0.4), 0.1, (1, 1), []),  # They take turns at being late.
+    ],
+)
+def test_gpus_that_wait_in_nccl_are_found(tmp_path, delays, transferring, sizes, expected):
+    run = gpu_profile(tmp_path, delays, transferring, sizes)
     found = findings(run, "--rule", "Straggler", "--rule", "CommunicationBound")
     assert [(each["rule"], each["rank"]) for each in found] == [each[:2] for each in expected]
     assert all(words in each["message"] for each, (*_, words) in zip(found, expected))

@@ -72,12 +72,14 @@ class Straggler(OfCollectives):
 
     def _judge_gpus(self, ranks: list[Rank]) -> Finding | None:
         """The hosts run ahead of their GPUs, so a slow GPU shows in no phase."""
+        if not _has_gpu_delays(ranks):
+            return None
         late, *rest = sorted(ranks, key=_gpu_delay)
         # A rank with other collectives, as in another stage of a pipeline, has other delays.
         others = [
             r for r in rest if math.isclose(r.share("bytes"), late.share("bytes"), rel_tol=0.05)
         ]
-        if not others or not late.sums["gpu_transferring"]:
+        if not others:
             return None
         usual = float(np.percentile(list(map(_gpu_delay, others)), 75))
         lost = usual - _gpu_delay(late)
@@ -86,13 +88,21 @@ class Straggler(OfCollectives):
         self.details = {"rank": late.number, "phase": "gpu", "percent": 100 * lost}
         return Finding(
             f"The GPU of rank {late.number} on {late.host} is {late.amount(lost)} late.",
-            f"The others wait for it for {percent(lost)} of the time. They do so in NCCL's "
-            "kernels, and so seem busy.",
+            f"The others wait for it for at least {percent(lost)} of the time. They do so in "
+            "NCCL's kernels, and so seem busy.",
             "Look for larger batches or longer inputs on it, another process on that GPU, or "
             "clocks that heat or a power limit has lowered: see `nvidia-smi -q -d PERFORMANCE`.",
             lost * late.seconds,
             late.number,
         )
+
+
+def _has_gpu_delays(ranks: list[Rank]) -> bool:
+    """False on CPUs. On GPUs, a delay that was never measured must not pass for none."""
+    on_gpus = all(rank.sums["gpu_transferring"] for rank in ranks)
+    if on_gpus and not all(map(_gpu_delay, ranks)):
+        raise NoData("what these GPUs wait for is not measured; see the timeline's GPU tracks")
+    return on_gpus
 
 
 def _gpu_delay(rank: Rank) -> float:
@@ -135,7 +145,7 @@ class CommunicationBound(OfCollectives):
 
     def judge(self, profile: Profile) -> Finding | None:
         peers = self._peers(profile)
-        on_gpus = all(rank.sums["gpu_transferring"] for rank in peers)
+        on_gpus = _has_gpu_delays(peers)
         # The latest, whose transfers wait for nobody.
         rank = min(peers, key=_gpu_delay) if on_gpus else peers[0]
         sums, lost = rank.sums, rank.share("transfer")
@@ -168,7 +178,8 @@ class CommunicationBound(OfCollectives):
         else:
             link, hint = "shared memory", ""
         return Finding(
-            f"Training waits for transfers for {percent(lost)} of the time, {rank.amount(lost)}.",
+            f"Training waits for transfers for {'at least ' * on_gpus}{percent(lost)} of the time, "
+            f"{rank.amount(lost)}.",
             f"They move {size:.3g} MB a {'step' if rank.steps else 'second'} over "
             f"{link}, at {speed / 1e6:.4g} MB/s "
             f"({8 * speed / 1e6:,.0f} Mbit/s).",
