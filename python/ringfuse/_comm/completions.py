@@ -1,4 +1,4 @@
-"""Waits for operations on behalf of a thread that must not block, such as a graph executor's."""
+"""Waits that `synchronize` cannot do: for a time, for either of two, or on another's behalf."""
 
 from __future__ import annotations
 
@@ -25,6 +25,14 @@ def end_within(communicator: Communicator, handles: Sequence[int], microseconds:
             return False
         seen = communicator.await_completions(seen, left)
     return True
+
+
+def ends_first(communicator: Communicator, handle: int, other: int) -> bool:
+    """Does the work until either has ended. True only if `other` had not when `handle` had."""
+    seen = 0
+    while not (ready(handle) or ready(other)):
+        seen = communicator.await_completions(seen, None)
+    return not ready(other)
 
 
 def is_watching(communicator: Communicator) -> bool:

@@ -112,7 +112,7 @@ class Stepper:
             quantizes(options.reduction.compression),
         )
         for number, bucket in enumerate(buckets):
-            start_in_place(options.reduction, bucket, f"{scope}.{number}")()
+            start_in_place(options.reduction, bucket, f"{scope}.{number}").wait()
 
     def if_due(self, _: object, step: Callable[[], Any], skip: Callable[[], Any]) -> Any:
         return skip() if self._passes else step()

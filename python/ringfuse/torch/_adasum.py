@@ -35,7 +35,7 @@ def adasum_step(
         changes.setdefault(weight.device, []).append(weight.sub_(start))
     try:
         for number, tensors in enumerate(changes.values()):
-            _buckets.start_in_place(reduction, tensors, f"{scope}.adasum.{number}")()
+            _buckets.start_in_place(reduction, tensors, f"{scope}.adasum.{number}").wait()
     except BaseException:  # The program may yet save the weights.
         for weight, start in zip(weights, starts):
             weight.copy_(start)

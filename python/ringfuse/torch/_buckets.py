@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Hashable
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,18 +25,22 @@ MISSING, DENSE = 0, 127
 _VECTOR_BYTES = 16
 
 
+class Transfer(NamedTuple):
+    handle: int
+    wait: Callable[[], object]
+
+
 def _place_of_bucket(given: Arguments) -> Place:
     return Place("grouped_allreduce", given["name"], given["reduction"].process_set)
 
 
 @keeps_place(_place_of_bucket)
-def start_in_place(reduction: Reduction, tensors: list[Tensor], name: str) -> Callable[[], object]:
-    """Starts to reduce `tensors`, and returns the function that waits."""
+def start_in_place(reduction: Reduction, tensors: list[Tensor], name: str) -> Transfer:
     compression, options = reduction.compression, (name, *reduction.terms)
     wire = wire_of(compression)
     if wire is not None:
         handle = grouped_allreduce(tensors, True, False, *options, wire, True)
-        return lambda: synchronize(handle)
+        return Transfer(handle, lambda: synchronize(handle))
     packed, contexts = zip(*(compression.compress(tensor.detach()) for tensor in tensors))
     handle = grouped_allreduce(list(packed), True, False, *options, 0, True)
 
@@ -44,7 +48,7 @@ def start_in_place(reduction: Reduction, tensors: list[Tensor], name: str) -> Ca
         for tensor, reduced, context in zip(tensors, synchronize(handle), contexts):
             tensor.detach().copy_(compression.decompress(reduced, context))
 
-    return wait
+    return Transfer(handle, wait)
 
 
 class Slot:
@@ -94,7 +98,7 @@ class Bucket:
             slots, key=lambda s: flat and bytes_of(s.parameter) % _VECTOR_BYTES > 0
         )
         self.awaited = len(slots)
-        self._wait: Callable[[], object] | None = None
+        self._transfer: Transfer | None = None
         self._flat: Flat | None = None
         self._stand_ins: list[tuple[Slot, Tensor]] = []
         self._versions: list[tuple[Slot, Tensor, int]] = []
@@ -109,9 +113,10 @@ class Bucket:
 
     @property
     def in_flight(self) -> bool:
-        return self._wait is not None
+        return self._transfer is not None
 
-    def start(self, reduction: Reduction) -> None:
+    def start(self, reduction: Reduction) -> int:
+        """Returns the operation's handle, for which only `finish` may wait."""
         in_backward, self.awaited = self.awaited < len(self.slots), len(self.slots)
         parts, self._stand_ins, self._versions = [], [], []
         for slot in self._laid_out:
@@ -129,7 +134,8 @@ class Bucket:
             tensors = [self._flat.tensor]
         else:
             tensors = [in_memory_order(gradient, layout) for gradient, layout, _ in parts]
-        self._wait = start_in_place(reduction, tensors, self.name)
+        self._transfer = start_in_place(reduction, tensors, self.name)
+        return self._transfer.handle
 
     def _travels_flat(self, parts: list[Part], reduction: Reduction) -> bool:
         # Compression has its own copies to make.
@@ -161,11 +167,11 @@ class Bucket:
 
     def finish(self) -> None:
         """Waits. The slots' kinds must be up to date."""
-        wait, flat, stand_ins = self._wait, self._flat, self._stand_ins
+        transfer, flat, stand_ins = self._transfer, self._flat, self._stand_ins
         edited = [each[0].name for each in self._versions if _was_edited(*each, flat)]
-        self._wait, self._flat, self._stand_ins, self._versions = None, None, [], []
-        if wait is not None:
-            wait()
+        self._transfer, self._flat, self._stand_ins, self._versions = None, None, [], []
+        if transfer is not None:
+            transfer.wait()
         if edited:
             raise ValueError(
                 f"the gradient of {edited[0]} was changed while it was being reduced. Change it in "

@@ -53,14 +53,6 @@ class Exchange:
     def local_kinds(self) -> bytes:
         return bytes([slot.local_kind() for slot in self.slots])
 
-    def _plans_all(self) -> bool:
-        planned = sum(len(bucket.slots) for bucket in self.buckets)
-        return planned == len(self.slots) and all(slot.bucket for slot in self.slots)
-
-    def is_as_planned(self, kinds: bytes) -> bool:
-        """Whether these are all dense and in the plan, so that no rank can have any more."""
-        return kinds.count(DENSE) == len(kinds) and self._plans_all()
-
     def reduce_planned(self, reduced: set[int], state: StepState) -> None:
         """Completes the plan's buckets, and adds their parameters' ids to `reduced`."""
         for bucket in self.buckets:
@@ -103,13 +95,8 @@ class Exchange:
         return rf.allreduce_(values, name=name, op=op, process_set=self.reduction.process_set)
 
     def _compare_kinds(self, state: StepState) -> None:
-        if state.went_ahead and not self._plans_all():
-            raise rf.MismatchError(
-                "this rank's optimizer has other parameters than another rank's had in backward. "
-                "Add and remove parameters on all ranks alike, before backward"
-            )
-        kinds = bytes([DENSE]) * len(self.slots) if state.went_ahead else self.local_kinds()
-        if not state.went_ahead and not state.same_kinds:
+        kinds = self.local_kinds()
+        if not state.same_kinds:
             kinds = self._combine(np.array(list(kinds), np.int8), "parameters", rf.Max).tobytes()
         for slot, kind in zip(self.slots, kinds):
             slot.kind = kind

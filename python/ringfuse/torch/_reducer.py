@@ -24,10 +24,11 @@ from . import _totals
 from ._backward import call_after_hooks, call_at_end, current_task
 from ._buckets import MISSING, Bucket, Slot
 from ._exchange import Exchange
-from ._step_state import Answer, StepState, different_optimizers, sync_step_state
+from ._step_state import Answer, StepState, expected_answer, sync_step_state
 
 _reducers: weakref.WeakSet[Reducer] = weakref.WeakSet()
 _reached: weakref.WeakSet[Reducer] = weakref.WeakSet()  # By the backward pass that is running.
+_fillings = itertools.count(1)  # Of buckets.
 _may_be_replaced = False  # Whether an optimizer has taken up another's parameters since a pass.
 
 
@@ -63,9 +64,7 @@ class Reducer:
         # Each gradient and its version after a reduction, until the next step or pass.
         self._results: list[tuple[Tensor, Tensor | None, int]] | None = None
         self.synchronized = False
-        self._is_only_one = (
-            False  # In its process set, on all ranks, as of the last that was heard.
-        )
+        self._latest_filling = 0
         _reducers.add(self)
         call_on_reset(self._drop_passes)
         weakref.finalize(self, _unhook, self._slots).atexit = False
@@ -132,11 +131,22 @@ class Reducer:
             bucket.note_stream(parameter)
             bucket.awaited -= 1
             if bucket.awaited == 0 and not any(member.repeats for member in bucket.slots):
-                call_after_hooks(parameter, lambda: self._start(bucket))
+                call_after_hooks(parameter, lambda: self._on_filled(bucket))
 
-    def _start(self, bucket: Bucket) -> None:
+    def _on_filled(self, bucket: Bucket) -> None:
+        self._latest_filling = next(_fillings)
+        if bucket is not self._closing_bucket():
+            self._start(bucket)
+
+    def _closing_bucket(self) -> Bucket | None:
+        """The one that is held back until the pass ends, if that is one of this optimizer's."""
+        expected, exchange = expected_answer(self._process_set), self._exchange
+        closes = expected is not None and expected.closing == exchange.scope
+        return exchange.buckets[-1] if closes and exchange.buckets else None
+
+    def _start(self, bucket: Bucket) -> int:
         self._keep_shares(bucket.slots)
-        bucket.start(self._exchange.reduction)
+        return bucket.start(self._exchange.reduction)
 
     def _enter_task(self) -> bool:
         if not is_shared(self._process_set):
@@ -185,28 +195,21 @@ class Reducer:
         ]
         return sample_digest(dense, lambda tensor: library_of(tensor).export(tensor))
 
-    def _has_others(self) -> bool:
-        return any(
-            each is not self and each._process_set is self._process_set for each in _reducers
-        )
-
     def _sync_step(self, until_reduced: bool) -> None:
         """Syncs the step's state with the other ranks, and does what that shows to be needed."""
         while True:
             self.track_parameters()
             answer = Answer(
-                [self._exchange.scope],
+                (self._exchange.scope,),
                 self._exchange.local_kinds(),
                 self._sample(),
                 unreduced=self._results is None,
                 edited=self._edited(),
                 replaced=self._replaced_a_sum(),
-                has_other_optimizers=self._has_others(),
             )
-            answers = _sync(self._process_set, answer)
+            answers = sync_step_state(self._process_set, answer)
             if not answers.same_optimizers:
                 continue
-            self._is_only_one = not answers.has_other_optimizers
             if answers.replaced:
                 raise ValueError(
                     "a gradient was replaced after synchronize(), and with op=Sum that is "
@@ -251,7 +254,7 @@ class Reducer:
 
     def _start_afresh(self) -> None:
         self._exchange.forget_plan()
-        self._due = self._is_only_one = False
+        self._due = False
         _reached.discard(self)
 
     def stepped(self) -> None:
@@ -279,16 +282,6 @@ def _unhook(slots: dict[int, Slot]) -> None:
             slot.hook.remove()
 
 
-def _sync(process_set: rf.ProcessSet, answer: Answer) -> StepState:
-    state = sync_step_state(process_set, answer)
-    if state.went_ahead and not state.same_optimizers:  # This rank has wrapped another since.
-        ahead = [r for r in _reducers if r._process_set is process_set and r._is_only_one]
-        if not ahead:
-            raise different_optimizers()
-        _reduce(ahead, state)
-    return state
-
-
 def _end_pass() -> None:
     reached = list(_reached)
     _reached.clear()
@@ -300,27 +293,26 @@ def _end_pass() -> None:
     )
     for process_set, members in itertools.groupby(due, lambda reducer: reducer._process_set):
         reducers = list(members)
-        answers = _sync(process_set, _answer_after_pass(reducers))
+        answers = _sync_after_pass(process_set, reducers)
         if answers.same_optimizers:
             _reduce(reducers, answers)
 
 
-def _answer_after_pass(reducers: list[Reducer]) -> Answer:
+def _sync_after_pass(process_set: rf.ProcessSet, reducers: list[Reducer]) -> StepState:
     for reducer in reducers:
         reducer.track_parameters()
-    first = reducers[0]
-    kinds, has_others = (
-        b"".join(each._exchange.local_kinds() for each in reducers),
-        first._has_others(),
-    )
-    return Answer(
-        [reducer._exchange.scope for reducer in reducers],
-        kinds,
+    last = max(reducers, key=lambda reducer: reducer._latest_filling)
+    answer = Answer(
+        tuple(reducer._exchange.scope for reducer in reducers),
+        b"".join(reducer._exchange.local_kinds() for reducer in reducers),
+        closing=last._exchange.scope,
         in_backward=True,
         unreduced=True,
-        has_other_optimizers=has_others,
-        went_ahead=first._is_only_one and not has_others and first._exchange.is_as_planned(kinds),
     )
+    bucket = last._closing_bucket()
+    if bucket is None or bucket.in_flight or answer != expected_answer(process_set):
+        return sync_step_state(process_set, answer)
+    return sync_step_state(process_set, answer, last._start(bucket))
 
 
 def _reduce(reducers: list[Reducer], state: StepState) -> None:

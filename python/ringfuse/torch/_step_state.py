@@ -4,8 +4,9 @@ A rank answers at the end of a backward pass and in `step`. Ranks whose passes r
 optimizers would wait for each other for ever; told so, they leave the reduction to `step`. A rank
 that is in `step` already goes on answering until the others have finished their passes.
 
-A rank that has all the gradients of the only optimizer has nothing to learn at the end of its pass.
-It sends its answer and goes ahead, and the others follow it.
+In a loop that repeats, all ranks expect the same answer at the end of a pass, and hold one bucket
+back until then. A rank that has this answer starts the bucket at once, and any other only when it
+has heard the rest. So if the bucket ends first, the answers are all equal, and need no wait.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import weakref
-from collections.abc import Iterable
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,34 +22,33 @@ from numpy.typing import NDArray
 
 import ringfuse as rf
 
-from .._comm.process_sets import on_regroup
+from .._comm.completions import ends_first
+from .._comm.process_sets import communicator_of, on_regroup
 
 
 class Answer(NamedTuple):
     """What one rank says."""
 
-    scopes: Iterable[str]
+    scopes: tuple[str, ...]
     kinds: bytes  # Of the gradients that it has for those optimizers.
     sample: int = 0  # Ranks that differ in this have edited them, whether they know or not.
+    closing: str = ""  # The scope whose last bucket closes the pass.
     in_backward: bool = False
     unreduced: bool = False
     edited: bool = False
     replaced: bool = False
-    has_other_optimizers: bool = False
-    went_ahead: bool = False  # It has every gradient, dense, and is reducing them.
 
 
 class StepState(NamedTuple):
-    """The first two are true of all ranks, and the others if they are true of any."""
+    """The first three are true of all ranks, and the others if they are true of any."""
 
+    unanimous: bool
     same_optimizers: bool
     same_kinds: bool
     in_backward: bool
     unreduced: bool
     edited: bool
     replaced: bool
-    has_other_optimizers: bool
-    went_ahead: bool
 
 
 class _Conversation:
@@ -57,6 +57,9 @@ class _Conversation:
     def __init__(self) -> None:
         self.answers = 0
         self.uncollected: int | None = None  # A handle.
+        self.expected: Answer | None = None  # At the end of the next pass. The same on all ranks.
+        self._pass_after: dict[Hashable, Answer] = {}  # By the answer before it.
+        self._previous: Hashable = None
 
     def next_name(self) -> str:
         self.answers += 1
@@ -66,6 +69,15 @@ class _Conversation:
         handle, self.uncollected = self.uncollected, in_its_place
         if handle is not None:
             rf.synchronize(handle)
+
+    def learn(self, answer: Answer, state: StepState) -> None:
+        if not state.unanimous:  # A closing bucket may now be in flight on some ranks only.
+            self.expected, self._pass_after, self._previous = None, {}, None
+            return
+        if answer.in_backward:
+            self.expected = self._pass_after[self._previous] = answer
+        self._previous = answer.scopes, answer.in_backward
+        self.expected = self._pass_after.get(self._previous, self.expected)
 
 
 _conversations: weakref.WeakKeyDictionary[rf.ProcessSet, _Conversation]
@@ -86,39 +98,46 @@ def _digest(data: bytes) -> int:
 
 
 def _encode(answer: Answer) -> NDArray[np.int64]:
-    """For a maximum, which with their negatives shows whether the first three are all equal."""
-    scopes, kinds, sample, *flags = answer
-    compared = _digest(" ".join(scopes).encode()), _digest(kinds), sample
+    """For a maximum, which with their negatives shows whether the first four are all equal."""
+    scopes, kinds, sample, closing, *flags = answer
+    of_scopes, of_kinds = _digest(" ".join(scopes).encode()), _digest(kinds)
+    whole = _digest(repr((of_scopes, of_kinds, sample, closing, flags)).encode())
+    compared = whole, of_scopes, of_kinds, sample
     return np.array([*compared, *(-each for each in compared), *flags], np.int64)
 
 
 def _decode(maxima: NDArray[np.int64]) -> StepState:
     values = maxima.tolist()
-    same_scopes, same_kinds, same_sample = (values[i] == -values[i + 3] for i in range(3))
-    state = StepState(same_scopes, same_kinds, *map(bool, values[6:]))
+    *same, same_sample = (values[i] == -values[i + 4] for i in range(4))
+    state = StepState(*same, *map(bool, values[8:]))
     return state if same_sample else state._replace(edited=True)
 
 
-def different_optimizers() -> Exception:
-    return rf.MismatchError(
-        "the ranks are stepping different optimizers: every rank must wrap its optimizers in "
-        "the same order, with the same parameter names, and step them in the same order"
-    )
+def expected_answer(process_set: rf.ProcessSet) -> Answer | None:
+    conversation = _conversations.get(process_set)
+    return None if conversation is None else conversation.expected
 
 
-def sync_step_state(process_set: rf.ProcessSet, answer: Answer) -> StepState:
-    """For an answer that `went_ahead` it does not wait, and gives this rank's own state."""
+def sync_step_state(
+    process_set: rf.ProcessSet, answer: Answer, closing_bucket: int | None = None
+) -> StepState:
+    """`closing_bucket` is its handle, if the answer is the expected one."""
     conversation = _conversations.setdefault(process_set, _Conversation())
-    values = _encode(answer)
-    name = conversation.next_name()
-    if answer.went_ahead:
+    values, name = _encode(answer), conversation.next_name()
+    if closing_bucket is None:
+        state = _decode(rf.allreduce_(values, name=name, op=rf.Max, process_set=process_set))
+        conversation.collect_earlier()
+    else:
         state = _decode(values)
-        conversation.collect_earlier(
-            rf.allreduce_async_(values, name=name, op=rf.Max, process_set=process_set)
-        )
-        return state
-    state = _decode(rf.allreduce_(values, name=name, op=rf.Max, process_set=process_set))
-    conversation.collect_earlier()
+        handle = rf.allreduce_async_(values, name=name, op=rf.Max, process_set=process_set)
+        conversation.collect_earlier(handle)
+        if not ends_first(communicator_of(process_set), closing_bucket, handle):
+            conversation.collect_earlier()
+            state = _decode(values)
+    conversation.learn(answer, state)
     if not state.same_optimizers and not state.in_backward:
-        raise different_optimizers()
+        raise rf.MismatchError(
+            "the ranks are stepping different optimizers: every rank must wrap its optimizers in "
+            "the same order, with the same parameter names, and step them in the same order"
+        )
     return state

@@ -31,15 +31,16 @@ def torch_on_double(on_double):
         assert job.close() == 0
 
 
-@pytest.mark.parametrize("set_to_none", [False, True])
+@pytest.mark.parametrize(("set_to_none", "frozen"), [(False, False), (True, False), (True, True)])
 @on_ranks("torch_on_double")
-def test_a_repeating_step_is_one_group_a_bucket_and_one_exchange(rank, set_to_none):
+def test_a_repeating_step_is_one_group_a_bucket_and_one_exchange(rank, set_to_none, frozen):
     def step(model, optimizer, number):
         optimizer.zero_grad(set_to_none)
         model(batch(0, number)).square().mean().backward()
         optimizer.step()
 
     model, alone = mlp(), mlp()
+    model[0].bias.requires_grad = alone[0].bias.requires_grad = not frozen
     optimizer, plain = hvd.DistributedOptimizer(sgd(model.parameters())), sgd(alone.parameters())
     for number in range(5):
         step(alone, plain, number)
@@ -59,7 +60,8 @@ def test_a_repeating_step_is_one_group_a_bucket_and_one_exchange(rank, set_to_no
         assert counts == {**wanted, "copies": 0}
         assert blocking_exchanges.call_count == 1
         operators = collections.Counter(event.name for event in profile.events())
-        assert operators["aten::_foreach_copy_"] == set_to_none * len(buckets)
+        of_several = sum(len(bucket.slots) > 1 for bucket in buckets)
+        assert operators["aten::_foreach_copy_"] == set_to_none * of_several
     torch.testing.assert_close(list(model.parameters()), list(alone.parameters()))
 
 

@@ -1,0 +1,186 @@
+"""A pass that repeats waits for its buckets alone. A rank may still break the pattern."""
+
+import contextlib
+import gc
+import random
+import time
+from unittest import mock
+
+import horovod.torch as hvd
+import pytest
+import torch
+from torch import nn
+
+import ringfuse as rf
+from adapter_support import small_buckets
+from jobs import Job, on_ranks
+from torch_support import (
+    OneRank,
+    assert_same_on_all_ranks,
+    assert_trains_like_one_process,
+    batch,
+    fresh,
+    mlp,
+    sgd,
+    start,
+    train,
+)
+
+
+def wrapped(world, *modules):
+    gc.collect()  # Other tests' optimizers.
+    return [world.wrap(sgd(module.parameters())) for module in modules]
+
+
+# Each returns what its optimizers hold, and the model of each pass with who steps after it.
+def plain(model):
+    return [model], [(model, [0])]
+
+
+def frozen_parameters(model):
+    model[0].requires_grad_(False)
+    return plain(model)
+
+
+def unused_parameters(model):
+    return [model], [(model[:3], [0])]
+
+
+def two_optimizers(model):
+    return [model[:2], model[2:]], [(model, [0, 1])]
+
+
+def optimizers_that_share_parameters(model):
+    return [model[:3], model[2:]], [(model, [0, 1])]
+
+
+def gan(model):
+    critic = nn.Sequential(model[4])
+    on_real = lambda inputs: critic(nn.functional.pad(inputs, (0, 1)))  # noqa: E731
+    return [model[:4], critic], [(on_real, []), (on_real, [1]), (model, [0])]
+
+
+@contextlib.contextmanager
+def rank_1_answers_only_afterwards(rank):
+    """Rank 0 hangs if it waits for that answer."""
+
+    def answer_late(*arguments, **options):
+        hvd.barrier()
+        return hvd.allreduce_async_(*arguments, **options)
+
+    with mock.patch("ringfuse.allreduce_async_", answer_late if rank else hvd.allreduce_async_):
+        yield
+    if rank == 0:
+        hvd.barrier()
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        plain,
+        frozen_parameters,
+        unused_parameters,
+        two_optimizers,
+        optimizers_that_share_parameters,
+        gan,
+    ],
+)
+@on_ranks("torch_pair")
+def test_only_step_waits_for_an_exchange(rank, loop):
+    world, model = OneRank(), mlp()
+    modules, passes = loop(model)
+    optimizers = wrapped(world, *modules)
+    for number in range(5):
+        repeats = number >= 3
+        with small_buckets(), mock.patch("ringfuse.allreduce_", wraps=hvd.allreduce_) as blocking:
+            model.zero_grad()
+            for forward, stepping in passes:
+                with rank_1_answers_only_afterwards(rank) if repeats else contextlib.nullcontext():
+                    world.loss(forward, number).backward()
+                assert_same_on_all_ranks(p.grad for p in model.parameters() if p.grad is not None)
+                for index in stepping:
+                    optimizers[index].step()
+        assert not repeats or blocking.call_count == len(optimizers)
+
+
+@on_ranks("torch_pair")
+def test_a_gradient_that_one_rank_has_anew_is_reduced_when_backward_returns(rank):
+    def loop(world):
+        model, optimizer = fresh(world)
+        for step in range(10):
+            optimizer.zero_grad()
+            depths = 3, 5 if step in (4, 9) else 3
+            world.total(lambda r: model[: depths[r]](batch(r, step)).sum()).backward()  # noqa: B023
+            nn.utils.clip_grad_norm_(model.parameters(), 0.2)
+            optimizer.step()
+        return model
+
+    def answer_late(*arguments, **options):
+        time.sleep(0.02 * rank)  # So that a bucket which it has started would end first.
+        return hvd.allreduce_async_(*arguments, **options)
+
+    with mock.patch("ringfuse.allreduce_async_", answer_late):
+        assert_trains_like_one_process(loop)
+
+
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
+@pytest.mark.parametrize("seed", range(3))
+@on_ranks("torch_pair")
+def test_a_rank_may_reorder_join_or_skip_its_passes_at_any_step(rank, seed, op):
+    usual = [[[0], [1]], [[0, 1]], [[1], [0]]][seed]
+    unusual = [[0], [1]], [[1], [0]], [[0, 1]], [[0]], [[1]], []
+
+    def loop(world):
+        models, choices = nn.ModuleList([mlp(0), mlp(1)]), random.Random(seed)
+        optimizers = wrapped(world, *models)
+        for step in range(30):
+            passes = [usual, usual]
+            if step % 5 == 4:
+                passes[choices.randrange(2)] = unusual[step // 5]
+            models.zero_grad()
+            for each in world.ranks:
+                for reached in passes[each]:
+                    losses = (models[index](batch(each, step)).tanh().mean() for index in reached)
+                    (sum(losses) / world.divisor).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+        return models
+
+    assert_trains_like_one_process(loop, op)
+
+
+@on_ranks("torch_pair")
+def test_a_rank_may_skip_backward_and_wrap_another_optimizer(rank):
+    def loop(world):
+        def backward_on_rank_0(module):
+            if 0 in world.ranks:
+                (module(batch(0, 9)).sum() / world.divisor).backward()
+
+        model, other = mlp(), mlp(1)
+        [optimizer] = wrapped(world, model)
+        train(world, model, optimizer)
+        optimizer.zero_grad()
+        backward_on_rank_0(model)
+        second = world.wrap(torch.optim.SGD(other.parameters(), 0.1))
+        backward_on_rank_0(other)
+        second.step()
+        optimizer.step()
+        return nn.ModuleList([model, other])
+
+    assert_trains_like_one_process(loop)
+
+
+@pytest.mark.full
+def test_a_parameter_that_one_rank_adds_is_an_error_on_both():
+    def case(rank):
+        model, optimizer = fresh(world := OneRank())
+        train(world, model, optimizer)
+        if rank == 1:
+            optimizer.add_param_group({"params": mlp(1).parameters()})
+        with pytest.raises(rf.MismatchError, match="parameters"):
+            train(world, model, optimizer)
+        hvd.shutdown()
+
+    with Job("aa", init=False) as job:
+        job.run(start)
+        job.run(case)
