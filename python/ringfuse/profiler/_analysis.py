@@ -49,7 +49,7 @@ def _weigh(rules: Sequence[Rule]) -> None:
     found = {rule: rule.finding for rule in rules if rule.finding}
     crowded = [rule for rule in found if isinstance(rule, CoreOversubscription)]
     # Queuing for a core stretches every wait, so that they seem to be causes of their own.
-    kept = 1 - crowded[0].details["percent"] / 100 if crowded else 1
+    kept = 1 - crowded[0].details["percent_of_time"] / 100 if crowded else 1
     explained = 0.0
     for rule, finding in sorted(found.items(), key=lambda item: item[0]._IS_SYMPTOM):
         seconds = finding.seconds * (kept if rule._IS_STRETCHED else 1)

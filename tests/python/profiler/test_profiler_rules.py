@@ -116,7 +116,7 @@ def test_threads_are_blamed_only_for_queuing_that_they_could_cause(
     assert (found["rank"], advice in found["message"]) == (rank, True), found
 
 
-def gpu_profile(tmp_path, delays, transferring, sizes):
+def generated_profile(tmp_path, delays=(0, 0), on_gpus=0, sizes=(1, 1), **of_a_step):
     run = shutil.copytree(DATA / "profile-1", tmp_path / "run")
     for path in run.glob("framework/workers/*.json"):
         stored = read_rows(str(table := path.with_suffix(".bin")))
@@ -126,15 +126,34 @@ def gpu_profile(tmp_path, delays, transferring, sizes):
         slices["backward"] = slices["transfers"] = slices["steps"]  # A step takes a second.
         rank = json.loads(path.read_text())["rank"]
         slices["gpu_delay"] = delays[rank] * slices["steps"]
-        slices["gpu_transferring"] = transferring * slices["steps"]
+        slices["gpu_transferring"] = on_gpus * slices["steps"]
         slices["bytes"] = slices["network_bytes"] = 1e8 * sizes[rank] * slices["steps"]
+        for name, seconds in of_a_step.items():
+            slices[name] = seconds * slices["steps"]
         table.unlink()
         append_rows(table, slices)
     return run
 
 
+def test_threads_that_mostly_wait_for_a_link_do_not_come_before_it(tmp_path):
+    on_a_slow_link = {"backward": 0.4, "transfer": 0.6, "transferring": 0.6}
+    run = generated_profile(tmp_path, running=0.1, queued=0.3, **on_a_slow_link)
+    assert [each["rule"] for each in findings(run)] == [
+        "CommunicationBound",
+        "CoreOversubscription",
+    ]
+
+
+@pytest.mark.parametrize("delay", [0, 0.01])
+def test_slow_transfers_of_cpu_tensors_are_found_in_a_job_on_gpus(tmp_path, delay):
+    on_the_host = {"backward": 0.6, "transfer": 0.4, "transferring": 0.4}
+    run = generated_profile(tmp_path, (delay, delay), 0.01, **on_the_host)
+    [found] = findings(run, "--rule", "CommunicationBound")
+    assert "for 40% of the time" in found["message"]
+
+
 def test_gpus_whose_waits_are_not_measured_are_not_called_clear(tmp_path):
-    run = gpu_profile(tmp_path, (0, 0), 0.5, (1, 1))
+    run = generated_profile(tmp_path, (0, 0), 0.5, (1, 1))
     verdicts = {each["rule"]: each for each in json.loads(report(run, "--json"))}
     for rule in "Straggler", "CommunicationBound":
         assert verdicts[rule]["status"] == "Error"
@@ -153,7 +172,7 @@ def test_gpus_whose_waits_are_not_measured_are_not_called_clear(tmp_path):
     ],
 )
 def test_gpus_that_wait_in_nccl_are_found(tmp_path, delays, transferring, sizes, expected):
-    run = gpu_profile(tmp_path, delays, transferring, sizes)
+    run = generated_profile(tmp_path, delays, transferring, sizes)
     found = findings(run, "--rule", "Straggler", "--rule", "CommunicationBound")
     assert [(each["rule"], each["rank"]) for each in found] == [each[:2] for each in expected]
     assert all(words in each["message"] for each, (*_, words) in zip(found, expected))

@@ -145,14 +145,16 @@ class CommunicationBound(OfCollectives):
 
     def judge(self, profile: Profile) -> Finding | None:
         peers = self._peers(profile)
-        on_gpus = _has_gpu_delays(peers)
-        # The latest, whose transfers wait for nobody.
-        rank = min(peers, key=_gpu_delay) if on_gpus else peers[0]
-        sums, lost = rank.sums, rank.share("transfer")
-        if on_gpus:
-            lost = min(_gpu_delay(rank), rank.share("gpu_transferring"))
-        elif _small_calls(rank) >= SmallCollectives.min_calls:
+        rank = peers[0]  # The latest, whose transfers wait for nobody.
+        lost = rank.share("transfer")
+        if _small_calls(rank) >= SmallCollectives.min_calls:
             lost = max(0, lost - rank.share("small_blocked"))
+        # A job on GPUs may have CPU tensors too, whose transfers hold up its hosts.
+        on_gpus = 100 * lost < self.threshold and _has_gpu_delays(peers)
+        if on_gpus:
+            rank = min(peers, key=_gpu_delay)
+            lost = min(_gpu_delay(rank), rank.share("gpu_transferring"))
+        sums = rank.sums
         transferring = sums["gpu_transferring" if on_gpus else "transferring"]
         speed = sums["bytes"] / (transferring or 1)
         self.details = {"percent": 100 * lost, "bytes_per_second": speed}
@@ -256,6 +258,9 @@ class CoreOversubscription(Rule):
         self.details = {"host": host, "percent": 100 * (share := _lost_to_queuing(ranks))}
         if 100 * share < self.threshold:
             return None
+        # Ranks that mostly wait for something else lose no more time than they queue for.
+        lost = min(share, max(rank.share("queued") for rank in ranks))
+        self.details["percent_of_time"] = 100 * lost
         threads = {rank.number: _busy_threads(rank) for rank in ranks}
         cores, busy = max(rank.about["cores"] for rank in ranks), round(sum(threads.values()))
         queuing = _queuing(ranks)
@@ -271,6 +276,6 @@ class CoreOversubscription(Rule):
             "TF_NUM_INTRAOP_THREADS."
             if is_own
             else "Something else takes the cores: look at the loader's workers and other programs.",
-            share * statistics.median(rank.seconds for rank in ranks),
+            lost * statistics.median(rank.seconds for rank in ranks),
             most if is_alone else None,
         )
