@@ -1,16 +1,21 @@
 """A rehearsal of `tools/gpu-check` on a host that lacks what the bundle brings, and a GPU."""
 
 import os
+import re
 import shutil
 import sys
+import venv
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 import ringfuse as rf
 from jobs import INSTALL_SECONDS, ROOT, needs_root, run, succeed
 
 LACKING = "libhwy*", "nlohmann-json*", "libdnnl*", "libopenmpi*", "openmpi-bin", "make"
+PRESENT = "pip", "scikit-build-core", "pybind11", "numpy", "torch", "jax"  # As docs/gpu.md asks.
 # The files go from an overlay of /usr, which only this command sees.
 WITHOUT = """
 set -e
@@ -20,6 +25,27 @@ mount -t overlay overlay -o "lowerdir=/usr,upperdir=$LAYER/upper,workdir=$LAYER/
 xargs -d '\\n' rm -f <"$LAYER.list"
 exec "$@"
 """
+
+
+def python_with_only(names, folder):
+    """An environment of links to those of this one's packages, and to what they require."""
+    venv.create(folder, symlinks=True)
+    [packages], wanted, seen = (
+        folder.glob("lib/*/site-packages"),
+        list(map(Requirement, names)),
+        set(),
+    )
+    while wanted:
+        package = metadata.distribution((requirement := wanted.pop()).name)
+        extras = {(package.name, extra) for extra in ("", *requirement.extras)} - seen
+        seen |= extras
+        for each in map(Requirement, package.requires or ()):
+            if any(not each.marker or each.marker.evaluate({"extra": e}) for _, e in extras):
+                wanted.append(each)
+        for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+            if not (packages / top).exists():
+                (packages / top).symlink_to(package.locate_file(top))
+    return str(folder / "bin/python")
 
 
 @pytest.mark.full
@@ -42,11 +68,25 @@ def test_a_bare_host_gets_as_far_as_the_first_call_of_cuda(tmp_path):
     layer.mkdir()
     layer.with_suffix(".list").write_text("\n".join(files))
     bare = "unshare", "--net", "--mount", "sh", "-c", WITHOUT, "sh"
-    check = tree / "tools/gpu-check", "--logs", tmp_path / "logs", "bench"
-    options = {"LAYER": str(layer), "PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
-    finished = run(*bare, *check, timeout=INSTALL_SECONDS, **options)
+    python = python_with_only(PRESENT, tmp_path / "python")
+    assert run(python, "-c", "import optax").returncode == 1
 
-    log = (tmp_path / "logs/bench.log").read_text()
-    assert finished.returncode == 1, finished.stdout + finished.stderr
-    assert "cudaGetDeviceCount failed" in log, log
-    assert "== bench failed" in log
+    def check(steps, **variables):
+        command = tree / "tools/gpu-check", "--logs", tmp_path / "logs", *steps
+        variables |= {"LAYER": str(layer), "PYTHON": python, "CUDA_VISIBLE_DEVICES": ""}
+        finished = run(*bare, *command, timeout=INSTALL_SECONDS, **variables)
+        logs = {step: (tmp_path / f"logs/{step}.log").read_text() for step in steps}
+        return finished.returncode, logs
+
+    status, logs = check(["bench", "train"])
+    assert status == 1
+    for step, log in logs.items():
+        assert "cudaGetDeviceCount failed" in log, log
+        assert f"== {step} failed" in log
+
+    # The other steps would stop there too, before they had imported their tests.
+    only_importing = {"RINGFUSE_TEST_DEVICE": "cpu", "PYTEST_ADDOPTS": "--collect-only"}
+    status, logs = check(["test", "torch", "jax"], **only_importing)
+    assert status == 0, logs
+    for log in logs.values():
+        assert re.search(r"[1-9]\d* tests collected", log), log
