@@ -168,10 +168,20 @@ class Reducer:
             for slot in slots:
                 _totals.keep_share(slot.parameter, added_to=False)
 
+    def _keep_all_shares(self, state: StepState) -> None:
+        slots = self._exchange.slots
+        if self._sums and not (self._due or self._passes or self._results is not None):
+            # They may be new, and set through `.data`, unless something speaks against that.
+            set_by_hand = (None,) if state.had_pass else (None, self._exchange.scope)
+            slots = [
+                s for s in slots if _totals.reducer_of_untouched(s.parameter) not in set_by_hand
+            ]
+        self._keep_shares(slots)
+
     def _mark_totals(self, copies: int) -> None:
         if self._sums:
             for slot in self._exchange.slots:
-                _totals.mark(slot.parameter, copies)
+                _totals.mark(slot.parameter, copies, self._exchange.scope)
 
     def _edited(self) -> bool:
         return any(
@@ -206,6 +216,8 @@ class Reducer:
                 unreduced=self._results is None,
                 edited=self._edited(),
                 replaced=self._replaced_a_sum(),
+                had_pass=self._due or self._passes > 0,
+                others_due=_are_others_due([self]),
             )
             answers = sync_step_state(self._process_set, answer)
             if not answers.same_optimizers:
@@ -217,7 +229,7 @@ class Reducer:
                     "is a new gradient, call the optimizer's zero_grad() before you set it"
                 )
             if answers.unreduced:
-                _reduce([self], answers)
+                _reduce_with_sharers([self], answers)
             elif answers.edited:
                 self._exchange.make_equal(answers)
                 self._note_results()
@@ -260,6 +272,8 @@ class Reducer:
     def stepped(self) -> None:
         self.restart()
         self._results = None
+        for slot in self._exchange.slots if self._sums else ():
+            _totals.note_gradient(slot.parameter)
 
     def _drop_passes(self) -> None:
         self.restart(gradients_dropped=True)
@@ -295,7 +309,16 @@ def _end_pass() -> None:
         reducers = list(members)
         answers = _sync_after_pass(process_set, reducers)
         if answers.same_optimizers:
-            _reduce(reducers, answers)
+            _reduce_with_sharers(reducers, answers)
+
+
+def _others(reducers: list[Reducer]) -> list[Reducer]:
+    process_set = reducers[0]._process_set
+    return [r for r in _reducers if r._process_set is process_set and r not in reducers]
+
+
+def _are_others_due(reducers: list[Reducer]) -> bool:
+    return any(other._due for other in _others(reducers))
 
 
 def _sync_after_pass(process_set: rf.ProcessSet, reducers: list[Reducer]) -> StepState:
@@ -308,6 +331,8 @@ def _sync_after_pass(process_set: rf.ProcessSet, reducers: list[Reducer]) -> Ste
         closing=last._exchange.scope,
         in_backward=True,
         unreduced=True,
+        had_pass=True,
+        others_due=_are_others_due(reducers),
     )
     bucket = last._closing_bucket()
     if bucket is None or bucket.in_flight or answer != expected_answer(process_set):
@@ -315,13 +340,25 @@ def _sync_after_pass(process_set: rf.ProcessSet, reducers: list[Reducer]) -> Ste
     return sync_step_state(process_set, answer, last._start(bucket))
 
 
+def _reduce_with_sharers(reducers: list[Reducer], state: StepState) -> None:
+    """On some rank, a shared parameter may be in flight in a bucket of its other optimizer's."""
+    if state.others_due:
+        _collect_replaced()
+        reducers = list(reducers)
+        for member in reducers:  # It grows.
+            own = member._slots.keys()
+            reducers += [other for other in _others(reducers) if not own.isdisjoint(other._slots)]
+        reducers.sort(key=lambda reducer: reducer._exchange.scope)
+        state = state._replace(same_kinds=False)
+    _reduce(reducers, state)
+
+
 def _reduce(reducers: list[Reducer], state: StepState) -> None:
     """Reduces each gradient once, however many of the optimizers have its parameter."""
     reduced: set[int] = set()
     try:
         for reducer in reducers:
-            if reducer._due or reducer._passes or reducer._results is not None:
-                reducer._keep_shares(reducer._exchange.slots)
+            reducer._keep_all_shares(state)
         for reducer in reducers:
             reducer._exchange.reduce_planned(reduced, state)
         for reducer in reducers:

@@ -11,10 +11,11 @@ has heard the rest. So if the bucket ends first, the answers are all equal, and 
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import hashlib
+import itertools
 import weakref
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,8 @@ import ringfuse as rf
 
 from .._comm.completions import ends_first
 from .._comm.process_sets import communicator_of, on_regroup
+
+_REMEMBERED_ANSWERS = 128
 
 
 class Answer(NamedTuple):
@@ -37,6 +40,8 @@ class Answer(NamedTuple):
     unreduced: bool = False
     edited: bool = False
     replaced: bool = False
+    had_pass: bool = False  # Since these optimizers' last reduction.
+    others_due: bool = False  # Whether other optimizers may have buckets in flight.
 
 
 class StepState(NamedTuple):
@@ -49,6 +54,8 @@ class StepState(NamedTuple):
     unreduced: bool
     edited: bool
     replaced: bool
+    had_pass: bool
+    others_due: bool
 
 
 class _Conversation:
@@ -57,9 +64,13 @@ class _Conversation:
     def __init__(self) -> None:
         self.answers = 0
         self.uncollected: int | None = None  # A handle.
-        self.expected: Answer | None = None  # At the end of the next pass. The same on all ranks.
-        self._pass_after: dict[Hashable, Answer] = {}  # By the answer before it.
-        self._previous: Hashable = None
+        self._past: collections.deque[Answer] = collections.deque(maxlen=_REMEMBERED_ANSWERS)
+        self._period = 1
+
+    @property
+    def expected(self) -> Answer | None:
+        """The next answer, if the loop repeats. It is the same on all ranks."""
+        return self._past[-self._period] if self._past else None
 
     def next_name(self) -> str:
         self.answers += 1
@@ -71,13 +82,24 @@ class _Conversation:
             rf.synchronize(handle)
 
     def learn(self, answer: Answer, state: StepState) -> None:
-        if not state.unanimous:  # A closing bucket may now be in flight on some ranks only.
-            self.expected, self._pass_after, self._previous = None, {}, None
+        if not state.unanimous or state.others_due:
+            self._past.clear()  # A bucket that some rank has in flight must not become the closing.
             return
-        if answer.in_backward:
-            self.expected = self._pass_after[self._previous] = answer
-        self._previous = answer.scopes, answer.in_backward
-        self.expected = self._pass_after.get(self._previous, self.expected)
+        answer = answer._replace(sample=0)
+        was_expected = answer == self.expected
+        self._past.append(answer)
+        if not was_expected:
+            self._period = _period_of(list(self._past))
+
+
+def _period_of(answers: list[Answer]) -> int:
+    """The one by which the latest answers have repeated for longest."""
+
+    def repeats(period: int) -> int:
+        pairs = zip(reversed(answers), reversed(answers[:-period]))
+        return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+    return max(range(len(answers), 0, -1), key=repeats)
 
 
 _conversations: weakref.WeakKeyDictionary[rf.ProcessSet, _Conversation]
@@ -138,6 +160,7 @@ def sync_step_state(
     if not state.same_optimizers and not state.in_backward:
         raise rf.MismatchError(
             "the ranks are stepping different optimizers: every rank must wrap its optimizers in "
-            "the same order, with the same parameter names, and step them in the same order"
+            "the same order, with the same parameter names, and step them in the same order. "
+            "After passes that reached different optimizers, zero_grad() counts as a step"
         )
     return state

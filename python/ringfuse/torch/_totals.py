@@ -17,6 +17,8 @@ class _Total:
     def __init__(self, parameter: Tensor) -> None:
         self.copies = 0  # How many ranks hold the total, or 0 if the gradient is no total.
         self.before: Tensor | None = None
+        self.scope = ""  # Of the optimizer that reduced it.
+        self.seen: tuple[weakref.ref[Tensor], int] | None = None  # The gradient, and its version.
         reference = weakref.ref(parameter)
 
         # This changes nothing yet, since `autograd.grad` calls it too and leaves `.grad` alone.
@@ -30,12 +32,29 @@ class _Total:
 _totals = WeakIdKeyDictionary()
 
 
-def mark(parameter: Tensor, copies: int) -> None:
+def mark(parameter: Tensor, copies: int, scope: str) -> None:
     """Notes that `copies` ranks now hold the parameter's total; 0 forgets that."""
     if copies and parameter.requires_grad and parameter not in _totals:
         _totals[parameter] = _Total(parameter)
     if parameter in _totals:
-        _totals[parameter].copies = copies
+        _totals[parameter].copies, _totals[parameter].scope = copies, scope
+        note_gradient(parameter)
+
+
+def note_gradient(parameter: Tensor) -> None:
+    """Also after a step, which may have written to it."""
+    gradient = parameter.grad
+    if gradient is not None and parameter in _totals:
+        _totals[parameter].seen = weakref.ref(gradient), gradient._version
+
+
+def reducer_of_untouched(parameter: Tensor) -> str | None:
+    """The scope that made the total, unless the script has visibly set a gradient since."""
+    total, gradient = _totals.get(parameter), parameter.grad  # type: ignore[no-untyped-call]
+    if total is None or total.seen is None or gradient is None:
+        return None
+    reference, version = total.seen
+    return total.scope if reference() is gradient and gradient._version == version else None
 
 
 def keep_share(parameter: Tensor, added_to: bool) -> None:

@@ -144,12 +144,14 @@ def test_threads_that_mostly_wait_for_a_link_do_not_come_before_it(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("delay", [0, 0.01])
-def test_slow_transfers_of_cpu_tensors_are_found_in_a_job_on_gpus(tmp_path, delay):
+@pytest.mark.parametrize(
+    ("delay", "words"), [(0, "for 40%"), (0.01, "for 40%"), (0.7, "least 70%")]
+)
+def test_a_job_on_gpus_is_told_of_the_slower_of_its_hosts_and_nccl(tmp_path, delay, words):
     on_the_host = {"backward": 0.6, "transfer": 0.4, "transferring": 0.4}
-    run = generated_profile(tmp_path, (delay, delay), 0.01, **on_the_host)
+    run = generated_profile(tmp_path, (delay, delay), 0.8, **on_the_host)
     [found] = findings(run, "--rule", "CommunicationBound")
-    assert "for 40% of the time" in found["message"]
+    assert words in found["message"]
 
 
 def test_gpus_whose_waits_are_not_measured_are_not_called_clear(tmp_path):

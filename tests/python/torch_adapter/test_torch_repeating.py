@@ -60,6 +60,21 @@ def gan(model):
     return [model[:4], critic], [(on_real, []), (on_real, [1]), (model, [0])]
 
 
+def wgan(model):
+    modules, (real, critic_step, generator_step) = gan(model)
+    return modules, [real, critic_step] * 3 + [generator_step]
+
+
+def answering_late(allreduce, rank):
+    """On rank 1, so that a bucket which it has started ends first."""
+
+    def call(*arguments, **options):
+        time.sleep(0.02 * rank)
+        return allreduce(*arguments, **options)
+
+    return call
+
+
 @contextlib.contextmanager
 def rank_1_answers_only_afterwards(rank):
     """Rank 0 hangs if it waits for that answer."""
@@ -83,6 +98,7 @@ def rank_1_answers_only_afterwards(rank):
         two_optimizers,
         optimizers_that_share_parameters,
         gan,
+        wgan,
     ],
 )
 @on_ranks("torch_pair")
@@ -100,7 +116,7 @@ def test_only_step_waits_for_an_exchange(rank, loop):
                 assert_same_on_all_ranks(p.grad for p in model.parameters() if p.grad is not None)
                 for index in stepping:
                     optimizers[index].step()
-        assert not repeats or blocking.call_count == len(optimizers)
+        assert not repeats or blocking.call_count == sum(len(each) for _, each in passes)
 
 
 @on_ranks("torch_pair")
@@ -115,11 +131,7 @@ def test_a_gradient_that_one_rank_has_anew_is_reduced_when_backward_returns(rank
             optimizer.step()
         return model
 
-    def answer_late(*arguments, **options):
-        time.sleep(0.02 * rank)  # So that a bucket which it has started would end first.
-        return hvd.allreduce_async_(*arguments, **options)
-
-    with mock.patch("ringfuse.allreduce_async_", answer_late):
+    with mock.patch("ringfuse.allreduce_async_", answering_late(hvd.allreduce_async_, rank)):
         assert_trains_like_one_process(loop)
 
 
@@ -147,6 +159,76 @@ def test_a_rank_may_reorder_join_or_skip_its_passes_at_any_step(rank, seed, op):
         return models
 
     assert_trains_like_one_process(loop, op)
+
+
+@on_ranks("torch_pair")
+def test_a_bucket_that_a_failed_pass_left_in_flight_closes_no_other(rank):
+    def fail(_):
+        raise ArithmeticError
+
+    model = mlp()
+    first, last = wrapped(OneRank(), model[:4], model[4])
+    for step in range(6):
+        is_usual = step < 5
+        if is_usual or rank == 0:
+            model[4](batch(rank, step, 3, 5)).sum().backward()
+        with mock.patch("ringfuse.allreduce_", answering_late(hvd.allreduce_, rank)):
+            last.step()
+        model.zero_grad()
+        if step < 4:
+            model(batch(rank, step)).sum().backward()
+        elif step == 4 and rank == 1:
+            hidden = model[:4](batch(rank, step))
+            hidden.grad_fn.next_functions[0][0].register_prehook(fail)
+            with pytest.raises(ArithmeticError):
+                model[4](hidden).sum().backward()
+        first.step()
+        model.zero_grad()
+    assert_same_on_all_ranks(model.parameters())
+
+
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+@pytest.mark.parametrize("instead", ["no pass", "a short pass", "set by hand"])
+@on_ranks("torch_pair")
+def test_a_parameter_of_two_optimizers_is_counted_once(rank, instead, order, op):
+    def loop(world):
+        model = mlp()
+        optimizers = wrapped(world, model[:3], model[2:])
+        for step in range(6):
+            model.zero_grad()
+            forwards = [model, model]
+            if step in (0, 4) and instead != "set by hand":
+                forwards[1] = model[:1] if instead == "a short pass" else None
+            losses = [f(batch(r, step)).tanh().mean() for r in world.ranks if (f := forwards[r])]
+            if instead == "set by hand":
+                gradients = torch.autograd.grad(sum(losses) / world.divisor, model.parameters())
+                for parameter, gradient in zip(model.parameters(), gradients):
+                    parameter.grad = gradient
+            elif losses:
+                (sum(losses) / world.divisor).backward()
+            for index in order:
+                optimizers[index].step()
+        return model
+
+    assert_trains_like_one_process(loop, op)
+
+
+@pytest.mark.parametrize("new", ["added by one rank", "set through data"])
+@on_ranks("torch_pair")
+def test_a_sum_that_outlives_its_step_is_told_from_a_new_gradient(rank, new):
+    def loop(world):
+        model, optimizer = fresh(world)
+        train(world, model, optimizer)
+        if new == "set through data":
+            for parameter in model.parameters():
+                parameter.grad.data.fill_(len(world.ranks))
+        elif 0 in world.ranks:
+            model(batch(0, 9)).sum().backward()
+        optimizer.step()
+        return model
+
+    assert_trains_like_one_process(loop, hvd.Sum)
 
 
 @on_ranks("torch_pair")

@@ -150,10 +150,11 @@ class CommunicationBound(OfCollectives):
         if _small_calls(rank) >= SmallCollectives.min_calls:
             lost = max(0, lost - rank.share("small_blocked"))
         # A job on GPUs may have CPU tensors too, whose transfers hold up its hosts.
-        on_gpus = 100 * lost < self.threshold and _has_gpu_delays(peers)
+        last_gpu = min(peers, key=_gpu_delay)
+        lost_on_gpus = min(_gpu_delay(last_gpu), last_gpu.share("gpu_transferring"))
+        on_gpus = (lost_on_gpus > lost or 100 * lost < self.threshold) and _has_gpu_delays(peers)
         if on_gpus:
-            rank = min(peers, key=_gpu_delay)
-            lost = min(_gpu_delay(rank), rank.share("gpu_transferring"))
+            rank, lost = last_gpu, lost_on_gpus
         sums = rank.sums
         transferring = sums["gpu_transferring" if on_gpus else "transferring"]
         speed = sums["bytes"] / (transferring or 1)
