@@ -93,13 +93,13 @@ class _Conversation:
 
 
 def _period_of(answers: list[Answer]) -> int:
-    """The one by which the latest answers have repeated for longest."""
+    """The one by which the latest answers have repeated for longest, or else the latest pass's."""
 
     def repeats(period: int) -> int:
         pairs = zip(reversed(answers), reversed(answers[:-period]))
         return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
-    return max(range(len(answers), 0, -1), key=repeats)
+    return max(range(1, len(answers) + 1), key=lambda p: (repeats(p), answers[-p].in_backward))
 
 
 _conversations: weakref.WeakKeyDictionary[rf.ProcessSet, _Conversation]
