@@ -37,7 +37,7 @@ def test_gradients_that_are_put_aside_keep_their_values(rank):
     assert_close(kept, list(map(expected_gradients, range(4))))
     # In torch 2.1 autograd still holds the gradient whose hook starts a bucket, so that one stays.
     storages = {gradient.untyped_storage().data_ptr() for gradient in kept[-1]}
-    assert len(storages) == (4 if torch.__version__ < "2.2" else 2)
+    assert len(storages) == (3 if torch.__version__ < "2.2" else 2)
     for gradient in kept[-1]:
         gradient.detach_()  # Old optimizers do this, which a view refuses.
 

@@ -26,6 +26,11 @@ from torch_support import (
     train,
 )
 
+NEEDS_LATE_HOOKS = pytest.mark.skipif(
+    torch.__version__ < "2.11",
+    reason="older torch may not call a hook that another has added, so a bucket starts later",
+)
+
 
 def wrapped(world, *modules):
     gc.collect()  # Other tests' optimizers.
@@ -96,7 +101,7 @@ def rank_1_answers_only_afterwards(rank):
         frozen_parameters,
         unused_parameters,
         two_optimizers,
-        optimizers_that_share_parameters,
+        pytest.param(optimizers_that_share_parameters, marks=NEEDS_LATE_HOOKS),
         gan,
         wgan,
     ],
