@@ -19,9 +19,10 @@ def call_after_hooks(parameter: torch.Tensor, callback: Callable[[], None]) -> N
 
     def after(*_: object) -> None:
         hook.remove()
-        callback()
+        if current_task() == task:  # torch 2.1 may call it only in the next pass, or never.
+            callback()
 
-    hook = _current_node().register_hook(after)
+    task, hook = current_task(), _current_node().register_hook(after)
 
 
 def call_at_end(callback: Callable[[], None]) -> None:
