@@ -22,7 +22,7 @@ namespace ringfuse {
 using Links = std::map<int, FileDescriptor>;
 
 // Mail of one kind has its own reader.
-enum class Mailbox : std::uint32_t { kStalls, kInspection, kFailureSnapshots, kWakeUps };
+enum class Mailbox : std::uint32_t { kStalls, kInspection, kFailureSnapshots, kWakeUps, kRecalls };
 
 // Whose doing it is that a job cannot go on. A silent peer may never exit by itself.
 enum class Origin : std::uint8_t { kThisRank, kPeer, kSilentPeer };
@@ -104,7 +104,7 @@ class ControlPlane final : ControlThread::Client {
   std::atomic<bool> alone_{false};  // Its only link is lost.
   std::atomic<bool> anyone_dozes_{false};
   std::mutex reader_mutex_;
-  std::array<std::function<void(std::string_view)>, 4> readers_;
+  std::array<std::function<void(std::string_view)>, 5> readers_;
   std::mutex closing_mutex_;
 };
 

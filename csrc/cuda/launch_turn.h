@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <mutex>
 #include <set>
+#include <utility>
 
 namespace ringfuse::cuda {
 
@@ -14,6 +16,10 @@ namespace ringfuse::cuda {
 // the others. Those numbers, and then the moments of the votes, put all launches in one order. A
 // subset that loses gives the turn back, and votes again. A pair of ranks with a message votes as
 // a subset does, under a number above all sets.
+//
+// A subset saves that exchange by *promising* the turn as it opens a round, which then is the vote.
+// But a round stays open until its last member comes, perhaps after a launch of another set's. So
+// the next claimant *recalls* a promise, which makes the members end the round.
 class LaunchTurn {
  public:
   class Claim {
@@ -34,12 +40,23 @@ class LaunchTurn {
     bool try_take() {
       const std::lock_guard lock(turn_.mutex_);
       if (!turn_.taken_ && *turn_.claimants_.begin() == set_) turn_.taken_ = holds_ = true;
+      if (!holds_ && turn_.recall_) std::exchange(turn_.recall_, nullptr)();
       return holds_;
+    }
+
+    // Takes the turn only if no other set wants it. `recall` runs at most once, on any thread.
+    bool try_promise(std::function<void()> recall) {
+      const std::lock_guard lock(turn_.mutex_);
+      if (turn_.claimants_.size() > 1) return false;
+      turn_.recall_ = std::move(recall);
+      return turn_.taken_ = holds_ = true;
     }
 
     void give_back() {
       const std::lock_guard lock(turn_.mutex_);
-      if (holds_) turn_.taken_ = holds_ = false;
+      if (!holds_) return;
+      turn_.taken_ = holds_ = false;
+      turn_.recall_ = nullptr;
     }
 
     // For the holder: of the turns that the whole job has had. No rank is two ahead of another.
@@ -54,6 +71,7 @@ class LaunchTurn {
  private:
   std::mutex mutex_;
   std::multiset<std::int64_t> claimants_;
+  std::function<void()> recall_;
   bool taken_ = false;
   bool is_odd_ = false;  // The holder's.
 };

@@ -23,7 +23,8 @@ CostModel assumed_costs(const GroupContext& group) {
 }  // namespace
 
 Driver::Driver(const GroupContext& group, HostGroup& host, GpuExecutor& gpu,
-               const JobServices& services, Observer& observer, Executor::Complete complete)
+               const JobServices& services, Observer& observer, Executor::Complete complete,
+               Recall recall)
     : context_{*group.transport,
                group.topology,
                host,
@@ -32,6 +33,8 @@ Driver::Driver(const GroupContext& group, HostGroup& host, GpuExecutor& gpu,
                HeapView(services.heap),
                assumed_costs(group)},
       observer_(observer),
+      gpu_(gpu),
+      recall_(std::move(recall)),
       rounds_(context_),
       readiness_(context_),
       executor_(context_, gpu, services.settings, observer, std::move(complete)),
@@ -58,10 +61,16 @@ void Driver::take(std::vector<OperationPtr>& submitted) {
                       executor_.plan_for_header(readiness_.fresh());
 }
 
+Ballot Driver::cast_ballot() {
+  if (!gpu_.makes_promises() || !readiness_.has_launch_without_vote()) return {};
+  return gpu_.promise_turn([this, round = rounds_.number() + 1] { recall_(round); });
+}
+
 void Driver::publish(std::vector<OperationPtr>& submitted) {
   take(submitted);
   rounds_.publish(readiness_.digest(),
-                  packed_in_header_ ? executor_.pack_into_header(rounds_) : Payload());
+                  packed_in_header_ ? executor_.pack_into_header(rounds_) : Payload(),
+                  cast_ballot());
   context_.host.waiter().enter_round(rounds_.number());
 }
 
@@ -115,6 +124,7 @@ bool Driver::finish_round(const std::function<bool()>& stop, TimePoint deadline)
 }
 
 void Driver::run_round() {
+  if (rounds_.passed().none()) gpu_.withdraw_promise();
   if (std::exchange(wants_tuning_, false)) tune();
   if (rounds_.unanimous()) {
     readiness_.take_all(ready_);
@@ -152,6 +162,7 @@ void Driver::tune() {
 
 std::vector<OperationPtr> Driver::abandon() {
   rounds_.abandon();
+  gpu_.withdraw_promise();
   readiness_.take_all(ready_);
   std::erase_if(ready_, [](const OperationPtr& operation) { return operation->done.load(); });
   return std::exchange(ready_, {});

@@ -18,8 +18,11 @@ namespace ringfuse {
 // owner, and may change hands at any wait between transfers.
 class Driver {
  public:
+  // Has the other ranks publish in that round, even with nothing to say. Any thread may call it.
+  using Recall = std::function<void(std::uint64_t round)>;
+
   Driver(const GroupContext& group, HostGroup& host, GpuExecutor& gpu, const JobServices& services,
-         Observer& observer, Executor::Complete complete);
+         Observer& observer, Executor::Complete complete, Recall recall);
 
   // Whether this rank has published work that is not complete.
   [[nodiscard]] bool busy() const { return rounds_.open() || readiness_.waits_for_peers(); }
@@ -51,11 +54,14 @@ class Driver {
 
  private:
   void take(std::vector<OperationPtr>& submitted);
+  Ballot cast_ballot();
   void run_round();
   void tune();
 
   Context context_;
   Observer& observer_;
+  GpuExecutor& gpu_;
+  Recall recall_;
   Rounds rounds_;
   ReadinessTable readiness_;
   Executor executor_;

@@ -44,8 +44,9 @@ Engine::Engine(GroupContext group, std::shared_ptr<JobServices> services,
       host_(group_.segment, group_.topology.local().index, group_.topology.local().size(), health_,
             group_.crowded()),
       gpu_(services_->gpus, group_.hosts, group_.set, services_->settings, *observer_),
-      driver_(std::make_shared<Driver>(group_, host_, gpu_, *services_, *observer_,
-                                       [this](const auto& done) { complete(done); })),
+      driver_(std::make_shared<Driver>(
+          group_, host_, gpu_, *services_, *observer_, [this](const auto& done) { complete(done); },
+          [this](std::uint64_t round) { recall(round); })),
       messenger_(group_, host_, health_, gpu_,
                  [this](const auto& done, auto route) { complete_message(done, route); }),
       control_(services_->control_thread, group_.topology.rank(), group_.job_ranks,
@@ -53,6 +54,7 @@ Engine::Engine(GroupContext group, std::shared_ptr<JobServices> services,
   host_.waiter().listen_to(group_.transport->alarm());
   host_.waiter().report_dozing([this] { control_.announce_dozing(); });
   control_.receive_mail(Mailbox::kWakeUps, [this](auto /*mail*/) { host_.waiter().rouse(); });
+  control_.receive_mail(Mailbox::kRecalls, [this](auto mail) { hear_recall(mail); });
   if (group_.set == 0) services_->inspector.start(control_);
   if (has_progress_thread_ && group_.set == 0) start_progress_thread();
   // Last, since no destructor would undo these if a thread could not start.
@@ -349,11 +351,12 @@ void Engine::drive(Lock& lock, const std::function<bool()>& stop, TimePoint dead
 }
 
 void Engine::drive_rounds(const std::function<bool()>& stop, TimePoint deadline) {
+  const auto must_publish = [&] { return has_submitted_ || is_recalled(); };
   while (!stop()) {
     if (!driver_->in_round()) {
-      if (!has_submitted_) {
+      if (!must_publish()) {
         driver_wants_submissions_ = true;
-        if (!driver_->await_next_round([&] { return has_submitted_ || stop(); }, deadline)) return;
+        if (!driver_->await_next_round([&] { return must_publish() || stop(); }, deadline)) return;
         driver_wants_submissions_ = false;
         if (stop()) return;
       }
@@ -391,6 +394,8 @@ void Engine::complete(const OperationPtr& operation) {
 }
 
 void Engine::hear_news() {
+  // Only an abort of all communicators ends a kernel that waits for a rank that has left.
+  if (!health_.failed() && host_.waiter().is_stranded()) return abort(health_.cause());
   if (health_.failed()) {
     group_.transport->note_failure();
     services_->inspector.note_ending(health_.cause());

@@ -97,6 +97,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void fail_everything();
   std::string explain_ending(bool anything_waits);
 
+  void recall(std::uint64_t round);
+  void hear_recall(std::string_view mail);
+  [[nodiscard]] bool is_recalled() const;
   [[nodiscard]] bool has_background_work() const;
   void wake_progress_thread_if_useful(Lock& lock);
   [[nodiscard]] bool may_need_progress_thread() const;
@@ -140,6 +143,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::atomic<bool> ended_{false};  // Everything has been failed, and nothing more is accepted.
   std::atomic<bool> has_submitted_{false};
   std::atomic<std::uint64_t> completions_{0};
+  std::atomic<std::uint64_t> recalled_round_{0};
   std::atomic<int> waiters_{0};  // Threads that wait while another owns progress.
   std::atomic<bool> leaving_{false};
   std::atomic<bool> driver_wants_submissions_{false};

@@ -1,4 +1,5 @@
 // The part of the engine that works while the program does something else.
+#include "core/bytes.h"
 #include "core/thread.h"
 #include "engine/engine.h"
 
@@ -11,10 +12,27 @@ constexpr Duration kLongestIdleInSubset = std::chrono::seconds(1);
 
 }  // namespace
 
+// Another set needs the launch turn that this rank has promised in `round` (`cuda/launch_turn.h`).
+void Engine::recall(std::uint64_t round) {
+  std::string mail;
+  append_record(mail, round);
+  control_.mail_all(Mailbox::kRecalls, mail);
+}
+
+void Engine::hear_recall(std::string_view mail) {
+  Lock lock(mutex_);
+  recalled_round_ = std::max(recalled_round_.load(), take_record<std::uint64_t>(mail));
+  host_.mine().wait_slot.bell.ring();
+  wake_progress_thread_if_useful(lock);
+}
+
+// For the progress owner, or while there is none.
+bool Engine::is_recalled() const { return recalled_round_ > driver_->published_round() && !ended_; }
+
 // While progress has no owner. Published work needs a driver, since peers may be waiting on it.
 // Work that is only submitted is left for its own wait unless somebody needs it sooner.
 bool Engine::has_background_work() const {
-  if (driver_->busy()) return true;
+  if (driver_->busy() || is_recalled()) return true;
   const bool round_is_open = host_.mine().summoned_to_round > driver_->published_round();
   return !submitted_.empty() &&
          (eager_ || submitted_for_gpu_ || polled_ || round_is_open || driver_->peers_wait());
@@ -23,7 +41,7 @@ bool Engine::has_background_work() const {
 // A peer may ring for work that is only submitted. An owner looks again when it hands over.
 bool Engine::may_need_progress_thread() const {
   return has_progress_thread_ && !leaving_ && !has_progress_owner_ &&
-         (!submitted_.empty() || driver_->busy());
+         (!submitted_.empty() || driver_->busy() || is_recalled());
 }
 
 void Engine::start_progress_thread() {
@@ -67,7 +85,7 @@ void Engine::run_progress_thread() {
       progress_thread_runs_ = group_.set == 0 || !was_idle || may_need_progress_thread();
       continue;
     }
-    hold_back(lock);
+    if (!is_recalled()) hold_back(lock);
     if (!useful()) continue;
     host_.waiter().serve_background();
     const std::uint64_t first_round = driver_->finished_round();

@@ -137,7 +137,7 @@ Route Executor::transfer(const Batch& batch) {
 // First, since the GPUs then work while the host does. Takes their batches out.
 void Executor::run_on_gpus() {
   const auto on_host = [](const Batch& batch) { return batch.first().gpu_slot == kHost; };
-  if (std::all_of(batches_.begin(), batches_.end(), on_host)) return;
+  if (std::all_of(batches_.begin(), batches_.end(), on_host)) return gpu_.withdraw_promise();
   const auto first = std::stable_partition(batches_.begin(), batches_.end(), on_host);
   gpu_.run(context_, {first, batches_.end()},
            [this](const Batch& batch) { finish(batch, {Algorithm::kNccl}); });

@@ -41,6 +41,14 @@ void ReadinessTable::add(std::vector<OperationPtr>& submitted) {
   submitted.clear();
 }
 
+bool ReadinessTable::has_launch_without_vote() const {
+  const auto is_one = [](const OperationPtr& operation) {
+    return operation && operation->gpu != kHost && !operation->needs_vote;
+  };
+  return std::ranges::any_of(fresh_, is_one) ||
+         std::ranges::any_of(entries_, [&](const auto& each) { return is_one(each.second.mine); });
+}
+
 void ReadinessTable::take_all(std::vector<OperationPtr>& ready) {
   for (OperationPtr& operation : fresh_) ready.push_back(std::move(operation));
   fresh_.clear();
@@ -74,7 +82,8 @@ void ReadinessTable::reconcile(std::vector<OperationPtr>& ready) {
       --own_entries_;
     }
     operation->even_split = -1;
-    operation->needs_vote = entry.needs_vote || entry.ranks < context_.topology.size();
+    operation->has_all_ranks = entry.ranks == context_.topology.size();
+    operation->needs_vote = entry.needs_vote || !operation->has_all_ranks;
     ready.push_back(std::move(operation));
   }
   if (!joined_.empty() && entries_.at(join_key_).mine) entries_.at(join_key_).mine->joined_at = {};

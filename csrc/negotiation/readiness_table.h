@@ -24,6 +24,8 @@ class ReadinessTable {
   [[nodiscard]] bool waits_for_peers() const { return own_entries_ > 0; }
   // Whether others have announced something that this rank has not.
   [[nodiscard]] bool peers_wait() const { return entries_.size() > own_entries_; }
+  // Whether one of this rank's operations could launch on a GPU straight after agreement.
+  [[nodiscard]] bool has_launch_without_vote() const;
   // Published, and not yet announced one by one.
   [[nodiscard]] std::vector<OperationPtr>& fresh() { return fresh_; }
 

@@ -40,13 +40,14 @@ void Rounds::reduce_payloads(const std::byte* own, std::byte* result) {
   claim_lines(next_payload(bytes), bytes);
 }
 
-void Rounds::publish(const Digest& digest, const Payload& payload) {
+void Rounds::publish(const Digest& digest, const Payload& payload, Ballot ballot) {
   RoundHeader& mine = header(host_.index(), ++number_);
   mine.digest = digest;
+  mine.ballot = ballot.to_ulong();
   host_.signal(mine.round, number_);
   open_ = true;
   peers_tallied_ = 0;
-  tally_ = {digest, 1};
+  tally_ = {digest, kUnanimous | ballot.to_ulong()};
   payload_ = payload;
   if (polls_network()) flight_ = tally_hosts();
 }
@@ -55,14 +56,14 @@ bool Rounds::try_conclude() {
   if (error_) std::rethrow_exception(std::exchange(error_, {}));
   if (spans_hosts_ && !polls_network()) {
     const std::uint64_t verdict = host_.block(0).verdict;
-    if (verdict / 2 != number_) return false;
-    tally_.unanimous = verdict % 2;
+    if (verdict / kTallies != number_) return false;
+    tally_.bits = verdict % kTallies;
   } else if (!tally_host()) {
     return false;
   } else if (spans_hosts_) {
     flight_.advance(wire_);
     if (!flight_.done()) return false;
-    host_.signal(host_.mine().verdict, 2 * number_ + tally_.unanimous);
+    host_.signal(host_.mine().verdict, kTallies * number_ + tally_.bits);
   }
   open_ = false;
   return true;
@@ -89,7 +90,7 @@ bool Rounds::tally_host() {
     if (peers_tallied_ == host_.index()) continue;
     const RoundHeader& theirs = header(peers_tallied_, number_);
     if (theirs.round != number_) return false;
-    if (theirs.digest != tally_.digest) tally_.unanimous = 0;
+    tally_.count({theirs.digest, kUnanimous | theirs.ballot});
   }
   return true;
 }
@@ -108,7 +109,7 @@ ChunkTask Rounds::tally_hosts() {
     co_await WaitAll();
     Tally theirs{};
     std::memcpy(&theirs, sums_.incoming().data(), sizeof theirs);
-    if (theirs.unanimous == 0 || theirs.digest != tally_.digest) tally_.unanimous = 0;
+    tally_.count(theirs);
     if (carries_sums()) sums_.take_incoming(distance);
   }
   // The host's other ranks read the result in place of the leader's payload.

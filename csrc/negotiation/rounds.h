@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <bitset>
 #include <cstdint>
 #include <exception>
 
@@ -12,6 +13,9 @@ namespace ringfuse {
 
 // Stands for a set of operations, whatever their order.
 using Digest = std::array<std::uint64_t, 2>;
+
+// Two votes that travel with a digest. Each passes if every rank casts it.
+using Ballot = std::bitset<2>;
 
 // Ranks agree in numbered rounds, in which each publishes one digest and all learn whether the
 // digests were equal. Nothing here blocks, so one thread may publish and another conclude.
@@ -32,12 +36,13 @@ class Rounds {
   // its copy back already.
   void reduce_payloads(const std::byte* own, std::byte* result);
 
-  void publish(const Digest& digest, const Payload& payload = {});
+  void publish(const Digest& digest, const Payload& payload = {}, Ballot ballot = {});
   bool try_conclude();
   // Leaves the round open unless all digests come at once, and are equal. It never sleeps or
   // throws.
   bool try_conclude_unanimously();
-  [[nodiscard]] bool unanimous() const { return tally_.unanimous != 0; }
+  [[nodiscard]] bool unanimous() const { return (tally_.bits & kUnanimous) != 0; }
+  [[nodiscard]] Ballot passed() const { return tally_.bits; }
 
   // Whether another rank has published in the next round. Between hosts, the news passes from
   // each leader to the next as that one publishes too.
@@ -58,9 +63,16 @@ class Rounds {
   }
 
  private:
+  static constexpr std::uint64_t kUnanimous = 1U << Ballot().size();
+  static constexpr std::uint64_t kTallies = 2 * kUnanimous;
+
   struct Tally {
+    void count(const Tally& other) {
+      bits &= other.digest == digest ? other.bits : other.bits & ~kUnanimous;
+    }
+
     Digest digest;
-    std::uint64_t unanimous;
+    std::uint64_t bits;  // The votes that all have cast so far, and `kUnanimous`.
   };
 
   [[nodiscard]] RoundHeader& header(int peer, std::uint64_t round) const {

@@ -98,6 +98,7 @@ struct Operation : OpDescriptor, std::enable_shared_from_this<Operation> {  // N
   std::vector<std::vector<std::int64_t>> rows_by_rank;
   std::int64_t longest_split = 0;  // Of an alltoall, over all ranks.
   int last_to_join = 0;
+  bool has_all_ranks = true;  // And no stand-in.
 
   // Of a message.
   int peer = 0;  // `root` as a rank of the set; once it is matched, never `kAnySource`.

@@ -24,6 +24,7 @@ struct alignas(kApart) RoundHeader {
 
   std::atomic<std::uint64_t> round;
   std::array<std::uint64_t, 2> digest;
+  std::uint64_t ballot;
   alignas(32) std::array<std::byte, kApart - 32> tiny;
   std::array<std::byte, kHeaderPayloadBytes> large;
 };
@@ -37,7 +38,7 @@ struct RankBlock {
   alignas(kApart) WaitSlot wait_slot;
   alignas(kApart) Doorbell progress_bell;
   std::atomic<std::uint64_t> summoned_to_round;
-  // A leader's news from the other hosts: twice the round, plus one if all digests were equal.
+  // A leader's news from the other hosts: the round, above the bits of its tally.
   alignas(kApart) std::atomic<std::uint64_t> verdict;
   std::array<RoundHeader, 2> headers;
   Inbox inbox;

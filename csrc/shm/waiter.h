@@ -84,6 +84,13 @@ class Waiter {
 
   // Waits fail once a rank has left without finishing this round.
   void enter_round(std::uint64_t round) { round_ = round; }
+  // Before work that waits for the peers' part in this round elsewhere, as NCCL's kernels do. If a
+  // rank leaves without doing its part, this throws, or else that work `is_stranded`.
+  void rely_on_round() {
+    relied_on_round_ = round_;
+    if (is_stranded()) throw ShutdownError(health_.reason());
+  }
+  [[nodiscard]] bool is_stranded() const { return !health_.allows(relied_on_round_); }
 
   // A peer can take longer to wake than a wait spins. If this rank then slept, the two would go on
   // waking each other at every call.
@@ -135,6 +142,7 @@ class Waiter {
   std::atomic<bool> roused_{false};
   std::function<void()> errand_;
   std::uint64_t round_ = 0;
+  std::atomic<std::uint64_t> relied_on_round_{0};
   TimePoint woke_peer_at_;
   // Of the last wait, if it reached its deadline.
   TimePoint paused_wait_start_;

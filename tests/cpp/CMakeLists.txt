@@ -16,6 +16,7 @@ add_executable(ringfuse_tests
   gpu/machine.cpp
   gpu/nccl_world.cpp
   gpu/streams_test.cpp
+  gpu/turns_test.cpp
   hand_back_test.cpp
   join_test.cpp
   kernels_test.cpp

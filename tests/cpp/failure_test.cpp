@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "core/text.h"
+#include "support/hooked_transport.h"
 #include "support/job.h"
 
 namespace ringfuse::test {
@@ -17,33 +18,12 @@ using namespace std::chrono_literals;
 using testing::HasSubstr;
 
 // Calls `before_send` ahead of each message of a transfer.
-class HookedTransport final : public Transport {
- public:
-  HookedTransport(std::shared_ptr<Transport> inner, std::function<void()> before_send)
-      : inner_(std::move(inner)), before_send_(std::move(before_send)) {}
-
-  [[nodiscard]] int rank() const override { return inner_->rank(); }
-  [[nodiscard]] int size() const override { return inner_->size(); }
-  Request send(int peer, int tag, std::span<const std::byte> message) override {
-    if (tag >= kFirstLaneTag) before_send_();
-    return inner_->send(peer, tag, message);
-  }
-  Request receive(int peer, int tag, std::span<std::byte> message) override {
-    return inner_->receive(peer, tag, message);
-  }
-  bool test(Request request) override { return inner_->test(request); }
-  void cancel(Request request) noexcept override { inner_->cancel(request); }
-  bool probe(int peer, int tag) override { return inner_->probe(peer, tag); }
-
- private:
-  std::shared_ptr<Transport> inner_;
-  std::function<void()> before_send_;
-};
-
 Job with_hook(Job job, int rank, const std::function<void()>& before_send) {
   job.before_start = [=](GroupContext& group) {
     if (group.topology.rank() != rank) return;
-    group.transport = std::make_unique<HookedTransport>(std::move(group.transport), before_send);
+    hook_transport(group).before_send = [=](int tag) {
+      if (tag >= kFirstLaneTag) before_send();
+    };
   };
   return job;
 }

@@ -19,6 +19,13 @@ constexpr Duration kBetweenVotes = 20us;
 // From this share of the buffer up, an NCCL call of its own costs a tensor less than two copies.
 constexpr std::size_t kLargeTensorsPerBuffer = 4;
 
+// The places on a ballot. A round's has only the first two.
+enum Question : std::uint8_t { kHasEvenTurn, kHasOddTurn, kIsWell, kAnswersRecalls, kFirstTensor };
+
+Question turn_of(const cuda::LaunchTurn::Claim& claim) {
+  return claim.is_odd() ? kHasOddTurn : kHasEvenTurn;
+}
+
 std::vector<Stream> streams_of(const Operation& operation) {
   std::vector<Stream> streams;
   for (const auto* tensors : {&operation.inputs, &operation.outputs}) {
@@ -103,8 +110,9 @@ void GpuExecutor::admit(Operation& operation) {
   order(operation);
   if (operation.error) return;
   const KindTraits& traits = operation.traits();
-  operation.needs_vote = set_ != 0 || !slots_.has_launched(operation.gpu_slot) ||
-                         operation.rows_may_differ() || operation.options.op == ReduceOp::kAdasum ||
+  operation.needs_vote = (set_ != 0 && !makes_promises_) ||
+                         !slots_.has_launched(operation.gpu_slot) || operation.rows_may_differ() ||
+                         operation.options.op == ReduceOp::kAdasum ||
                          !all_tensors(operation, is_dense);
   operation.urgent = operation.options.bucket || operation.even || traits.has_splits ||
                      std::ranges::all_of(operation.inputs, [&](const TensorView& input) {
@@ -120,12 +128,19 @@ bool GpuExecutor::may_go_in_place(const Batch& batch, const Member& member) cons
   return batch.members.size() == 1 || is_large(member.bytes());
 }
 
+Ballot GpuExecutor::promise_turn(std::function<void()> recall) {
+  promise_ = std::make_unique<cuda::LaunchTurn::Claim>(gpus_.turn(), set_);
+  if (promise_->try_promise(std::move(recall))) return Ballot().set(turn_of(*promise_));
+  withdraw_promise();
+  return {};
+}
+
 void GpuExecutor::run(Context& context, std::span<const Batch> batches,
                       const std::function<void(const Batch&)>& finish) {
   Waiter& waiter = context.host.waiter();
   std::vector<GpuTransfer> transfers;
   std::vector<std::uint8_t> in_place;  // Of each member that may go so.
-  bool needs_vote = false;
+  bool needs_vote = set_ != 0 && !promise_;
   for (const Batch& batch : batches) {
     const GpuTransfer& transfer = transfers.emplace_back(batch, hosts_, context.job_ranks);
     for (const Member& member : batch.members) {
@@ -134,9 +149,11 @@ void GpuExecutor::run(Context& context, std::span<const Batch> batches,
     }
   }
 
-  cuda::LaunchTurn::Claim claim(gpus_.turn(), set_);
-  if (set_ == 0) waiter.until([&] { return claim.try_take(); }, {.polls = true});
-  const std::string refusal = needs_vote ? prepare(context, transfers, in_place, claim) : "";
+  const auto claim = promise_ ? std::move(promise_)
+                              : std::make_unique<cuda::LaunchTurn::Claim>(gpus_.turn(), set_);
+  if (set_ == 0) waiter.until([&] { return claim->try_take(); }, {.polls = true});
+  const std::string refusal = needs_vote ? prepare(context, transfers, in_place, *claim) : "";
+  if (refusal.empty()) waiter.rely_on_round();
 
   auto answer = in_place.begin();
   for (GpuTransfer& transfer : transfers) {
@@ -205,19 +222,20 @@ void GpuExecutor::allocate_for(GpuTransfer& transfer) {
 // Settles what only each rank knows: whether it has its turn, whether it has a problem, and which
 // tensors it can give to NCCL in place. Returns with the turn, or else with the problem.
 std::string GpuExecutor::vote(Context& context, const std::string& problem,
-                              std::span<std::uint8_t> in_place,
-                              cuda::LaunchTurn::Claim& claim) const {
-  enum Question : std::size_t { kHasEvenTurn, kHasOddTurn, kIsWell, kFirstTensor };
-  std::vector<std::uint8_t> ballot{0, 0, problem.empty()};
+                              std::span<std::uint8_t> in_place, cuda::LaunchTurn::Claim& claim) {
+  const bool answers_recalls =
+      context.topology.host_count() == 1 || context.transport.allows_background_thread();
+  std::vector<std::uint8_t> ballot{0, 0, problem.empty(), answers_recalls};
   ballot.insert(ballot.end(), in_place.begin(), in_place.end());
   while (true) {
-    if (claim.try_take()) ballot[claim.is_odd() ? kHasOddTurn : kHasEvenTurn] = 1;
+    if (claim.try_take()) ballot[turn_of(claim)] = 1;
     allreduce_values(context, ReduceOp::kMin, std::span(ballot));
     if (ballot[kIsWell] == 0) return share_problems(context, problem);
     if (ballot[kHasEvenTurn] != 0 || ballot[kHasOddTurn] != 0) break;
     claim.give_back();
     std::this_thread::sleep_for(kBetweenVotes);
   }
+  makes_promises_ = set_ != 0 && ballot[kAnswersRecalls] != 0;
   std::copy(ballot.begin() + kFirstTensor, ballot.end(), in_place.begin());
   return {};
 }

@@ -13,6 +13,7 @@
 #include "cuda/gpus.h"
 #include "exec/gpu/gpu_slots.h"
 #include "exec/gpu/gpu_transfer.h"
+#include "negotiation/rounds.h"
 #include "ops/observer.h"
 
 namespace ringfuse {
@@ -26,6 +27,12 @@ class GpuExecutor {
 
   // On the submitting thread, before the operation is signed. It may set its error.
   void admit(Operation& operation);
+
+  // A subset's vote for the launch turn, within a round (`cuda/launch_turn.h`). If that passes, the
+  // round's `run` has the turn. Otherwise, or with nothing to run, the promise must be withdrawn.
+  [[nodiscard]] bool makes_promises() const { return makes_promises_; }
+  Ballot promise_turn(std::function<void()> recall);
+  void withdraw_promise() { promise_.reset(); }
 
   // Calls `finish` for each batch that it launches, and sets the error of every operation that it
   // refuses instead. Collective.
@@ -52,7 +59,7 @@ class GpuExecutor {
   std::string prepare(Context& context, std::span<GpuTransfer> transfers,
                       std::span<std::uint8_t> in_place, cuda::LaunchTurn::Claim& claim);
   std::string vote(Context& context, const std::string& problem, std::span<std::uint8_t> in_place,
-                   cuda::LaunchTurn::Claim& claim) const;
+                   cuda::LaunchTurn::Claim& claim);
   void launch(GpuTransfer& transfer, const std::shared_ptr<cuda::Clique>& clique, Waiter& waiter);
 
   cuda::Gpus& gpus_;
@@ -62,6 +69,8 @@ class GpuExecutor {
   Observer& observer_;
   GpuSlots slots_;
   std::atomic<int> gpu_of_join_{kHost};
+  std::atomic<bool> makes_promises_{false};  // Once all members are known to answer a recall.
+  std::unique_ptr<cuda::LaunchTurn::Claim> promise_;
   std::map<int, std::shared_ptr<cuda::Clique>> cliques_;               // By slot.
   std::map<std::array<int, 3>, std::shared_ptr<cuda::Clique>> pairs_;  // By peer, and both GPUs.
   std::mutex closing_mutex_;

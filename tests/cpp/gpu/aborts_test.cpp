@@ -5,6 +5,7 @@
 
 #include "api/communicator_factory.h"
 #include "gpu/support.h"
+#include "support/hooked_transport.h"
 
 namespace ringfuse::test {
 namespace {
@@ -44,6 +45,31 @@ TEST(GpuAbort, EndsALaunchThatWaitsForAFrozenPeer) {
 
 TEST(GpuAbort, EndsASetUpThatWaitsForAFrozenPeer) {
   expect_an_end_while_a_peer_freezes_in("create_comm", false);
+}
+
+// Rank 1 has published its bucket, but leaves before it hears that the round is over.
+TEST(GpuAbort, EndsAKernelThatWaitsForARankThatHasLeft) {
+  for (const bool in_subset : {false, true}) {
+    Job job = on_double(host_each(2));
+    std::array<HookedTransport*, 2> transports{};
+    job.before_start = [&](GroupContext& group) {
+      transports.at(group.job_rank()) = &hook_transport(group);
+    };
+    job.run([&](Communicator& world) {
+      std::optional<Communicator> subset;
+      Communicator& set = in_subset ? subset.emplace(world.subset({0, 1})) : world;
+      sum_on_gpu(set, 1);
+      transports.at(world.rank())->stands_still = world.rank() == 1;
+      const GpuInts bucket(5, 1, job.gpus->make_stream(world.rank()));
+      const Handle handle = set.allreduce_async(bucket, bucket, {.op = kSum.op, .bucket = true});
+      if (world.rank() == 1) {
+        while (job.gpus->calls(0, "end_group") < 2) std::this_thread::yield();
+        set.shutdown();
+      }
+      EXPECT_THAT(message_of<ShutdownError>([&] { handle.synchronize(); }),
+                  HasSubstr("called shutdown"));
+    });
+  }
 }
 
 TEST(GpuDeadline, EndsALaunchOrASetUpThatNobodyAborts) {

@@ -1,9 +1,9 @@
 // What a training step costs the host and the GPU, in calls, copies, messages and memory.
 #include <gmock/gmock.h>
 
-#include "../../../benchmarks/native/counting_transport.h"
 #include "core/text.h"
 #include "gpu/support.h"
+#include "support/hooked_transport.h"
 
 namespace ringfuse::test {
 namespace {
@@ -22,23 +22,25 @@ struct GpuFloats {
 };
 
 // Returns the messages between hosts, other than those of agreement, in each step.
-std::vector<std::int64_t> train(Job job, int buckets) {
+std::vector<std::int64_t> train(Job job, int buckets, bool in_subset) {
   constexpr int kSteps = 4;
   job.settings.hold_back = std::chrono::hours(1);  // So a bucket that slept would never leave.
-  std::shared_ptr<bench::CountingTransport> counted;
+  std::atomic<std::int64_t> sent{0};
   job.before_start = [&](GroupContext& group) {
     if (group.job_rank() != 0) return;
-    group.transport = counted = std::make_shared<bench::CountingTransport>(group.transport);
+    hook_transport(group).before_send = [&](int tag) { sent += tag % kTagsPerSet != kRoundTag; };
   };
   std::vector<std::int64_t> messages;
   job.run([&](Communicator& world) {
+    std::optional<Communicator> subset;
+    Communicator& set = in_subset ? subset.emplace(world.subset({0, 1})) : world;
     const int rank = world.rank();
     Stream stream = job.gpus->make_stream(rank);
     for (int step = 1; step <= kSteps; ++step) {
       for (int bucket = 0; bucket < buckets; ++bucket) {
         GpuFloats gradients(1001, float(2 * rank + step), stream);
-        const Handle handle = world.allreduce_async(gradients.view, gradients.view,
-                                                    {.name = cat(bucket), .bucket = true});
+        const Handle handle = set.allreduce_async(gradients.view, gradients.view,
+                                                  {.name = cat(bucket), .bucket = true});
         while (!handle.ready()) std::this_thread::yield();  // Backward goes on meanwhile.
         handle.synchronize();
         EXPECT_THAT(gradients.values, Each(float(world.size() - 1 + step)));
@@ -46,15 +48,18 @@ std::vector<std::int64_t> train(Job job, int buckets) {
       EXPECT_EQ(job.gpus->calls(rank, "end_group"), step * buckets);
       EXPECT_EQ(job.gpus->calls(rank, "allreduce"), step * buckets);
       EXPECT_EQ(job.gpus->count(rank, "copies"), 0);
-      if (rank == 0) messages.push_back(counted->data_messages.exchange(0));
+      if (rank == 0) messages.push_back(sent.exchange(0));
     }
   });
   return messages;
 }
 
 TEST(GpuStep, ThatRepeatsIsOneGroupABucketWithNoCopyVoteOrSleep) {
-  train(on_double(one_host(2)), 3);
-  EXPECT_THAT(train(on_double(host_each(2)), 3), testing::ElementsAre(testing::Gt(0), 0, 0, 0));
+  for (const bool in_subset : {false, true}) {
+    train(on_double(one_host(2)), 3, in_subset);
+    EXPECT_THAT(train(on_double(host_each(2)), 3, in_subset),
+                testing::ElementsAre(testing::Gt(0), 0, 0, 0));
+  }
 }
 
 // The double refuses ncclAvg, which would turn in-switch reduction off.

@@ -3,7 +3,6 @@
 
 #include <filesystem>
 #include <fstream>
-#include <list>
 #include <nlohmann/json.hpp>
 
 #include "api/communicator_factory.h"
@@ -108,48 +107,6 @@ TEST(Streams, TensorsLiveUntilTheGpuHasFinishedAndNoLonger) {
     handle.synchronize();
     EXPECT_TRUE(handle.poll());
     while (!memory.expired()) std::this_thread::yield();
-  });
-}
-
-TEST(Streams, OverlappingSetsLaunchInOneOrderWhileTheGpusLag) {
-  const Job job = on_double({"aabb"});
-  job.run([&](Communicator& world) {
-    std::list<Communicator> sets;
-    for (const std::vector<int>& ranks :
-         std::vector<std::vector<int>>{{0, 1}, {1, 2}, {0, 2}, {0, 1, 2, 3}, {0, 1}}) {
-      if (std::count(ranks.begin(), ranks.end(), world.rank()) > 0)
-        sets.push_back(world.subset(ranks));
-    }
-    std::vector<std::jthread> threads;
-    for (Communicator& set : sets) {
-      threads.emplace_back([&] {
-        const GpuInts counts(2, 1, job.gpus->make_stream(world.rank()));
-        int wanted = 1;
-        for (int step = 0; step < 12; ++step, wanted *= set.size())
-          set.allreduce(counts, counts, kSum);
-        set.allreduce_async(counts, counts, {.op = ReduceOp::kMax}).synchronize();
-        EXPECT_THAT(counts.values(), Each(wanted));
-      });
-    }
-    threads.clear();
-    world.barrier();
-  });
-}
-
-// Rank 0 launches the job's transfer, which takes no vote, while rank 1 has yet to see it agreed.
-TEST(Streams, ASubsetWaitsUntilItsRanksHaveMadeTheSameLaunchesForTheJob) {
-  const Job job = on_double(one_host(2));
-  job.run([&](Communicator& world) {
-    Communicator both = world.subset({0, 1});
-    Stream stream = job.gpus->make_stream(world.rank());
-    for (int step = 0; step < 300; ++step) {
-      const GpuInts first(1, 1, stream);
-      const GpuInts second(1, 2, stream);
-      const Handle ahead = world.allreduce_async(first, first, {.op = kSum.op, .bucket = true});
-      both.allreduce_async(second, second, kSum).synchronize();  // In opposite orders they hang.
-      ahead.synchronize();
-      ASSERT_EQ(first.values()[0] + second.values()[0], 6);
-    }
   });
 }
 
