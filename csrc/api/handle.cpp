@@ -39,6 +39,8 @@ bool Handle::ready() const {
   return done;
 }
 
+bool Handle::had_all_ranks() const { return ready() && operation_->has_all_ranks; }
+
 void Handle::detach() const { operation_->abandon(); }
 
 void Handle::await_engine() const {

@@ -85,6 +85,11 @@ py::object ready(Arguments arguments) {
   return py::bool_(!entry || entry->pending.handle.ready());
 }
 
+py::object had_all_ranks(Arguments arguments) {
+  const auto entry = find(number_in(arguments[0]));
+  return py::bool_(entry && entry->pending.handle.had_all_ranks());
+}
+
 py::object synchronize(Arguments arguments) {
   const Py_ssize_t number = number_in(arguments[0]);
   const std::shared_ptr<Entry> entry = find(number);
@@ -132,6 +137,7 @@ void bind_numbered(py::module_& module) {
   });
   def_fast<poll, 1>(module, "poll");
   def_fast<ready, 1>(module, "ready");
+  def_fast<had_all_ranks, 1>(module, "had_all_ranks");
   def_fast<synchronize, 1>(module, "synchronize");
 }
 

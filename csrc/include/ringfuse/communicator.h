@@ -71,6 +71,8 @@ class RINGFUSE_API Handle {
   bool poll() const;  // NOLINT(modernize-use-nodiscard): progress alone is a reason to call it
   /// Whether `wait` would return at once. It makes no progress.
   [[nodiscard]] bool ready() const;
+  /// Whether it is `ready`, and every rank submitted it, so none had joined.
+  [[nodiscard]] bool had_all_ranks() const;
   /// Blocks until the operation completes, and throws its error if it failed. On a GPU it blocks
   /// only until the work is launched, and puts the later work of its tensors' streams after it.
   void wait() const;

@@ -1,8 +1,9 @@
 """One optimizer's gradients on their way over the ranks.
 
 Buckets start during backward, before a rank knows which gradients the others will have. So they
-follow a plan that all ranks derived from the previous reduction. Afterwards the ranks compare what
-they had, reduce what the plan left out, and plan anew if anything changed.
+follow a plan for the gradients that all ranks expect. Afterwards the ranks compare what they had,
+and reduce what the plan left out. They remember what they have agreed on, so a loop that repeats
+needs no exchange for either.
 """
 
 from __future__ import annotations
@@ -10,20 +11,42 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import weakref
-from typing import Callable
+from typing import Callable, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 import ringfuse as rf
 
 from .._adapter.gradients import Reduction
 from ._buckets import DENSE, MISSING, Bucket, Slot, fill_buckets
+from ._history import LENGTH, History
 from ._layout import is_channels_last, layout_of
 from ._sparse import no_entries, sparse_allreduce_async
 from ._step_state import StepState
 
+K = TypeVar("K")
+V = TypeVar("V")
+
 _exchanges: weakref.WeakSet[Exchange] = weakref.WeakSet()
+
+
+@dataclasses.dataclass(eq=False)
+class _Plan:
+    layouts: dict[Slot, torch.memory_format]  # In the order in which backward gave the gradients.
+
+    def set_layouts(self) -> None:
+        for slot, layout in self.layouts.items():
+            slot.layout = layout
+
+
+def _remembered(memory: dict[K, V], key: K, agree: Callable[[], V]) -> V:
+    """All ranks forget the same entry, and so `agree` at the same times."""
+    memory[key] = value = memory.pop(key) if key in memory else agree()
+    if len(memory) > LENGTH:
+        del memory[next(iter(memory))]
+    return value
 
 
 class Exchange:
@@ -31,24 +54,42 @@ class Exchange:
         self.scope, self.reduction, self._sparse_as_dense = scope, reduction, sparse_as_dense
         self.slots: list[Slot] = []  # By name, which is the same order on every rank.
         self.buckets: list[Bucket] = []
+        self._plan: _Plan | None = None  # Of the buckets.
+        self._plans: dict[tuple[Slot, ...], _Plan] = {}  # By the dense gradients.
+        self._history: History[_Plan] = History()
+        self._kinds: dict[int, bytes] = {}  # Over all ranks, by `StepState.kinds_digest`.
         _exchanges.add(self)
 
-    def forget_plan(self) -> None:
+    def set_slots(self, slots: list[Slot]) -> None:
+        self.slots = slots
+        self._forget_agreements()
+        self._take_over([slot for slot in slots if slot.bucket is None])
+
+    def start_afresh(self) -> None:
+        self._drop_buckets()
+        self._forget_agreements()
+
+    def _forget_agreements(self) -> None:
+        self._plans.clear()
+        self._history.clear()
+        self._kinds.clear()
+
+    def _drop_buckets(self) -> None:
         for bucket in self.buckets:
             with contextlib.suppress(rf.RingfuseError, ValueError):  # The first error was raised.
                 bucket.finish()
             for slot in bucket.slots:
                 slot.bucket = None
-        self.buckets = []
+        self.buckets, self._plan = [], None
 
-    def take_over(self, slots: list[Slot]) -> None:
+    def _take_over(self, slots: list[Slot]) -> None:
         """Two optimizers may share a parameter, but must not both reduce it during backward."""
         mine = {id(slot.parameter) for slot in slots}
         for other in list(_exchanges):
             planned = (id(slot.parameter) for bucket in other.buckets for slot in bucket.slots)
             idle = not any(bucket.in_flight for bucket in other.buckets)
             if other is not self and idle and not mine.isdisjoint(planned):
-                other.forget_plan()
+                other._drop_buckets()
 
     def local_kinds(self) -> bytes:
         return bytes([slot.local_kind() for slot in self.slots])
@@ -64,61 +105,73 @@ class Exchange:
             reduced.update([id(slot.parameter) for slot in bucket.slots])
 
     def reduce_unplanned(self, reduced: set[int]) -> None:
-        """Reduces the gradients that are not yet in `reduced`, and brings the plan up to date."""
+        """Reduces the gradients that are not yet in `reduced`."""
         late = [s for s in self.slots if s.kind != MISSING and id(s.parameter) not in reduced]
-        planned = [slot for bucket in self.buckets for slot in bucket.slots]
-        dense = list(filter(self._travels_dense, planned + late))
-        if dense != planned:
-            self._plan(dense)
-        self._reduce(late, self.reduction)
-        for bucket in self.buckets if dense != planned else ():
-            bucket.lay_out(self.reduction)
+        own = (s for s in self.slots if s.bucket is not None or id(s.parameter) not in reduced)
+        dense = tuple(filter(self._travels_dense, own))
+        plan = _remembered(self._plans, dense, lambda: self._agree_on_plan(dense))
+        self._history.add(plan)
+        if late:
+            plan.set_layouts()
+            self._reduce(late, self.reduction)
+            reduced.update([id(slot.parameter) for slot in late])
+
+    def prepare_next(self) -> None:
+        """Fills the buckets for the next reduction, once all optimizers have finished this one."""
+        plan = self._history.expected
+        if plan is not None and plan is not self._plan:
+            self._drop_buckets()
+            plan.set_layouts()
+            self._plan, slots = plan, list(plan.layouts)
+            self._take_over(slots)
+            self.buckets = fill_buckets(slots, f"{self.scope}.bucket", self.reduction, lasting=True)
+            for bucket in self.buckets:
+                for slot in bucket.slots:
+                    slot.bucket = bucket
+                if plan is self._history.latest:
+                    bucket.lay_out(self.reduction)
         for slot in self.slots:
             slot.pin_gradient()
-        reduced.update([id(slot.parameter) for slot in late])
 
     def make_equal(self, state: StepState) -> None:
         """Averages gradients that were reduced, but that ranks may since have changed unequally."""
-        present = int(self._combine(np.ones(1, np.int32), "present", rf.Sum)[0])  # Not joined.
         mean = dataclasses.replace(
             self.reduction,
             op=rf.Sum,
             prescale=1.0,
-            postscale=1 / present,
+            postscale=1 / state.ranks,
             compression=rf.Compression.none,
         )
         self._compare_kinds(state)
         self._reduce([slot for slot in self.slots if slot.kind != MISSING], mean)
 
-    def _combine(self, values: NDArray[np.integer], what: str, op: int) -> NDArray[np.integer]:
+    def _maxima(self, values: NDArray[np.integer], what: str) -> NDArray[np.integer]:
         name = f"{self.scope}.{what}"
-        return rf.allreduce_(values, name=name, op=op, process_set=self.reduction.process_set)
+        return rf.allreduce_(values, name=name, op=rf.Max, process_set=self.reduction.process_set)
 
     def _compare_kinds(self, state: StepState) -> None:
-        kinds = self.local_kinds()
-        if not state.same_kinds:
-            kinds = self._combine(np.array(list(kinds), np.int8), "parameters", rf.Max).tobytes()
+        def agree() -> bytes:
+            own = self.local_kinds()
+            if state.same_kinds:
+                return own
+            return self._maxima(np.array(list(own), np.int8), "parameters").tobytes()
+
+        digest = state.kinds_digest
+        kinds = agree() if digest is None else _remembered(self._kinds, digest, agree)
         for slot, kind in zip(self.slots, kinds):
             slot.kind = kind
 
     def _travels_dense(self, slot: Slot) -> bool:
         return slot.kind == DENSE or (slot.kind != MISSING and self._sparse_as_dense)
 
-    def _plan(self, slots: list[Slot]) -> None:
-        """Fills buckets in the order in which backward gave the gradients."""
-        self.forget_plan()
-        self.take_over(slots)
-        facts = [(slot.arrival, not is_channels_last(slot.parameter)) for slot in slots]
-        agreed = self._combine(np.array(facts, np.int32), "plan", rf.Max).tolist()
-        arrivals = {}
-        for slot, (arrival, row_major) in zip(slots, agreed):
-            arrivals[slot] = arrival or len(self.slots) + 1  # One that was set by hand goes last.
-            slot.layout = layout_of(slot.parameter.dim(), channels_last=not row_major)
-        in_order = sorted(slots, key=arrivals.__getitem__)
-        self.buckets = fill_buckets(in_order, f"{self.scope}.bucket", self.reduction, lasting=True)
-        for bucket in self.buckets:
-            for slot in bucket.slots:
-                slot.bucket = bucket
+    def _agree_on_plan(self, slots: tuple[Slot, ...]) -> _Plan:
+        if not slots:
+            return _Plan({})
+        own = [(slot.arrival, not is_channels_last(slot.parameter)) for slot in slots]
+        agreed = dict(zip(slots, self._maxima(np.array(own, np.int32), "plan").tolist()))
+        # One that was set by hand has not arrived, and goes last.
+        in_order = sorted(slots, key=lambda slot: agreed[slot][0] or len(self.slots) + 1)
+        return _Plan({s: layout_of(s.parameter.dim(), not agreed[s][1]) for s in in_order})
 
     def _reduce(self, slots: list[Slot], reduction: Reduction) -> None:
         waits: list[Callable[[], None]] = []

@@ -87,8 +87,7 @@ class Reducer:
                 _may_be_replaced = True
         for slot in known.values():
             slot.kind = MISSING
-        self._exchange.slots = sorted(self._slots.values(), key=lambda slot: slot.name)
-        self._exchange.take_over([slot for slot in self._exchange.slots if slot.bucket is None])
+        self._exchange.set_slots(sorted(self._slots.values(), key=lambda slot: slot.name))
 
     def _watch(self, name: str, parameter: Tensor) -> Slot:
         slot, reference = Slot(name, parameter), weakref.ref(self)
@@ -211,7 +210,7 @@ class Reducer:
             self.track_parameters()
             answer = Answer(
                 (self._exchange.scope,),
-                self._exchange.local_kinds(),
+                (self._exchange.local_kinds(),),
                 self._sample(),
                 unreduced=self._results is None,
                 edited=self._edited(),
@@ -265,7 +264,7 @@ class Reducer:
             self._mark_totals(0)
 
     def _start_afresh(self) -> None:
-        self._exchange.forget_plan()
+        self._exchange.start_afresh()
         self._due = False
         _reached.discard(self)
 
@@ -327,7 +326,7 @@ def _sync_after_pass(process_set: rf.ProcessSet, reducers: list[Reducer]) -> Ste
     last = max(reducers, key=lambda reducer: reducer._latest_filling)
     answer = Answer(
         tuple(reducer._exchange.scope for reducer in reducers),
-        b"".join(reducer._exchange.local_kinds() for reducer in reducers),
+        tuple(reducer._exchange.local_kinds() for reducer in reducers),
         closing=last._exchange.scope,
         in_backward=True,
         unreduced=True,
@@ -349,7 +348,7 @@ def _reduce_with_sharers(reducers: list[Reducer], state: StepState) -> None:
             own = member._slots.keys()
             reducers += [other for other in _others(reducers) if not own.isdisjoint(other._slots)]
         reducers.sort(key=lambda reducer: reducer._exchange.scope)
-        state = state._replace(same_kinds=False)
+        state = state._replace(same_kinds=False, kinds_digest=None)
     _reduce(reducers, state)
 
 
@@ -363,9 +362,11 @@ def _reduce(reducers: list[Reducer], state: StepState) -> None:
             reducer._exchange.reduce_planned(reduced, state)
         for reducer in reducers:
             reducer._exchange.reduce_unplanned(reduced)
+        for reducer in reducers:
+            reducer._exchange.prepare_next()
     except Exception:
         for reducer in reducers:
-            reducer._exchange.forget_plan()
+            reducer._exchange.start_afresh()
         raise
     finally:
         for reducer in reducers:

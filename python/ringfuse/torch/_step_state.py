@@ -4,17 +4,15 @@ A rank answers at the end of a backward pass and in `step`. Ranks whose passes r
 optimizers would wait for each other for ever; told so, they leave the reduction to `step`. A rank
 that is in `step` already goes on answering until the others have finished their passes.
 
-In a loop that repeats, all ranks expect the same answer at the end of a pass, and hold one bucket
-back until then. A rank that has this answer starts the bucket at once, and any other only when it
-has heard the rest. So if the bucket ends first, the answers are all equal, and need no wait.
+In a loop that repeats, each rank knows what it should answer at the end of a pass, and all hold one
+bucket back until then. A rank that has this answer starts the bucket at once, and any other only
+when it has heard the rest. So if the bucket ends first, all is as before, and needs no wait.
 """
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import hashlib
-import itertools
 import weakref
 from typing import NamedTuple
 
@@ -25,15 +23,15 @@ import ringfuse as rf
 
 from .._comm.completions import ends_first
 from .._comm.process_sets import communicator_of, on_regroup
-
-_REMEMBERED_ANSWERS = 128
+from .._core import had_all_ranks
+from ._history import History
 
 
 class Answer(NamedTuple):
     """What one rank says."""
 
     scopes: tuple[str, ...]
-    kinds: bytes  # Of the gradients that it has for those optimizers.
+    kinds: tuple[bytes, ...]  # Of the gradients that it has for those optimizers.
     sample: int = 0  # Ranks that differ in this have edited them, whether they know or not.
     closing: str = ""  # The scope whose last bucket closes the pass.
     in_backward: bool = False
@@ -45,11 +43,14 @@ class Answer(NamedTuple):
 
 
 class StepState(NamedTuple):
-    """The first three are true of all ranks, and the others if they are true of any."""
+    """The same on all ranks. From `in_backward` on, a flag is true if it is so on any."""
 
-    unanimous: bool
+    ranks: int  # That have not joined.
+    answers_digest: int  # Of who said what, but for the samples.
+    kinds_digest: int | None  # Of all ranks' scopes and kinds.
     same_optimizers: bool
     same_kinds: bool
+    same_closing: bool
     in_backward: bool
     unreduced: bool
     edited: bool
@@ -58,19 +59,18 @@ class StepState(NamedTuple):
     others_due: bool
 
 
+class _Outcome(NamedTuple):
+    answer: Answer  # This rank's.
+    state: StepState
+
+
 class _Conversation:
     """Of one process set. Two answers can be in flight, so two names take turns."""
 
     def __init__(self) -> None:
         self.answers = 0
         self.uncollected: int | None = None  # A handle.
-        self._past: collections.deque[Answer] = collections.deque(maxlen=_REMEMBERED_ANSWERS)
-        self._period = 1
-
-    @property
-    def expected(self) -> Answer | None:
-        """The next answer, if the loop repeats. It is the same on all ranks."""
-        return self._past[-self._period] if self._past else None
+        self.history: History[_Outcome] = History(lambda outcome: outcome.state.in_backward)
 
     def next_name(self) -> str:
         self.answers += 1
@@ -82,24 +82,11 @@ class _Conversation:
             rf.synchronize(handle)
 
     def learn(self, answer: Answer, state: StepState) -> None:
-        if not state.unanimous or state.others_due:
-            self._past.clear()  # A bucket that some rank has in flight must not become the closing.
-            return
-        answer = answer._replace(sample=0)
-        was_expected = answer == self.expected
-        self._past.append(answer)
-        if not was_expected:
-            self._period = _period_of(list(self._past))
-
-
-def _period_of(answers: list[Answer]) -> int:
-    """The one by which the latest answers have repeated for longest, or else the latest pass's."""
-
-    def repeats(period: int) -> int:
-        pairs = zip(reversed(answers), reversed(answers[:-period]))
-        return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-
-    return max(range(1, len(answers) + 1), key=lambda p: (repeats(p), answers[-p].in_backward))
+        # A bucket that some rank has in flight must not become the closing one.
+        if state.same_optimizers and state.same_closing and not state.others_due:
+            self.history.add(_Outcome(answer._replace(sample=0), state))
+        else:
+            self.history.clear()
 
 
 _conversations: weakref.WeakKeyDictionary[rf.ProcessSet, _Conversation]
@@ -115,29 +102,31 @@ def _end_conversations() -> None:
 on_regroup.append(_end_conversations)
 
 
-def _digest(data: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "little")
+def _digest(*values: object) -> int:
+    """Small enough to be summed over 32,768 ranks."""
+    return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=6).digest(), "little")
 
 
-def _encode(answer: Answer) -> NDArray[np.int64]:
-    """For a maximum, which with their negatives shows whether the first four are all equal."""
+def _encode(answer: Answer) -> list[int]:
+    """For a sum. Digests are equal on all ranks if each is the mean."""
     scopes, kinds, sample, closing, *flags = answer
-    of_scopes, of_kinds = _digest(" ".join(scopes).encode()), _digest(kinds)
-    whole = _digest(repr((of_scopes, of_kinds, sample, closing, flags)).encode())
-    compared = whole, of_scopes, of_kinds, sample
-    return np.array([*compared, *(-each for each in compared), *flags], np.int64)
+    of_kinds = _digest(scopes, kinds)
+    whole = _digest(rf.rank(), of_kinds, closing, flags)
+    return [1, whole, _digest(scopes), of_kinds, _digest(closing), _digest(sample), *flags]
 
 
-def _decode(maxima: NDArray[np.int64]) -> StepState:
-    values = maxima.tolist()
-    *same, same_sample = (values[i] == -values[i + 4] for i in range(4))
-    state = StepState(*same, *map(bool, values[8:]))
+def _decode(own: list[int], sums: NDArray[np.int64]) -> StepState:
+    ranks, whole, _, of_kinds, _, _, *flags = totals = sums.tolist()
+    *same, same_sample = (totals[i] == ranks * own[i] for i in range(2, 6))
+    state = StepState(ranks, whole, of_kinds, *same, *map(bool, flags))
     return state if same_sample else state._replace(edited=True)
 
 
 def expected_answer(process_set: rf.ProcessSet) -> Answer | None:
+    """This rank's next, if the loop repeats. All ranks' have the same scopes and closing."""
     conversation = _conversations.get(process_set)
-    return None if conversation is None else conversation.expected
+    expected = None if conversation is None else conversation.history.expected
+    return None if expected is None else expected.answer
 
 
 def sync_step_state(
@@ -145,17 +134,20 @@ def sync_step_state(
 ) -> StepState:
     """`closing_bucket` is its handle, if the answer is the expected one."""
     conversation = _conversations.setdefault(process_set, _Conversation())
-    values, name = _encode(answer), conversation.next_name()
-    if closing_bucket is None:
-        state = _decode(rf.allreduce_(values, name=name, op=rf.Max, process_set=process_set))
+    own, name, expected = _encode(answer), conversation.next_name(), conversation.history.expected
+    sums = np.array(own, np.int64)
+    if closing_bucket is None or expected is None:
+        state = _decode(own, rf.allreduce_(sums, name=name, op=rf.Sum, process_set=process_set))
         conversation.collect_earlier()
     else:
-        state = _decode(values)
-        handle = rf.allreduce_async_(values, name=name, op=rf.Max, process_set=process_set)
+        handle = rf.allreduce_async_(sums, name=name, op=rf.Sum, process_set=process_set)
         conversation.collect_earlier(handle)
-        if not ends_first(communicator_of(process_set), closing_bucket, handle):
+        communicator = communicator_of(process_set)
+        if ends_first(communicator, closing_bucket, handle) and had_all_ranks(closing_bucket):
+            state = expected.state
+        else:
             conversation.collect_earlier()
-            state = _decode(values)
+            state = _decode(own, sums)
     conversation.learn(answer, state)
     if not state.same_optimizers and not state.in_backward:
         raise rf.MismatchError(

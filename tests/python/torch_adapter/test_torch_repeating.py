@@ -14,6 +14,7 @@ from torch import nn
 import ringfuse as rf
 from adapter_support import small_buckets
 from jobs import Job, on_ranks
+from ringfuse.torch import _buckets
 from torch_support import (
     OneRank,
     assert_same_on_all_ranks,
@@ -70,6 +71,14 @@ def wgan(model):
     return modules, [real, critic_step] * 3 + [generator_step]
 
 
+def passes_with_different_gradients(model):
+    return [model], [(model[:3], []), (model, [0])]
+
+
+def ranks_with_different_gradients(model):
+    return [model], [(model[: 3 + 2 * hvd.rank()], [0])]
+
+
 def answering_late(allreduce, rank):
     """On rank 1, so that a bucket which it has started ends first."""
 
@@ -104,6 +113,8 @@ def rank_1_answers_only_afterwards(rank):
         pytest.param(optimizers_that_share_parameters, marks=NEEDS_LATE_HOOKS),
         gan,
         wgan,
+        passes_with_different_gradients,
+        ranks_with_different_gradients,
     ],
 )
 @on_ranks("torch_pair")
@@ -122,6 +133,46 @@ def test_only_step_waits_for_an_exchange(rank, loop):
                 for index in stepping:
                     optimizers[index].step()
         assert not repeats or blocking.call_count == sum(len(each) for _, each in passes)
+
+
+@pytest.mark.parametrize("depths", [(5,), (1, 5), (3, 3, 5), (1, 3, 5, 3)])
+@on_ranks("torch_pair")
+def test_steps_that_take_turns_and_clip_send_only_their_gradients_and_one_exchange(rank, depths):
+    def loop(world):
+        model, optimizer = fresh(world)
+        for step in range(5 * len(depths)):
+            forward = model[: depths[step % len(depths)]]
+            optimizer.zero_grad()
+            with (
+                mock.patch("ringfuse.allreduce_", wraps=hvd.allreduce_) as blocking,
+                mock.patch.object(
+                    _buckets, "start_in_place", wraps=_buckets.start_in_place
+                ) as sent,
+            ):
+                world.loss(forward, step).backward()
+                transfers = [call.args for call in sent.call_args_list]
+                nn.utils.clip_grad_norm_(model.parameters(), 0.2)
+                optimizer.step()
+            if isinstance(world, OneRank) and step >= 4 * len(depths):
+                assert all(".bucket." in name for _, _, name in transfers)
+                elements = sum(each.numel() for _, tensors, _ in transfers for each in tensors)
+                assert elements == sum(each.numel() for each in forward.parameters())
+                assert blocking.call_count == 1
+        return model
+
+    assert_trains_like_one_process(loop)
+
+
+@on_ranks("torch_pair")
+def test_a_gradient_that_only_a_rank_that_has_joined_used_to_have_stays_none(rank):
+    model, optimizer = fresh(world := OneRank())
+    with mock.patch("ringfuse.allreduce_async_", answering_late(hvd.allreduce_async_, 1)):
+        for step in range(8 - 3 * rank):
+            optimizer.zero_grad()
+            world.loss(model[: 3 + 2 * rank], step).backward()
+            assert (model[4].weight.grad is None) == (step >= 5)
+            optimizer.step()
+    hvd.join()
 
 
 @on_ranks("torch_pair")
