@@ -107,7 +107,7 @@ void ControlPlane::forward(Header header, std::string_view mail, int source) {
 
 void ControlPlane::receive_mail(Mailbox box, std::function<void(std::string_view)> reader) {
   const std::lock_guard lock(reader_mutex_);
-  readers_.at(std::size_t(box)) = std::move(reader);
+  readers_[box] = std::move(reader);
 }
 
 std::map<int, bool> ControlPlane::neighbours() {
@@ -233,7 +233,7 @@ void ControlPlane::spread_dozing(bool dozes, int source) {
 
 void ControlPlane::deliver(Mailbox box, std::string_view mail) {
   const std::lock_guard lock(reader_mutex_);
-  if (const auto& reader = readers_.at(std::size_t(box))) reader(mail);
+  if (const auto& reader = readers_[box]) reader(mail);
 }
 
 // With the mutex held.

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -104,7 +103,7 @@ class ControlPlane final : ControlThread::Client {
   std::atomic<bool> alone_{false};  // Its only link is lost.
   std::atomic<bool> anyone_dozes_{false};
   std::mutex reader_mutex_;
-  std::array<std::function<void(std::string_view)>, 5> readers_;
+  std::map<Mailbox, std::function<void(std::string_view)>> readers_;
   std::mutex closing_mutex_;
 };
 

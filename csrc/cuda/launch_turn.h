@@ -37,6 +37,7 @@ class LaunchTurn {
       turn_.claimants_.erase(turn_.claimants_.find(set_));
     }
 
+    // Recalls another claim's promise.
     bool try_take() {
       const std::lock_guard lock(turn_.mutex_);
       if (!turn_.taken_ && *turn_.claimants_.begin() == set_) turn_.taken_ = holds_ = true;
@@ -44,7 +45,8 @@ class LaunchTurn {
       return holds_;
     }
 
-    // Takes the turn only if no other set wants it. `recall` runs at most once, on any thread.
+    // Takes the turn only if no other set wants it. `recall` runs at most once, on any thread, and
+    // under the turn's mutex, so that it cannot outlive this claim.
     bool try_promise(std::function<void()> recall) {
       const std::lock_guard lock(turn_.mutex_);
       if (turn_.claimants_.size() > 1) return false;

@@ -68,6 +68,7 @@ Ballot Driver::cast_ballot() {
 
 void Driver::publish(std::vector<OperationPtr>& submitted) {
   take(submitted);
+  // A batch for the header is all on the CPU, so every promise reaches `Executor::run`.
   rounds_.publish(readiness_.digest(),
                   packed_in_header_ ? executor_.pack_into_header(rounds_) : Payload(),
                   cast_ballot());

@@ -19,11 +19,11 @@ void Engine::recall(std::uint64_t round) {
   control_.mail_all(Mailbox::kRecalls, mail);
 }
 
+// On the control thread, which must not wait for the mutex: a call to CUDA may hold that.
 void Engine::hear_recall(std::string_view mail) {
-  Lock lock(mutex_);
   recalled_round_ = std::max(recalled_round_.load(), take_record<std::uint64_t>(mail));
   host_.mine().wait_slot.bell.ring();
-  wake_progress_thread_if_useful(lock);
+  host_.mine().progress_bell.ring();
 }
 
 // For the progress owner, or while there is none.
@@ -38,10 +38,11 @@ bool Engine::has_background_work() const {
          (eager_ || submitted_for_gpu_ || polled_ || round_is_open || driver_->peers_wait());
 }
 
-// A peer may ring for work that is only submitted. An owner looks again when it hands over.
+// A peer may ring for work that is only submitted, or to recall a promise. An owner looks again
+// when it hands over.
 bool Engine::may_need_progress_thread() const {
   return has_progress_thread_ && !leaving_ && !has_progress_owner_ &&
-         (!submitted_.empty() || driver_->busy() || is_recalled());
+         (!submitted_.empty() || driver_->busy() || gpu_.makes_promises());
 }
 
 void Engine::start_progress_thread() {

@@ -40,14 +40,14 @@ void GpuHandshake::add_receive(const OperationPtr& receive, const Envelope& sent
 }
 
 bool GpuHandshake::advance() {
-  if (promised_ != nullptr) return false;
+  if (committed_ != nullptr) return false;
   std::vector<int> tried;  // Of each peer's only the first: the sender may have a claim for it.
   for (Match& match : matches_) {
     const Operation& receive = *match.operation;
     if (receive.kind != Kind::kRecv || std::ranges::count(tried, receive.peer) > 0) continue;
     tried.push_back(receive.peer);
     if (Clock::now() < match.next_try || !match.claim->try_take()) continue;
-    promised_ = &match;
+    committed_ = &match;
     match.own.step = Step::kHasTurn;
     match.own.has_odd_turn = match.claim->is_odd();
     links_.queue(receive.peer, {match.own});
@@ -64,7 +64,7 @@ bool GpuHandshake::answer_turn(const OperationPtr& send, const Envelope& receive
     links_.queue(send->peer, {{.step = Step::kLacksTurn}});
     return false;
   }
-  promised_ = &match;
+  committed_ = &match;
   match.peers = receiver;
   const bool is_new = executor_.name_pair(*send, receiver.gpu, comm_id_);
   links_.queue(send->peer, {{.step = Step::kLaunch}, is_new ? &comm_id_view_ : nullptr, send});
@@ -73,27 +73,27 @@ bool GpuHandshake::answer_turn(const OperationPtr& send, const Envelope& receive
 
 void GpuHandshake::take_verdict(int peer, const Envelope& verdict,
                                 std::span<const std::byte> comm_id) {
-  if (promised_ == nullptr || promised_->operation->peer != peer) return;
+  if (committed_ == nullptr || committed_->operation->peer != peer) return;
   if (verdict.step == Step::kLaunch) {
     if (!comm_id.empty()) std::memcpy(comm_id_.data(), comm_id.data(), comm_id_.size());
     return launch();
   }
-  promised_->claim->give_back();
-  std::exchange(promised_, nullptr)->next_try = Clock::now() + kBetweenTries;
+  committed_->claim->give_back();
+  std::exchange(committed_, nullptr)->next_try = Clock::now() + kBetweenTries;
 }
 
 void GpuHandshake::launch() {
-  if (promised_ == nullptr) return;
-  const OperationPtr operation = promised_->operation;
+  if (committed_ == nullptr) return;
+  const OperationPtr operation = committed_->operation;
   Waiter waiter(health_, nullptr);
-  const bool in_place = promised_->peers.is_dense && is_dense(operation->inputs[0]);
-  executor_.launch_message(operation, promised_->peers.gpu, in_place, comm_id_, waiter);
+  const bool in_place = committed_->peers.is_dense && is_dense(operation->inputs[0]);
+  executor_.launch_message(operation, committed_->peers.gpu, in_place, comm_id_, waiter);
   forget([&](const Operation& each) { return &each == operation.get(); });
   finish_(operation);
 }
 
 void GpuHandshake::forget(const std::function<bool(const Operation&)>& is_lost) {
-  if (promised_ != nullptr && is_lost(*promised_->operation)) promised_ = nullptr;
+  if (committed_ != nullptr && is_lost(*committed_->operation)) committed_ = nullptr;
   std::erase_if(matches_, [&](const Match& match) { return is_lost(*match.operation); });
 }
 

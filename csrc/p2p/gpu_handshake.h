@@ -22,7 +22,7 @@ class GpuHandshake {
 
   [[nodiscard]] bool is_busy() const { return !matches_.empty(); }
   // Whether a peer may launch, and so wait for this rank in NCCL.
-  [[nodiscard]] bool has_promised() const { return promised_ != nullptr; }
+  [[nodiscard]] bool is_committed() const { return committed_ != nullptr; }
 
   // The receiver's side. `sent` and `own` describe the two tensors.
   void add_receive(const OperationPtr& receive, const Envelope& sent, const Envelope& own);
@@ -54,7 +54,7 @@ class GpuHandshake {
   Links& links_;
   Finish finish_;
   std::list<Match> matches_;
-  Match* promised_ = nullptr;  // It holds the turn, and has said so.
+  Match* committed_ = nullptr;  // It holds the turn, and has said so.
   cuda::CommId comm_id_{};
   TensorView comm_id_view_ = TensorView::of(comm_id_.data(), comm_id_.size());
 };

@@ -24,7 +24,7 @@ class Protocol final : private Listener {
   [[nodiscard]] Links& links() { return links_; }
   [[nodiscard]] bool has_work() const { return !open_.empty() || links_.is_sending(); }
   // Whether a peer relies on something that this rank has yet to do, though no operation waits.
-  [[nodiscard]] bool owes_peers() const { return links_.is_sending() || gpus_.has_promised(); }
+  [[nodiscard]] bool owes_peers() const { return links_.is_sending() || gpus_.is_committed(); }
   [[nodiscard]] bool needs_polling() const { return links_.uses_network() || gets_no_signal(); }
   // Whether it waits for something that not even the transport's alarm tells of.
   [[nodiscard]] bool gets_no_signal() const {

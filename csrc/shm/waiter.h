@@ -87,8 +87,10 @@ class Waiter {
   // Before work that waits for the peers' part in this round elsewhere, as NCCL's kernels do. If a
   // rank leaves without doing its part, this throws, or else that work `is_stranded`.
   void rely_on_round() {
-    relied_on_round_ = round_;
-    if (is_stranded()) throw ShutdownError(health_.reason());
+    const std::uint64_t earlier = relied_on_round_.exchange(round_);
+    if (!is_stranded()) return;
+    relied_on_round_ = earlier;
+    throw ShutdownError(health_.reason());
   }
   [[nodiscard]] bool is_stranded() const { return !health_.allows(relied_on_round_); }
 

@@ -11,10 +11,10 @@ BUCKET_BYTES = 16 << 20
 _SMALL_BUCKET_BYTES = 2 << 20
 _LAST_BUCKET_BYTES = 512 << 10
 _BUCKETS_BETWEEN_HOSTS = 16
-_BUCKETS_ON_GPUS = 4
 _TAPER = 10
+# DDP's sizes. A GPU's links are quick, so the host's time for each bucket counts for more.
+GPU_BUCKET_BYTES = 25 << 20
 _FIRST_BUCKET_BYTES = 1 << 20
-_RAMP = 3
 
 _Item = TypeVar("_Item")
 
@@ -32,23 +32,18 @@ def _bucket_bytes(total: int, left: int, quantized: bool) -> int:
     return min(BUCKET_BYTES, 2 * tapered if quantized else tapered)
 
 
-def gpu_bucket_bytes(total: int) -> int:
-    """A GPU's links are quick, so the host's time for each bucket counts for more."""
-    return min(2 * BUCKET_BYTES, max(2 * _SMALL_BUCKET_BYTES, total // _BUCKETS_ON_GPUS))
-
-
 def divide(
     items: Sequence[_Item],
     bytes_of: Callable[[_Item], int],
     device_of: Callable[[_Item], Hashable],
     limit: int | None = None,
     quantized: bool = False,
-    ramps_up: bool = False,
+    starts_small: bool = False,
 ) -> list[list[_Item]]:
     """Fills buckets in order, each from one device, until they hold `limit` bytes or more.
 
     An item that fills one by itself does not hold up those before it, if they are worth a transfer.
-    If it `ramps_up`, the first buckets are smaller, so that a slow link starts early.
+    If it `starts_small`, the first bucket is smaller, so that a slow link starts early.
     """
     total = left = sum(map(bytes_of, items))
     buckets: list[list[_Item]] = []
@@ -57,8 +52,8 @@ def divide(
         device, its_bytes = device_of(item), bytes_of(item)
         bucket, filled = filling.get(device, ([], 0))
         full = limit or _bucket_bytes(total, left, quantized)
-        if ramps_up:
-            full = min(full, max(_FIRST_BUCKET_BYTES, _RAMP * (total - left - filled)))
+        if starts_small and buckets and bucket is buckets[0]:
+            full = min(full, _FIRST_BUCKET_BYTES)
         if not bucket or filled >= full or (its_bytes >= full and filled >= _LAST_BUCKET_BYTES):
             bucket, filled = [], 0
             buckets.append(bucket)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ringfuse import synchronize
 
-from .._adapter.buckets import divide, gpu_bucket_bytes
+from .._adapter import buckets
 from .._adapter.gradients import Reduction
 from .._comm.compression import quantizes, wire_of
 from .._comm.operations import grouped_allreduce
@@ -210,8 +210,7 @@ def fill_buckets(
     slots: list[Slot], name: str, reduction: Reduction, lasting: bool = False
 ) -> list[Bucket]:
     """Those that are `lasting` are flat on GPUs. The ranks must have compared the shapes."""
-    on_gpus = sum(bytes_of(slot.parameter) for slot in slots if is_on_gpu(slot.parameter))
-    limit = gpu_bucket_bytes(on_gpus)
+    on_gpus, limit = any(is_on_gpu(slot.parameter) for slot in slots), buckets.GPU_BUCKET_BYTES
 
     def place_of(slot: Slot) -> Hashable:
         parameter = slot.parameter
@@ -220,13 +219,13 @@ def fill_buckets(
         # A large one goes alone, and so needs no copy.
         return parameter.device, parameter.dtype, bytes_of(parameter) >= limit and slot.name
 
-    members = divide(
+    members = buckets.divide(
         slots,
         lambda s: bytes_of(s.parameter),
         place_of,
         limit if on_gpus else None,
         quantizes(reduction.compression),
-        ramps_up=on_gpus > 0,
+        starts_small=on_gpus,
     )
     return [
         Bucket(f"{name}.{number}", bucket, lasting and is_on_gpu(bucket[0].parameter))

@@ -54,13 +54,15 @@ class Exchange:
         self.scope, self.reduction, self._sparse_as_dense = scope, reduction, sparse_as_dense
         self.slots: list[Slot] = []  # By name, which is the same order on every rank.
         self.buckets: list[Bucket] = []
-        self._plan: _Plan | None = None  # Of the buckets.
+        self._plan: _Plan | None = None  # If the buckets hold all of it.
         self._plans: dict[tuple[Slot, ...], _Plan] = {}  # By the dense gradients.
         self._history: History[_Plan] = History()
         self._kinds: dict[int, bytes] = {}  # Over all ranks, by `StepState.kinds_digest`.
         _exchanges.add(self)
 
     def set_slots(self, slots: list[Slot]) -> None:
+        if slots == self.slots:  # A new order of the groups may be this rank's alone.
+            return
         self.slots = slots
         self._forget_agreements()
         self._take_over([slot for slot in slots if slot.bucket is None])
@@ -70,6 +72,7 @@ class Exchange:
         self._forget_agreements()
 
     def _forget_agreements(self) -> None:
+        """On all ranks between the same two reductions, or some would ask and others not answer."""
         self._plans.clear()
         self._history.clear()
         self._kinds.clear()
@@ -86,10 +89,18 @@ class Exchange:
         """Two optimizers may share a parameter, but must not both reduce it during backward."""
         mine = {id(slot.parameter) for slot in slots}
         for other in list(_exchanges):
-            planned = (id(slot.parameter) for bucket in other.buckets for slot in bucket.slots)
+            planned = [slot for bucket in other.buckets for slot in bucket.slots]
+            kept = [slot for slot in planned if id(slot.parameter) not in mine]
             idle = not any(bucket.in_flight for bucket in other.buckets)
-            if other is not self and idle and not mine.isdisjoint(planned):
-                other._drop_buckets()
+            if other is not self and idle and len(kept) < len(planned):
+                other._refill_buckets(kept)
+
+    def _refill_buckets(self, slots: list[Slot]) -> None:
+        self._drop_buckets()
+        self.buckets = fill_buckets(slots, f"{self.scope}.bucket", self.reduction, lasting=True)
+        for bucket in self.buckets:
+            for slot in bucket.slots:
+                slot.bucket = bucket
 
     def local_kinds(self) -> bytes:
         return bytes([slot.local_kind() for slot in self.slots])
@@ -120,16 +131,12 @@ class Exchange:
         """Fills the buckets for the next reduction, once all optimizers have finished this one."""
         plan = self._history.expected
         if plan is not None and plan is not self._plan:
-            self._drop_buckets()
             plan.set_layouts()
-            self._plan, slots = plan, list(plan.layouts)
-            self._take_over(slots)
-            self.buckets = fill_buckets(slots, f"{self.scope}.bucket", self.reduction, lasting=True)
-            for bucket in self.buckets:
-                for slot in bucket.slots:
-                    slot.bucket = bucket
-                if plan is self._history.latest:
-                    bucket.lay_out(self.reduction)
+            self._refill_buckets(list(plan.layouts))
+            self._plan = plan
+            self._take_over(list(plan.layouts))
+            for bucket in self.buckets if plan is self._history.latest else ():
+                bucket.lay_out(self.reduction)
         for slot in self.slots:
             slot.pin_gradient()
 

@@ -37,7 +37,7 @@ class History(Generic[T]):
         self._past.clear()
 
     def _find_period(self) -> int:
-        """The one that has held for longest, or else the way back to the latest item of worth."""
+        """The one that has held for longest. With none, the latest worthwhile item is expected."""
         past = list(self._past)
 
         def merit(period: int) -> tuple[int, bool]:

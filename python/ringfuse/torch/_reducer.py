@@ -24,7 +24,7 @@ from . import _totals
 from ._backward import call_after_hooks, call_at_end, current_task
 from ._buckets import MISSING, Bucket, Slot
 from ._exchange import Exchange
-from ._step_state import Answer, StepState, expected_answer, sync_step_state
+from ._step_state import Answer, StepState, expected_answer, is_closing_disputed, sync_step_state
 
 _reducers: weakref.WeakSet[Reducer] = weakref.WeakSet()
 _reached: weakref.WeakSet[Reducer] = weakref.WeakSet()  # By the backward pass that is running.
@@ -323,9 +323,14 @@ def _are_others_due(reducers: list[Reducer]) -> bool:
 def _sync_after_pass(process_set: rf.ProcessSet, reducers: list[Reducer]) -> StepState:
     for reducer in reducers:
         reducer.track_parameters()
-    last = max(reducers, key=lambda reducer: reducer._latest_filling)
+    scopes = tuple(reducer._exchange.scope for reducer in reducers)
+    closers = [reducer for reducer in reducers if reducer._exchange.buckets] or reducers
+    if is_closing_disputed(process_set, scopes):
+        last = closers[0]
+    else:
+        last = max(closers, key=lambda reducer: reducer._latest_filling)
     answer = Answer(
-        tuple(reducer._exchange.scope for reducer in reducers),
+        scopes,
         tuple(reducer._exchange.local_kinds() for reducer in reducers),
         closing=last._exchange.scope,
         in_backward=True,

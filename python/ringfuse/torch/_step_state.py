@@ -43,7 +43,7 @@ class Answer(NamedTuple):
 
 
 class StepState(NamedTuple):
-    """The same on all ranks. From `in_backward` on, a flag is true if it is so on any."""
+    """The same on all ranks. It ends in the flags of `Answer`, which are true if so on any rank."""
 
     ranks: int  # That have not joined.
     answers_digest: int  # Of who said what, but for the samples.
@@ -59,6 +59,18 @@ class StepState(NamedTuple):
     others_due: bool
 
 
+class _Summands(NamedTuple):
+    """An answer as numbers. A digest is equal on all ranks if it is the mean."""
+
+    ranks: int
+    whole: int
+    scopes: int
+    kinds: int
+    closing: int
+    sample: int
+    flags: list[bool]
+
+
 class _Outcome(NamedTuple):
     answer: Answer  # This rank's.
     state: StepState
@@ -71,6 +83,7 @@ class _Conversation:
         self.answers = 0
         self.uncollected: int | None = None  # A handle.
         self.history: History[_Outcome] = History(lambda outcome: outcome.state.in_backward)
+        self.disputed: set[tuple[str, ...]] = set()
 
     def next_name(self) -> str:
         self.answers += 1
@@ -82,6 +95,8 @@ class _Conversation:
             rf.synchronize(handle)
 
     def learn(self, answer: Answer, state: StepState) -> None:
+        if state.same_optimizers and not state.same_closing:
+            self.disputed.add(answer.scopes)
         # A bucket that some rank has in flight must not become the closing one.
         if state.same_optimizers and state.same_closing and not state.others_due:
             self.history.add(_Outcome(answer._replace(sample=0), state))
@@ -107,19 +122,24 @@ def _digest(*values: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=6).digest(), "little")
 
 
-def _encode(answer: Answer) -> list[int]:
-    """For a sum. Digests are equal on all ranks if each is the mean."""
+def _encode(answer: Answer) -> _Summands:
     scopes, kinds, sample, closing, *flags = answer
     of_kinds = _digest(scopes, kinds)
     whole = _digest(rf.rank(), of_kinds, closing, flags)
-    return [1, whole, _digest(scopes), of_kinds, _digest(closing), _digest(sample), *flags]
+    return _Summands(1, whole, _digest(scopes), of_kinds, _digest(closing), _digest(sample), flags)
 
 
-def _decode(own: list[int], sums: NDArray[np.int64]) -> StepState:
-    ranks, whole, _, of_kinds, _, _, *flags = totals = sums.tolist()
-    *same, same_sample = (totals[i] == ranks * own[i] for i in range(2, 6))
-    state = StepState(ranks, whole, of_kinds, *same, *map(bool, flags))
-    return state if same_sample else state._replace(edited=True)
+def _decode(own: _Summands, sums: NDArray[np.int64]) -> StepState:
+    ranks, whole, scopes, kinds, closing, sample, *flags = sums.tolist()
+    same = scopes == ranks * own.scopes, kinds == ranks * own.kinds, closing == ranks * own.closing
+    state = StepState(ranks, whole, kinds, *same, *map(bool, flags))
+    return state if sample == ranks * own.sample else state._replace(edited=True)
+
+
+def is_closing_disputed(process_set: rf.ProcessSet, scopes: tuple[str, ...]) -> bool:
+    """Whether ranks have differed on which of these optimizers a pass reaches last."""
+    conversation = _conversations.get(process_set)
+    return conversation is not None and scopes in conversation.disputed
 
 
 def expected_answer(process_set: rf.ProcessSet) -> Answer | None:
@@ -135,7 +155,7 @@ def sync_step_state(
     """`closing_bucket` is its handle, if the answer is the expected one."""
     conversation = _conversations.setdefault(process_set, _Conversation())
     own, name, expected = _encode(answer), conversation.next_name(), conversation.history.expected
-    sums = np.array(own, np.int64)
+    sums = np.array([*own[:-1], *own.flags], np.int64)
     if closing_bucket is None or expected is None:
         state = _decode(own, rf.allreduce_(sums, name=name, op=rf.Sum, process_set=process_set))
         conversation.collect_earlier()

@@ -26,7 +26,7 @@ def process_set_of(ranks):
 
 def small_buckets():
     """Even a tiny model then has buckets in flight while backward runs."""
-    return mock.patch("ringfuse._adapter.buckets.BUCKET_BYTES", 150)
+    return mock.patch.multiple("ringfuse._adapter.buckets", BUCKET_BYTES=150, GPU_BUCKET_BYTES=300)
 
 
 @contextlib.contextmanager

@@ -1,12 +1,16 @@
 """What a script may do with gradients that lie in a GPU's flat buckets."""
 
+from unittest import mock
+
 import horovod.torch as hvd
 import pytest
 import torch
+from torch import distributed, nn
 from torch.testing import assert_close
 
 from adapter_support import small_buckets
 from jobs import on_ranks
+from ringfuse.torch._buckets import Slot, fill_buckets
 from torch_support import OneProcess, OneRank, flat_buckets, fresh, mlp
 
 
@@ -84,3 +88,17 @@ def test_a_gradient_that_the_script_has_seen_never_moves(rank):
                     assert addresses.setdefault(name, address) == address, name
             if not frozen:
                 assert_close(gradients_of(model), expected_gradients(step))
+
+
+@pytest.mark.parametrize(("width", "layers"), [(64, 2), (512, 8), (1024, 12)])
+def test_a_transformers_buckets_are_ddps(width, layers):
+    model = nn.Sequential(
+        *(nn.TransformerEncoderLayer(width, 8, device="meta") for _ in range(layers))
+    )
+    parameters = list(model.parameters())[::-1]
+    limits = [distributed._DEFAULT_FIRST_BUCKET_BYTES, 25 << 20]
+    wanted, _ = distributed._compute_bucket_assignment_by_size(parameters, limits)
+    slots = [Slot(str(place), parameter) for place, parameter in enumerate(parameters)]
+    with flat_buckets():
+        buckets = fill_buckets(slots, "", mock.Mock(compression=hvd.Compression.none))
+    assert [[int(slot.name) for slot in bucket.slots] for bucket in buckets] == wanted

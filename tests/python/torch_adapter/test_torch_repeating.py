@@ -79,6 +79,11 @@ def ranks_with_different_gradients(model):
     return [model], [(model[: 3 + 2 * hvd.rank()], [0])]
 
 
+def ranks_that_finish_different_optimizers_last(model):
+    without_first = lambda inputs: model[2:](model[:2](inputs).detach())  # noqa: E731
+    return [model[:3], model[4]], [(without_first if hvd.rank() else model, [0, 1])]
+
+
 def answering_late(allreduce, rank):
     """On rank 1, so that a bucket which it has started ends first."""
 
@@ -115,6 +120,7 @@ def rank_1_answers_only_afterwards(rank):
         wgan,
         passes_with_different_gradients,
         ranks_with_different_gradients,
+        ranks_that_finish_different_optimizers_last,
     ],
 )
 @on_ranks("torch_pair")
@@ -122,8 +128,8 @@ def test_only_step_waits_for_an_exchange(rank, loop):
     world, model = OneRank(), mlp()
     modules, passes = loop(model)
     optimizers = wrapped(world, *modules)
-    for number in range(5):
-        repeats = number >= 3
+    for number in range(6):
+        repeats = number >= 4
         with small_buckets(), mock.patch("ringfuse.allreduce_", wraps=hvd.allreduce_) as blocking:
             model.zero_grad()
             for forward, stepping in passes:
@@ -161,6 +167,22 @@ def test_steps_that_take_turns_and_clip_send_only_their_gradients_and_one_exchan
         return model
 
     assert_trains_like_one_process(loop)
+
+
+@on_ranks("torch_pair")
+def test_an_optimizer_keeps_its_buckets_for_what_it_does_not_share(rank):
+    model = nn.ModuleList([mlp(0), mlp(1)])
+    whole, part = wrapped(world := OneRank(), model, model[1])
+    for step in range(8):
+        with mock.patch("ringfuse.allreduce_", wraps=hvd.allreduce_) as blocking:
+            for reached, optimizers in (model[1], [part]), (model[0], [whole, part]):
+                for optimizer in optimizers:
+                    optimizer.zero_grad(set_to_none=False)
+                world.loss(reached, step).backward()
+                for optimizer in optimizers:
+                    optimizer.step()
+    assert blocking.call_count == 3
+    assert_same_on_all_ranks(model.parameters())
 
 
 @on_ranks("torch_pair")
@@ -304,6 +326,22 @@ def test_a_rank_may_skip_backward_and_wrap_another_optimizer(rank):
         second.step()
         optimizer.step()
         return nn.ModuleList([model, other])
+
+    assert_trains_like_one_process(loop)
+
+
+@on_ranks("torch_pair")
+def test_one_rank_may_reorder_its_groups(rank):
+    def loop(world):
+        model = mlp()
+        optimizer = sgd([{"params": model[index].parameters()} for index in (0, 2, 4)])
+        if isinstance(world, OneRank):
+            optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+        train(world, model, optimizer)
+        if rank == 1:
+            optimizer.param_groups.reverse()
+        train(world, model, optimizer)
+        return model
 
     assert_trains_like_one_process(loop)
 
