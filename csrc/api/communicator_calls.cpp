@@ -17,25 +17,20 @@ OperationPtr run(Engine& engine, OperationPtr operation) {
 
 OperationPtr one(const Engine& engine, Kind kind, TensorView input, TensorView output,
                  ReduceOptions options) {
-  return make_reduction({kind}, only(std::move(input)), only(std::move(output)), std::move(options),
+  return make_reduction({kind}, only(input), only(output), std::move(options),
                         engine.group().hosts);
 }
 
 OperationPtr grouped(const Engine& engine, Kind kind, std::vector<TensorView> inputs,
                      std::vector<TensorView> outputs, ReduceOptions options) {
-  return make_reduction({kind, true}, std::move(inputs), std::move(outputs), std::move(options),
-                        engine.group().hosts);
+  return make_reduction({kind, true}, inputs, outputs, std::move(options), engine.group().hosts);
 }
 
 }  // namespace
 
 Handle Communicator::start(std::shared_ptr<Operation> operation) {
   state_->engine->submit(operation);
-  Operation* const submitted = operation.get();
-  const auto last_handle_gone = [operation = std::move(operation)](Operation* /*submitted*/) {
-    operation->abandon();
-  };
-  return {state_->engine, OperationPtr(submitted, last_handle_gone)};
+  return Handle(std::move(operation));
 }
 
 void Communicator::allreduce(const TensorView& input, const TensorView& output,
@@ -103,12 +98,12 @@ TensorView Communicator::allgather(TensorView input, std::string name) {
 }
 
 Handle Communicator::allgather_async(TensorView input, std::string name) {
-  return start(make_allgather(false, only(std::move(input)), {std::move(name)}));
+  return start(make_allgather(false, only(input), {std::move(name)}));
 }
 
 Handle Communicator::grouped_allgather_async(std::vector<TensorView> inputs,
                                              GatherOptions options) {
-  return start(make_allgather(true, std::move(inputs), std::move(options)));
+  return start(make_allgather(true, inputs, std::move(options)));
 }
 
 Handle Communicator::allgather_into_async(TensorView input, TensorView output, std::string name) {

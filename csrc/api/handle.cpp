@@ -22,12 +22,24 @@ void order_unless_waited_for(const Operation& operation) {
 
 }  // namespace
 
-Handle::Handle(std::weak_ptr<Engine> engine, std::shared_ptr<Operation> operation)
-    : engine_(std::move(engine)), operation_(std::move(operation)) {}
+Handle::Handle(std::shared_ptr<Operation> operation) : operation_(std::move(operation)) {}
+
+Handle::Handle(const Handle& other) : operation_(other.operation_) {
+  if (operation_) ++operation_->other_handles;
+}
+
+Handle& Handle::operator=(Handle other) noexcept {
+  operation_.swap(other.operation_);
+  return *this;
+}
+
+Handle::~Handle() {
+  if (operation_ && operation_->other_handles-- == 0) operation_->abandon();
+}
 
 // An engine completes all its operations before it goes.
 bool Handle::poll() const {
-  const std::shared_ptr<Engine> engine = engine_.lock();
+  const std::shared_ptr<Engine> engine = operation_->engine.lock();
   const bool done = !engine || engine->poll(*operation_);
   if (done) operation_->release_by_program();
   return done && (!operation_->ordering || operation_->ordering->has_finished());
@@ -44,7 +56,7 @@ bool Handle::had_all_ranks() const { return ready() && operation_->has_all_ranks
 void Handle::detach() const { operation_->abandon(); }
 
 void Handle::await_engine() const {
-  if (const std::shared_ptr<Engine> engine = engine_.lock()) engine->wait(*operation_);
+  if (const std::shared_ptr<Engine> engine = operation_->engine.lock()) engine->wait(*operation_);
   operation_->release_by_program();
 }
 
@@ -60,8 +72,7 @@ void Handle::wait(Stream stream) const {
 
 void Handle::synchronize() const {
   await_engine();
-  const std::shared_ptr<Engine> engine = engine_.lock();
-  if (engine && operation_->ordering) {
+  if (const auto engine = operation_->ordering ? operation_->engine.lock() : nullptr) {
     const Health always_well;  // A failure ends the wait by way of `has_finished`.
     Waiter waiter(always_well, nullptr);
     const auto finished = [&] { return operation_->ordering->has_finished(); };
@@ -95,7 +106,7 @@ int Handle::source() const {
 }
 
 void Handle::hurry() const {
-  const std::shared_ptr<Engine> engine = engine_.lock();
+  const std::shared_ptr<Engine> engine = operation_->engine.lock();
   if (engine && !operation_->traits().is_message) engine->hurry();
 }
 

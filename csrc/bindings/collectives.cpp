@@ -55,16 +55,13 @@ py::object allreduce(Arguments arguments) {
       run_blocking(is_named, [&] { self.allreduce(from, in_place ? from : to, options); });
       return output.get();
     }
+    std::vector<Pin> memories;
+    add_memory(memories, from);
+    add_memory(memories, to);
     if (in_place) to = from;
     Pending pending{self.allreduce_async(std::move(from), std::move(to), std::move(options)),
-                    std::move(placement),
-                    {},
-                    site_unless(is_named)};
-    if (!blocking) {
-      add_memory(pending.memories, source);
-      if (!in_place) add_memory(pending.memories, target);
-      return number(std::move(pending), std::move(output));
-    }
+                    std::move(placement), std::move(memories), site_unless(is_named)};
+    if (!blocking) return number(std::move(pending), std::move(output));
     pending.wait();
     return output.get();
   });

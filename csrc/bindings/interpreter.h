@@ -16,6 +16,8 @@ namespace py = pybind11;
 // returned, so with `promptly` the interpreter is asked to make that call.
 std::shared_ptr<void> hold(py::object object, bool promptly = false);
 void release_dropped_objects();
+// The object, or None if `owner` did not come from `hold`.
+py::handle held_by(const std::shared_ptr<void>& owner);
 
 // Lets go of finished operations' arrays on the way out of a call, whichever way that is.
 template <class Call>

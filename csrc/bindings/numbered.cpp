@@ -8,6 +8,7 @@
 #include "bindings/arrays/pins.h"
 #include "bindings/fast_call.h"
 #include "bindings/interpreter.h"
+#include "core/node_pool.h"
 
 namespace ringfuse::bindings {
 namespace {
@@ -22,8 +23,8 @@ struct Entry {
 using Table = std::pmr::unordered_map<Py_ssize_t, std::shared_ptr<Entry>>;
 
 Table& table() {
-  static auto* const instance = new Table(
-      new std::pmr::unsynchronized_pool_resource);  // Never destroyed: Python may be gone by then.
+  static auto* const instance =
+      new Table(new NodePool);  // Never destroyed: Python may be gone by then.
   return *instance;
 }
 

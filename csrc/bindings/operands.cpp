@@ -11,14 +11,14 @@ Communicator& communicator_in(py::handle object) {
   return *static_cast<Communicator*>(caster.value);
 }
 
-void add_memory(std::vector<Pin>& memories, py::handle array) {
-  if (py::object memory = memory_of(array); !memory.is_none())
-    memories.push_back({std::move(memory)});
+void add_memory(std::vector<Pin>& memories, const TensorView& view) {
+  if (const py::handle memory = memory_of(view); !memory.is_none())
+    memories.push_back({py::reinterpret_borrow<py::object>(memory)});
 }
 
 void Operands::note(py::handle array, const TensorView& view) {
   placement_.add(array, view);
-  arrays_.push_back(py::reinterpret_borrow<py::object>(array));
+  add_memory(memories_, view);
 }
 
 const TensorView& Operands::add_input(py::handle source, bool writable) {
@@ -28,8 +28,9 @@ const TensorView& Operands::add_input(py::handle source, bool writable) {
 
 std::optional<TensorView> Operands::add_output(py::handle target) {
   if (target.is_none()) return std::nullopt;
-  arrays_.push_back(py::reinterpret_borrow<py::object>(target));
-  return import_array(target, true);
+  TensorView view = import_array(target, true);
+  add_memory(memories_, view);
+  return view;
 }
 
 py::object Operands::add(py::handle source, py::handle target) {

@@ -14,7 +14,7 @@ namespace ringfuse::bindings {
 // As `cast`, which would look the type up by its name on every call.
 Communicator& communicator_in(py::handle object);
 
-void add_memory(std::vector<Pin>& memories, py::handle array);
+void add_memory(std::vector<Pin>& memories, const TensorView& view);
 
 inline CallSite site_unless(bool is_named) { return is_named ? CallSite() : CallSite::current(); }
 
@@ -61,10 +61,8 @@ class Operands {
 
   template <class Async>
   Pending start(Async submit) {
-    std::vector<Pin> memories;
-    for (const py::object& array : arrays_) add_memory(memories, array);
     note_submission();
-    return {submit(), placement_, std::move(memories), site_unless(is_named_)};
+    return {submit(), placement_, std::move(memories_), site_unless(is_named_)};
   }
 
   std::vector<TensorView> inputs;
@@ -75,7 +73,7 @@ class Operands {
   bool is_named_;
   bool scatters_;
   Placement placement_;
-  std::vector<py::object> arrays_;
+  std::vector<Pin> memories_;
 };
 
 }  // namespace ringfuse::bindings

@@ -22,6 +22,8 @@ bool Pending::poll() const {
 void Pending::wait() const {
   naming_call_site([&] { return site; },
                    [&] {
+                     // Of many that fused, most are done, and the GIL is slow to let go of.
+                     if (placement.gpu == kHost && handle.ready()) return handle.wait();
                      if (!placement.knows_streams())
                        return without_gil([&] { handle.synchronize(); });
                      Stream stream = current_stream(placement.streams, placement.gpu);

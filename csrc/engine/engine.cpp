@@ -138,8 +138,10 @@ void Engine::allreduce(const AllreduceCall& call) {
       return;
     }
   }
-  const OperationPtr operation = make_reduction(AllreduceCall::kDescriptor, only(call.input),
-                                                only(call.output), call.options, group_.hosts);
+  TensorView input = call.input;
+  TensorView output = call.output;
+  const OperationPtr operation = make_reduction(AllreduceCall::kDescriptor, only(input),
+                                                only(output), call.options, group_.hosts);
   operation->claim = std::move(claim);  // What is published can no longer be refused.
   enqueue(lock, operation);
   if (published) {

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/node_pool.h"
 #include "ops/operation.h"
 
 namespace ringfuse {
@@ -74,7 +75,7 @@ class NameTable {
     std::vector<OperationPtr> queue;
   };
 
-  std::pmr::unsynchronized_pool_resource pool_;
+  NodePool pool_;
   std::pmr::unordered_map<std::uint64_t, Name> names_{&pool_};
   std::vector<std::uint64_t> completed_;
 };

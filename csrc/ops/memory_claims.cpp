@@ -32,15 +32,19 @@ bool are_twins(const Operation& a, const Operation& b) {
 MemoryClaims::Claim& MemoryClaims::Claim::operator=(Claim&& other) noexcept {
   const Claim old(std::move(*this));
   claims_ = std::move(other.claims_);
-  entries_ = std::move(other.entries_);
+  last_ = other.last_;
   return *this;
 }
 
 MemoryClaims::Claim::~Claim() {
   if (!claims_) return;
   const std::lock_guard lock(claims_->mutex_);
-  for (const Entry& entry : entries_) entry.home->erase(entry.use);
-  claims_->uses_ -= entries_.size();
+  for (Entry entry = last_; entry.home != nullptr;) {
+    const Entry earlier = entry.use->second.earlier;
+    entry.home->erase(entry.use);
+    entry = earlier;
+  }
+  claims_->count_uses();
 }
 
 // Calls `visit(earlier)` for each use that shares a byte with this one, unless both only read.
@@ -74,9 +78,9 @@ void MemoryClaims::add(Claim& claim, Use use, const TensorView& tensor, Clash on
     for_each_clash(use, tensor, [&](const Use& earlier) { on_clash(use, earlier); });
   }
   Uses& home = is_apart ? apart_ : entangled_;
-  claim.entries_.push_back(
-      {&home, home.emplace_hint(is_apart ? next : home.end(), use.extent.begin, use)});
-  ++uses_;
+  use.earlier = claim.last_;
+  claim.last_ = {&home, home.emplace_hint(is_apart ? next : home.end(), use.extent.begin, use)};
+  count_uses();
 }
 
 OperationPtr MemoryClaims::claim(Operation& operation) {

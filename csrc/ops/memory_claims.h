@@ -7,8 +7,8 @@
 #include <memory_resource>
 #include <mutex>
 #include <string>
-#include <vector>
 
+#include "core/node_pool.h"
 #include "core/overlap.h"
 #include "ringfuse/export.h"
 
@@ -19,17 +19,19 @@ struct Operation;
 // The memory that a rank's pending operations read and write. Their slices stream through in no
 // fixed order, so one that wrote to another's memory would spoil a result. Thread-safe.
 class MemoryClaims : public std::enable_shared_from_this<MemoryClaims> {
+  struct Use;
+  using Uses = std::pmr::multimap<std::intptr_t, Use>;
+  struct Entry {
+    Uses* home = nullptr;
+    Uses::iterator use;
+  };
   struct Use {
     Extent extent;
     const TensorView* strided;  // Null if it fills its extent.
     Operation* operation;       // Null for a blocking call that needs none.
     std::size_t index;
     bool writes;
-  };
-  using Uses = std::pmr::multimap<std::intptr_t, Use>;
-  struct Entry {
-    Uses* home;
-    Uses::iterator use;
+    Entry earlier;  // Of the same claim, which so needs no list of its own.
   };
 
  public:
@@ -46,7 +48,7 @@ class MemoryClaims : public std::enable_shared_from_this<MemoryClaims> {
    private:
     friend class MemoryClaims;
     std::shared_ptr<MemoryClaims> claims_;
-    std::vector<Entry> entries_;
+    Entry last_;
   };
 
   // Sets the operation's `claim` and `twin`. Throws `std::invalid_argument` if its tensors overlap
@@ -67,10 +69,11 @@ class MemoryClaims : public std::enable_shared_from_this<MemoryClaims> {
   void for_each_clash(const Use& use, const TensorView& tensor, Visit visit) const;
   template <class Clash>
   void add(Claim& claim, Use use, const TensorView& tensor, Clash on_clash);
+  void count_uses() { uses_.store(apart_.size() + entangled_.size(), std::memory_order_release); }
   static std::string explain(const Use& use, const Use& earlier);
 
   std::mutex mutex_;
-  std::pmr::unsynchronized_pool_resource pool_;
+  NodePool pool_;
   Uses apart_{&pool_};      // No two of their extents intersect, so a search looks at few of them.
   Uses entangled_{&pool_};  // The rest, which is searched from end to end.
   std::atomic<std::size_t> uses_{0};

@@ -78,6 +78,7 @@ void Operation::refuse(const std::string& reason) {
 
 void Operation::release(int party) {
   constexpr int kBoth = 3;
+  if ((released_by_.load() & party) != 0) return;  // Quicker, for the many calls that repeat it.
   if ((released_by_.fetch_or(party) ^ party) != kBoth) return;
   claim = {};
   for (TensorView& input : inputs) input.owner.reset();

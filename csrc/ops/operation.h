@@ -1,9 +1,11 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <memory_resource>
 #include <optional>
 #include <span>
 #include <string>
@@ -60,9 +62,12 @@ std::string label_of(const OpDescriptor& descriptor, std::uint64_t number, std::
 // One submitted collective.
 struct Operation : OpDescriptor, std::enable_shared_from_this<Operation> {  // NOLINT(*-inheritance)
   ReduceOptions options;  // Kinds that do not reduce use only the name.
-  std::vector<TensorView> inputs;
+  // Nearly all have one input and one output, which so need no allocation.
+  alignas(TensorView) std::array<std::byte, 2 * sizeof(TensorView)> room;
+  std::pmr::monotonic_buffer_resource memory{room.data(), room.size()};
+  std::pmr::vector<TensorView> inputs{&memory};
   // Filled in when it runs, if it `has_results`. One with no data drops what is written to it.
-  std::vector<TensorView> outputs;
+  std::pmr::vector<TensorView> outputs{&memory};
   std::vector<std::int64_t> splits;  // An alltoall's rows for each rank.
   // If these and the output's are all equal, their value. It is part of the digest, so that ranks
   // with equal digests need not exchange them.
@@ -84,6 +89,7 @@ struct Operation : OpDescriptor, std::enable_shared_from_this<Operation> {  // N
   std::string twin;
   MemoryClaims::Claim claim;
   std::weak_ptr<Engine> engine;
+  std::atomic<int> other_handles{0};  // Beyond the first.
   // The program may never wait for it. So a later operation on its memory does, and is not refused.
   std::atomic<bool> abandoned{false};
 
@@ -124,7 +130,7 @@ struct Operation : OpDescriptor, std::enable_shared_from_this<Operation> {  // N
   void release_by_engine() { release(1); }
   void release_by_program() { release(2); }
   void abandon() {
-    abandoned = true;
+    abandoned.store(true, std::memory_order_release);
     release_by_program();
   }
 

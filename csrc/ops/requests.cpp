@@ -57,12 +57,11 @@ void check_view(const Operation& operation, const TensorView& view) {
 
 // `complete(operation)` adds the rest, and may reject it.
 template <class Complete>
-OperationPtr make(OpDescriptor descriptor, std::string name, std::vector<TensorView> inputs,
-                  Complete complete) {
+OperationPtr make(OpDescriptor descriptor, ReduceOptions options, Taken inputs, Complete complete) {
   auto operation = std::make_shared<Operation>();
   static_cast<OpDescriptor&>(*operation) = descriptor;
-  operation->options.name = std::move(name);
-  operation->inputs = std::move(inputs);
+  operation->options = std::move(options);
+  operation->inputs.assign(std::move_iterator(inputs.begin()), std::move_iterator(inputs.end()));
   operation->has_results = descriptor.traits().gathers;
   if (!operation->inputs.empty()) operation->gpu = operation->inputs[0].gpu;
   try {
@@ -76,8 +75,8 @@ OperationPtr make(OpDescriptor descriptor, std::string name, std::vector<TensorV
 
 // An output has `share(rows)` of its input's rows.
 template <class Share>
-void take_outputs(Operation& operation, std::vector<TensorView> outputs, Share share) {
-  operation.outputs = std::move(outputs);
+void take_outputs(Operation& operation, Taken outputs, Share share) {
+  operation.outputs.assign(std::move_iterator(outputs.begin()), std::move_iterator(outputs.end()));
   if (operation.inputs.size() != operation.outputs.size()) {
     reject(operation, "there are ", operation.inputs.size(), " inputs but ",
            operation.outputs.size(), " outputs");
@@ -175,7 +174,7 @@ void gather_into(Operation& operation, Destination destination) {
   if (output.count() > 0 && !is_dense(output)) reject(operation, "the output must be dense");
   const std::int64_t any = output.shape.empty() ? 0 : output.shape[0];
   const std::int64_t total = rows.empty() ? any : std::reduce(rows.begin(), rows.end());
-  take_outputs(operation, only(std::move(output)), [&](std::int64_t /*rows*/) { return total; });
+  take_outputs(operation, only(output), [&](std::int64_t /*rows*/) { return total; });
   operation.rows_by_rank = {std::move(rows)};
   operation.has_results = false;
 }
@@ -226,14 +225,12 @@ void take_splits(Operation& operation, std::optional<std::vector<std::int64_t>> 
 
 }  // namespace
 
-OperationPtr make_reduction(OpDescriptor descriptor, std::vector<TensorView> inputs,
-                            std::vector<TensorView> outputs, ReduceOptions options,
-                            const Topology& hosts) {
+OperationPtr make_reduction(OpDescriptor descriptor, Taken inputs, Taken outputs,
+                            ReduceOptions options, const Topology& hosts) {
   const bool scatters = descriptor.traits().scatters;
   descriptor.allows_join = !scatters;
-  return make(descriptor, options.name, std::move(inputs), [&](Operation& operation) {
-    operation.options = std::move(options);
-    take_outputs(operation, std::move(outputs), [&](std::int64_t rows) {
+  return make(descriptor, std::move(options), inputs, [&](Operation& operation) {
+    take_outputs(operation, outputs, [&](std::int64_t rows) {
       return scatters ? std::int64_t(share_of_rows(rows, hosts.rank(), hosts.size()).count) : rows;
     });
     if (scatters) require_rows<std::invalid_argument>(operation);
@@ -244,21 +241,21 @@ OperationPtr make_reduction(OpDescriptor descriptor, std::vector<TensorView> inp
 OperationPtr make_broadcast(TensorView input, TensorView output, int root,
                             std::span<const int> job_ranks, std::string name) {
   const OpDescriptor descriptor{.kind = Kind::kBroadcast, .root = root};
-  return make(descriptor, std::move(name), only(std::move(input)), [&](Operation& operation) {
-    take_outputs(operation, only(std::move(output)), std::identity());
+  return make(descriptor, {std::move(name)}, only(input), [&](Operation& operation) {
+    take_outputs(operation, only(output), std::identity());
     find_root(operation, job_ranks);
   });
 }
 
-OperationPtr make_allgather(bool grouped, std::vector<TensorView> inputs, GatherOptions options) {
-  return make({Kind::kAllgather, grouped, options.allow_join}, std::move(options.name),
-              std::move(inputs), require_rows<Error>);
+OperationPtr make_allgather(bool grouped, Taken inputs, GatherOptions options) {
+  return make({Kind::kAllgather, grouped, options.allow_join}, {std::move(options.name)}, inputs,
+              require_rows<Error>);
 }
 
 OperationPtr make_allgather_into(TensorView input, TensorView output, const Topology& ranks,
                                  std::string name) {
   const OpDescriptor descriptor{.kind = Kind::kAllgather, .even = true};
-  return make(descriptor, std::move(name), only(std::move(input)), [&](Operation& operation) {
+  return make(descriptor, {std::move(name)}, only(input), [&](Operation& operation) {
     require_rows<Error>(operation);
     if (operation.error) return;
     const TensorView& own = operation.inputs[0];
@@ -271,7 +268,7 @@ OperationPtr make_allgather_into(TensorView input, TensorView output, const Topo
 OperationPtr make_alltoall(TensorView input, std::optional<std::vector<std::int64_t>> splits,
                            std::optional<Destination> destination, int size, std::string name) {
   const OpDescriptor descriptor{.kind = Kind::kAlltoall};
-  return make(descriptor, std::move(name), only(std::move(input)), [&](Operation& operation) {
+  return make(descriptor, {std::move(name)}, only(input), [&](Operation& operation) {
     take_splits(operation, std::move(splits), size);
     exchange_into(operation, std::move(destination), size);
     if (operation.has_results || operation.error) return;
@@ -287,12 +284,11 @@ OperationPtr make_alltoall(TensorView input, std::optional<std::vector<std::int6
 OperationPtr make_reduce(TensorView input, TensorView output, int root, const GroupRanks& group,
                          ReduceOptions options) {
   const OpDescriptor descriptor{.kind = Kind::kReduce, .root = root};
-  return make(descriptor, options.name, only(std::move(input)), [&](Operation& operation) {
-    operation.options = std::move(options);
+  return make(descriptor, std::move(options), only(input), [&](Operation& operation) {
     if (find_root(operation, group.job_ranks) == group.hosts.rank()) {
-      take_outputs(operation, only(std::move(output)), std::identity());
+      take_outputs(operation, only(output), std::identity());
     } else {
-      operation.outputs = only(no_output_for(operation.inputs[0]));
+      operation.outputs.push_back(no_output_for(operation.inputs[0]));
     }
     check_reduction(operation, group.hosts);
   });
@@ -301,7 +297,7 @@ OperationPtr make_reduce(TensorView input, TensorView output, int root, const Gr
 OperationPtr make_gather(TensorView input, int root, std::optional<Destination> destination,
                          const GroupRanks& group, std::string name) {
   const OpDescriptor descriptor{.kind = Kind::kGather, .root = root};
-  return make(descriptor, std::move(name), only(std::move(input)), [&](Operation& operation) {
+  return make(descriptor, {std::move(name)}, only(input), [&](Operation& operation) {
     require_rows<Error>(operation);
     const int place = find_root(operation, group.job_ranks);
     if (operation.error) return;
@@ -318,7 +314,7 @@ OperationPtr make_scatter(TensorView input, int root,
                           std::string name) {
   const OpDescriptor descriptor{.kind = Kind::kScatter, .root = root};
   const int size = group.hosts.size();
-  return make(descriptor, std::move(name), only(std::move(input)), [&](Operation& operation) {
+  return make(descriptor, {std::move(name)}, only(input), [&](Operation& operation) {
     require_rows<Error>(operation);
     const int place = find_root(operation, group.job_ranks);
     if (operation.error) return;
@@ -338,13 +334,14 @@ OperationPtr make_message(Kind kind, TensorView tensor, int peer, int tag,
   std::string name = sends ? "to_" : "from_";
   name.append(from_any ? "any" : std::to_string(peer)).append(".tag_").append(std::to_string(tag));
   const OpDescriptor descriptor{.kind = kind, .root = peer};
-  return make(descriptor, std::move(name), only(std::move(tensor)), [&](Operation& operation) {
+  return make(descriptor, {std::move(name)}, only(tensor), [&](Operation& operation) {
     operation.tag = tag;
     operation.peer = from_any ? kAnySource : find_root(operation, group.job_ranks);
     if (sends) {
-      operation.outputs = only(no_output_for(operation.inputs[0]));
+      operation.outputs.push_back(no_output_for(operation.inputs[0]));
     } else {
-      take_outputs(operation, operation.inputs, std::identity());
+      TensorView output = operation.inputs[0];
+      take_outputs(operation, only(output), std::identity());
     }
     if (operation.gpu != kHost && operation.peer == group.hosts.rank()) {
       reject(operation, "a rank cannot send a GPU's tensor to itself; copy it");
@@ -354,25 +351,19 @@ OperationPtr make_message(Kind kind, TensorView tensor, int peer, int tag,
 
 OperationPtr make_barrier(std::string name) {
   const OpDescriptor descriptor{.kind = Kind::kBarrier, .allows_join = name.empty()};
-  return make(descriptor, std::move(name), {}, [](Operation& /*operation*/) {});
+  return make(descriptor, {std::move(name)}, {}, [](Operation& /*operation*/) {});
 }
 
 OperationPtr make_join(int gpu) {
-  return make({Kind::kJoin}, "noname", {}, [&](Operation& operation) {
+  return make({Kind::kJoin}, {"noname"}, {}, [&](Operation& operation) {
     operation.gpu = std::max(gpu, kHost);
     operation.joined_at = Clock::now();
   });
 }
 
 OperationPtr make_refusal(OpDescriptor descriptor, std::string name, const std::string& reason) {
-  return make(descriptor, std::move(name), {},
+  return make(descriptor, {std::move(name)}, {},
               [&](Operation& operation) { operation.refuse(reason); });
-}
-
-std::vector<TensorView> only(TensorView tensor) {
-  std::vector<TensorView> tensors;
-  tensors.push_back(std::move(tensor));
-  return tensors;
 }
 
 }  // namespace ringfuse

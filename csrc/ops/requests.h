@@ -17,12 +17,15 @@ struct GroupRanks {
   std::span<const int> job_ranks;
 };
 
-OperationPtr make_reduction(OpDescriptor descriptor, std::vector<TensorView> inputs,
-                            std::vector<TensorView> outputs, ReduceOptions options,
-                            const Topology& hosts);
+// Tensors that are moved into the operation.
+using Taken = std::span<TensorView>;
+inline Taken only(TensorView& tensor) { return {&tensor, 1}; }
+
+OperationPtr make_reduction(OpDescriptor descriptor, Taken inputs, Taken outputs,
+                            ReduceOptions options, const Topology& hosts);
 OperationPtr make_broadcast(TensorView input, TensorView output, int root,
                             std::span<const int> job_ranks, std::string name);
-OperationPtr make_allgather(bool grouped, std::vector<TensorView> inputs, GatherOptions options);
+OperationPtr make_allgather(bool grouped, Taken inputs, GatherOptions options);
 OperationPtr make_allgather_into(TensorView input, TensorView output, const Topology& ranks,
                                  std::string name);
 OperationPtr make_alltoall(TensorView input, std::optional<std::vector<std::int64_t>> splits,
@@ -40,7 +43,5 @@ OperationPtr make_message(Kind kind, TensorView tensor, int peer, int tag, const
 OperationPtr make_barrier(std::string name = {});
 OperationPtr make_join(int gpu);
 OperationPtr make_refusal(OpDescriptor descriptor, std::string name, const std::string& reason);
-
-std::vector<TensorView> only(TensorView tensor);
 
 }  // namespace ringfuse

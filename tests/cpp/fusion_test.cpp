@@ -18,7 +18,8 @@ OperationPtr sum_of_bytes(std::int64_t bytes, ReduceOptions options = {},
   for (TensorView& tensor : group) {
     tensor = TensorView::allocate(dtype, {bytes / std::int64_t(size_of(dtype))});
   }
-  return make_reduction({Kind::kAllreduce, true}, group, group, std::move(options),
+  std::vector<TensorView> outputs = group;
+  return make_reduction({Kind::kAllreduce, true}, group, outputs, std::move(options),
                         Topology(0, std::array{0}));
 }
 

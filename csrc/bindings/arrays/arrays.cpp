@@ -76,12 +76,11 @@ std::string_view lasting(std::string text) {
 
 }  // namespace
 
-// NOLINTNEXTLINE(misc-no-recursion): one level for each wrapping
-py::object memory_of(py::handle array) {
-  if (is_opaque(array)) return memory_of(item_of(array, 1));
-  if (py::isinstance<py::array>(array)) return py::reinterpret_borrow<py::object>(array);
-  if (!is_exported(array)) return storage_through_table(array);
-  return py::len(array) > 2 ? py::reinterpret_borrow<py::object>(item_of(array, 2)) : py::none();
+py::handle memory_of(const TensorView& view) {
+  const py::handle held = held_by(view.owner);
+  if (PyCapsule_CheckExact(held.ptr())) return py::none();
+  if (!is_tuple(held)) return held;
+  return py::len(held) > 2 ? item_of(held, 2) : py::none();
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): one level for each wrapping

@@ -22,7 +22,7 @@ TensorView import_array(py::handle array, bool writable);
 std::optional<TensorView> import_directly(py::handle array, bool writable);
 
 // What `Pins` takes for an array that has been imported, or None.
-py::object memory_of(py::handle array);
+py::handle memory_of(const TensorView& view);
 
 // The function that gives its streams, or None.
 py::object streams_of(py::handle array);

@@ -149,12 +149,6 @@ const TensorAccess& access_for(py::handle array) {
   return *last;
 }
 
-py::object storage_of(const TensorAccess& access, py::handle tensor) {
-  PyObject* storage = PyObject_CallOneArg(access.storage.ptr(), tensor.ptr());
-  if (storage == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(storage);
-}
-
 template <class Managed>
 py::capsule make_capsule(const TensorView& tensor) {
   struct Export {
@@ -234,13 +228,10 @@ std::optional<TensorView> import_through_table(py::handle array) {
   if (tensor.device_type != kCpu || tensor.code == TypeCode::kComplex) return std::nullopt;
   if (tensor.data == nullptr) return std::nullopt;  // Empty, or zeros that have no memory.
   TensorView view = view_of(tensor);
-  view.owner = hold(storage_of(access, array));
+  PyObject* storage = PyObject_CallOneArg(access.storage.ptr(), array.ptr());
+  if (storage == nullptr) throw py::error_already_set();
+  view.owner = hold(py::reinterpret_steal<py::object>(storage));
   return view;
-}
-
-py::object storage_through_table(py::handle array) {
-  const TensorAccess access = access_for(array);
-  return access.table == nullptr ? py::none() : storage_of(access, array);
 }
 
 void relabel_bytes(py::handle capsule, bool as_bools) {

@@ -46,7 +46,5 @@ void relabel_gpu(py::handle capsule, int gpu);
 // Views a torch tensor of real numbers on the host through `__dlpack_c_exchange_api__`, with no
 // capsule. Nothing if this release of torch lacks that, or if `array` is anything else.
 std::optional<TensorView> import_through_table(py::handle array);
-// The storage of such a tensor, or None.
-py::object storage_through_table(py::handle array);
 
 }  // namespace ringfuse::bindings

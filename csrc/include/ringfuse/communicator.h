@@ -66,6 +66,11 @@ class RINGFUSE_API Interrupter {
 /// An asynchronous operation. Dropping the handle does not cancel it.
 class RINGFUSE_API Handle {
  public:
+  Handle(const Handle& other);
+  Handle(Handle&&) noexcept = default;
+  Handle& operator=(Handle other) noexcept;
+  ~Handle();
+
   /// Whether the operation had completed, or failed, on entry. It makes progress without
   /// blocking, unless MPI's thread level leaves the transfers between hosts to this call.
   bool poll() const;  // NOLINT(modernize-use-nodiscard): progress alone is a reason to call it
@@ -96,10 +101,9 @@ class RINGFUSE_API Handle {
 
  private:
   friend class Communicator;
-  Handle(std::weak_ptr<Engine> engine, std::shared_ptr<Operation> operation);
+  explicit Handle(std::shared_ptr<Operation> operation);
   void await_engine() const;
 
-  std::weak_ptr<Engine> engine_;
   std::shared_ptr<Operation> operation_;
 };
 

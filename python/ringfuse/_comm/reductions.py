@@ -98,10 +98,19 @@ def allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Starts an `allreduce` in place."""
-    if average is not None or op not in _USUAL_OPS:
-        op = resolve_op(op, average)
-    handle: int = operations.allreduce(
-        tensor, IN_PLACE, ASYNC, name, op or Average, prescale_factor, postscale_factor, process_set
+    handle: int
+    if average is None and op in _USUAL_OPS and not watchers:  # As in `allreduce_`.
+        options = name, op or Average, prescale_factor, postscale_factor, 0, False
+        try:
+            handle = _core.allreduce(
+                communicator_of(process_set), tensor, True, ASYNC, options, tensor, export_in_place
+            )
+            return handle
+        except HasLazySign:
+            pass
+    op = resolve_op(op, average)
+    handle = operations.allreduce(
+        tensor, IN_PLACE, ASYNC, name, op, prescale_factor, postscale_factor, process_set
     )
     return handle
 
