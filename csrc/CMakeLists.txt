@@ -11,33 +11,33 @@ add_library(ringfuse_objects OBJECT
   collectives/allreduce.cpp
   collectives/alltoall.cpp
   collectives/broadcast.cpp
-  collectives/butterfly_allreduce.cpp
   collectives/calibrate.cpp
-  collectives/direct_allreduce.cpp
   collectives/fused.cpp
-  collectives/host_steps.cpp
-  collectives/link_meter.cpp
-  collectives/pacing.cpp
-  collectives/pipeline.cpp
-  collectives/quantized.cpp
+  collectives/host/host_steps.cpp
+  collectives/host/single_copy.cpp
+  collectives/host/zero_copy.cpp
+  collectives/network/butterfly_allreduce.cpp
+  collectives/network/direct_allreduce.cpp
+  collectives/network/link_meter.cpp
+  collectives/network/pacing.cpp
+  collectives/network/pipeline.cpp
+  collectives/network/quantized.cpp
+  collectives/network/ring_allreduce.cpp
+  collectives/network/shard.cpp
   collectives/reduce.cpp
-  collectives/ring_allreduce.cpp
-  collectives/shard.cpp
   collectives/side_channel.cpp
-  collectives/single_copy.cpp
   collectives/topology.cpp
-  collectives/zero_copy.cpp
   control/agent_client.cpp
   control/control_plane.cpp
   control/control_thread.cpp
   control/link.cpp
   control/tree_query.cpp
-  core/cgroup.cpp
-  core/file_descriptor.cpp
   core/identity.cpp
-  core/module.cpp
+  core/os/cgroup.cpp
+  core/os/file_descriptor.cpp
+  core/os/module.cpp
+  core/os/process.cpp
   core/overlap.cpp
-  core/process.cpp
   core/settings.cpp
   core/strided.cpp
   core/tensor.cpp

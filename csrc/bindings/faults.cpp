@@ -8,7 +8,7 @@
 
 #include "api/communicator_factory.h"
 #include "bindings/gil.h"
-#include "core/thread.h"
+#include "core/os/thread.h"
 #include "diagnostics/diagnosis.h"
 
 namespace py = pybind11;

@@ -10,8 +10,8 @@
 #include <stdexcept>
 
 #include "collectives/side_channel.h"
-#include "core/cgroup.h"
 #include "core/hash.h"
+#include "core/os/cgroup.h"
 #include "core/release.h"
 #include "core/text.h"
 #include "net/local_socket.h"

@@ -3,11 +3,11 @@
 #include <cstring>
 #include <numeric>
 
-#include "collectives/bruck.h"
 #include "collectives/collectives.h"
-#include "collectives/host_steps.h"
-#include "collectives/pipeline.h"
-#include "collectives/single_copy.h"
+#include "collectives/host/host_steps.h"
+#include "collectives/host/single_copy.h"
+#include "collectives/network/bruck.h"
+#include "collectives/network/pipeline.h"
 
 namespace ringfuse {
 namespace {

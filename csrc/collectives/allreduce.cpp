@@ -3,9 +3,9 @@
 #include <cmath>
 
 #include "collectives/collectives.h"
-#include "collectives/host_steps.h"
-#include "collectives/network_allreduce.h"
-#include "collectives/pipeline.h"
+#include "collectives/host/host_steps.h"
+#include "collectives/network/network_allreduce.h"
+#include "collectives/network/pipeline.h"
 #include "core/dtype.h"
 
 namespace ringfuse {

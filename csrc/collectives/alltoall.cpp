@@ -4,9 +4,9 @@
 #include <functional>
 
 #include "collectives/collectives.h"
-#include "collectives/host_steps.h"
-#include "collectives/pipeline.h"
-#include "collectives/single_copy.h"
+#include "collectives/host/host_steps.h"
+#include "collectives/host/single_copy.h"
+#include "collectives/network/pipeline.h"
 #include "kernels/copy.h"
 
 namespace ringfuse {

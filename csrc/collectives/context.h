@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "collectives/cost_model.h"
-#include "collectives/pacing.h"
+#include "collectives/network/pacing.h"
 #include "collectives/topology.h"
 #include "shm/heap.h"
 #include "shm/host_group.h"

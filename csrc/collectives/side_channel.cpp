@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "collectives/bruck.h"
-#include "collectives/pipeline.h"
+#include "collectives/network/bruck.h"
+#include "collectives/network/pipeline.h"
 #include "core/keep_for_ever.h"
 #include "core/text.h"
 #include "ringfuse/errors.h"

@@ -11,8 +11,8 @@
 
 #include "control/control_thread.h"
 #include "control/link.h"
-#include "core/file_descriptor.h"
 #include "core/health.h"
+#include "core/os/file_descriptor.h"
 
 namespace ringfuse {
 

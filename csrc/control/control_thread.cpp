@@ -5,8 +5,8 @@
 
 #include <array>
 
+#include "core/os/thread.h"
 #include "core/text.h"
-#include "core/thread.h"
 #include "net/socket.h"
 #include "ringfuse/errors.h"
 

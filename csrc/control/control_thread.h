@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "core/clock.h"
-#include "core/file_descriptor.h"
+#include "core/os/file_descriptor.h"
 
 namespace ringfuse {
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/clock.h"
-#include "core/file_descriptor.h"
+#include "core/os/file_descriptor.h"
 
 namespace ringfuse {
 

@@ -2,7 +2,7 @@
 
 #include <dlfcn.h>
 
-#include "core/module.h"
+#include "core/os/module.h"
 #include "core/text.h"
 
 namespace ringfuse::cuda {

@@ -5,8 +5,8 @@
 
 #include "core/health.h"
 #include "core/keep_for_ever.h"
+#include "core/os/thread.h"
 #include "core/text.h"
-#include "core/thread.h"
 
 namespace ringfuse::cuda {
 namespace {

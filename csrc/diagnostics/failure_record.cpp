@@ -7,8 +7,8 @@
 #include <fstream>
 #include <set>
 
+#include "core/os/thread.h"
 #include "core/text.h"
-#include "core/thread.h"
 #include "ringfuse/errors.h"
 
 namespace ringfuse {

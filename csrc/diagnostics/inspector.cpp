@@ -7,7 +7,7 @@
 
 #include <array>
 
-#include "core/thread.h"
+#include "core/os/thread.h"
 #include "diagnostics/diagnosis.h"
 #include "diagnostics/failure_record.h"
 #include "net/local_socket.h"

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "core/thread.h"
+#include "core/os/thread.h"
 
 namespace ringfuse {
 

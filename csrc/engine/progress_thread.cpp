@@ -1,6 +1,6 @@
 // The part of the engine that works while the program does something else.
 #include "core/bytes.h"
-#include "core/thread.h"
+#include "core/os/thread.h"
 #include "engine/engine.h"
 
 namespace ringfuse {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "collectives/context.h"
-#include "collectives/link_meter.h"
+#include "collectives/network/link_meter.h"
 #include "core/settings.h"
 #include "exec/gpu/gpu_executor.h"
 #include "exec/quantizer.h"

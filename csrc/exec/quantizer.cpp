@@ -1,6 +1,6 @@
 #include "exec/quantizer.h"
 
-#include "collectives/quantized.h"
+#include "collectives/network/quantized.h"
 #include "core/hash.h"
 
 namespace ringfuse {

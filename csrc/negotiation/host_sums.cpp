@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "collectives/algorithm.h"
-#include "collectives/network_allreduce.h"
+#include "collectives/network/network_allreduce.h"
 #include "core/dtype.h"
 
 namespace ringfuse {

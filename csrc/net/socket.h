@@ -7,7 +7,7 @@
 #include <span>
 
 #include "core/clock.h"
-#include "core/file_descriptor.h"
+#include "core/os/file_descriptor.h"
 #include "net/secret.h"
 
 namespace ringfuse {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/thread.h"
+#include "core/os/thread.h"
 #include "ringfuse/errors.h"
 
 namespace ringfuse::p2p {

@@ -8,7 +8,7 @@
 #include <cstring>
 #include <new>
 
-#include "core/cgroup.h"
+#include "core/os/cgroup.h"
 #include "core/range.h"
 #include "core/strided.h"
 #include "core/text.h"

@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "core/file_descriptor.h"
+#include "core/os/file_descriptor.h"
 
 namespace ringfuse {
 

@@ -1,6 +1,6 @@
 #include "tracing/timeline_recorder.h"
 
-#include "core/thread.h"
+#include "core/os/thread.h"
 #include "timeline/trace_writer.h"
 #include "tracing/timeline_events.h"
 

@@ -9,8 +9,8 @@
 #include <sstream>
 #include <vector>
 
-#include "core/module.h"
-#include "core/process.h"
+#include "core/os/module.h"
+#include "core/os/process.h"
 #include "core/text.h"
 #include "ringfuse/errors.h"
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/hash.h"
-#include "core/process.h"
+#include "core/os/process.h"
 #include "core/text.h"
 #include "net/local_socket.h"
 #include "ringfuse/errors.h"

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <array>
 
+#include "core/os/thread.h"
 #include "core/text.h"
-#include "core/thread.h"
 #include "ringfuse/errors.h"
 
 namespace ringfuse {

@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "core/file_descriptor.h"
+#include "core/os/file_descriptor.h"
 #include "shm/doorbell.h"
 
 namespace ringfuse {

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "core/clock.h"
-#include "core/file_descriptor.h"
+#include "core/os/file_descriptor.h"
 #include "transport/transport.h"
 
 namespace ringfuse {

@@ -6,8 +6,8 @@
 
 #include "benchmarks/native/counting_transport.h"
 #include "collectives/algorithm.h"
-#include "collectives/network_allreduce.h"
-#include "collectives/pipeline.h"
+#include "collectives/network/network_allreduce.h"
+#include "collectives/network/pipeline.h"
 #include "support/captured_log.h"
 #include "support/trace.h"
 #include "transport/in_process.h"

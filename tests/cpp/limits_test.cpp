@@ -4,7 +4,7 @@
 #include <cmath>
 #include <fstream>
 
-#include "core/cgroup.h"
+#include "core/os/cgroup.h"
 #include "core/text.h"
 #include "support/job.h"
 

@@ -1,5 +1,5 @@
 // What depends on the link and on timing between hosts, and that no result does.
-#include "collectives/pacing.h"
+#include "collectives/network/pacing.h"
 
 #include <gmock/gmock.h>
 

@@ -10,7 +10,7 @@
 #include <thread>
 
 #include "core/clock.h"
-#include "core/file_descriptor.h"
+#include "core/os/file_descriptor.h"
 
 namespace ringfuse::test {
 

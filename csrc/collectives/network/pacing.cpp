@@ -1,4 +1,4 @@
-#include "collectives/pacing.h"
+#include "collectives/network/pacing.h"
 
 #include "core/range.h"
 

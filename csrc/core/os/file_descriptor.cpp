@@ -1,4 +1,4 @@
-#include "core/file_descriptor.h"
+#include "core/os/file_descriptor.h"
 
 #include <pthread.h>
 #include <unistd.h>

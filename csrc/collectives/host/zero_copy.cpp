@@ -1,4 +1,4 @@
-#include "collectives/zero_copy.h"
+#include "collectives/host/zero_copy.h"
 
 #include <algorithm>
 

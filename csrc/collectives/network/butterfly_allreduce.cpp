@@ -5,7 +5,7 @@
 #include <bit>
 #include <vector>
 
-#include "collectives/network_allreduce.h"
+#include "collectives/network/network_allreduce.h"
 
 namespace ringfuse {
 

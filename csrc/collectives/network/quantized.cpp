@@ -1,13 +1,13 @@
 // Every shard goes straight to its owner, so a value is rounded once on its way there and, in an
 // allreduce, at most once on its way back, for any number of hosts. A ring would round at each hop.
-#include "collectives/quantized.h"
+#include "collectives/network/quantized.h"
 
 #include <algorithm>
 #include <array>
 #include <cstring>
 
-#include "collectives/host_steps.h"
-#include "collectives/pipeline.h"
+#include "collectives/host/host_steps.h"
+#include "collectives/network/pipeline.h"
 
 namespace ringfuse {
 namespace {

@@ -1,5 +1,5 @@
 // As in python/ringfuse/_base/cgroup.py, which the launcher's agents use without loading the core.
-#include "core/cgroup.h"
+#include "core/os/cgroup.h"
 
 #include <algorithm>
 #include <fstream>

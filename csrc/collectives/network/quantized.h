@@ -3,7 +3,7 @@
 #include <span>
 
 #include "collectives/algorithm.h"
-#include "collectives/shard.h"
+#include "collectives/network/shard.h"
 
 // Sums that are quantized between hosts, and exact within each. `reduction` is of float32.
 namespace ringfuse {

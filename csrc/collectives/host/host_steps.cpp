@@ -1,8 +1,8 @@
-#include "collectives/host_steps.h"
+#include "collectives/host/host_steps.h"
 
 #include <algorithm>
 
-#include "collectives/zero_copy.h"
+#include "collectives/host/zero_copy.h"
 #include "kernels/copy.h"
 
 namespace ringfuse {

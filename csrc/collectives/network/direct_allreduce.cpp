@@ -2,7 +2,7 @@
 // rank's values, so it can accumulate in a wide type and round once; a ring rounds at each hop.
 #include <vector>
 
-#include "collectives/network_allreduce.h"
+#include "collectives/network/network_allreduce.h"
 
 namespace ringfuse {
 

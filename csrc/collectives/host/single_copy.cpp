@@ -1,4 +1,4 @@
-#include "collectives/single_copy.h"
+#include "collectives/host/single_copy.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "collectives/pipeline.h"
+#include "collectives/network/pipeline.h"
 
 #include <algorithm>
 #include <deque>

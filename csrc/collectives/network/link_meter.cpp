@@ -1,4 +1,4 @@
-#include "collectives/link_meter.h"
+#include "collectives/network/link_meter.h"
 
 #include <bit>
 #include <utility>

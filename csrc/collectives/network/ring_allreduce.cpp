@@ -1,7 +1,7 @@
 // 2(p - 1) steps, and 2S(p - 1)/p bytes sent by each rank, all to one neighbour.
 #include <array>
 
-#include "collectives/network_allreduce.h"
+#include "collectives/network/network_allreduce.h"
 
 namespace ringfuse {
 

@@ -1,4 +1,4 @@
-#include "collectives/shard.h"
+#include "collectives/network/shard.h"
 
 #include <algorithm>
 
