@@ -9,6 +9,8 @@ from typing import Any
 from .store import Store, checked_uri, join
 
 END_MARKER = "training_job_end.ts"
+# Training waits for this answer. It leaves s3fs one retry of a request that has stalled.
+_SECONDS_TO_ANSWER = 20
 
 
 def location(name: str, given: Any) -> str:
@@ -21,7 +23,7 @@ def location(name: str, given: Any) -> str:
 
 
 def refuse_if_finished(run: str) -> None:
-    if Store().exists(join(run, END_MARKER)):
+    if Store().exists(join(run, END_MARKER), _SECONDS_TO_ANSWER):
         raise ValueError(f"{run} already holds a finished run: remove it, or choose another folder")
 
 

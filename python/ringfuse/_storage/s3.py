@@ -31,9 +31,9 @@ class S3Store:
             s3_additional_kwargs=key and {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": key},
         )
 
-    def stamp(self, uri: str) -> Stamp | None:
+    def stamp(self, uri: str, timeout: float | None = None) -> Stamp | None:
         with contextlib.suppress(FileNotFoundError):
-            if (info := self._files.info(uri))["type"] == "file":
+            if (info := self._files.info(uri, timeout=timeout))["type"] == "file":
                 return self._stamp(info)
         return None
 

@@ -59,7 +59,7 @@ class _LocalStore:
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
 
-    def stamp(self, uri: str) -> Stamp | None:
+    def stamp(self, uri: str, timeout: float | None = None) -> Stamp | None:
         found = self._disk.stamp(uri)
         return found and Stamp(*found)
 
@@ -116,9 +116,10 @@ class Store:
         with self._of(uri, "list") as store:
             return {k: v for k, v in store.find(uri).items() if PENDING not in k.split("/")}
 
-    def exists(self, uri: str) -> bool:
+    def exists(self, uri: str, timeout: float | None = None) -> bool:
+        """`timeout` is in seconds, and bounds S3's retries."""
         with self._of(uri, "look for") as store:
-            return store.stamp(uri) is not None
+            return store.stamp(uri, timeout) is not None
 
     def select(self, uri: str) -> dict[str, str]:
         """The names and URIs of a folder's files, or else of one file, or else of a prefix's."""
