@@ -43,12 +43,13 @@ build-cpp-%: $(VENV)/has-test
 # Address-space randomisation is off, because older sanitizer runtimes cannot start under the amount
 # that newer kernels apply.
 test-cpp-%: build-cpp-%
-	$(RUN_CPP_TESTS)
-	RINGFUSE_TEST_GPU_DOUBLE=1 $(RUN_CPP_TESTS) --gtest_filter='-$(subst $() ,:,$(NOT_ON_GPU_DOUBLE))'
+	$(RUN_CPP_TESTS) & \
+	RINGFUSE_TEST_GPU_DOUBLE=1 $(RUN_CPP_TESTS) --gtest_filter='-$(subst $() ,:,$(NOT_ON_GPU_DOUBLE))'; \
+	on_double=$$?; wait $$! && exit $$on_double
 RUN_CPP_TESTS = timeout 1200 $(shell setarch -R true 2>/dev/null && echo setarch -R) \
   build/$*/tests/cpp/ringfuse_tests --gtest_brief=1
-# The second run puts the tensors on the GPU double. It leaves out the numerics that only the CPU
-# promises, the CPU's own algorithms and faults in them, and the tests that use the double anyway.
+# The second run, beside the first, puts the tensors on the GPU double. It leaves out the numerics that
+# only the CPU promises, the CPU's own algorithms and faults in them, and the tests that use the double anyway.
 NOT_ON_GPU_DOUBLE := *DoNotRoundAtEachHop* *ABucketAlwaysDoes* SharedMemory.* \
   *InTheMiddleOfATransfer* *InAFrozenTransfer* MessagesOfARankThatFailed.* Kernel* Tcp* Gpu* Streams.* \
   AdasumInChunks.* *Codec* *Quantized* Pacing.* *WithDigest* Agreement.* Autotune.* CostModel.* HalvingDoubling.* HandBack.* Heap.* SingleCopy.* ZeroCopy.*

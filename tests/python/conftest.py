@@ -6,10 +6,11 @@ import pytest
 
 from clusters import wheel_for
 from job_support import Jobs
-from jobs import MPIRUN, RINGFUSE, Job, needs_root, torchrun
+from jobs import MPIRUN, RINGFUSE, Job, needs_root, seldom_collect_everything, torchrun
 from namespaces import NAME, TESTHOSTS, made_hosts
 
 os.environ["RINGFUSE_FAILURE_RECORDS"] = "0"  # For the jobs that this process starts itself.
+seldom_collect_everything()
 
 LAYOUTS = {
     "one rank": ("a", {}),
@@ -90,10 +91,11 @@ def pair():
 
 def _torch_job(hosts):
     """Importing torch is slow, so all of its tests share these jobs."""
-    from torch_support import DEVICE, start
+    from torch_support import DEVICE, set_torch_aside, start
 
     for job in _job(hosts, {"init": False, "RINGFUSE_TEST_DEVICE": DEVICE}):
         job.run(start)
+        job.run(set_torch_aside)
         yield job
 
 

@@ -98,21 +98,20 @@ def allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Starts an `allreduce` in place."""
-    handle: int
     if average is None and op in _USUAL_OPS and not watchers:  # As in `allreduce_`.
         options = name, op or Average, prescale_factor, postscale_factor, 0, False
         try:
-            handle = _core.allreduce(
+            handle: int = _core.allreduce(
                 communicator_of(process_set), tensor, True, ASYNC, options, tensor, export_in_place
             )
             return handle
         except HasLazySign:
             pass
     op = resolve_op(op, average)
-    handle = operations.allreduce(
+    number: int = operations.allreduce(
         tensor, IN_PLACE, ASYNC, name, op, prescale_factor, postscale_factor, process_set
     )
-    return handle
+    return number
 
 
 @keeps_place("grouped_allreduce")

@@ -1,6 +1,7 @@
 """What the tests of `horovod.torch` share. RINGFUSE_TEST_DEVICE says where their tensors lie."""
 
 import functools
+import gc
 import os
 from contextlib import nullcontext
 from unittest import mock
@@ -21,6 +22,12 @@ sgd = functools.partial(optim.SGD, lr=0.03, momentum=0.9, weight_decay=0.1)
 def start(rank):
     hvd.init()
     _choose_device(rank, hvd.size())
+
+
+def set_torch_aside(rank):
+    """Many tests collect garbage, and each time would walk all of torch's objects."""
+    sgd(nn.Linear(1, 1).parameters())  # The first optimizer imports as much again.
+    gc.freeze()
 
 
 def start_distributed(rank):
