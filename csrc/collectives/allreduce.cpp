@@ -19,8 +19,7 @@ class Cut {
   // `shards` ranks of a host share each slice.
   Cut(const Context& context, Algorithm algorithm, int members, const Fused& batch, int shards = 1)
       : all_(batch.all()), stripes_(algorithm == Algorithm::kRing ? members : 1), shards_(shards) {
-    const Pacing pacing = context.pacing.for_allreduce(batch.bytes());
-    const std::size_t most = chunk_bytes(algorithm, pacing, members) / batch.element();
+    const std::size_t most = chunk_bytes(algorithm, context.pacing, members) / batch.element();
     const std::size_t for_each = std::clamp<std::size_t>(
         most / members, 1, divide_up(batch.count(), std::size_t(members) * shards));
     length_ = for_each * members / stripes_;

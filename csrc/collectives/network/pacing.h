@@ -17,21 +17,12 @@ struct Pacing {
   std::size_t message_bytes = kMessageBytes;
   std::size_t lanes = kLanes;
   double rate = 0;  // Bytes a microsecond, once it is known.
-  std::size_t chunk_bytes = kLargestChunkBytes;
-
-  // From 10 Gbit/s the processor is the limit, and one chunk costs it the fewest calls. In a long
-  // transfer its messages would push each other out of the cache, which costs more.
-  [[nodiscard]] Pacing for_allreduce(std::size_t bytes) const {
-    constexpr double kFastRate = 1250;
-    constexpr std::size_t kWhole = std::size_t{4} << 20;
-    return rate >= kFastRate && bytes <= kWhole ? Pacing{kWhole, lanes, rate, kWhole} : *this;
-  }
 
   // For a chunk with a message for each member. In a large team they shrink, so that the lanes'
   // memory does not grow.
   [[nodiscard]] std::size_t message_for(int members) const {
     constexpr std::size_t kPage = std::size_t{4} << 10;
-    return std::min(message_bytes, std::max(kPage, chunk_bytes / members / kPage * kPage));
+    return std::min(message_bytes, std::max(kPage, kLargestChunkBytes / members / kPage * kPage));
   }
   // For one that is relayed from member to member, each of which adds its time to the first
   // chunk's.
