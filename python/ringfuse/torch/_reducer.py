@@ -29,7 +29,7 @@ from ._step_state import Answer, StepState, expected_answer, is_closing_disputed
 _reducers: weakref.WeakSet[Reducer] = weakref.WeakSet()
 _reached: weakref.WeakSet[Reducer] = weakref.WeakSet()  # By the backward pass that is running.
 _fillings = itertools.count(1)  # Of buckets.
-_may_be_replaced = False  # Whether an optimizer has taken up another's parameters since a pass.
+_may_be_replaced = False  # Whether one of several optimizers has taken up parameters since a pass.
 
 
 def _collect_replaced() -> None:
@@ -82,9 +82,7 @@ class Reducer:
             slot = known.pop(id(parameter), None) or self._watch(name, parameter)
             self._slots[id(parameter)] = slot
         _unhook(known)
-        for other in list(_reducers):
-            if other is not self and not other._slots.keys().isdisjoint(self._slots):
-                _may_be_replaced = True
+        _may_be_replaced |= len(_reducers) > 1
         for slot in known.values():
             slot.kind = MISSING
         self._exchange.set_slots(sorted(self._slots.values(), key=lambda slot: slot.name))

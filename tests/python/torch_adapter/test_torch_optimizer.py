@@ -414,11 +414,14 @@ def test_a_dropped_optimizer_is_freed_at_once_and_reduces_no_more(torch_pair, op
     torch_pair.run(case)
 
 
-def test_a_replaced_optimizer_may_be_collected_at_different_times(torch_pair):
+@pytest.mark.parametrize("shares_parameters", [True, False])
+def test_a_replaced_optimizer_may_be_collected_at_different_times(torch_pair, shares_parameters):
     def loop(world):
         model = mlp()
         for phase in range(2):
-            trainer = [world.wrap(sgd(model.parameters()), model)]
+            trained = model if shares_parameters else model[-phase]
+            model.zero_grad()
+            trainer = [world.wrap(sgd(trained.parameters()), trained)]
             trainer.append(trainer)
             for step in STEPS:
                 if phase and step == 1 + 2 * hvd.rank():
