@@ -101,9 +101,11 @@ void Call::run(Communicator& communicator) const {
       communicator.broadcast(inputs_[i], outputs_[i], int(number<std::int64_t>("root")), name);
     } else if (kind == "allgather") {
       communicator.allgather_into(inputs_[i], outputs_[i], name);
-    } else {
+    } else if (kind == "alltoall") {
       const std::vector splits(communicator.size(), inputs_[i].shape[0] / communicator.size());
       communicator.alltoall(inputs_[i], splits, {outputs_[i], splits}, name);
+    } else {
+      throw std::invalid_argument(cat("Ringfuse has no collective ", kind, " for XLA"));
     }
   }
 }
