@@ -9,8 +9,12 @@ from typing import Any
 from .store import Store, checked_uri, join
 
 END_MARKER = "training_job_end.ts"
-# Training waits for this answer. It leaves s3fs one retry of a request that has stalled.
-_SECONDS_TO_ANSWER = 20
+_SECONDS_TO_ANSWER = 20  # Which leaves s3fs one retry of a request that has stalled.
+
+
+def impatient_store() -> Store:
+    """For looks that hold up the start or the end of training."""
+    return Store(seconds_to_look=_SECONDS_TO_ANSWER)
 
 
 def location(name: str, given: Any) -> str:
@@ -23,7 +27,7 @@ def location(name: str, given: Any) -> str:
 
 
 def refuse_if_finished(run: str) -> None:
-    if Store().exists(join(run, END_MARKER), _SECONDS_TO_ANSWER):
+    if impatient_store().exists(join(run, END_MARKER)):
         raise ValueError(f"{run} already holds a finished run: remove it, or choose another folder")
 
 

@@ -15,7 +15,8 @@ KMS_VARIABLE = "RINGFUSE_S3_KMS_KEY_ID"
 
 
 class S3Store:
-    def __init__(self) -> None:
+    def __init__(self, seconds_to_look: float | None) -> None:
+        self._timeout = seconds_to_look
         s3fs = require("s3fs", "An s3:// URI")
         # Beside the newest boto3, `pip install s3fs` settles for 0.4.2, which pins no botocore.
         if s3fs.__version__.startswith("0."):
@@ -31,9 +32,9 @@ class S3Store:
             s3_additional_kwargs=key and {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": key},
         )
 
-    def stamp(self, uri: str, timeout: float | None = None) -> Stamp | None:
+    def stamp(self, uri: str) -> Stamp | None:
         with contextlib.suppress(FileNotFoundError):
-            if (info := self._files.info(uri, timeout=timeout))["type"] == "file":
+            if (info := self._files.info(uri, timeout=self._timeout))["type"] == "file":
                 return self._stamp(info)
         return None
 
@@ -46,7 +47,9 @@ class S3Store:
         found, more = {}, dict[str, str]()
         # fsspec's own `find` refuses a whole bucket, and hides that one is missing.
         while True:
-            page = self._files.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, **more)
+            page = self._files.call_s3(
+                "list_objects_v2", Bucket=bucket, Prefix=prefix, timeout=self._timeout, **more
+            )
             for info in page.get("Contents", []):
                 if not info["Key"].endswith("/"):
                     found[info["Key"][prefix.rfind("/") + 1 :]] = Stamp(info["Size"], info["ETag"])

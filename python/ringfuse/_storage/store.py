@@ -59,7 +59,7 @@ class _LocalStore:
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
 
-    def stamp(self, uri: str, timeout: float | None = None) -> Stamp | None:
+    def stamp(self, uri: str) -> Stamp | None:
         found = self._disk.stamp(uri)
         return found and Stamp(*found)
 
@@ -108,18 +108,19 @@ _making_s3_store = threading.Lock()
 class Store:
     """Any URI. A file that is written appears whole, and on the disk itself, or not at all."""
 
-    def __init__(self, disk: Disk | None = None) -> None:
+    def __init__(self, disk: Disk | None = None, seconds_to_look: float | None = None) -> None:
+        """`seconds_to_look` bounds each request that lists or looks for files, with its retries."""
         self._local = _LocalStore(disk or Disk())
+        self._seconds_to_look = seconds_to_look
 
     def find(self, uri: str) -> dict[str, Stamp]:
         """The files in a folder, at any depth, by their names within it."""
         with self._of(uri, "list") as store:
             return {k: v for k, v in store.find(uri).items() if PENDING not in k.split("/")}
 
-    def exists(self, uri: str, timeout: float | None = None) -> bool:
-        """`timeout` is in seconds, and bounds S3's retries."""
+    def exists(self, uri: str) -> bool:
         with self._of(uri, "look for") as store:
-            return store.stamp(uri, timeout) is not None
+            return store.stamp(uri) is not None
 
     def select(self, uri: str) -> dict[str, str]:
         """The names and URIs of a folder's files, or else of one file, or else of a prefix's."""
@@ -187,7 +188,7 @@ class Store:
                 yield self._local
             else:
                 with _making_s3_store:
-                    store = _s3_store()
+                    store = _s3_store(self._seconds_to_look)
                 yield store
         except (FileChanged, ImportError, StoreError):
             raise

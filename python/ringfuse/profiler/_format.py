@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._base.documents import dump_stored, load_stored
+from .._storage.runs import impatient_store
 from .._storage.store import Store, join
 
 LATEST_TIME = 1e11  # Seconds since the epoch. A later one is damage.
@@ -53,7 +54,7 @@ def hour_of(seconds: float) -> str:
 
 def write_manifest(run: str, hosts: Mapping[str, Sequence[int]], debug: str | None) -> None:
     """`hosts` has each host's ranks, where they are known. `debug` is the debugger's run."""
-    if Store().exists(join(run, MANIFEST)):
+    if impatient_store().exists(join(run, MANIFEST)):
         raise ValueError(f"{run} already holds a profile: remove it, or choose another folder")
     ranks = {name: list(each) for name, each in hosts.items()}
     write_json(join(run, MANIFEST), {"began": time.time(), "hosts": ranks, "debug": debug})

@@ -1,7 +1,6 @@
 """What a hook stores, and what a trial reads back: schedules, reductions, S3 and damaged runs."""
 
 import json
-import select
 import shutil
 import signal
 import socket
@@ -21,7 +20,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from debugger_support import REDUCTIONS, config_of, verdict
 from job_support import eventually
-from jobs import DATA, RINGFUSE, TIMEOUT, environment, needs_root, run, succeed, unused_port
+from jobs import DATA, RINGFUSE, environment, needs_root, run, succeed, unused_port
 from ringfuse.debugger import _format, _tensors
 from ringfuse.debugger._record import files
 from s3_server import settings_for
@@ -343,15 +342,15 @@ def test_a_dead_store_gives_one_warning_and_the_run_stays_on_disk(tmp_path, s3_s
     assert create_trial(warning.rpartition(" stays in ")[2]).steps() == list(range(5))
 
 
-def test_a_store_that_never_answers_does_not_keep_training_from_starting(tmp_path):
-    impatient = "from ringfuse._storage import runs; runs._SECONDS_TO_ANSWER = 0.5"
-    command = sys.executable, "-uc", impatient + WRITER, "s3://demo/silent"
+@pytest.mark.parametrize("flag", ["--debug", "--profile"])
+def test_a_store_that_never_answers_holds_up_neither_end_of_a_launch(tmp_path, flag):
+    launcher = (
+        "import runpy; from ringfuse._storage import runs; runs._SECONDS_TO_ANSWER = 0.5; "
+        "runpy.run_module('ringfuse', run_name='__main__')"
+    )
+    command = sys.executable, "-c", launcher, "run", "--gloo", "-np", 1, flag, "s3://demo/silent"
     with socket.create_server(("127.0.0.1", 0)) as silent:
         settings = settings_for(f"http://127.0.0.1:{silent.getsockname()[1]}")
-        variables = environment(**settings, AWS_MAX_ATTEMPTS="1", TMPDIR=str(tmp_path))
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
-        writer = subprocess.Popen(command, env=variables, **pipes)
-        has_trained = select.select([writer.stdout], [], [], 60)[0]  # The retries take longer.
-    printed, _ = writer.communicate(timeout=TIMEOUT)
-    assert has_trained
-    assert printed == b"trained\n"
+        # The retries of one request take longer than this.
+        printed = succeed(*command, "echo", "trained", timeout=60, **settings, TMPDIR=str(tmp_path))
+    assert "trained" in printed

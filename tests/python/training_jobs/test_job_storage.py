@@ -192,7 +192,7 @@ def test_a_long_failure_leaves_room_for_where_the_outputs_are(training_jobs, tmp
 
 
 def test_a_relative_path_is_not_taken_for_a_bucket(monkeypatch):
-    monkeypatch.setattr(_storage, "_s3_store", lambda: pytest.fail("it asked S3"))
+    monkeypatch.setattr(_storage, "_s3_store", lambda _: pytest.fail("it asked S3"))
     with pytest.raises(ValueError, match="'run/file' is neither"):
         _storage.Store().exists("run/file")
 
@@ -200,7 +200,7 @@ def test_a_relative_path_is_not_taken_for_a_bucket(monkeypatch):
 def test_an_old_s3fs_is_named(monkeypatch):
     monkeypatch.setattr("s3fs.__version__", "0.4.2")
     with pytest.raises(ImportError, match=r"s3fs 0\.4\.2 is too old.*ringfuse\[jobs\]"):
-        S3Store()
+        S3Store(None)
 
 
 def test_a_file_that_is_being_replaced_is_read_as_one_version(tmp_path):

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from ..._base.documents import read_json
 from ..._base.environment import DEBUG_VARIABLE
-from ..._storage.runs import location, mark_end, refuse_if_finished
-from ..._storage.store import Store, StoreError, join
+from ..._storage.runs import impatient_store, location, mark_end, refuse_if_finished
+from ..._storage.store import StoreError, join
 from .._config import for_runner
 from .recorder import say
 
@@ -24,7 +24,7 @@ def capturing(folder: str, config_file: str | None) -> Iterator[dict[str, str]]:
         yield variables
     finally:
         with contextlib.suppress(OSError):
-            if Store().find(join(run, "collections")):
+            if impatient_store().find(join(run, "collections")):
                 mark_end(run)
             else:  # With no marker, the folder can be used again.
                 say(

@@ -15,7 +15,7 @@ from ..._base.documents import read_json
 from ..._base.environment import PROFILE_VARIABLE, profile_spec
 from ..._base.optional import require
 from ..._launch.plan import Plan
-from ..._storage.runs import location, mark_end, refuse_if_finished
+from ..._storage.runs import impatient_store, location, mark_end, refuse_if_finished
 from ..._storage.store import Store, StoreError, join
 from .._config import PATH_VARIABLE, PYTHON, parse, say
 from .._format import MANIFEST, SAMPLES, WORKERS, write_manifest
@@ -63,7 +63,7 @@ def profiling(
         )
     finally:
         with contextlib.suppress(OSError):
-            if Store().find(join(run, SAMPLES)) or Store().find(join(run, WORKERS)):
+            if any(impatient_store().find(join(run, part)) for part in (SAMPLES, WORKERS)):
                 mark_end(run)
             else:  # The folder can then be used again.
                 Store().remove(run, MANIFEST)
