@@ -131,7 +131,7 @@ class _Torch(Library):
         if array.is_neg() or array.is_conj():
             raise HasLazySign
         self.check_writable(array)
-        return self.export(array)
+        return *self.export_output(array), array.untyped_storage()
 
     def export_output(self, array: Any) -> Any:
         try:
