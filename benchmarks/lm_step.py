@@ -2,7 +2,8 @@
 
 mpirun -np 2 python benchmarks/lm_step.py one_host|slow_link
 
-`alone` has no communication. `fsdp_fake` is on torch's back end that moves nothing.
+`alone` has no communication. `fsdp_fake` is on torch's back end that moves nothing. `small` gives
+DDP the buckets that `--compression int8` does.
 """
 
 import sys
@@ -17,16 +18,20 @@ from torch.distributed.fsdp import fully_shard
 
 from racing import gloo, race, report, require_equal_weights
 from ringfuse.torch import Compression, compression_hook
+from ringfuse.torch._ddp import QUANTIZED_BUCKET_MIB
 
 VOCABULARY, WIDTH, LAYERS, TOKENS, TURNS = 2048, 384, 6, (4, 64), 9
 NAMES = {
     "one_host": ("ddp_ringfuse", "ddp_gloo", "fsdp_ringfuse", "fsdp_gloo", "fsdp_fake"),
-    "slow_link": ("optimizer", "optimizer__int8", "ddp_ringfuse_int8", "ddp_gloo_fp16"),
+    "slow_link": (
+        *("optimizer", "optimizer__int8", "ddp_ringfuse_int8", "ddp_gloo_fp16"),
+        *("ddp_ringfuse_int8_small", "ddp_gloo_fp16_small"),
+    ),
 }
 
 
 def trainer(name):
-    kind, backend, compression = f"{name}__".split("_")[:3]
+    kind, backend, compression, small = f"{name}___".split("_")[:4]
     torch.manual_seed(0)
     sizes = WIDTH, WIDTH // 64, 4 * WIDTH
     blocks = [
@@ -42,6 +47,8 @@ def trainer(name):
     optimizer = torch.optim.AdamW(model.parameters())
     if kind == "ddp":
         options = {"process_group": group, "gradient_as_bucket_view": True}
+        if small:
+            options["bucket_cap_mb"] = QUANTIZED_BUCKET_MIB
         model = nn.parallel.DistributedDataParallel(model, **options)
         if compression:
             ours = compression_hook(getattr(Compression, compression))

@@ -114,7 +114,8 @@ TARGETS = [
     Target("200 Mbit/s and 40 ms: share of the wire rate", 0.85, "distant/.*", "alone",
            lambda record: record["bytes"] / 25 / record["ringfuse"]),
     *(Target(f"1 Gbit/s, int8, {title}: {what}", bound, "lm/capped", "lm_step", over(rival, name))
-      for title, name in (("optimizer", "optimizer__int8"), ("DDP", "ddp_ringfuse_int8"))
+      for title, name in (("optimizer", "optimizer__int8"), ("DDP", "ddp_ringfuse_int8_small"),
+                          ("DDP's hook", "ddp_ringfuse_int8"))
       for what, bound, rival in (("speed of no communication", 0.9, "alone"),
                                  ("speedup over Gloo's fp16", 1.3, "ddp_gloo_fp16"))),
     *(Target(f"Time to a loss, {name}: speedup over Gloo's fp16", bound,

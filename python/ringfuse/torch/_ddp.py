@@ -2,6 +2,7 @@
 
 # DDP checks a hook's annotations, so they must not be strings.
 
+import inspect
 import warnings
 import weakref
 from typing import Any, Callable
@@ -14,9 +15,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._base.environment import COMPRESSION_VARIABLE, asked_compression
 from .._capture.patching import wrap
-from .._comm.compression import Compression, Compressor, for_gradients, wire_of
+from .._comm.compression import Compression, Compressor, for_gradients, quantizes, wire_of
 
 Hook = Callable[[Any, Any], Future[Tensor]]
+
+# Nothing hides the last bucket's transfer, and DDP's 25 MiB take 55 ms as int8 at 1 Gbit/s.
+QUANTIZED_BUCKET_MIB = 2
 
 
 def compression_hook(compression: Compressor) -> Hook:
@@ -40,6 +44,13 @@ def compression_hook(compression: Compressor) -> Hook:
         return work.get_future().then(lambda done: done.value()[0])
 
     return ringfuse_compression_hook
+
+
+def _with_small_buckets(original: Any, *args: Any, **kwargs: Any) -> None:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    if all(call.arguments.get(name) is None for name in ("bucket_cap_mb", "bucket_cap_mb_list")):
+        call.arguments["bucket_cap_mb"] = QUANTIZED_BUCKET_MIB
+    original(*call.args, **call.kwargs)
 
 
 def _before_first_pass(original: Any, model: DistributedDataParallel) -> None:
@@ -74,3 +85,5 @@ def compress_if_asked() -> None:
     if asked_compression() not in ("", "none"):
         wrap(DistributedDataParallel, "_lazy_init", _before_first_pass)
         wrap(DistributedDataParallel, "__setstate__", _after_copy)
+    if quantizes(for_gradients(Compression.none)):
+        wrap(DistributedDataParallel, "__init__", _with_small_buckets)

@@ -53,6 +53,21 @@ def ddp():
     }
 
 
+def buckets():
+    """MiB in each bucket of a model of 8 MiB, once DDP has made its lasting ones."""
+
+    def sizes_with(**options):
+        layers = (torch.nn.Linear(512, 512, bias=False) for _ in range(8))
+        model = DistributedDataParallel(torch.nn.Sequential(*layers), **options)
+        for _ in range(2):
+            model(torch.ones(512)).sum().backward()
+        return [
+            each.buffer().numel() >> 18 for each in model.reducer._get_zeros_like_grad_buckets()
+        ]
+
+    return {"default_buckets": sizes_with(), "own_buckets": sizes_with(bucket_cap_mb=8)}
+
+
 def compiled():
     model = torch.compile(DistributedDataParallel(layer()), backend="aot_eager")
     return {"compiled": error_in_gradient(model)}

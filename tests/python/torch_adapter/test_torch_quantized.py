@@ -91,7 +91,9 @@ def errors_of(*command, **variables):
 
 def test_the_flag_compresses_ddps_gradients_and_nothing_else():
     launcher = RINGFUSE, "run", "--gloo", "-np", 2, "--compression", "INT8"
-    errors = errors_of(*launcher, *APART, *SCRIPT, "ddp")
+    errors = errors_of(*launcher, *APART, *SCRIPT, "ddp", "buckets")
+    assert max(errors.pop("default_buckets")) == 2
+    assert max(errors.pop("own_buckets")) >= 7  # Older torch starts with one of 1 MiB.
     assert 0 < errors.pop("ddp") < 2 / 127
     assert 0 < errors.pop("copy") < 2 / 127
     assert errors == {"own_hook": 0, "all_reduce": 0}
@@ -119,6 +121,12 @@ def test_the_variable_reaches_a_script_that_imports_only_torch(replaced):
     errors = errors_of(*launcher, *APART, *SCRIPT, "ddp", "compiled", **variables)
     assert 2 / 127 < errors["ddp"] < 2 / 7
     assert 2 / 127 < errors["compiled"] < 2 / 7
+
+
+@pytest.mark.full
+def test_a_16_bit_flag_leaves_ddps_buckets_alone():
+    launcher = RINGFUSE, "run", "--gloo", "-np", 2, "--compression", "fp16"
+    assert errors_of(*launcher, *SCRIPT, "buckets")["default_buckets"] == [1, 7]
 
 
 @pytest.mark.full

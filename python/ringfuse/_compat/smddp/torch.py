@@ -110,7 +110,7 @@ class DistributedDataParallel(Module):
         known = inspect.signature(parallel.DistributedDataParallel).parameters
         self._options = {
             "process_group": process_group,
-            "bucket_cap_mb": bucket_cap_mb or 25,
+            **({"bucket_cap_mb": bucket_cap_mb} if bucket_cap_mb else {}),
             "find_unused_parameters": find_unused_parameters,
             "forward_sync_buffers"
             if "forward_sync_buffers" in known
