@@ -100,6 +100,8 @@ def test_every_way_to_start_repeats_and_leaks_nothing(torch_pair, tmp_path):
     port = unused_port()
 
     def case(rank):
+        earlier = set(threading.enumerate())
+
         def round_of(transport, **options):
             dist.init_process_group("ringfuse", **options)
             assert transport_of_world() == transport
@@ -107,6 +109,9 @@ def test_every_way_to_start_repeats_and_leaks_nothing(torch_pair, tmp_path):
             dist.barrier(async_op=True).get_future().wait()
             dist.destroy_process_group()
             gc.collect()
+            for thread in set(threading.enumerate()) - earlier:
+                if thread.name == "ringfuse-stacks":  # Shutdown wakes it, and does not wait.
+                    thread.join(10)
             return len(os.listdir("/proc/self/fd")), threading.active_count()
 
         assert len({round_of("mpi") for _ in range(5)}) == 1
