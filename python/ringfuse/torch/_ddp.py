@@ -10,6 +10,7 @@ from typing import Any, Callable
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
@@ -47,12 +48,15 @@ def compression_hook(compression: Compressor) -> Hook:
 
 
 def _with_small_buckets(original: Any, *args: Any, **kwargs: Any) -> None:
-    call = inspect.signature(original).bind(*args, **kwargs)
-    if all(call.arguments.get(name) is None for name in ("bucket_cap_mb", "bucket_cap_mb_list")):
-        call.arguments["bucket_cap_mb"] = QUANTIZED_BUCKET_MIB
-    original(*call.args, **call.kwargs)
+    """It does not bind the arguments, so that DDP itself refuses a wrong one."""
+    by_position = list(inspect.signature(original).parameters)[: len(args)]
+    is_named = kwargs.get("bucket_cap_mb") is not None or kwargs.get("bucket_cap_mb_list")
+    if not is_named and "bucket_cap_mb" not in by_position:
+        kwargs["bucket_cap_mb"] = QUANTIZED_BUCKET_MIB
+    original(*args, **kwargs)
 
 
+@_disable_dynamo
 def _before_first_pass(original: Any, model: DistributedDataParallel) -> None:
     """DDP calls this until the original has run. A script's own hook comes before it trains."""
     if not torch.is_grad_enabled():
@@ -60,7 +64,11 @@ def _before_first_pass(original: Any, model: DistributedDataParallel) -> None:
     original(model)
     if own := model._get_ddp_logging_data().get("comm_hook"):  # type: ignore[no-untyped-call]
         if not own.endswith("ringfuse_compression_hook"):
-            warnings.warn(f"DDP keeps its hook {own}, despite {COMPRESSION_VARIABLE}", stacklevel=1)
+            warnings.warn(
+                f"DDP keeps its hook {own}, despite {COMPRESSION_VARIABLE}. "
+                "Unset that, since int8 and int4 also change the default size of DDP's buckets",
+                stacklevel=1,
+            )
         return
     compress, weak_model = compression_hook(Compression.none), weakref.proxy(model)
 

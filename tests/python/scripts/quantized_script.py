@@ -5,6 +5,7 @@ import io
 import json
 import os
 import sys
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -70,7 +71,16 @@ def buckets():
 
 def compiled():
     model = torch.compile(DistributedDataParallel(layer()), backend="aot_eager")
-    return {"compiled": error_in_gradient(model)}
+    with warnings.catch_warnings(record=True) as caught:
+        error = error_in_gradient(model)
+    return {"compiled": error, "warnings": [str(each.message) for each in caught]}
+
+
+def misspelt():
+    try:
+        DistributedDataParallel(layer(), find_unused_parameter=True)
+    except TypeError as error:
+        return {"misspelt": str(error)}
 
 
 def horovod():

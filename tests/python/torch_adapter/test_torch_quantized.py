@@ -91,7 +91,8 @@ def errors_of(*command, **variables):
 
 def test_the_flag_compresses_ddps_gradients_and_nothing_else():
     launcher = RINGFUSE, "run", "--gloo", "-np", 2, "--compression", "INT8"
-    errors = errors_of(*launcher, *APART, *SCRIPT, "ddp", "buckets")
+    errors = errors_of(*launcher, *APART, *SCRIPT, "ddp", "buckets", "misspelt")
+    assert "__init__() got an unexpected keyword" in errors.pop("misspelt")
     assert max(errors.pop("default_buckets")) == 2
     assert max(errors.pop("own_buckets")) >= 7  # Older torch starts with one of 1 MiB.
     assert 0 < errors.pop("ddp") < 2 / 127
@@ -121,6 +122,7 @@ def test_the_variable_reaches_a_script_that_imports_only_torch(replaced):
     errors = errors_of(*launcher, *APART, *SCRIPT, "ddp", "compiled", **variables)
     assert 2 / 127 < errors["ddp"] < 2 / 7
     assert 2 / 127 < errors["compiled"] < 2 / 7
+    assert not [each for each in errors["warnings"] if "Dynamo" in each]
 
 
 @pytest.mark.full
