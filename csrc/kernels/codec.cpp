@@ -128,7 +128,8 @@ HWY_NOINLINE std::uint16_t encode_with_specials(const float* values, std::uint32
 
 // A scale takes two divisions in a row, so those of several blocks are found before any is used.
 template <int kBits>
-std::byte* encode_as(const float* values, std::byte* coded, std::size_t count, std::uint64_t seed) {
+std::byte* encode_as(const float* values, std::byte* coded, std::size_t count,
+                     Codec::Dither dither) {
   std::array<std::int32_t, kGroup> magnitudes{};
   std::array<std::uint16_t, kGroup> scales{};
   std::array<float, kGroup> inverses{};
@@ -142,7 +143,8 @@ std::byte* encode_as(const float* values, std::byte* coded, std::size_t count, s
     }
     for (std::size_t i = 0; i < group.count; ++i) {
       prefetch(values + kGroup * kBlock);
-      const auto random = std::uint32_t(Hash().add(seed++).value());
+      const auto drawn = std::uint32_t(Hash().add(dither.seed++).value());
+      const std::uint32_t random = dither.antithetic ? -drawn : drawn;  // Each fraction f is 1 - f.
       auto* codes = reinterpret_cast<std::int8_t*>(coded + sizeof scales[i]);
       if (magnitudes[i] == 0) {
         scales[i] = 0;
@@ -226,9 +228,9 @@ Codec::Pair decode_sum_as(Codec::Pair coded, float factor, float* values, std::s
 }
 
 std::byte* encode_blocks(int bits, const std::byte* floats, std::byte* coded, std::size_t count,
-                         std::uint64_t seed) {
+                         Codec::Dither dither) {
   const auto* values = reinterpret_cast<const float*>(floats);
-  return (bits == 8 ? encode_as<8> : encode_as<4>)(values, coded, count, seed);
+  return (bits == 8 ? encode_as<8> : encode_as<4>)(values, coded, count, dither);
 }
 
 const std::byte* decode_blocks(int bits, bool adds, const std::byte* coded, std::byte* floats,
@@ -257,9 +259,9 @@ HWY_EXPORT(decode_blocks);
 HWY_EXPORT(decode_sum_of_blocks);
 
 std::byte* Codec::encode(const std::byte* floats, std::byte* coded, std::size_t count,
-                         std::uint64_t seed) const {
+                         Dither dither) const {
   const DefaultFloatMode mode;
-  return HWY_DYNAMIC_DISPATCH(encode_blocks)(bits, floats, coded, count, seed);
+  return HWY_DYNAMIC_DISPATCH(encode_blocks)(bits, floats, coded, count, dither);
 }
 
 const std::byte* Codec::decode(const std::byte* coded, std::byte* floats, std::size_t count) const {

@@ -23,10 +23,16 @@ struct Codec {
     return count / kBlock * block_bytes();
   }
 
-  // These return the end of the blocks in `coded`. The rounding of block i depends on `seed + i`
-  // alone.
+  // The rounding of block i depends on `seed + i` alone. An antithetic one rounds up where the
+  // plain one of that seed tends to round down, so the sum of the two has half the variance.
+  struct Dither {
+    std::uint64_t seed;
+    bool antithetic = false;
+  };
+
+  // These return the end of the blocks in `coded`.
   std::byte* encode(const std::byte* floats, std::byte* coded, std::size_t count,
-                    std::uint64_t seed) const;
+                    Dither dither) const;
   const std::byte* decode(const std::byte* coded, std::byte* floats, std::size_t count) const;
   const std::byte* decode_and_add(const std::byte* coded, std::byte* floats,
                                   std::size_t count) const;

@@ -22,8 +22,8 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 Bytes encoded(Codec codec, const Floats& values, std::uint64_t seed) {
   Bytes coded(codec.bytes_for(values.size()));
-  return {coded.data(),
-          codec.encode(std::as_bytes(std::span(values)).data(), coded.data(), values.size(), seed)};
+  return {coded.data(), codec.encode(std::as_bytes(std::span(values)).data(), coded.data(),
+                                     values.size(), {seed})};
 }
 
 Floats there_and_back(Codec codec, const Floats& values, std::uint64_t seed) {

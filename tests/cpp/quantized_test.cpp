@@ -189,6 +189,47 @@ TEST(QuantizedSums, HaveNoBiasWhenOneInputIsSummedAgainAndAgain) {
   }
 }
 
+// Each block begins with 7 or -7, so that int4's step is 1 on every rank, and in an odd number's
+// sum.
+Floats fractions_on(int rank, std::size_t count) {
+  std::minstd_rand random(rank + 1);
+  std::uniform_real_distribution<float> uniform(-1, 1);
+  Floats values(count);
+  for (std::size_t i = 0; i < count; ++i) {
+    values[i] = i % kBlock > 0 ? uniform(random) : rank % 2 == 0 ? 7 : -7;
+  }
+  return values;
+}
+
+// Rounded alone, a uniform fraction gains a variance of 1/6. Two that are paired gain 1/6 together.
+TEST(QuantizedSums, SendersRoundInAntitheticPairsWhichHalvesTheirVariance) {
+  constexpr std::size_t kCount = 15 * 40 * kBlock;
+  for (const int hosts : {2, 3, 5}) {
+    host_each(hosts).run([&](Communicator& communicator) {
+      Floats exact(kCount);
+      for (int rank = 0; rank < hosts; ++rank) {
+        std::ranges::transform(exact, fractions_on(rank, kCount), exact.begin(), std::plus());
+      }
+      const auto sixths_in = [&](const Floats& got, std::size_t first) {
+        double squares = 0;
+        for (std::size_t i = 0; i < got.size(); ++i) {
+          squares += std::pow(got[i] - exact[first + i], 2);
+        }
+        return 6 * squares / double(got.size()) * kBlock / (kBlock - 1);
+      };
+      Floats input = fractions_on(communicator.rank(), kCount);
+      Floats share(kCount / hosts);
+      communicator.reducescatter(view(input), view(share),
+                                 {.op = ReduceOp::kSum, .compression = Compression::kInt4});
+      const int pairs = hosts / 2;
+      EXPECT_NEAR(sixths_in(share, share.size() * communicator.rank()), pairs, 0.1 * pairs);
+      const int of_the_sum = hosts > 2 ? 1 : 0;
+      EXPECT_NEAR(sixths_in(summed(communicator, input, Compression::kInt4), 0), pairs + of_the_sum,
+                  0.1 * pairs);
+    });
+  }
+}
+
 TEST(QuantizedSums, RepeatHoweverTheyAreFusedAndPaced) {
   for (const Job& base : {host_each(3), Job{"aabbb"}}) {
     std::vector<std::vector<Floats>> results;

@@ -27,19 +27,18 @@ std::size_t values_in(std::size_t message_bytes, std::size_t block_bytes) {
 
 // Codes this rank's part of the host's sum of `whole`. The message is empty if it has no part.
 std::span<std::byte> encode_for_host(Context& context, Codec codec, const Reduction& reduction,
-                                     const Shard& shard, Range whole, std::byte* floats,
-                                     std::byte* coded) {
-  const int host = context.topology.host_of(context.topology.rank());
+                                     const Shard& shard, int distance, Range whole,
+                                     std::byte* floats, std::byte* coded) {
   const int coders = context.topology.smallest_host();
   if (context.host.size() > 1) {
     host_reduce_scatter(context, reduction.partial(), shard.input(), whole, coders, floats);
     if (context.host.index() >= coders) return {};
     return {coded,
-            shard.encode(codec, host, whole.part(context.host.index(), coders), floats, coded)};
+            shard.encode(codec, distance, whole.part(context.host.index(), coders), floats, coded)};
   }
   std::byte* end = coded;
   for (const Range tile : whole.slices(kTileValues)) {
-    end = shard.encode(codec, host, tile, shard.input().read(tile, floats), end);
+    end = shard.encode(codec, distance, tile, shard.input().read(tile, floats), end);
   }
   return {coded, end};
 }
@@ -88,9 +87,9 @@ class Allreduce {
   ChunkTask launch(std::size_t chunk, Wire& wire, std::byte* lane) const {
     for (int distance = 1; distance < hosts_; ++distance) {
       const int owner = (host_ + distance) % hosts_;
-      const std::span message =
-          encode_for_host(context_, codec_, reduction_, shards_[owner], whole(chunk, owner),
-                          floats_, slot(lane, owner, mine(chunk, owner)).data());
+      const std::span message = encode_for_host(context_, codec_, reduction_, shards_[owner],
+                                                distance, whole(chunk, owner), floats_,
+                                                slot(lane, owner, mine(chunk, owner)).data());
       if (!is_coder_) continue;
       wire.receive(host_ - distance,
                    slot(lane, hosts_ + wire.wrap(host_ - distance), mine(chunk, host_)));
@@ -134,7 +133,7 @@ class Allreduce {
       }
       for (const std::byte*& next : received) next = codec_.decode_and_add(next, sum, tile.count);
       reduce(reduction_, {&source, 1}, sum, tile.count);
-      end = shards_[host_].encode(codec_, host_, tile, sum, end);
+      end = shards_[host_].encode(codec_, 0, tile, sum, end);
     }
     return {coded, end};
   }
@@ -208,8 +207,9 @@ class Exchange {
   }
 
   ChunkTask launch(std::size_t chunk, Wire& wire, std::byte* lane) const {
-    const std::span message = encode_for_host(context_, codec_, reduction_, shard_, whole(chunk),
-                                              floats_, slot(lane, host_));
+    const int distance = 1 + host_;  // Nobody rounds the sum, so the two hosts are a pair.
+    const std::span message = encode_for_host(context_, codec_, reduction_, shard_, distance,
+                                              whole(chunk), floats_, slot(lane, host_));
     if (is_coder_) {
       wire.receive(1 - host_, {slot(lane, 1 - host_), codec_.bytes_for(mine(chunk).count)});
       wire.send(1 - host_, message);
@@ -302,7 +302,8 @@ class Reducescatter {
       if (is_local(owner)) {
         wire.send(team_.index + distance, {floats, bytes_with(owner, range)});
       } else {
-        wire.send(team_.index + distance, {slot, shard.encode(codec_, rank_, range, floats, slot)});
+        wire.send(team_.index + distance,
+                  {slot, shard.encode(codec_, distance, range, floats, slot)});
       }
     }
     co_await WaitAll();

@@ -21,16 +21,17 @@ void Shard::pad_to_multiple_of(std::size_t count) {
   output_.pad(missing);
 }
 
-std::byte* Shard::encode(Codec codec, int sender, Range range, const std::byte* floats,
+std::byte* Shard::encode(Codec codec, int distance, Range range, const std::byte* floats,
                          std::byte* coded) const {
+  const auto pair = std::uint64_t(distance + 1) / 2;
   auto next = std::ranges::upper_bound(runs_, range.begin, {}, &Run::begin);
   for (std::size_t at = range.begin; at < range.end();) {
     const Run& run = next[-1];
     const std::size_t end =
         next == runs_.end() ? range.end() : std::min(range.end(), next++->begin);
-    const std::uint64_t seed = Hash().add(run.seed).add(std::uint64_t(sender)).value();
+    const std::uint64_t seed = Hash().add(run.seed).add(pair).value();
     coded = codec.encode(floats + (at - range.begin) * sizeof(float), coded, end - at,
-                         seed + (at - run.begin) / Codec::kBlock);
+                         {seed + (at - run.begin) / Codec::kBlock, distance % 2 == 0});
     at = end;
   }
   return coded;

@@ -23,9 +23,10 @@ class Shard {
   [[nodiscard]] const Fused& output() const { return output_; }
   [[nodiscard]] std::size_t count() const { return input_.count(); }
 
-  // `floats` stand for `range`. Each sender rounds independently of the others. Returns the end
-  // of what it wrote.
-  std::byte* encode(Codec codec, int sender, Range range, const std::byte* floats,
+  // `floats` stand for `range`. Returns the end of what it wrote. Senders at a `distance` from the
+  // owner of 1 and 2, 3 and 4, and so on, round in antithetic pairs. The owner is in none: the sum
+  // that it rounds depends on the others' draws, so sharing one would bias it.
+  std::byte* encode(Codec codec, int distance, Range range, const std::byte* floats,
                     std::byte* coded) const;
 
  private:
