@@ -70,7 +70,9 @@ gpu-check:
 	PYTHON="$(PYTHON)" tools/gpu-check
 
 test-python: build test-cuda-build $(VENV)/has-test build/seaweedfs
-	$(PYTEST) -m 'not full'
+	PYTHONPATH="$(CURDIR)/tests/python/startup" XLA_FLAGS="$(QUICK_XLA)" $(PYTEST) -m 'not full'
+# Only LLVM does less. XLA's own passes, which may merge, drop or reorder our calls, all run.
+QUICK_XLA := --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true
 
 test-full: test test-cpp-address $(VENV)/has-stacks
 	tools/system-packages browser

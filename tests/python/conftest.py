@@ -6,11 +6,10 @@ import pytest
 
 from clusters import wheel_for
 from job_support import Jobs
-from jobs import MPIRUN, RINGFUSE, Job, needs_root, seldom_collect_everything, torchrun
+from jobs import MPIRUN, RINGFUSE, Job, needs_root, torchrun
 from namespaces import NAME, TESTHOSTS, made_hosts
 
 os.environ["RINGFUSE_FAILURE_RECORDS"] = "0"  # For the jobs that this process starts itself.
-seldom_collect_everything()
 
 LAYOUTS = {
     "one rank": ("a", {}),

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import importlib
 import inspect
 import os
@@ -38,11 +37,6 @@ def environment(**variables):
     # Other tests run meanwhile, so a thread that spins would keep its own team from a core.
     threads = {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
     return {**inherited, **threads, "RINGFUSE_FAILURE_RECORDS": "0", **variables}
-
-
-def seldom_collect_everything():
-    """Full collections take a fifth of a framework's import. The young ones stay as they are."""
-    gc.set_threshold(*gc.get_threshold()[:2], 1000)
 
 
 def is_gone(pid):
@@ -248,7 +242,6 @@ def on_ranks(fixture):
 
 
 def serve(address, hosts):
-    seldom_collect_everything()
     sys.path += map(str, filter(Path.is_dir, TESTS.iterdir()))  # For the modules of the tests.
     names = ("OMPI_COMM_WORLD_RANK", "HOROVOD_RANK", "RANK")
     rank = next(int(os.environ[name]) for name in names if name in os.environ)
