@@ -7,7 +7,8 @@ option(RINGFUSE_BUILD_TESTS "Build the C++ tests" OFF)
 option(RINGFUSE_WITH_MPI "Build the MPI modules and the benchmark, which needs no MPI" ON)
 option(RINGFUSE_WITH_ONEDNN "Build the reference model, if oneDNN is found" ON)
 option(RINGFUSE_WITH_CUDA "Build the CUDA module, if nvcc is found" ON)
-option(RINGFUSE_UNITY_BINDINGS "Compile the Python bindings several files at a time" ON)
+# Headers and templates are most of the work of compiling a file, and this shares them.
+option(CMAKE_UNITY_BUILD "Compile several files at a time" ON)
 option(RINGFUSE_WERROR "Treat compiler warnings as errors" OFF)
 set(RINGFUSE_SANITIZE "" CACHE STRING "The value for -fsanitize, such as thread")
 
@@ -29,7 +30,9 @@ endif()
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 
+# GCC takes the files of a unity build for headers, and would warn of their anonymous namespaces.
 set(warnings -Wall -Wextra -Wshadow -Wno-missing-field-initializers
+             $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>
              $<$<BOOL:${RINGFUSE_WERROR}>:-Werror>)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
 if(RINGFUSE_SANITIZE)

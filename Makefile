@@ -5,6 +5,8 @@ RANKS ?= 2
 WHEEL_PYTHONS ?= $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 # Older ones also search the system headers, which takes four times as long.
 CLANG_TIDY ?= clang-tidy-22
+# With OFF it takes each file alone, which is slower, but also finds missing includes and unused names.
+UNITY ?= ON
 VENV := .venv
 UV_INSTALL := $(VENV)/bin/uv pip install --quiet --python $(VENV)
 MPIRUN := mpirun --allow-run-as-root --oversubscribe --bind-to none
@@ -75,6 +77,7 @@ test-python: build test-cuda-build $(VENV)/has-test build/seaweedfs
 QUICK_XLA := --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true
 
 test-full: test test-cpp-address $(VENV)/has-stacks
+	$(MAKE) lint UNITY=OFF
 	tools/system-packages browser
 	tools/system-packages ssh
 	tools/system-packages slurm
@@ -97,11 +100,11 @@ lint: $(VENV)/has-lint
 	$(VENV)/bin/python tools/check-layers
 	clang-format --dry-run --Werror $(CPP_SOURCES)
 	$(VENV)/bin/cmake -S . -B build/lint -G Ninja --log-level=WARNING -DRINGFUSE_BUILD_TESTS=ON \
-	  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DRINGFUSE_UNITY_BINDINGS=OFF \
+	  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DCMAKE_UNITY_BUILD=$(UNITY) \
 	  -DRINGFUSE_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/$(VENV)/bin/python" \
 	  -Dpybind11_DIR="$$($(VENV)/bin/pybind11-config --cmakedir)"
-	printf '%s\n' $(filter %.cpp,$(CPP_SOURCES)) | xargs -n 1 -P "$$(nproc)" $(CLANG_TIDY) --quiet -p build/lint \
-	  --extra-arg=-idirafter"$$(c++ -print-file-name=include)"  # For omp.h.
+	run-$(CLANG_TIDY) -quiet -hide-progress -j "$$(nproc)" -p build/lint '\.c(pp|xx)$$' \
+	  -extra-arg=-idirafter"$$(c++ -print-file-name=include)"  # For omp.h.
 
 format: $(VENV)/has-lint
 	$(VENV)/bin/ruff format

@@ -122,6 +122,14 @@ target_include_directories(ringfuse_objects PUBLIC . include)
 target_compile_definitions(ringfuse_objects PRIVATE RINGFUSE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(ringfuse_objects
   PUBLIC ringfuse_timeline hwy::hwy Threads::Threads ${CMAKE_DL_LIBS})
+# A unit for each folder, so a file's private names need only differ from its neighbours'.
+set_target_properties(ringfuse_objects PROPERTIES UNITY_BUILD_MODE GROUP)
+get_target_property(sources ringfuse_objects SOURCES)
+list(FILTER sources EXCLUDE REGEX ^kernels/)  # Highway includes each of these once for each target.
+foreach(source IN LISTS sources)
+  string(REGEX MATCH ^[^/]+ folder ${source})
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
 # Parsing these is half the work of compiling most files.
 set(standard_headers <algorithm> <chrono> <complex> <condition_variable> <functional> <future> <map>
   <memory> <sstream> <thread> <unordered_map> <vector>)

@@ -18,8 +18,7 @@ ringfuse_add_extension(_core
   SOURCES arrays/arrays.cpp arrays/dlpack.cpp arrays/pins.cpp call_site.cpp collectives.cpp faults.cpp
           interpreter.cpp joining.cpp flat_calls.cpp modules/core.cpp numbered.cpp operands.cpp
           options.cpp pending.cpp profiling.cpp refusals.cpp)
-# Each file would compile pybind11's own functions again, which is most of the work.
-set_target_properties(_core PROPERTIES UNITY_BUILD ${RINGFUSE_UNITY_BINDINGS} UNITY_BUILD_BATCH_SIZE 8)
+set_target_properties(_core PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 target_compile_definitions(_core PRIVATE RINGFUSE_VERSION="${PROJECT_VERSION}")
 ringfuse_add_extension(_xla SOURCES modules/xla.cpp xla/call.cpp)
 if(TARGET ringfuse_cnn)

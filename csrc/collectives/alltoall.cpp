@@ -22,7 +22,7 @@ struct Exchange {
   [[nodiscard]] std::size_t element() const { return outgoing[0].element(); }
 };
 
-void through_windows(Context& context, const Exchange& exchange) {
+void exchange_in_windows(Context& context, const Exchange& exchange) {
   HostGroup& host = context.host;
   const std::size_t share = std::min(kSliceBytes, kWindowBytes / host.size() / kApart * kApart);
   const std::size_t length = share / exchange.element();
@@ -70,7 +70,7 @@ ChunkTask exchange_slices(Wire& wire, const Team& team, const Exchange& exchange
   co_await WaitAll();
 }
 
-void over_network(Context& context, const Exchange& exchange) {
+void exchange_over_network(Context& context, const Exchange& exchange) {
   const Team& team = context.topology.everyone();
   const std::size_t length =
       std::min(exchange.longest, context.pacing.message_for(team.size()) / exchange.element());
@@ -97,7 +97,7 @@ void over_network(Context& context, const Exchange& exchange) {
 Route run(Context& context, const Exchange& exchange) {
   const Route route = choose_alltoall(context);
   if (exchange.longest > 0)
-    (route.uses_network() ? over_network : through_windows)(context, exchange);
+    (route.uses_network() ? exchange_over_network : exchange_in_windows)(context, exchange);
   return route;
 }
 

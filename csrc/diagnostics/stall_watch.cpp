@@ -11,7 +11,7 @@ using namespace std::chrono_literals;
 
 constexpr Duration kLongestTick = 1s;
 constexpr int kTicksPerWarning = 10;
-constexpr Duration kAnswerLimit = 3s;
+constexpr Duration kSnapshotLimit = 3s;
 constexpr std::string_view kVerdict = ", and STALL_SHUTDOWN_TIME_SECONDS ends the job";
 
 Duration longest_of(std::span<const Stall> confirmed) {
@@ -102,7 +102,7 @@ bool StallWatch::inspect() {
 // Takes the ranks that answer out of `silent`.
 std::vector<Stall> StallWatch::query(std::vector<int>& silent) {
   std::vector<RankSnapshot> snapshots;
-  for (const std::optional<std::string>& answer : query_.ask(Clock::now() + kAnswerLimit)) {
+  for (const std::optional<std::string>& answer : query_.ask(Clock::now() + kSnapshotLimit)) {
     if (answer) std::erase(silent, snapshots.emplace_back(RankSnapshot::from_json(*answer)).rank);
   }
   return find_stalls(snapshots);

@@ -27,7 +27,7 @@ struct LocalAddress {
   socklen_t length;
 };
 
-FileDescriptor open_socket(int type = SOCK_STREAM) {
+FileDescriptor open_local_socket(int type = SOCK_STREAM) {
   FileDescriptor result(socket(AF_UNIX, type | SOCK_CLOEXEC, 0));
   if (!result) throw Error(with_errno("cannot open a Unix socket"));
   return result;
@@ -46,7 +46,7 @@ FileDescriptor listen_locally(const Secret& address) { return listen_locally(nam
 
 FileDescriptor listen_locally(const std::string& name) {
   const LocalAddress local(name);
-  FileDescriptor listener = open_socket();
+  FileDescriptor listener = open_local_socket();
   if (bind(listener.get(), local.get(), local.length) != 0 ||
       listen(listener.get(), SOMAXCONN) != 0) {
     throw Error(with_errno("cannot listen on a Unix socket"));
@@ -58,14 +58,14 @@ FileDescriptor connect_locally(const Secret& address) { return connect_locally(n
 
 FileDescriptor connect_locally(const std::string& name) {
   const LocalAddress local(name);
-  FileDescriptor caller = open_socket();
+  FileDescriptor caller = open_local_socket();
   if (TEMP_FAILURE_RETRY(connect(caller.get(), local.get(), local.length)) != 0) return {};
   return caller;
 }
 
 FileDescriptor bind_locally(const std::string& name) {
   const LocalAddress local(name);
-  FileDescriptor holder = open_socket(SOCK_DGRAM);
+  FileDescriptor holder = open_local_socket(SOCK_DGRAM);
   // In use means held as well, as by the orphan of an earlier process with this one's id.
   if (bind(holder.get(), local.get(), local.length) != 0 && errno != EADDRINUSE) {
     throw Error(with_errno("cannot name a Unix socket"));
@@ -75,7 +75,7 @@ FileDescriptor bind_locally(const std::string& name) {
 
 bool is_bound_locally(const std::string& name) {
   const LocalAddress local(name);
-  return connect(open_socket(SOCK_DGRAM).get(), local.get(), local.length) == 0;
+  return connect(open_local_socket(SOCK_DGRAM).get(), local.get(), local.length) == 0;
 }
 
 bool peer_is_same_user(int socket) { return peer_of(socket).uid == geteuid(); }

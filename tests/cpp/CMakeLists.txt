@@ -20,7 +20,8 @@ add_executable(ringfuse_tests
   hand_back_test.cpp
   join_test.cpp
   kernels_test.cpp
-  limits_test.cpp messages_test.cpp
+  limits_test.cpp
+  messages_test.cpp
   mismatch_test.cpp
   numerics_test.cpp
   overlap_test.cpp
@@ -47,6 +48,7 @@ add_executable(ringfuse_tests
 target_include_directories(ringfuse_tests PRIVATE .)
 target_link_libraries(ringfuse_tests PRIVATE ringfuse_objects GTest::gmock GTest::gtest_main)
 target_compile_options(ringfuse_tests PRIVATE -ffp-contract=off)
+set_target_properties(ringfuse_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 12)
 target_precompile_headers(ringfuse_tests PRIVATE ${standard_headers} <random> <gmock/gmock.h>)
 add_test(NAME ringfuse_tests COMMAND ringfuse_tests)
 

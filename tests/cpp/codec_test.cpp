@@ -10,15 +10,13 @@
 #include <span>
 
 #include "core/text.h"
+#include "support/blocks.h"
 
 namespace ringfuse::test {
 namespace {
 
-using Floats = std::vector<float>;
 using Bytes = std::vector<std::byte>;
-constexpr std::size_t kBlock = Codec::kBlock;
 constexpr std::array kCodecs{Codec{8}, Codec{4}};
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 Bytes encoded(Codec codec, const Floats& values, std::uint64_t seed) {
   Bytes coded(codec.bytes_for(values.size()));

@@ -6,18 +6,18 @@
 namespace ringfuse::test {
 namespace {
 
-constexpr std::int64_t kColumns = 3;
+constexpr std::int64_t kWidth = 3;
 
 // Whole numbers up to 7, and an excess that float32 keeps and both 16-bit types round away. So a
 // result shows whether it was compressed, and does not depend on the order of its sum.
-Scalars inputs_on(int rank, std::int64_t rows, Scalar excess = 0x1p-13L) {
-  return generate(rows * kColumns,
+Scalars wide_inputs_on(int rank, std::int64_t rows, Scalar excess = 0x1p-13L) {
+  return generate(rows * kWidth,
                   [&](std::size_t i) { return Scalar(1 + (i % 61 + 3 * rank) % 7) + excess; });
 }
 
 Scalars result_of(ReduceOp op, int ranks, std::int64_t rows, DType wire) {
   std::vector<Scalars> inputs;
-  for (int rank = 0; rank < ranks; ++rank) inputs.push_back(inputs_on(rank, rows, 0));
+  for (int rank = 0; rank < ranks; ++rank) inputs.push_back(wide_inputs_on(rank, rows, 0));
   Scalars result = reduced(op, inputs);
   for (Scalar& value : result) value = rounded(wire, value);
   return result;
@@ -45,7 +45,7 @@ TEST_P(Compressed, AllreduceRoundsToTheWiresType) {
              {std::tuple(5, ReduceOp::kAverage, Layout::kRowMajor),
               std::tuple(5, ReduceOp::kMax, Layout::kColumnMajor),
               std::tuple(1001, ReduceOp::kSum, Layout::kColumnMajor)}) {
-          Table table(dtype, rows, kColumns, inputs_on(communicator.rank(), rows), layout);
+          Table table(dtype, rows, kWidth, wide_inputs_on(communicator.rank(), rows), layout);
           communicator.allreduce(table.view(), table.view(),
                                  {.op = op, .compression = compression});
           const DType wire = wire_of(compression);
@@ -59,16 +59,16 @@ TEST_P(Compressed, AllreduceRoundsToTheWiresType) {
 TEST_P(Compressed, ReducescatterDoesToo) {
   GetParam().run([](Communicator& communicator) {
     constexpr std::int64_t kRows = 4;
-    Table input(DType::kFloat32, kRows * communicator.size(), kColumns,
-                inputs_on(communicator.rank(), kRows * communicator.size()));
-    Table output(DType::kFloat32, kRows, kColumns);
+    Table input(DType::kFloat32, kRows * communicator.size(), kWidth,
+                wide_inputs_on(communicator.rank(), kRows * communicator.size()));
+    Table output(DType::kFloat32, kRows, kWidth);
     communicator.reducescatter(input.view(), output.view(),
                                {.compression = Compression::kBFloat16});
     const Scalars whole = result_of(ReduceOp::kAverage, communicator.size(),
                                     kRows * communicator.size(), DType::kBFloat16);
-    const auto first = whole.begin() + communicator.rank() * kRows * kColumns;
+    const auto first = whole.begin() + communicator.rank() * kRows * kWidth;
     EXPECT_EQ(values_as(DType::kBFloat16, ReduceOp::kAverage, output),
-              Scalars(first, first + kRows * kColumns));
+              Scalars(first, first + kRows * kWidth));
   });
 }
 

@@ -7,11 +7,10 @@
 #include "control/control_plane.h"
 #include "control/tree_query.h"
 #include "net/local_socket.h"
+#include "support/soon.h"
 
 namespace ringfuse::test {
 namespace {
-
-TimePoint soon() { return Clock::now() + std::chrono::seconds(30); }
 
 std::pair<FileDescriptor, FileDescriptor> connected_pair() {
   const Secret address = make_secret();

@@ -19,7 +19,7 @@ namespace {
 using testing::Each;
 using testing::ElementsAre;
 
-constexpr std::int64_t kCount = 40'003;
+constexpr std::int64_t kLargeCount = 40'003;
 const ReduceOptions kSum{.op = ReduceOp::kSum};
 
 std::span<int> ints_of(const TensorView& tensor) {
@@ -33,11 +33,11 @@ TensorView filled(TensorView tensor, int rank) {
   return tensor;
 }
 
-TensorView shared(Communicator& communicator, std::int64_t count = kCount) {
+TensorView shared(Communicator& communicator, std::int64_t count = kLargeCount) {
   return filled(communicator.allocate(DType::kInt32, {count}), communicator.rank());
 }
 
-TensorView unshared(const Communicator& communicator, std::int64_t count = kCount) {
+TensorView unshared(const Communicator& communicator, std::int64_t count = kLargeCount) {
   return filled(TensorView::allocate(DType::kInt32, {count}), communicator.rank());
 }
 
@@ -59,12 +59,13 @@ TEST(ZeroCopy, TakesGroupsViewsAndSeparateOutputs) {
       sum_and_check(communicator, {shared(communicator, 3), shared(communicator, 0),
                                    shared(communicator), shared(communicator, 70)});
 
-      const TensorView whole = shared(communicator, kCount + 10);
+      const TensorView whole = shared(communicator, kLargeCount + 10);
       const std::size_t offset = 1 + communicator.rank();
-      const TensorView part = TensorView::of(&ints_of(whole)[offset], kCount);
+      const TensorView part = TensorView::of(&ints_of(whole)[offset], kLargeCount);
       sum_and_check(communicator, {filled(part, communicator.rank())});
       EXPECT_EQ(ints_of(whole)[offset - 1], value_at(offset - 1, communicator.rank()));
-      EXPECT_EQ(ints_of(whole)[offset + kCount], value_at(offset + kCount, communicator.rank()));
+      EXPECT_EQ(ints_of(whole)[offset + kLargeCount],
+                value_at(offset + kLargeCount, communicator.rank()));
 
       const TensorView input = shared(communicator);
       const TensorView output = shared(communicator);
@@ -184,14 +185,15 @@ void move_blocks(Communicator& communicator) {
   communicator.broadcast(own, own, 2);
   expect_block(ints_of(own), 0, 2);
 
-  const TensorView gathered = communicator.allgather(unshared(communicator, kCount * me));
-  expect_block(ints_of(gathered).first(kCount), 0, 1);
-  expect_block(ints_of(gathered).subspan(kCount), 0, 2);
+  const TensorView gathered = communicator.allgather(unshared(communicator, kLargeCount * me));
+  expect_block(ints_of(gathered).first(kLargeCount), 0, 1);
+  expect_block(ints_of(gathered).subspan(kLargeCount), 0, 2);
 
   const TensorView exchanged =
-      communicator.alltoall_async(unshared(communicator, 3 * kCount)).result();
+      communicator.alltoall_async(unshared(communicator, 3 * kLargeCount)).result();
   for (int rank = 0; rank < 3; ++rank) {
-    expect_block(ints_of(exchanged).subspan(rank * kCount, kCount), me * kCount, rank);
+    expect_block(ints_of(exchanged).subspan(rank * kLargeCount, kLargeCount), me * kLargeCount,
+                 rank);
   }
 }
 

@@ -84,7 +84,7 @@ TEST_F(PhaseTimerTest, TwoLoadersAndTwoModelsMakeOneStep) {
 
 TEST_F(PhaseTimerTest, AGpuIsDelayedByBlockingCallsAndByTheLastBucketOfEachPass) {
   constexpr PhaseTimer::GpuLaunch kPrefetch{8, false, false};
-  constexpr PhaseTimer::GpuLaunch kBucket{8, false, true};
+  constexpr PhaseTimer::GpuLaunch kLaunch{8, false, true};
   constexpr PhaseTimer::GpuLaunch kBlocking{8, true, true};
   std::vector<std::pair<PhaseTimer::GpuLaunch, GpuTimes>> launched;
   const auto launch = [&](PhaseTimer::GpuLaunch kind, int ready, int begin, int end) {
@@ -93,10 +93,10 @@ TEST_F(PhaseTimerTest, AGpuIsDelayedByBlockingCallsAndByTheLastBucketOfEachPass)
   };
   for (const int zero : {0, 100}) {  // The host is two steps ahead of its GPU.
     phase_timer_.enter(Phase::kForward, at(zero));
-    launch(kBucket, zero, zero, zero + 5);  // A metric that nobody waits for yet.
+    launch(kLaunch, zero, zero, zero + 5);  // A metric that nobody waits for yet.
     phase_timer_.enter(Phase::kBackward, at(zero + 1));
-    launch(kBucket, zero + 10, zero + 10, zero + 30);  // Hidden behind the pass.
-    launch(kBucket, zero + 40, zero + 40, zero + 43);
+    launch(kLaunch, zero + 10, zero + 10, zero + 30);  // Hidden behind the pass.
+    launch(kLaunch, zero + 40, zero + 40, zero + 43);
     launch(kPrefetch, zero + 1, zero + 43, zero + 45);
   }
   phase_timer_.enter(Phase::kOther, at(102));

@@ -6,16 +6,14 @@
 #include <random>
 
 #include "gpu/gpu_double.h"
+#include "support/blocks.h"
 #include "support/job.h"
 #include "support/table.h"
 
 namespace ringfuse::test {
 namespace {
 
-using Floats = std::vector<float>;
-constexpr std::size_t kBlock = 64;
 constexpr std::array kCompressions{Compression::kInt8, Compression::kInt4};
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // Neighbouring blocks differ in size by up to a million. Every seventh value is zero on all ranks,
 // and whole blocks are zero on some ranks or on all.

@@ -14,20 +14,20 @@ namespace {
 using testing::HasSubstr;
 using Counts = std::vector<std::int64_t>;
 
-constexpr std::int64_t kColumns = 3;
+constexpr std::int64_t kRowLength = 3;
 
 // From 1 to 3, so that results are exact in every dtype. The period is a prime, so that a
 // misplaced slice shows.
 Scalars small_values(int rank, std::int64_t rows) {
-  return generate(rows * kColumns, [&](std::size_t i) {
+  return generate(rows * kRowLength, [&](std::size_t i) {
     return Scalar(1 + ((i % 61 + 1) * (rank + 2) * 2654435761U >> 13) % 3);
   });
 }
 
 // Each value says where it came from.
 Scalars marked_values(int rank, std::int64_t first_row, std::int64_t rows) {
-  return generate(rows * kColumns,
-                  [&](std::size_t i) { return Scalar((first_row * kColumns + i) * 8 + rank); });
+  return generate(rows * kRowLength,
+                  [&](std::size_t i) { return Scalar((first_row * kRowLength + i) * 8 + rank); });
 }
 
 // How many of `rows` the ranks before `rank` get, if they are handed out in turn.
@@ -41,14 +41,14 @@ std::int64_t rows_before(int rank, int ranks, std::int64_t rows) {
 struct Scatter {
   Scatter(const Communicator& communicator, DType dtype, std::int64_t rows, ReduceOp op,
           Layout layout = Layout::kRowMajor, double factor = 1)
-      : input(dtype, rows, kColumns, small_values(communicator.rank(), rows), layout),
-        output(dtype, communicator.share_of(rows), kColumns, {}, layout) {
+      : input(dtype, rows, kRowLength, small_values(communicator.rank(), rows), layout),
+        output(dtype, communicator.share_of(rows), kRowLength, {}, layout) {
     const int ranks = communicator.size();
     std::vector<Scalars> inputs;
     for (int rank = 0; rank < ranks; ++rank) inputs.push_back(small_values(rank, rows));
     const Scalars whole = reduced(op, inputs);
-    const std::int64_t end = rows_before(communicator.rank() + 1, ranks, rows) * kColumns;
-    for (auto i = rows_before(communicator.rank(), ranks, rows) * kColumns; i < end; ++i) {
+    const std::int64_t end = rows_before(communicator.rank() + 1, ranks, rows) * kRowLength;
+    for (auto i = rows_before(communicator.rank(), ranks, rows) * kRowLength; i < end; ++i) {
       wanted.push_back(rounded(dtype, whole[i] * factor));
     }
   }
@@ -74,13 +74,13 @@ void check_alltoall(Communicator& communicator, const std::function<std::int64_t
     wanted.insert(wanted.end(), block.begin(), block.end());
   }
   const std::int64_t rows = std::reduce(sent.begin(), sent.end(), unsent);
-  Table input(DType::kInt64, rows, kColumns, marked_values(me, 0, rows), layout);
+  Table input(DType::kInt64, rows, kRowLength, marked_values(me, 0, rows), layout);
   const Handle handle = communicator.alltoall_async(input.view(), sent);
   EXPECT_EQ(values_of(handle.result()), wanted);
-  EXPECT_EQ(handle.result().shape, (Counts{std::int64_t(wanted.size()) / kColumns, kColumns}));
+  EXPECT_EQ(handle.result().shape, (Counts{std::int64_t(wanted.size()) / kRowLength, kRowLength}));
   EXPECT_EQ(handle.rows_by_rank(), received);
 
-  Table output(DType::kInt64, std::reduce(received.begin(), received.end()), kColumns);
+  Table output(DType::kInt64, std::reduce(received.begin(), received.end()), kRowLength);
   communicator.alltoall(input.view(), sent, {output.view(), received});
   EXPECT_EQ(output.values(), wanted);
 }
@@ -157,7 +157,7 @@ TEST_P(Scattering, GroupedAllgatherHasRowCountsForEachTensor) {
     std::vector<TensorView> inputs;
     for (std::size_t tensor = 0; tensor < kDtypes.size(); ++tensor) {
       const std::int64_t rows = rows_of(tensor, communicator.rank());
-      tables.emplace_back(kDtypes[tensor], rows, kColumns,
+      tables.emplace_back(kDtypes[tensor], rows, kRowLength,
                           marked_values(communicator.rank(), std::int64_t(tensor), rows),
                           tensor == 2 ? Layout::kColumnMajor : Layout::kRowMajor);
       inputs.push_back(tables.back().view());
@@ -187,15 +187,15 @@ TEST_P(Scattering, AllgatherFillsTheCallersOutputFromAnywhereOrFromItsOwnPart) {
         std::ranges::copy(marked_values(rank, 0, rows), std::back_inserter(wanted));
       }
       for (const Layout layout : {Layout::kRowMajor, Layout::kColumnMajor}) {
-        Table input(DType::kInt64, rows, kColumns, marked_values(me, 0, rows),
+        Table input(DType::kInt64, rows, kRowLength, marked_values(me, 0, rows),
                     me == 0 ? layout : Layout::kRowMajor);
-        Table output(DType::kInt64, rows * communicator.size(), kColumns);
+        Table output(DType::kInt64, rows * communicator.size(), kRowLength);
         communicator.allgather_into_async(input.view(), output.view()).wait();
         EXPECT_EQ(output.values(), wanted);
       }
       Scalars own_part = wanted;
       for (Scalar& value : own_part) value *= std::int64_t(value) % 8 == me ? 1 : 0;
-      Table whole(DType::kInt64, rows * communicator.size(), kColumns, own_part);
+      Table whole(DType::kInt64, rows * communicator.size(), kRowLength, own_part);
       TensorView part = whole.view();
       part.shape[0] = rows;
       part.data = static_cast<std::byte*>(part.data) + me * part.bytes();

@@ -19,22 +19,22 @@ namespace ringfuse::test {
 namespace {
 
 constexpr std::array kFloats{DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64};
-constexpr Scalar kInfinity = std::numeric_limits<Scalar>::infinity();
+constexpr Scalar kInfiniteScalar = std::numeric_limits<Scalar>::infinity();
 
-Scalar sum_of(const Scalars& values) {
+Scalar total_of(const Scalars& values) {
   return std::accumulate(values.begin(), values.end(), Scalar(0));
 }
 
 Scalar squares_about(Scalar centre, const Scalars& values) {
-  return sum_of(generate(values.size(), [&](auto i) { return std::pow(values[i] - centre, 2); }));
+  return total_of(generate(values.size(), [&](auto i) { return std::pow(values[i] - centre, 2); }));
 }
 
 void expect_moments(const Scalars& values, double min, double max, double sum, double variance) {
   const auto count = Scalar(values.size());
-  const auto expected = double(squares_about(sum_of(values) / count, values) / count);
+  const auto expected = double(squares_about(total_of(values) / count, values) / count);
   EXPECT_EQ(min, *std::min_element(values.begin(), values.end()));
   EXPECT_EQ(max, *std::max_element(values.begin(), values.end()));
-  EXPECT_NEAR(sum, double(sum_of(values)), 1e-12 * double(count) * (std::abs(max) + 1));
+  EXPECT_NEAR(sum, double(total_of(values)), 1e-12 * double(count) * (std::abs(max) + 1));
   EXPECT_NEAR(variance, expected, 1e-10 * expected);
 }
 
@@ -76,17 +76,17 @@ TEST_P(KernelStatistics, ALargeMeanDoesNotHideASmallVariance) {
 TEST_P(KernelStatistics, ANonFiniteValueIsFoundAtAnyPlace) {
   for (const DType dtype : kFloats) {
     for (const std::size_t place : {0, 1, 17, 63, 4095, 4096, 4198}) {
-      for (const Scalar bad : {std::nanl(""), -kInfinity}) {
+      for (const Scalar bad : {std::nanl(""), -kInfiniteScalar}) {
         Scalars values(4200, 1);
         values[place] = bad;
-        values.back() = -kInfinity;
+        values.back() = -kInfiniteScalar;
         Table table(dtype, 2100, 2, values, place == 17 ? Layout::kColumnMajor : Layout::kRowMajor);
         const Statistics got = statistics_of(table.view());
         EXPECT_EQ(first_non_finite(table.view()), place);
         EXPECT_EQ(got.nans, std::isnan(bad) ? 1 : 0);
         EXPECT_EQ(got.infinities, std::isnan(bad) ? 1 : 2);
         EXPECT_TRUE(std::isnan(bad) ? std::isnan(got.max) : got.max == 1);
-        EXPECT_TRUE(std::isnan(bad) ? std::isnan(got.sum) : got.sum == -kInfinity);
+        EXPECT_TRUE(std::isnan(bad) ? std::isnan(got.sum) : got.sum == -kInfiniteScalar);
       }
     }
   }

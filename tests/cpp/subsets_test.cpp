@@ -128,11 +128,11 @@ TEST_P(Subsets, EndWithTheJob) {
   });
 }
 
-struct Interrupted {};
+struct KeyPressed {};
 
 struct PressedKey final : Interrupter {
   void handle_signals() override {
-    if (pressed) throw Interrupted();
+    if (pressed) throw KeyPressed();
   }
   bool interrupt_pending() override { return false; }
 
@@ -151,7 +151,7 @@ TEST_P(Subsets, AllHearOfAFailureEvenOfARankOutsideThem) {
     ready.arrive_and_wait();
     if (job.rank() == 0) {
       key->pressed = true;
-      EXPECT_THROW(job.start_timeline("/dev/null"), Interrupted);
+      EXPECT_THROW(job.start_timeline("/dev/null"), KeyPressed);
       key->pressed = false;
     }
     for (Subset& subset : subsets) {

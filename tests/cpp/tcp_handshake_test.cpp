@@ -10,6 +10,7 @@
 
 #include "core/bytes.h"
 #include "net/tcp_socket.h"
+#include "support/soon.h"
 
 namespace ringfuse::test {
 namespace {
@@ -18,8 +19,6 @@ using testing::ElementsAre;
 using testing::Key;
 
 constexpr std::size_t kClaimBytes = 40;
-
-TimePoint soon() { return Clock::now() + std::chrono::seconds(30); }
 
 FileDescriptor connect_plainly(const TcpEndpoint& endpoint) {
   FileDescriptor caller(socket(AF_INET, SOCK_STREAM, 0));

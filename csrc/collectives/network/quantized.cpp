@@ -170,9 +170,9 @@ class Allreduce {
 
 // Two hosts send each other all their values, which is as many bytes as a reducescatter and an
 // allgather, in half the steps. The sum itself is never rounded.
-class Exchange {
+class PairAllreduce {
  public:
-  Exchange(Context& context, Codec codec, const Reduction& reduction, const Shard& shard)
+  PairAllreduce(Context& context, Codec codec, const Reduction& reduction, const Shard& shard)
       : context_(context),
         codec_(codec),
         reduction_(reduction),
@@ -188,8 +188,8 @@ class Exchange {
     Pipeline{
         .chunks = divide_up(shard_.count(), length_ * coders_),
         .lane_bytes = 2 * codec_.bytes_for(length_),
-        .launch = std::bind_front(&Exchange::launch, this),
-        .finish = std::bind_front(&Exchange::finish, this),
+        .launch = std::bind_front(&PairAllreduce::launch, this),
+        .finish = std::bind_front(&PairAllreduce::finish, this),
         .is_one_step = true,
     }
         .run(context_, context_.topology.counterparts());
@@ -349,7 +349,7 @@ Route quantized_allreduce(Context& context, Codec codec, const Reduction& reduct
   for (Shard& shard : shards) shard.pad_to_multiple_of(Codec::kBlock * topology.smallest_host());
   const bool is_two_level = topology.largest_host() > 1;
   if (shards.size() == 1) {
-    if (shards[0].count() > 0) Exchange(context, codec, reduction, shards[0]).run();
+    if (shards[0].count() > 0) PairAllreduce(context, codec, reduction, shards[0]).run();
     return {Algorithm::kRecursiveDoubling, is_two_level};
   }
   if (longest_of(shards) > 0) Allreduce(context, codec, reduction, shards).run();

@@ -61,9 +61,11 @@ void ModuleApi::check_comm(Comm comm) {
   if (state != nccl::Result::kInProgress) nccl::library().check(state, "NCCL");
 }
 
+// NOLINTBEGIN(bugprone-exception-escape): where there is a communicator, the library has loaded
 void ModuleApi::destroy(Comm comm) noexcept { nccl::library().CommDestroy(comm); }
 
 void ModuleApi::abort(Comm comm) noexcept { nccl::library().CommAbort(comm); }
+// NOLINTEND(bugprone-exception-escape)
 
 void ModuleApi::begin_group() { RINGFUSE_NCCL(GroupStart); }
 
