@@ -24,7 +24,7 @@ struct Codec {
   }
 
   // The rounding of block i depends on `seed + i` alone. An antithetic one rounds up where the
-  // plain one of that seed tends to round down, so the sum of the two has half the variance.
+  // plain one of that seed tends to round down, so that their errors partly cancel.
   struct Dither {
     std::uint64_t seed;
     bool antithetic = false;

@@ -199,33 +199,45 @@ Floats fractions_on(int rank, std::size_t count) {
   return values;
 }
 
+// The variance, in sixths, of `got`: the ranks' sum of `count` fractions, from element `first` on.
+double sixths_in(const Floats& got, int ranks, std::size_t count, std::size_t first) {
+  Floats exact(count);
+  for (int rank = 0; rank < ranks; ++rank) {
+    std::ranges::transform(exact, fractions_on(rank, count), exact.begin(), std::plus());
+  }
+  double squares = 0;
+  for (std::size_t i = 0; i < got.size(); ++i) squares += std::pow(got[i] - exact[first + i], 2);
+  return 6 * squares / double(got.size()) * kBlock / (kBlock - 1);
+}
+
 // Rounded alone, a uniform fraction gains a variance of 1/6. Two that are paired gain 1/6 together.
 TEST(QuantizedSums, SendersRoundInAntitheticPairsWhichHalvesTheirVariance) {
   constexpr std::size_t kCount = 15 * 40 * kBlock;
   for (const int hosts : {2, 3, 5}) {
     host_each(hosts).run([&](Communicator& communicator) {
-      Floats exact(kCount);
-      for (int rank = 0; rank < hosts; ++rank) {
-        std::ranges::transform(exact, fractions_on(rank, kCount), exact.begin(), std::plus());
-      }
-      const auto sixths_in = [&](const Floats& got, std::size_t first) {
-        double squares = 0;
-        for (std::size_t i = 0; i < got.size(); ++i) {
-          squares += std::pow(got[i] - exact[first + i], 2);
-        }
-        return 6 * squares / double(got.size()) * kBlock / (kBlock - 1);
-      };
       Floats input = fractions_on(communicator.rank(), kCount);
       Floats share(kCount / hosts);
       communicator.reducescatter(view(input), view(share),
                                  {.op = ReduceOp::kSum, .compression = Compression::kInt4});
       const int pairs = hosts / 2;
-      EXPECT_NEAR(sixths_in(share, share.size() * communicator.rank()), pairs, 0.1 * pairs);
-      const int of_the_sum = hosts > 2 ? 1 : 0;
-      EXPECT_NEAR(sixths_in(summed(communicator, input, Compression::kInt4), 0), pairs + of_the_sum,
+      EXPECT_NEAR(sixths_in(share, hosts, kCount, share.size() * communicator.rank()), pairs,
                   0.1 * pairs);
+      const int of_the_sum = hosts > 2 ? 1 : 0;
+      EXPECT_NEAR(sixths_in(summed(communicator, input, Compression::kInt4), hosts, kCount, 0),
+                  pairs + of_the_sum, 0.1 * pairs);
     });
   }
+}
+
+TEST(QuantizedSums, AReducescatterPairsTheSendersOfOtherHosts) {
+  constexpr std::size_t kShare = 150 * kBlock;
+  Job{"aabb"}.run([&](Communicator& communicator) {
+    Floats input = fractions_on(communicator.rank(), 4 * kShare);
+    Floats share(kShare);
+    communicator.reducescatter(view(input), view(share),
+                               {.op = ReduceOp::kSum, .compression = Compression::kInt4});
+    EXPECT_NEAR(sixths_in(share, 4, 4 * kShare, kShare * communicator.rank()), 1, 0.1);
+  });
 }
 
 TEST(QuantizedSums, RepeatHoweverTheyAreFusedAndPaced) {

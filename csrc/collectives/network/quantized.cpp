@@ -280,6 +280,14 @@ class Reducescatter {
   [[nodiscard]] Range range_of(std::size_t chunk, int owner) const {
     return shards_[owner].input().all().slice(chunk, length_);
   }
+  // Leaves out the owner's neighbours, which send it floats and so are in no antithetic pair.
+  [[nodiscard]] int distance_from_host(int distance) const {
+    const auto host_at = [&](int steps) {
+      return context_.topology.host_of(team_.ranks[(team_.index + steps) % team_.size()]);
+    };
+    while (host_at(distance - 1) == host_at(distance)) --distance;
+    return distance;
+  }
   // A lane has a slot for what comes from each rank, and then one for what goes to each.
   [[nodiscard]] std::size_t slot_bytes() const {
     return divide_up(length_ / Codec::kBlock * block_bytes_, sizeof(float)) * sizeof(float);
@@ -303,7 +311,7 @@ class Reducescatter {
         wire.send(team_.index + distance, {floats, bytes_with(owner, range)});
       } else {
         wire.send(team_.index + distance,
-                  {slot, shard.encode(codec_, distance, range, floats, slot)});
+                  {slot, shard.encode(codec_, distance_from_host(distance), range, floats, slot)});
       }
     }
     co_await WaitAll();
