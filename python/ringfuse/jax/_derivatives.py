@@ -14,6 +14,8 @@ from .._comm.reduce_ops import NONLINEAR, Average, Product, Sum
 from .._comm.world import rank
 from ._primitive import Call, bind, collective_p
 
+_TRANSPOSES = {"allreduce": "allreduce", "allgather": "reducescatter", "alltoall": "alltoall"}
+
 
 def _jvp(primals: list[Any], tangents: list[Any], *, call: Call) -> Any:
     check_differentiable(call.op)
@@ -61,9 +63,7 @@ def _transpose(cotangents: list[Any], *inputs: Any, call: Call) -> list[Any]:
         gather = Call("allgather", call.name, call.process_set, call.size, call.place)
         found = [scale * each for each in bind(gather, dense)]
     else:
-        found = bind(
-            replace(call, kind="reducescatter") if call.kind == "allgather" else call, dense
-        )
+        found = bind(replace(call, kind=_TRANSPOSES[call.kind]), dense)
     return [each if ad.is_undefined_primal(its) else None for each, its in zip(found, inputs)]
 
 
