@@ -31,18 +31,19 @@ SHARED = {
     **{name: name for name in ("jax_trio", "keras_jax_pair")},
     "mpirun_trio": "torch_trio",
 }
-# `make test` runs each case on one of these fixtures' two jobs, and `make test-full` on both.
+# `make test` runs each case on one of such a fixture's jobs, unless `quick_only` names the cases.
 ALTERNATIVES = {
-    "keras_job": ("tf_pair", "tf_keras_pair"),
-    "tf_keras_job": ("tf_pair", "tf_keras_pair"),
+    "keras_job": ("tf_pair", "keras_torch_pair", "keras_jax_pair", "tf_keras_pair"),
+    "keras_3_job": ("tf_pair", "keras_torch_pair", "keras_jax_pair"),
+    "tf_keras_job": ("tf_pair", "tf_keras_pair"),  # Keras 3 on TensorFlow, and tf-keras.
     "torch_job": ("torch_pair", "torch_trio"),
 }
 
 
 def _is_alternate(name, parameters):
     for fixture in ALTERNATIVES.keys() & parameters.keys():
-        case = name.replace(job := parameters[fixture], "")
-        return job == ALTERNATIVES[fixture][zlib.crc32(case.encode()) % 2]
+        job, jobs = parameters[fixture], ALTERNATIVES[fixture]
+        return job != jobs[zlib.crc32(name.replace(job, "").encode()) % len(jobs)]
     return False
 
 
@@ -66,7 +67,8 @@ def pytest_collection_modifyitems(items):
         used = [n for n in (*parameters.values(), *item.fixturenames) if isinstance(n, str)]
         group = next((SHARED[name] for name in used if name in SHARED), item.path.stem)
         item.add_marker(pytest.mark.xdist_group(group))
-        if not item.get_closest_marker("full") and _is_alternate(item.name, parameters):
+        is_chosen_by_hand = item.get_closest_marker("full") or item.get_closest_marker("quick_only")
+        if not is_chosen_by_hand and _is_alternate(item.name, parameters):
             item.add_marker(pytest.mark.full)
             item.add_marker(pytest.mark.alternate)
 
@@ -108,7 +110,7 @@ def torch_trio():
     yield from _torch_job("aaa")
 
 
-@pytest.fixture(params=["torch_pair", "torch_trio"])
+@pytest.fixture(params=ALTERNATIVES["torch_job"])
 def torch_job(request):
     return request.getfixturevalue(request.param)
 
@@ -182,18 +184,17 @@ def jax_trio():
         yield job
 
 
-@pytest.fixture(params=["tf_pair", "tf_keras_pair"])
+@pytest.fixture(params=ALTERNATIVES["tf_keras_job"])
 def tf_keras_job(request):
-    """Keras 3 on TensorFlow, and tf-keras."""
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(params=["tf_pair", "keras_torch_pair", "keras_jax_pair"])
+@pytest.fixture(params=ALTERNATIVES["keras_3_job"])
 def keras_3_job(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(params=["tf_pair", "keras_torch_pair", "keras_jax_pair", "tf_keras_pair"])
+@pytest.fixture(params=ALTERNATIVES["keras_job"])
 def keras_job(request):
     return request.getfixturevalue(request.param)
 

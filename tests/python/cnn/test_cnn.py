@@ -57,6 +57,7 @@ def test_gradients_match_pytorch(count):
     check_gradients(count)
 
 
+@pytest.mark.full
 def test_gradients_match_with_other_kernels_and_threads():
     program = "import test_cnn; test_cnn.check_gradients(8)"
     succeed(
@@ -129,6 +130,7 @@ def test_the_defaults_reach_ninety_percent():
     assert report_of(ranks=2, timeout=1800)["accuracy"] >= 0.9
 
 
+@pytest.mark.quick_only("--seed=-1-seed is -1")
 @pytest.mark.parametrize(
     ("argument", "cause"),
     [

@@ -37,7 +37,7 @@ def same(actual, expected):
     assert_array_equal(actual, expected, strict=True)
 
 
-@pytest.mark.quick_only("three ranks", "over TCP")
+@pytest.mark.quick_only("over TCP")
 def test_every_dtype_op_and_shape(job):
     def case(rank):
         for dtype in INTEGERS + FLOATS + COMPLEX:
@@ -66,7 +66,7 @@ def test_scales_and_compression(job):
     job.run(case)
 
 
-@pytest.mark.quick_only("aabb")
+@pytest.mark.full
 @pytest.mark.parametrize("hosts", ["aaaa", "aabb"])
 def test_four_ranks_average_the_largest_float16s(hosts):
     def case(rank):

@@ -87,6 +87,7 @@ def test_calls_that_differ_are_shown_side_by_side(program, instead, lines):
         job.process.terminate()
 
 
+@pytest.mark.quick_only("aabb")
 def test_a_rank_that_is_busy_beside_its_operation_is_shown_where_it_is(four, tmp_path):
     def overlap(rank):
         names = ["b", "a"] if rank == 2 else ["a", "b"]
@@ -107,6 +108,7 @@ def load_a_batch(signal_file):
         time.sleep(0.01)
 
 
+@pytest.mark.quick_only("aaaa")
 def test_a_rank_in_its_own_code_is_shown_with_its_stack(four, tmp_path):
     four.start(calls("loss"), [0, 1, 3])
     four.start(lambda rank: (load_a_batch(tmp_path / "go"), calls("loss")(rank)), [2])

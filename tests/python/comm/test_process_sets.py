@@ -166,6 +166,7 @@ def threads_of_ringfuse():
     return sorted(name for name in names if name.startswith("ringfuse-"))
 
 
+@pytest.mark.quick_only("aab")
 @pytest.mark.parametrize("hosts", ["aaa", "aab"])
 def test_sets_have_threads_of_their_own_only_while_they_work_in_the_background(hosts):
     def case(rank):

@@ -77,6 +77,7 @@ def test_a_stalled_job_is_stopped(training_jobs):
     assert (status, "No step began" in details) == ("IssuesFound", True)
 
 
+@pytest.mark.quick_only("fields1-patience", "fields3-no key")
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [

@@ -126,7 +126,7 @@ HEALTHY = {
 }
 
 
-@pytest.mark.quick_only("Adam-1000", "momentum-1000")
+@pytest.mark.quick_only("momentum-1000")
 @pytest.mark.parametrize("steps", [1000, 3000])
 @pytest.mark.parametrize("case", HEALTHY)
 def test_no_rule_fires_on_healthy_training(tmp_path, case, steps):

@@ -150,6 +150,7 @@ def test_an_exit_with_0_in_the_middle_of_training_is_a_loss_like_any_other(tmp_p
         assert job.wait() == 0
 
 
+@pytest.mark.quick_only("os.kill(os.getpid(), 9)-0")
 @pytest.mark.parametrize(
     ("ending", "status"), [("os.kill(os.getpid(), 9)", 0), ("os._exit(3)", 0), ("1 / 0", 1)]
 )

@@ -47,6 +47,8 @@ CASES = {
 assert_close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.alternate
+@pytest.mark.quick_only("average", "broadcast", "allgather", "reducescatter", "alltoall")
 @pytest.mark.parametrize("case", CASES)
 @on_ranks("jax_trio")
 def test_values_eagerly_and_under_jit_vmap_and_scan(rank, case):
@@ -60,6 +62,8 @@ def test_values_eagerly_and_under_jit_vmap_and_scan(rank, case):
     assert_close(jax.lax.scan(lambda _, x: (None, call(x)), None, batch[:, rank])[1], expected)
 
 
+@pytest.mark.alternate
+@pytest.mark.quick_only("sum", "max", "allgather")
 @pytest.mark.parametrize("case", CASES)
 @on_ranks("jax_trio")
 def test_derivatives_are_those_of_the_sum_of_all_ranks_losses(rank, case):

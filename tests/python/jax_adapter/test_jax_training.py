@@ -118,6 +118,8 @@ def test_parameters_that_cannot_be_replaced_cannot_be_trained_on(rank):
     assert layer.weight.is_deleted() == (rank != 2)
 
 
+@pytest.mark.alternate
+@pytest.mark.quick_only("False")
 @pytest.mark.parametrize("compiled", [False, True])
 @on_ranks("jax_trio")
 def test_with_sum_a_gradient_counts_once(rank, compiled):
@@ -170,6 +172,8 @@ def test_a_join_comes_after_the_ranks_own_programs(rank):
     assert totals == [3, 2, 1][: rank + 1]
 
 
+@pytest.mark.alternate
+@pytest.mark.full
 def test_programs_finish_before_a_shutdown_or_an_exit_and_outlive_an_init():
     program = textwrap.dedent("""
         import ringfuse.jax as rf, jax, jax.numpy as jnp, pytest
@@ -189,6 +193,8 @@ def test_programs_finish_before_a_shutdown_or_an_exit_and_outlive_an_init():
     assert "total 1.0" in succeed(sys.executable, "-c", program, ranks=2, JAX_PLATFORMS="cpu")
 
 
+@pytest.mark.alternate
+@pytest.mark.full
 def test_a_rank_that_raises_does_not_wait_for_its_programs():
     program = textwrap.dedent("""
         import ringfuse as rf
@@ -203,6 +209,8 @@ def test_a_rank_that_raises_does_not_wait_for_its_programs():
     assert (ended.returncode, "the script's own" in ended.stderr) == (1, True)
 
 
+@pytest.mark.alternate
+@pytest.mark.full
 def test_a_gradient_that_one_rank_skips_stalls_and_pairs_with_no_other_call():
     program = textwrap.dedent("""
         import ringfuse.jax as rf, jax

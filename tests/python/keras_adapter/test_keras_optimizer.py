@@ -39,6 +39,7 @@ def optimizer_kinds():
     return [keras.optimizers, *legacy]
 
 
+@pytest.mark.quick_only("tf_pair", "keras_torch_pair", "keras_jax_pair", "tf_keras_pair")
 @on_ranks("keras_job")
 def test_fit_equals_one_process_on_the_joined_batch(rank):
     for family in optimizer_kinds():

@@ -22,6 +22,7 @@ def sums_exactly(rank):
     return rf.local_size()
 
 
+@pytest.mark.quick_only("ranks_on_hosts1-algorithms1")
 @pytest.mark.parametrize(
     ("ranks_on_hosts", "algorithms"),
     [

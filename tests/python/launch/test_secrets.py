@@ -79,6 +79,7 @@ def test_a_launch_shows_nothing_to_the_network(ssh, tmp_path, kind):
     assert_nothing_leaked(traffic, printed, [])
 
 
+@pytest.mark.quick_only("a stand-in-mpi")
 @pytest.mark.parametrize(
     "distribution", [MPI, {"torch_distributed": {"enabled": True}}], ids=["mpi", "torch"]
 )

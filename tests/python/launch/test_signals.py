@@ -56,6 +56,7 @@ def started(controller, *words, **variables):
             launcher.kill()
 
 
+@pytest.mark.quick_only("--mpi-bare-15", "--gloo-bare-10", "--gloo-pipeline with a trap-15")
 @pytest.mark.parametrize(
     ("controller", "wrapper", "number"),
     [

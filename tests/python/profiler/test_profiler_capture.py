@@ -105,6 +105,7 @@ def test_the_settings_change_while_it_runs(tmp_path):
     assert {"MemoryUsedPercent", "ReceiveBytesPerSecond"} <= {each.name for each in samples}
 
 
+@pytest.mark.full
 def test_a_killed_run_in_s3_says_what_is_missing(s3, tmp_path, monkeypatch):
     script = """
         import os, pathlib, time, ringfuse as rf

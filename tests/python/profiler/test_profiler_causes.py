@@ -46,7 +46,7 @@ def assert_first(found, cause):
     assert words in found[0]["message"]
 
 
-@pytest.mark.quick_only("rank", "loader")
+@pytest.mark.quick_only("rank")
 @pytest.mark.parametrize("cause", CAUSES)
 def test_the_cause_comes_first(request, tmp_path, cause):
     found = planted(request, tmp_path / "run", "cnn", cause, 50)

@@ -94,6 +94,7 @@ def test_a_wait_ends_with_the_job(training_jobs, capsys):
     assert statuses(job.describe_training_job()) == {"Straggler": "Error"}
 
 
+@pytest.mark.quick_only("fields0-threshold", "fields3-absolute path")
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [

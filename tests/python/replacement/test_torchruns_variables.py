@@ -59,6 +59,7 @@ def start_and_look(rank, /, **options):
     return ranks, transport, int(os.environ["MASTER_PORT"]) in ports
 
 
+@pytest.mark.full
 def test_the_back_end_keeps_the_launchers_transport_and_opens_no_store(launched):
     assert launched.run(start_and_look) == [([0, 1], "mpi", False)] * 2
 

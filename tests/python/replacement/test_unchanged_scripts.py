@@ -48,6 +48,7 @@ def test_a_stack_under_its_own_launcher(tmp_path, stack):
     compare(lambda: usual_launcher(stack), tmp_path, stack)
 
 
+@pytest.mark.full
 def test_another_value_of_the_variable_is_refused():
     finished = run(sys.executable, "-c", "import torch", RINGFUSE_REPLACE="nccl")
     assert (

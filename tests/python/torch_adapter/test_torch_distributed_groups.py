@@ -25,6 +25,8 @@ def transport_of_world():
     return dist.group.WORLD._get_backend(torch.device("cpu")).communicator.transport()
 
 
+@pytest.mark.alternate
+@pytest.mark.full
 def test_each_launcher_brings_its_transport(torchrun_pair, mpirun_trio):
     needs_mpi()
 

@@ -50,6 +50,8 @@ def resources():
     return counts, pages * os.sysconf("SC_PAGESIZE")
 
 
+@pytest.mark.alternate
+@pytest.mark.full
 def test_fifty_rounds_of_init_and_shutdown(torch_pair):
     def case(rank):
         world = OneRank()

@@ -104,6 +104,8 @@ def test_its_ddp_may_look_for_unused_parameters_and_does_not_warn(smddp_job):
     assert smddp_job.run(case) == [(3, None)] * 2
 
 
+@pytest.mark.alternate
+@pytest.mark.full
 def test_the_back_end_needs_no_ranks_from_the_script():
     def case(rank):
         import smdistributed.dataparallel.torch.torch_smddp  # noqa: F401
@@ -119,6 +121,8 @@ def test_the_back_end_needs_no_ranks_from_the_script():
         assert job.close() == 0
 
 
+@pytest.mark.alternate
+@pytest.mark.full
 def test_without_a_launcher_the_job_has_one_rank():
     program = """import sys, smdistributed.dataparallel.torch.distributed as dist
 dist.init_process_group()

@@ -37,6 +37,8 @@ def test_fifty_rounds_are_correct_and_leak_nothing(launched):
     assert launched.run(case) == [(1, True)] * 3
 
 
+@pytest.mark.alternate
+@pytest.mark.full
 def test_some_ranks_make_a_job_of_their_own(launched):
     def case(rank):
         with pytest.raises(ValueError, match="comm must list rank"):

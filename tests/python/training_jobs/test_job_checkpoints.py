@@ -98,6 +98,7 @@ LOGS = {
 }
 
 
+@pytest.mark.quick_only("appended to")
 @pytest.mark.parametrize("log", LOGS)
 def test_a_log_holds_back_only_itself(training_jobs, store, log):
     script = f"""
@@ -151,6 +152,7 @@ def test_a_smaller_file_waits_to_see_whether_the_script_fails(training_jobs, sto
 STEP_1 = {"step-1/model": "old", "step-1/optimizer": "old"}
 
 
+@pytest.mark.quick_only("shards")
 @pytest.mark.parametrize(
     ("before", "first", "second"),
     [(OLD, "shard-0", "shard-1"), (STEP_1, "step-2/model", "step-2/optimizer")],
@@ -317,6 +319,7 @@ def test_one_hosts_shard_waits_for_the_others(training_jobs, store):
     assert files_in(store) == OLD
 
 
+@pytest.mark.quick_only("wrapped", "no handler")
 @pytest.mark.parametrize(
     ("script", "wrapper", "expected"),
     [
@@ -341,6 +344,7 @@ handle = lambda: signal.signal(signal.SIGTERM, on_stop)
     assert files_in(store) == expected
 
 
+@pytest.mark.quick_only("checkpoints")
 @pytest.mark.parametrize("folder", ["checkpoints", "output/tensorboard"])
 def test_of_two_hosts_files_the_firsts_is_stored_and_the_other_kept(
     training_jobs, tmp_path, folder

@@ -161,6 +161,7 @@ def test_a_rank_is_the_main_module_and_its_children_may_fail(training_jobs):
     assert "[8] /opt/ml/code/src/train.py ['-m', '1']" in log
 
 
+@pytest.mark.quick_only("kill")
 @pytest.mark.parametrize(
     ("ending", "expected"),
     [
@@ -220,6 +221,7 @@ RESUMES = """
 """
 
 
+@pytest.mark.quick_only("0")
 @pytest.mark.parametrize("retries", [0, 1])
 def test_a_lost_host_is_retried_from_the_checkpoint(training_jobs, tmp_path, retries):
     strategy = {"MaximumRetryAttempts": retries} if retries else None

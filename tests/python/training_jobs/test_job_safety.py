@@ -18,6 +18,7 @@ from s3_server import settings_for
 WRITES_MODEL = "import sys; open('/opt/ml/model/m', 'w').write(sys.argv[2])"
 
 
+@pytest.mark.quick_only("disk")
 @pytest.mark.parametrize("where", ["disk", "s3"])
 def test_a_name_that_the_store_knows_is_refused_in_any_home(
     training_jobs, request, tmp_path, where
@@ -242,6 +243,7 @@ LOSES_A_HOST = """
 """
 
 
+@pytest.mark.quick_only("1")
 @pytest.mark.parametrize("retries", [0, 1])
 def test_a_lost_host_costs_only_its_own_outputs(training_jobs, tmp_path, retries):
     training_jobs.start(

@@ -16,6 +16,7 @@ AWKWARD = 'two words; $HOME "x"'
 ARGUMENTS = reporting("report(sys.argv[1:])")
 
 
+@pytest.mark.quick_only("train.sh")
 @pytest.mark.parametrize("program", ["train.py", "train.sh", "plain"])
 def test_an_awkward_value_is_one_argument_on_every_rank(training_jobs, program):
     files = {program: 'python train.py "$@"\n', "train.py": ARGUMENTS}
@@ -44,6 +45,7 @@ def test_values_become_arguments_as_the_toolkit_makes_them(training_jobs):
     assert words[1::2] == [seen for _, seen in cases.values()]
 
 
+@pytest.mark.quick_only("quoted")
 @pytest.mark.parametrize("quote", [str, json.dumps], ids=["plain", "quoted"])
 def test_plain_and_quoted_values_give_the_same_job(training_jobs, quote):
     script = reporting("import ringfuse as rf; rf.init(); report([rf.size(), *sys.argv[1:]])")

@@ -105,6 +105,7 @@ BOTO3 = """
 """
 
 
+@pytest.mark.quick_only("variable")
 @pytest.mark.parametrize(
     "replaced", [{}, {"RINGFUSE_REPLACE": "gloo, SageMaker"}], ids=["call", "variable"]
 )
