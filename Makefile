@@ -30,6 +30,8 @@ build: $(VENV)/has-build
 	$(UV_INSTALL) --no-build-isolation --compile-bytecode --reinstall-package ringfuse --config-setting build-dir=build/python .
 
 test: test-python test-cpp-thread
+# Further layouts of two slow C++ tests, which `make test-cpp` runs.
+test: LEFT_OUT := $(addprefix *ShuffledPrograms*_,6 7 9 64) *InASubsetComesFromItsFirstRank*_5
 
 test-cpp: test-cpp-thread test-cpp-address
 
@@ -45,11 +47,11 @@ build-cpp-%: $(VENV)/has-test
 # Address-space randomisation is off, because older sanitizer runtimes cannot start under the amount
 # that newer kernels apply.
 test-cpp-%: build-cpp-%
-	$(RUN_CPP_TESTS) & \
-	RINGFUSE_TEST_GPU_DOUBLE=1 $(RUN_CPP_TESTS) --gtest_filter='-$(subst $() ,:,$(NOT_ON_GPU_DOUBLE))'; \
+	$(call run_cpp_tests_except,$(LEFT_OUT)) & \
+	RINGFUSE_TEST_GPU_DOUBLE=1 $(call run_cpp_tests_except,$(NOT_ON_GPU_DOUBLE) $(LEFT_OUT)); \
 	on_double=$$?; wait $$! && exit $$on_double
-RUN_CPP_TESTS = timeout 1200 $(shell setarch -R true 2>/dev/null && echo setarch -R) \
-  build/$*/tests/cpp/ringfuse_tests --gtest_brief=1
+run_cpp_tests_except = timeout 1200 $(shell setarch -R true 2>/dev/null && echo setarch -R) \
+  build/$*/tests/cpp/ringfuse_tests --gtest_brief=1 --gtest_filter='-$(subst $() ,:,$(strip $1))'
 # The second run, beside the first, puts the tensors on the GPU double. It leaves out the numerics that
 # only the CPU promises, the CPU's own algorithms and faults in them, and the tests that use the double anyway.
 NOT_ON_GPU_DOUBLE := *DoNotRoundAtEachHop* *ABucketAlwaysDoes* SharedMemory.* \
@@ -76,7 +78,7 @@ test-python: build test-cuda-build $(VENV)/has-test build/seaweedfs
 # Only LLVM does less. XLA's own passes, which may merge, drop or reorder our calls, all run.
 QUICK_XLA := --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true
 
-test-full: test test-cpp-address $(VENV)/has-stacks
+test-full: test-python test-cpp $(VENV)/has-stacks
 	$(MAKE) lint UNITY=OFF
 	tools/system-packages browser
 	tools/system-packages ssh
