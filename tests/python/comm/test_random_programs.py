@@ -173,7 +173,7 @@ def two_hosts():
         assert job.close() == 0
 
 
-@pytest.mark.quick_only("0", "2")
+@pytest.mark.quick_only("2")
 @pytest.mark.parametrize("seed", range(4))
 def test_every_result_is_numpys_or_an_error_on_all_ranks(two_hosts, seed):
     def case(rank):

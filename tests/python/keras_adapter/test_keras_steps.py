@@ -344,6 +344,8 @@ def residual_model(blocks):
     return keras.Model(inputs, layers.Dense(1)(layers.Flatten()(x)))
 
 
+@pytest.mark.alternate
+@pytest.mark.full
 @on_ranks("tf_pair")
 def test_a_deeper_model_is_compiled_in_no_more_parts(rank):
     batch = np.random.default_rng(0).random((4, 4, 4, 2), "f4"), np.ones((4, 1), "f4")

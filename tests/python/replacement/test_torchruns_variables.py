@@ -64,6 +64,7 @@ def test_the_back_end_keeps_the_launchers_transport_and_opens_no_store(launched)
     assert launched.run(start_and_look) == [([0, 1], "mpi", False)] * 2
 
 
+@pytest.mark.full
 def test_a_script_may_number_the_ranks_otherwise(launched):
     results = launched.run(lambda rank: start_and_look(rank, rank=1 - rank, world_size=2))
     assert results == [([1, 0], "tcp", False)] * 2
