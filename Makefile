@@ -5,7 +5,7 @@ RANKS ?= 2
 WHEEL_PYTHONS ?= $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 # Older ones also search the system headers, which takes four times as long.
 CLANG_TIDY ?= clang-tidy-22
-# With OFF it takes each file alone, which is slower, but also finds missing includes and unused names.
+# With OFF clang-tidy takes each file alone, and so also finds missing includes and unused names.
 UNITY ?= ON
 VENV := .venv
 UV_INSTALL := $(VENV)/bin/uv pip install --quiet --python $(VENV)
@@ -102,7 +102,7 @@ lint: $(VENV)/has-lint
 	$(VENV)/bin/python tools/check-layers
 	clang-format --dry-run --Werror $(CPP_SOURCES)
 	$(VENV)/bin/cmake -S . -B build/lint -G Ninja --log-level=WARNING -DRINGFUSE_BUILD_TESTS=ON \
-	  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DCMAKE_UNITY_BUILD=$(UNITY) \
+	  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DRINGFUSE_UNITY=$(UNITY) \
 	  -DRINGFUSE_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/$(VENV)/bin/python" \
 	  -Dpybind11_DIR="$$($(VENV)/bin/pybind11-config --cmakedir)"
 	run-$(CLANG_TIDY) -quiet -hide-progress -j "$$(nproc)" -p build/lint '\.c(pp|xx)$$' \
