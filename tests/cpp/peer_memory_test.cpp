@@ -26,10 +26,10 @@ std::span<int> ints_of(const TensorView& tensor) {
   return {static_cast<int*>(tensor.data), tensor.count()};
 }
 
-int value_at(std::size_t index, int rank) { return int(index % 1009) * (rank + 1); }
+int peer_value_at(std::size_t index, int rank) { return int(index % 1009) * (rank + 1); }
 
 TensorView filled(TensorView tensor, int rank) {
-  for (std::size_t i = 0; i < tensor.count(); ++i) ints_of(tensor)[i] = value_at(i, rank);
+  for (std::size_t i = 0; i < tensor.count(); ++i) ints_of(tensor)[i] = peer_value_at(i, rank);
   return tensor;
 }
 
@@ -43,11 +43,11 @@ TensorView unshared(const Communicator& communicator, std::int64_t count = kLarg
 
 void expect_sum(const TensorView& tensor, int ranks) {
   for (std::size_t i = 0; i < tensor.count(); ++i) {
-    ASSERT_EQ(ints_of(tensor)[i], value_at(i, 0) * ranks * (ranks + 1) / 2) << i;
+    ASSERT_EQ(ints_of(tensor)[i], peer_value_at(i, 0) * ranks * (ranks + 1) / 2) << i;
   }
 }
 
-void sum_and_check(Communicator& communicator, const std::vector<TensorView>& tensors) {
+void sum_tensors_and_check(Communicator& communicator, const std::vector<TensorView>& tensors) {
   communicator.grouped_allreduce(tensors, tensors, kSum);
   for (const TensorView& tensor : tensors) expect_sum(tensor, communicator.size());
 }
@@ -56,16 +56,16 @@ TEST(ZeroCopy, TakesGroupsViewsAndSeparateOutputs) {
   for (const int ranks : {2, 3}) {
     const auto algorithms = algorithms_in(one_host(ranks), [](Communicator& communicator) {
       const TensorView padding = shared(communicator, 5000 * communicator.rank());
-      sum_and_check(communicator, {shared(communicator, 3), shared(communicator, 0),
-                                   shared(communicator), shared(communicator, 70)});
+      sum_tensors_and_check(communicator, {shared(communicator, 3), shared(communicator, 0),
+                                           shared(communicator), shared(communicator, 70)});
 
       const TensorView whole = shared(communicator, kLargeCount + 10);
       const std::size_t offset = 1 + communicator.rank();
       const TensorView part = TensorView::of(&ints_of(whole)[offset], kLargeCount);
-      sum_and_check(communicator, {filled(part, communicator.rank())});
-      EXPECT_EQ(ints_of(whole)[offset - 1], value_at(offset - 1, communicator.rank()));
+      sum_tensors_and_check(communicator, {filled(part, communicator.rank())});
+      EXPECT_EQ(ints_of(whole)[offset - 1], peer_value_at(offset - 1, communicator.rank()));
       EXPECT_EQ(ints_of(whole)[offset + kLargeCount],
-                value_at(offset + kLargeCount, communicator.rank()));
+                peer_value_at(offset + kLargeCount, communicator.rank()));
 
       const TensorView input = shared(communicator);
       const TensorView output = shared(communicator);
@@ -81,8 +81,8 @@ TEST(ZeroCopy, GivesWayUnlessEveryTensorOfEveryRankIsShared) {
   const auto algorithms = algorithms_in(one_host(3), [](Communicator& communicator) {
     for (int odd_one = 0; odd_one < 3; ++odd_one) {
       const bool odd = communicator.rank() == odd_one;
-      sum_and_check(communicator, {shared(communicator),
-                                   odd ? unshared(communicator, 9) : shared(communicator, 9)});
+      sum_tensors_and_check(communicator, {shared(communicator), odd ? unshared(communicator, 9)
+                                                                     : shared(communicator, 9)});
     }
     const TensorView tensor = shared(communicator);
     communicator.allreduce(tensor, tensor, {.op = ReduceOp::kSum, .prescale = 2});
@@ -95,9 +95,9 @@ TEST(ZeroCopy, WorksInASubsetAndSharedTensorsCrossHosts) {
   const auto algorithms = algorithms_in(Job{"aab"}, [](Communicator& communicator) {
     if (communicator.rank() < 2) {
       Communicator pair = communicator.subset({0, 1});
-      sum_and_check(pair, {shared(communicator), shared(pair)});
+      sum_tensors_and_check(pair, {shared(communicator), shared(pair)});
     }
-    sum_and_check(communicator, {shared(communicator)});
+    sum_tensors_and_check(communicator, {shared(communicator)});
   });
   EXPECT_THAT(algorithms, ElementsAre("zero_copy", testing::StartsWith("shm+")));
 }
@@ -107,7 +107,7 @@ TEST(ZeroCopy, FollowsAHeapThatGrowsAndIsReused) {
     std::vector<TensorView> kept;
     for (std::int64_t step = 1; step <= 12; ++step) {
       kept.push_back(shared(communicator, step * 9001));
-      sum_and_check(communicator, {kept.back()});
+      sum_tensors_and_check(communicator, {kept.back()});
       if (step % 3 == communicator.rank()) kept.erase(kept.begin());
     }
     for (const TensorView& tensor : kept) expect_sum(tensor, 2);
@@ -179,7 +179,8 @@ void deny_reading_other_processes() {
 void move_blocks(Communicator& communicator) {
   const int me = communicator.rank();
   const auto expect_block = [](std::span<const int> block, std::size_t first, int rank) {
-    for (std::size_t i = 0; i < block.size(); ++i) ASSERT_EQ(block[i], value_at(first + i, rank));
+    for (std::size_t i = 0; i < block.size(); ++i)
+      ASSERT_EQ(block[i], peer_value_at(first + i, rank));
   };
   const TensorView own = unshared(communicator);
   communicator.broadcast(own, own, 2);

@@ -37,7 +37,8 @@ def same(actual, expected):
     assert_array_equal(actual, expected, strict=True)
 
 
-@pytest.mark.quick_only("over TCP")
+@pytest.mark.alternate
+@pytest.mark.quick_only("three hosts")
 def test_every_dtype_op_and_shape(job):
     def case(rank):
         for dtype in INTEGERS + FLOATS + COMPLEX:
@@ -66,6 +67,7 @@ def test_scales_and_compression(job):
     job.run(case)
 
 
+@pytest.mark.alternate
 @pytest.mark.full
 @pytest.mark.parametrize("hosts", ["aaaa", "aabb"])
 def test_four_ranks_average_the_largest_float16s(hosts):

@@ -62,8 +62,8 @@ def test_values_eagerly_and_under_jit_vmap_and_scan(rank, case):
     assert_close(jax.lax.scan(lambda _, x: (None, call(x)), None, batch[:, rank])[1], expected)
 
 
+@pytest.mark.quick_only("max", "product", "broadcast", "allgather", "reducescatter", "alltoall")
 @pytest.mark.alternate
-@pytest.mark.quick_only("sum", "max", "allgather")
 @pytest.mark.parametrize("case", CASES)
 @on_ranks("jax_trio")
 def test_derivatives_are_those_of_the_sum_of_all_ranks_losses(rank, case):

@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from jobs import INSTALL_SECONDS, ROOT, TESTS, python_with, succeed
+from jobs import ELSEWHERE, INSTALL_SECONDS, ROOT, TESTS, python_with, succeed
 
 # Our structs and XLA's, and the members that Ringfuse uses, where it has other names for them.
 STRUCTS = {
@@ -48,4 +48,4 @@ def test_our_declarations_agree_with_jaxlibs_header(tmp_path):
 def test_the_wheel_passes_these_tests_on_the_oldest_jax(wheel, tmp_path):
     python = python_with(tmp_path, wheel, "jax==0.6.2", "optax")
     command = python, "-m", "pytest", "-qx", "-p", "no:cacheprovider", TESTS / "jax_adapter"
-    assert " passed" in succeed(*command, cwd=ROOT, timeout=INSTALL_SECONDS)
+    assert " passed" in succeed(*command, *ELSEWHERE, cwd=ROOT, timeout=INSTALL_SECONDS)

@@ -84,6 +84,7 @@ def test_a_variable_that_is_given_to_mpirun_wins_over_the_launchers():
     assert printed == "[1,0]<stdout>:given\n"
 
 
+@pytest.mark.alternate
 @pytest.mark.quick_only("--mpi")
 @both
 def test_the_cores_are_shared_out_unless_the_user_has(controller):
@@ -186,6 +187,7 @@ def test_a_failure_of_mpirun_itself_is_reported():
     assert "nonsense" in ended.stderr.partition("horovodrun: mpirun failed")[2]
 
 
+@pytest.mark.alternate
 @pytest.mark.quick_only("15---gloo", "9---mpi")
 @both
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])

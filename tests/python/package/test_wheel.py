@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from clusters import OTHER_MPIS, variables_for_mpi, wheel_for
-from jobs import INSTALL_SECONDS, ROOT, TESTS, needs_root, python_with, succeed
+from jobs import ELSEWHERE, INSTALL_SECONDS, ROOT, TESTS, needs_root, python_with, succeed
 
 pytestmark = pytest.mark.full
 WORK = ROOT / "build/wheel"
@@ -17,7 +17,7 @@ NOBODY = 65534
 
 def passes(python, *names, **variables):
     tests = (TESTS / name for name in names)
-    command = python, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *tests
+    command = python, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *ELSEWHERE, *tests
     assert " passed" in succeed(*command, cwd=ROOT, timeout=INSTALL_SECONDS, **variables)
 
 

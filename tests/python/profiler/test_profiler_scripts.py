@@ -58,7 +58,6 @@ def test_no_window_opens_while_the_scripts_profiler_warms_up(tmp_path):
     assert not events(succeeds(tmp_path, script, DetailedProfilingConfig=LONG), "operator")
 
 
-@pytest.mark.full
 def test_tensorflow_profiles_and_compiles_as_it_would_alone(tmp_path):
     script = """
         import sys, keras, tensorflow as tf

@@ -25,6 +25,8 @@ TIMEOUT = 120
 INSTALL_SECONDS = 1800
 SECONDS_BETWEEN_LOOKS = 5
 DIED = "the rank died"
+# Selects the tests for a run in another environment.
+ELSEWHERE = "-m", "not full or alternate"
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 ON_LOOPBACK = ["--mca", "btl_tcp_if_include", "lo"]

@@ -14,7 +14,7 @@ import horovod_tensorflow_script
 import ringfuse.keras
 import ringfuse.tensorflow
 from adapter_support import assert_same_cases, recorded
-from jobs import INSTALL_SECONDS, TESTS, python_with, run, succeed
+from jobs import ELSEWHERE, INSTALL_SECONDS, TESTS, python_with, run, succeed
 
 IN_EVERY_MODULE = """init shutdown is_initialized rank size local_rank local_size cross_rank
 cross_size is_homogeneous mpi_built gloo_built ddl_built ccl_built cuda_built rocm_built nccl_built
@@ -103,5 +103,5 @@ def test_keras_on_jax_needs_no_tensorflow(wheel, tmp_path):
 def test_one_wheel_passes_these_tests_on_the_first_tensorflow_with_keras_3(wheel, tmp_path):
     python = python_with(tmp_path, wheel, "tensorflow==2.16.*", "tf-keras==2.16.*", "keras==3.6.*")
     files = sorted([*TESTS.glob("tensorflow_adapter/test_*"), *TESTS.glob("*/test_*keras*.py")])
-    selection = "-m", "not full or alternate", "-k", "not torch and not jax"
+    selection = *ELSEWHERE, "-k", "not torch and not jax"
     succeed(python, "-m", "pytest", *files, *selection, timeout=INSTALL_SECONDS)

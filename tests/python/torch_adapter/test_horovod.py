@@ -15,7 +15,7 @@ from horovod.runner.util.threads import in_thread
 import horovod_script
 import ringfuse.torch
 from adapter_support import assert_same_cases, process_set_of, recorded
-from jobs import INSTALL_SECONDS, RINGFUSE, TESTS, python_with, succeed
+from jobs import ELSEWHERE, INSTALL_SECONDS, RINGFUSE, TESTS, python_with, succeed
 
 
 def test_a_script_gives_the_numbers_that_real_horovod_gave(torch_job):
@@ -166,4 +166,4 @@ def test_the_module_that_ignite_tries_first_is_missing():
 def test_one_wheel_passes_the_torch_tests(wheel, tmp_path, packages):
     python = python_with(tmp_path, wheel, "ml_dtypes", *packages)
     files = [TESTS / "torch_adapter", TESTS / "elastic/test_elastic_torch.py"]
-    succeed(python, "-m", "pytest", "-m", "not full or alternate", *files, timeout=INSTALL_SECONDS)
+    succeed(python, "-m", "pytest", *ELSEWHERE, *files, timeout=INSTALL_SECONDS)

@@ -221,7 +221,7 @@ RESUMES = """
 """
 
 
-@pytest.mark.quick_only("0")
+@pytest.mark.quick_only("1")
 @pytest.mark.parametrize("retries", [0, 1])
 def test_a_lost_host_is_retried_from_the_checkpoint(training_jobs, tmp_path, retries):
     strategy = {"MaximumRetryAttempts": retries} if retries else None

@@ -134,7 +134,6 @@ def listening_in(jobs):
     return succeed(TESTHOSTS, "host1", "ss", "-Hltn", **jobs.variables)
 
 
-@pytest.mark.full
 def test_parameter_servers_serve_and_end_with_the_job(logical):
     logical.run(COUNTS, 2, distribution={"parameter_server": ON})
     [[kind, total, config]] = logical.reports()
