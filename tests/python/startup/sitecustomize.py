@@ -13,5 +13,6 @@ gc.set_threshold(*gc.get_threshold()[:2], 1000)
 
 @atexit.register
 def _leave_cycles_to_the_system():
-    if sys.modules.keys() & {"jax", "tensorflow", "torch"}:
+    # Triton's bindings would list them as leaks.
+    if sys.modules.keys() & {"jax", "tensorflow", "torch"} and "triton" not in sys.modules:
         gc.freeze()
