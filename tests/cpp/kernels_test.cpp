@@ -17,6 +17,7 @@
 #include "kernels/copy.h"
 #include "kernels/reduce.h"
 #include "support/oracle.h"
+#include "support/table.h"
 
 namespace ringfuse::test {
 namespace {
@@ -43,12 +44,6 @@ T fold(ReduceOp op, const std::vector<Scalar>& values) {
   return total;
 }
 
-Scalar nearest_in(DType dtype, Scalar value) {
-  std::uint64_t slot = 0;
-  store(dtype, &slot, 0, value);
-  return load(dtype, &slot, 0);
-}
-
 Scalar expected_integer(const Reduction& reduction, const std::vector<Scalar>& values) {
   Int128 total = 1;
   if (reduction.op == ReduceOp::kProduct) {
@@ -56,10 +51,10 @@ Scalar expected_integer(const Reduction& reduction, const std::vector<Scalar>& v
   } else {
     total = fold<Int128>(reduction.op, values);
   }
-  if (reduction.divisor == 1) total = Int128(nearest_in(reduction.dtype, std::uint64_t(total)));
+  if (reduction.divisor == 1) total = Int128(rounded(reduction.dtype, std::uint64_t(total)));
   const Int128 quotient = total / reduction.divisor;
   if (reduction.scale == 1) return Scalar(quotient);
-  const bool is_signed = nearest_in(reduction.dtype, -1) < 0;
+  const bool is_signed = rounded(reduction.dtype, -1) < 0;
   const Scalar limit = std::ldexp(1.L, int(8 * size_of(reduction.dtype)) - (is_signed ? 1 : 0));
   const Scalar scaled = std::trunc(double(total) / reduction.divisor * reduction.scale);
   return std::clamp(scaled, is_signed ? -limit : 0, limit - 1);
@@ -77,7 +72,7 @@ Scalar expected(const Reduction& reduction, std::vector<Scalar> values) {
   const Scalar room = at_risk ? 64 : 1;
   for (Scalar& value : values) value /= room;
   const float total = fold<float>(reduction.op, values) / float(reduction.divisor);
-  return nearest_in(reduction.dtype, room * (total * float(reduction.scale)));
+  return rounded(reduction.dtype, room * (total * float(reduction.scale)));
 }
 
 // Reduces into a new buffer and over the last source at once, and checks both.
