@@ -136,10 +136,14 @@ set(standard_headers <algorithm> <chrono> <complex> <condition_variable> <functi
 set(standard_headers ${standard_headers} PARENT_SCOPE)
 target_precompile_headers(ringfuse_objects PRIVATE ${standard_headers})
 # A fused multiply-add would round differently from the instruction sets that have none.
-set_source_files_properties(kernels/reduce_float.cpp kernels/reduce_integer.cpp
+set_source_files_properties(kernels/codec.cpp kernels/reduce_float.cpp kernels/reduce_integer.cpp
   PROPERTIES COMPILE_OPTIONS -ffp-contract=off SKIP_PRECOMPILE_HEADERS ON)
 
+# A small allreduce makes dozens of short calls, so a jump through the PLT for each would show.
+target_compile_options(ringfuse_objects PRIVATE -fno-plt -fno-semantic-interposition)
+
 add_library(ringfuse SHARED)
+target_link_options(ringfuse PRIVATE LINKER:-Bsymbolic-functions)
 add_library(ringfuse::ringfuse ALIAS ringfuse)
 target_link_libraries(ringfuse PRIVATE ringfuse_objects)
 target_compile_features(ringfuse PUBLIC cxx_std_20)

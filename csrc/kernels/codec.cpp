@@ -23,18 +23,25 @@ namespace {
 namespace hn = hwy::HWY_NAMESPACE;
 
 constexpr std::size_t kBlock = Codec::kBlock;
-// With 4 bits, byte i has value i in its low half, and value i + kHalf in its high half.
-constexpr std::size_t kHalf = kBlock / 2;
-using Floats = hn::CappedTag<float, 16>;
+// Value i of a block has its code in word i % kWords, and the later values the higher bits. So
+// shifts within a lane pack the codes, which is quicker than narrowing the lanes.
+template <int kBits>
+constexpr std::size_t kWords = kBlock / (32 / kBits);
+template <int kBits>
+using FloatsFor = hn::CappedTag<float, kWords<kBits>>;
+template <int kBits>
+using Codes = std::array<std::uint32_t, kWords<kBits>>;
+using Floats = FloatsFor<8>;
 using Ints = hn::RebindToSigned<Floats>;
-using Words = hn::RebindToUnsigned<Floats>;
-using Bytes = hn::Rebind<std::int8_t, Floats>;
 using Block = std::array<float, kBlock>;
 
 constexpr std::size_t kGroup = 16;  // Blocks.
-constexpr int kFractionBits = 16;
+// A few steps plus this is a float whose mantissa ends in them, in fixed point. Its last place is
+// coarse enough to hide the error of a scale's inverse, so no value passes the largest code.
+constexpr float kFixedPoint = 768;
+constexpr int kFractionBits = 14;
 constexpr std::int32_t kMagnitude = 0x7fff'ffff;
-constexpr std::int32_t kInfinity = 0x7f80'0000;
+constexpr std::int32_t kLargestPowerOfTwo = 0x7f00'0000;
 constexpr std::uint32_t kSmallestScale = 0x0080;  // The least that is normal, so it has an inverse.
 // A scale's sign says that the block's outermost codes stand for infinities and NaN.
 constexpr std::uint16_t kHasSpecials = 0x8000;
@@ -61,8 +68,9 @@ HWY_INLINE std::size_t bytes_of_block(std::uint16_t scale) {
 
 // Tensors come from main memory, and the processor's own prefetching stops at each page. The
 // address may lie past the end, which does no harm.
-HWY_INLINE void prefetch(const float* block) {
-  for (std::size_t at = 0; at < kBlock; at += 16) __builtin_prefetch(block + at);
+HWY_INLINE void prefetch_beyond(const float* block) {
+  constexpr std::size_t kAhead = 2 * kGroup * kBlock;
+  for (std::size_t at = 0; at < kBlock; at += 16) __builtin_prefetch(block + kAhead + at);
 }
 
 // As bits, in which NaNs are the largest.
@@ -76,54 +84,58 @@ HWY_INLINE std::int32_t largest_magnitude(const float* values) {
 }
 
 // Rounded up, as far as the largest code stays finite.
-template <int kLimit>
-HWY_INLINE std::uint16_t scale_for(std::int32_t magnitude) {
-  constexpr auto kLargest =
-      std::bit_cast<std::uint32_t>(std::numeric_limits<float>::max() / kLimit);
-  const auto exact = std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) / kLimit);
-  return std::uint16_t(std::clamp((exact + 0xffff) >> 16, kSmallestScale, kLargest >> 16));
-}
-
-template <int kBits, int kLimit>
-HWY_INLINE void encode_finite(const float* values, float inverse_scale, std::uint32_t random,
-                              std::int8_t* codes) {
-  const auto inverse = hn::Set(Floats(), inverse_scale);
-  const auto code_at = [&](std::size_t at) HWY_ATTR {
-    const auto steps = hn::Mul(hn::LoadU(Floats(), values + at), inverse);
-    const auto fixed = hn::NearestInt(hn::Mul(steps, hn::Set(Floats(), 1 << kFractionBits)));
-    const auto word = hn::Mul(hn::LoadU(Words(), &kMultipliers[at]), hn::Set(Words(), random));
-    const auto fraction = hn::BitCast(Ints(), hn::ShiftRight<32 - kFractionBits>(word));
-    const auto code = hn::ShiftRight<kFractionBits>(hn::Add(fixed, fraction));
-    return hn::Min(hn::Max(code, hn::Set(Ints(), -kLimit)), hn::Set(Ints(), kLimit));
-  };
-  for (std::size_t at = 0; at < kBlock * kBits / 8; at += hn::Lanes(Floats())) {
-    auto byte = code_at(at);
-    if constexpr (kBits == 4) {
-      byte = hn::Or(hn::And(byte, hn::Set(Ints(), 0xf)), hn::ShiftLeft<4>(code_at(at + kHalf)));
-    }
-    hn::StoreU(hn::DemoteTo(Bytes(), byte), Bytes(), codes + at);
-  }
+HWY_INLINE std::uint16_t scale_for(std::int32_t magnitude, float limit) {
+  const auto largest = std::bit_cast<std::uint32_t>(std::numeric_limits<float>::max() / limit);
+  const auto exact = std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) / limit);
+  return std::uint16_t(std::clamp((exact + 0xffff) >> 16, kSmallestScale, largest >> 16));
 }
 
 template <int kBits>
-HWY_NOINLINE std::uint16_t encode_with_specials(const float* values, std::uint32_t random,
-                                                std::int8_t* codes) {
+HWY_INLINE Codes<kBits> encode_in_range(const float* values, float inverse_scale,
+                                        std::uint32_t random) {
+  const FloatsFor<kBits> floats;
+  const hn::RebindToUnsigned<FloatsFor<kBits>> words;
+  Codes<kBits> codes;  // NOLINT(*-member-init): written before it is read
+  for (std::size_t first = 0; first < kWords<kBits>; first += hn::Lanes(words)) {
+    auto packed = hn::Zero(words);
+    for (std::size_t at = first; at < first + kBlock; at += kWords<kBits>) {
+      const auto steps = hn::Mul(hn::LoadU(floats, values + at), hn::Set(floats, inverse_scale));
+      const auto fixed = hn::BitCast(words, hn::Add(steps, hn::Set(floats, kFixedPoint)));
+      const auto word = hn::Mul(hn::LoadU(words, &kMultipliers[at]), hn::Set(words, random));
+      const auto dithered = hn::Add(fixed, hn::ShiftRight<32 - kFractionBits>(word));
+      const auto code = hn::ShiftLeft<32 - kFractionBits - kBits>(dithered);
+      packed = hn::OrAnd(hn::ShiftRight<kBits>(packed), code, hn::Set(words, ~0U << (32 - kBits)));
+    }
+    hn::StoreU(packed, words, &codes[first]);
+  }
+  return codes;
+}
+
+// For a block with infinities or NaNs, or with values so large that no scale may reach them.
+template <int kBits>
+HWY_NOINLINE std::uint16_t encode_extremes(const float* values, std::uint32_t random,
+                                           std::byte* codes) {
   constexpr int kLargest = kLargestCode<kBits>;
   Block all{};
   Block finite{};
   std::memcpy(all.data(), values, sizeof all);
-  std::ranges::replace_copy_if(
-      all, finite.begin(), [](float value) { return !std::isfinite(value); }, 0.F);
-  const std::uint16_t scale = scale_for<kLargest - 1>(largest_magnitude(finite.data()));
-  encode_finite<kBits, kLargest - 1>(finite.data(), 1 / value_of(scale), random, codes);
+  const auto is_special = [](float value) { return !std::isfinite(value); };
+  std::ranges::replace_copy_if(all, finite.begin(), is_special, 0.F);
+  const bool has_specials = std::ranges::any_of(all, is_special);
+  const auto limit = float(has_specials ? kLargest - 1 : kLargest);
+  const std::uint16_t scale = scale_for(largest_magnitude(finite.data()), limit);
+  const float reach = limit * value_of(scale);
+  for (float& value : finite) value = std::clamp(value, -reach, reach);
+
+  Codes<kBits> packed = encode_in_range<kBits>(finite.data(), 1 / value_of(scale), random);
   for (std::size_t i = 0; i < kBlock; ++i) {
-    if (std::isfinite(all[i])) continue;
+    if (!is_special(all[i])) continue;
     const int code = std::isnan(all[i]) ? -kLargest - 1 : all[i] > 0 ? kLargest : -kLargest;
-    const int bits = kBits == 8 ? code : i < kHalf ? code & 0xf : code * 16;
-    std::int8_t& byte = codes[kBits == 8 ? i : i % kHalf];
-    byte = std::int8_t(byte | bits);  // Its place holds the code of a zero.
+    // Its place holds the code of a zero.
+    packed[i % packed.size()] |= std::uint32_t(code) % (1U << kBits) << (i / packed.size() * kBits);
   }
-  return scale | kHasSpecials;
+  std::memcpy(codes, packed.data(), sizeof packed);
+  return has_specials ? scale | kHasSpecials : scale;
 }
 
 // A scale takes two divisions in a row, so those of several blocks are found before any is used.
@@ -138,20 +150,21 @@ std::byte* encode_as(const float* values, std::byte* coded, std::size_t count,
       magnitudes[i] = largest_magnitude(values + i * kBlock);
     }
     for (std::size_t i = 0; i < kGroup; ++i) {
-      scales[i] = scale_for<kLargestCode<kBits>>(magnitudes[i]);
+      scales[i] = scale_for(magnitudes[i], kLargestCode<kBits>);
       inverses[i] = 1 / value_of(scales[i]);
     }
     for (std::size_t i = 0; i < group.count; ++i) {
-      prefetch(values + kGroup * kBlock);
+      prefetch_beyond(values);
       const auto drawn = std::uint32_t(Hash().add(dither.seed++).value());
       const std::uint32_t random = dither.antithetic ? -drawn : drawn;  // Each fraction f is 1 - f.
-      auto* codes = reinterpret_cast<std::int8_t*>(coded + sizeof scales[i]);
+      std::byte* codes = coded + sizeof scales[i];
       if (magnitudes[i] == 0) {
         scales[i] = 0;
-      } else if (HWY_LIKELY(magnitudes[i] < kInfinity)) {
-        encode_finite<kBits, kLargestCode<kBits>>(values, inverses[i], random, codes);
+      } else if (HWY_LIKELY(magnitudes[i] < kLargestPowerOfTwo)) {
+        const Codes<kBits> packed = encode_in_range<kBits>(values, inverses[i], random);
+        std::memcpy(codes, packed.data(), sizeof packed);
       } else {
-        scales[i] = encode_with_specials<kBits>(values, random, codes);
+        scales[i] = encode_extremes<kBits>(values, random, codes);
       }
       std::memcpy(coded, &scales[i], sizeof scales[i]);
       values += kBlock;
@@ -162,28 +175,29 @@ std::byte* encode_as(const float* values, std::byte* coded, std::size_t count,
 }
 
 template <int kBits, bool kAdds, bool kSpecials>
-HWY_INLINE void decode_block(float scale, const std::int8_t* codes, float* values) {
-  const auto put = [&](auto code, std::size_t at) HWY_ATTR {
-    const auto steps = hn::ConvertTo(Floats(), code);
-    auto value = hn::Mul(steps, hn::Set(Floats(), scale));  // Exact.
-    if constexpr (kSpecials) {
-      using Limits = std::numeric_limits<float>;
-      const auto largest = hn::Set(Floats(), kLargestCode<kBits>);
-      const auto infinity = hn::CopySign(hn::Set(Floats(), Limits::infinity()), steps);
-      value = hn::IfThenElse(hn::Eq(hn::Abs(steps), largest), infinity, value);
-      value = hn::IfThenElse(hn::Gt(hn::Abs(steps), largest),
-                             hn::Set(Floats(), Limits::quiet_NaN()), value);
-    }
-    if constexpr (kAdds) value = hn::Add(hn::LoadU(Floats(), values + at), value);
-    hn::StoreU(value, Floats(), values + at);
-  };
-  for (std::size_t at = 0; at < kBlock * kBits / 8; at += hn::Lanes(Floats())) {
-    const auto byte = hn::PromoteTo(Ints(), hn::LoadU(Bytes(), codes + at));
-    if constexpr (kBits == 8) {
-      put(byte, at);
-    } else {
-      put(hn::ShiftRight<28>(hn::ShiftLeft<28>(byte)), at);
-      put(hn::ShiftRight<4>(byte), at + kHalf);
+HWY_INLINE void decode_block(float scale, const std::byte* codes, float* values) {
+  const FloatsFor<kBits> floats;
+  const hn::RebindToSigned<FloatsFor<kBits>> ints;
+  for (std::size_t first = 0; first < kWords<kBits>; first += hn::Lanes(ints)) {
+    std::array<std::int32_t, hn::MaxLanes(ints)> aligned;  // NOLINT(*-member-init): as above
+    std::memcpy(aligned.data(), codes + first * sizeof aligned[0],
+                hn::Lanes(ints) * sizeof aligned[0]);
+    auto packed = hn::LoadU(ints, aligned.data());
+    for (int place = 32 / kBits - 1; place >= 0; --place) {
+      const auto steps = hn::ConvertTo(floats, hn::ShiftRight<32 - kBits>(packed));
+      packed = hn::ShiftLeft<kBits>(packed);
+      auto value = hn::Mul(steps, hn::Set(floats, scale));  // Exact.
+      if constexpr (kSpecials) {
+        using Limits = std::numeric_limits<float>;
+        const auto largest = hn::Set(floats, kLargestCode<kBits>);
+        const auto infinity = hn::CopySign(hn::Set(floats, Limits::infinity()), steps);
+        value = hn::IfThenElse(hn::Eq(hn::Abs(steps), largest), infinity, value);
+        value = hn::IfThenElse(hn::Gt(hn::Abs(steps), largest),
+                               hn::Set(floats, Limits::quiet_NaN()), value);
+      }
+      float* to = values + first + place * kWords<kBits>;
+      if constexpr (kAdds) value = hn::Add(hn::LoadU(floats, to), value);
+      hn::StoreU(value, floats, to);
     }
   }
 }
@@ -192,7 +206,7 @@ template <int kBits, bool kAdds>
 HWY_INLINE const std::byte* decode_next(const std::byte* coded, float* values) {
   std::uint16_t scale = 0;
   std::memcpy(&scale, coded, sizeof scale);
-  const auto* codes = reinterpret_cast<const std::int8_t*>(coded + sizeof scale);
+  const std::byte* codes = coded + sizeof scale;
   if (scale == 0) {
     if constexpr (!kAdds) std::memset(values, 0, sizeof(Block));
   } else if (HWY_UNLIKELY((scale & kHasSpecials) != 0)) {
@@ -206,7 +220,7 @@ HWY_INLINE const std::byte* decode_next(const std::byte* coded, float* values) {
 template <int kBits, bool kAdds>
 const std::byte* decode_as(const std::byte* coded, float* values, std::size_t count) {
   for (std::size_t at = 0; at < count; at += kBlock) {
-    prefetch(values + at + kGroup * kBlock);
+    prefetch_beyond(values + at);
     coded = decode_next<kBits, kAdds>(coded, values + at);
   }
   return coded;
@@ -215,13 +229,14 @@ const std::byte* decode_as(const std::byte* coded, float* values, std::size_t co
 template <int kBits>
 Codec::Pair decode_sum_as(Codec::Pair coded, float factor, float* values, std::size_t count) {
   for (std::size_t at = 0; at < count; at += kBlock) {
-    prefetch(values + at + kGroup * kBlock);
+    prefetch_beyond(values + at);
     HWY_ALIGN Block sum;  // NOLINT(*-member-init): written before it is read
     coded[0] = decode_next<kBits, false>(coded[0], sum.data());
     coded[1] = decode_next<kBits, true>(coded[1], sum.data());
-    for (std::size_t i = 0; i < kBlock; i += hn::Lanes(Floats())) {
-      const auto scaled = hn::Mul(hn::Load(Floats(), &sum[i]), hn::Set(Floats(), factor));
-      hn::StoreU(scaled, Floats(), values + at + i);
+    const FloatsFor<kBits> floats;
+    for (std::size_t i = 0; i < kBlock; i += hn::Lanes(floats)) {
+      const auto scaled = hn::Mul(hn::Load(floats, &sum[i]), hn::Set(floats, factor));
+      hn::StoreU(scaled, floats, values + at + i);
     }
   }
   return coded;

@@ -102,6 +102,25 @@ TEST_P(Codecs, RoundingHasNoBias) {
   }
 }
 
+// The rounding of a scale and of its inverse must not take a value past the largest code.
+TEST_P(Codecs, ABlocksLargestValuesKeepTheirSignAndNeverGrow) {
+  for (const Codec codec : kCodecs) {
+    Floats values;
+    const auto limit = float((1 << (codec.bits - 1)) - 1);
+    for (int mantissa = 128; mantissa < 256; ++mantissa) {
+      const float exact = limit * float(mantissa);
+      for (const float value : {exact, std::nextafter(exact, kInfinity)}) {
+        for (std::size_t i = 0; i < 16 * kBlock; ++i) values.push_back(i % 2 == 0 ? value : -value);
+      }
+    }
+    const Floats back = there_and_back(codec, values, 13);
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      ASSERT_NEAR(back[i] / values[i], 1, 1.01 / limit) << values[i];
+      ASSERT_LE(back[i] / values[i], 1 + 0x1p-7) << values[i];
+    }
+  }
+}
+
 TEST_P(Codecs, AddingIsDecodingAndThenASum) {
   Floats values(3 * kBlock);
   for (std::size_t i = 0; i < values.size(); ++i) values[i] = std::sin(float(i));
