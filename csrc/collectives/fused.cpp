@@ -54,14 +54,22 @@ void Fused::append(const TensorView& tensor, Range elements) {
   if (tensor.data != nullptr && tensor.dtype == dtype_ && is_dense(tensor)) {
     return append(address_of(tensor, elements.begin), elements.count);
   }
-  pieces_.push_back({{count_, elements.count}, nullptr, &tensor, elements.begin});
-  count_ += elements.count;
+  add({{count_, elements.count}, nullptr, &tensor, elements.begin});
 }
 
 void Fused::append(std::byte* dense, std::size_t count) {
-  if (count == 0) return;
-  pieces_.push_back({{count_, count}, dense, nullptr, 0});
-  count_ += count;
+  if (count > 0) add({{count_, count}, dense, nullptr, 0});
+}
+
+void Fused::add(const Piece& piece) {
+  if (count_ == 0) {
+    first_ = piece;
+  } else if (several_.empty()) {
+    several_ = {first_, piece};
+  } else {
+    several_.push_back(piece);
+  }
+  count_ += piece.range.count;
 }
 
 void Fused::pad(std::size_t count) {
@@ -70,8 +78,8 @@ void Fused::pad(std::size_t count) {
 }
 
 const Fused::Piece* Fused::piece_at(std::size_t index) const {
-  return &*std::partition_point(pieces_.begin(), pieces_.end(),
-                                [&](const Piece& piece) { return piece.range.end() <= index; });
+  return &*std::ranges::partition_point(
+      pieces(), [&](const Piece& piece) { return piece.range.end() <= index; });
 }
 
 // Calls `visit(piece, elements of its array or tensor, byte offset into the range)`.
@@ -96,14 +104,14 @@ Fused Fused::part(Range range) const {
 }
 
 bool Fused::drops_writes() const {
-  return std::ranges::any_of(pieces_, [](const Piece& piece) {
+  return std::ranges::any_of(pieces(), [](const Piece& piece) {
     return piece.dense == nullptr && piece.tensor->data == nullptr;
   });
 }
 
 std::vector<std::span<std::byte>> Fused::runs() const {
   std::vector<std::span<std::byte>> runs;
-  for (const Piece& piece : pieces_) {
+  for (const Piece& piece : pieces()) {
     if (piece.dense == nullptr || scale_ != 1) return {};
     runs.emplace_back(piece.dense, piece.range.count * element_);
   }

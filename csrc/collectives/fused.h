@@ -63,6 +63,10 @@ class Fused {
     std::size_t first;         // from this one on.
   };
 
+  void add(const Piece& piece);
+  [[nodiscard]] std::span<const Piece> pieces() const {
+    return several_.empty() ? std::span(&first_, count_ > 0 ? 1 : 0) : std::span(several_);
+  }
   [[nodiscard]] const Piece* piece_at(std::size_t index) const;
   template <class Visit>
   void for_each_piece(Range range, Visit visit) const;
@@ -73,7 +77,8 @@ class Fused {
   std::size_t element_;
   double scale_;
   std::size_t count_ = 0;
-  std::vector<Piece> pieces_;
+  Piece first_{};  // Most have no other, and so allocate nothing.
+  std::vector<Piece> several_;
 };
 
 }  // namespace ringfuse

@@ -68,7 +68,7 @@ bool Executor::plan_for_header(std::vector<OperationPtr>& operations) {
     if (bytes >= header_limit_) return false;
   }
   sort_by_key(operations);
-  batches_ = plan_batches(operations, fusion_threshold_);
+  plan_batches(operations, fusion_threshold_, batches_);
   return batches_.size() == 1 && !(spans_hosts_ && batches_[0].codec()) &&
          fits_header(bytes, batches_[0].reduction(context_.topology.size()));
 }
@@ -98,7 +98,7 @@ void Executor::run_from_headers(Rounds& rounds) {
 void Executor::run(std::vector<OperationPtr>& operations) {
   sort_by_key(operations);
   shape_outputs(operations);
-  batches_ = plan_batches(operations, fusion_threshold_);
+  plan_batches(operations, fusion_threshold_, batches_);
   run_on_gpus();
   for (const Batch& batch : batches_) {
     observer_.on_transfer_begin();

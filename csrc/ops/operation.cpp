@@ -55,6 +55,8 @@ std::uint64_t signature_of(std::uint64_t key, const OpDescriptor& descriptor,
   return hash.add(key).value();  // Last, so that the processor works on both at once.
 }
 
+Operation::Operation() = default;  // NOLINT(*-member-init): `room` is raw memory
+
 void Operation::identify(int in_set, std::uint64_t unnamed_number) {
   set = in_set;
   number = options.name.empty() ? unnamed_number : 0;

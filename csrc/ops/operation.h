@@ -61,6 +61,8 @@ std::string label_of(const OpDescriptor& descriptor, std::uint64_t number, std::
 
 // One submitted collective.
 struct Operation : OpDescriptor, std::enable_shared_from_this<Operation> {  // NOLINT(*-inheritance)
+  Operation();  // Not inline, or `make_shared` would first fill all of it with zeros.
+
   ReduceOptions options;  // Kinds that do not reduce use only the name.
   // Nearly all have one input and one output, which so need no allocation.
   alignas(TensorView) std::array<std::byte, 2 * sizeof(TensorView)> room;
@@ -78,7 +80,7 @@ struct Operation : OpDescriptor, std::enable_shared_from_this<Operation> {  // N
   // Whether agreement leaves something open before a launch on a GPU. Until then it is this rank's
   // own view, and afterwards true if it was so on any rank.
   bool needs_vote = false;
-  bool urgent = false;  // On a GPU, and with nothing to gain from waiting to fuse.
+  bool urgent = false;  // It gains nothing from waiting to fuse, and a GPU or a link is idle.
   std::shared_ptr<cuda::Ordering> ordering;  // On a GPU, once it is submitted.
   TimePoint joined_at{};  // Of a join; zero once a round has ended with it still waiting.
   // Made by the engine for a rank that has joined. Its tensors have no data.

@@ -74,10 +74,11 @@ void sort_by_key(std::vector<OperationPtr>& operations) {
   for (std::size_t i = 0; i < keyed.size(); ++i) operations[i] = std::move(keyed[i].second);
 }
 
-std::vector<Batch> plan_batches(std::span<const OperationPtr> operations, std::uint64_t threshold) {
+void plan_batches(std::span<const OperationPtr> operations, std::uint64_t threshold,
+                  std::vector<Batch>& batches) {
   // Bounds the search when few tensors can fuse, so that planning stays linear.
   constexpr std::size_t kOpenBatches = 64;
-  std::vector<Batch> batches;
+  batches.clear();
   for (const OperationPtr& operation : operations) {
     if (operation->error) continue;
     for (std::size_t index = 0; index < operation->outputs.size(); ++index) {
@@ -95,7 +96,6 @@ std::vector<Batch> plan_batches(std::span<const OperationPtr> operations, std::u
       batch.bytes += bytes;
     }
   }
-  return batches;
 }
 
 }  // namespace ringfuse

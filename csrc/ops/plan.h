@@ -55,7 +55,9 @@ inline Reduction reduction_for(const ReduceOptions& options, DType dtype, int si
 void sort_by_key(std::vector<OperationPtr>& operations);
 
 // Fuses the tensors of sorted operations into batches of at most `threshold` bytes. A larger tensor
-// goes alone. Failed operations are left out, and all must have their outputs' shapes.
-std::vector<Batch> plan_batches(std::span<const OperationPtr> operations, std::uint64_t threshold);
+// goes alone. The result replaces `batches`, whose memory serves again. Failed operations are left
+// out, and all must have their outputs' shapes.
+void plan_batches(std::span<const OperationPtr> operations, std::uint64_t threshold,
+                  std::vector<Batch>& batches);
 
 }  // namespace ringfuse

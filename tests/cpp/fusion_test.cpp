@@ -26,7 +26,9 @@ OperationPtr sum_of_bytes(std::int64_t bytes, ReduceOptions options = {},
 std::vector<std::size_t> batch_bytes(const std::vector<OperationPtr>& operations,
                                      std::uint64_t threshold) {
   std::vector<std::size_t> bytes;
-  for (const Batch& batch : plan_batches(operations, threshold)) bytes.push_back(batch.bytes);
+  std::vector<Batch> batches;
+  plan_batches(operations, threshold, batches);
+  for (const Batch& batch : batches) bytes.push_back(batch.bytes);
   return bytes;
 }
 
