@@ -100,20 +100,26 @@ py::tuple reduce_group(Communicator& self, const py::list& sources, const py::li
   return py::make_tuple(handle, results);
 }
 
-py::object allreduce_group_in_place(Communicator& self, const py::list& arrays, bool blocking,
-                                    const py::tuple& packed, py::handle exporter) {
-  ReduceOptions options = unpack(packed);
+py::object grouped_allreduce_in_place(Arguments arguments) {
+  auto& self = communicator_in(arguments[0]);
+  const py::tuple arrays = py::reinterpret_borrow<py::object>(arguments[1]);
+  ReduceOptions options = unpack(arguments[3]);
   Operands operands(self, options.name);
+  operands.inputs.reserve(arrays.size());
   for (const py::handle each : arrays) {
     auto array = py::reinterpret_borrow<py::object>(each);
-    const TensorView& view = operands.inputs.emplace_back(import_or_export(array, true, exporter));
-    operands.note(array, view);
+    operands.note(array, operands.inputs.emplace_back(import_or_export(array, true, arguments[4])));
   }
   operands.outputs = operands.inputs;
-  return operands.launch(blocking, [&] {
+  const auto submit = [&] {
     return self.grouped_allreduce_async(std::move(operands.inputs), std::move(operands.outputs),
                                         std::move(options));
-  });
+  };
+  if (arguments[2] != Py_True) {
+    return then_release([&] { return number(operands.start(submit), {arrays, false}); });
+  }
+  operands.launch(true, submit);
+  return arrays;
 }
 
 py::tuple broadcast(Communicator& self, py::handle source, py::handle target, bool blocking,
@@ -220,9 +226,9 @@ std::uint64_t await_completions(Communicator& self, std::uint64_t seen,
 
 void bind_collectives(py::module_& module, CommunicatorClass& communicator) {
   def_fast<allreduce, 7>(module, "allreduce");
+  def_fast<grouped_allreduce_in_place, 5>(module, "grouped_allreduce_in_place");
   module.def("encode_name", [](py::handle name) { return py::bytes(encode_name(name)); });
   communicator.def("grouped_allreduce", &reduce_group<false>)
-      .def("grouped_allreduce_in_place", &allreduce_group_in_place)
       .def("reducescatter", &reducescatter)
       .def("grouped_reducescatter", &reduce_group<true>)
       .def("share_of", &Communicator::share_of)

@@ -93,9 +93,6 @@ class Communicator:
     def grouped_allreduce(
         self, sources: list[Any], targets: list[Any], blocking: bool, options: _Options, /
     ) -> _Many: ...
-    def grouped_allreduce_in_place(
-        self, arrays: list[Any], blocking: bool, options: _Options, export: Callable[[Any], Any], /
-    ) -> Handle | None: ...
     def reducescatter(
         self, source: Any, target: Any, blocking: bool, options: _Options, /
     ) -> _One: ...
@@ -144,6 +141,16 @@ def allreduce(
     options: _Options,
     output: Any,
     export: Callable[[Any], Any] | None,
+    /,
+) -> Any: ...
+
+# The arrays as a tuple if it blocked, and otherwise a number, whose output that is.
+def grouped_allreduce_in_place(
+    communicator: Communicator,
+    arrays: list[Any],
+    blocking: bool,
+    options: _Options,
+    export: Callable[[Any], Any],
     /,
 ) -> Any: ...
 

@@ -5,7 +5,6 @@ Each function returns its output if `blocking`, and otherwise a handle for `sync
 
 from __future__ import annotations
 
-import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from types import MethodType
@@ -217,12 +216,12 @@ def grouped_allreduce(
     if watchers:
         show(tensors, name, op, process_set, contents)
     if in_place:
-        with contextlib.suppress(HasLazySign):
-            arrays = tuple(tensors)
-            start = communicator.grouped_allreduce_in_place
-            return conclude(
-                start(tensors, blocking, options, export_in_place), False, lambda: arrays
+        try:
+            return _core.grouped_allreduce_in_place(
+                communicator, tensors, blocking, options, export_in_place
             )
+        except HasLazySign:
+            pass
     operands = [
         Operand(tensor, in_place) if spares is None else _Recycling(tensor, spares, index)
         for index, tensor in enumerate(tensors)

@@ -106,10 +106,9 @@ class Bucket:
 
     def note_stream(self, parameter: Tensor) -> None:
         """In a hook: a gradient is written on the stream that forward used its parameter on."""
-        if parameter.is_cuda:
-            gpu = parameter.get_device()
-            if (handle := torch._C._cuda_getCurrentRawStream(gpu)) not in self._streams:
-                self._streams[handle] = torch.cuda.current_stream(gpu)
+        gpu = parameter.get_device()
+        if (handle := torch._C._cuda_getCurrentRawStream(gpu)) not in self._streams:
+            self._streams[handle] = torch.cuda.current_stream(gpu)
 
     @property
     def in_flight(self) -> bool:
@@ -125,7 +124,7 @@ class Bucket:
                 gradient, may_move = _stand_in(slot.parameter), True
                 self._stand_ins.append((slot, gradient))
             else:
-                may_move = in_backward and slot.may_move(gradient)
+                may_move = self._is_flat and in_backward and slot.may_move(gradient)
                 self._versions.append((slot, gradient, gradient._version))
             parts.append(Part(gradient, slot.layout, may_move))
         self._follow_streams(parts)

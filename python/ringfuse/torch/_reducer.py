@@ -91,7 +91,8 @@ class Reducer:
         slot, reference = Slot(name, parameter), weakref.ref(self)
 
         def hook(parameter: Tensor) -> None:
-            _collect_replaced()
+            if _may_be_replaced:
+                _collect_replaced()
             reducer = reference()
             if reducer is not None:
                 reducer._on_gradient(parameter)
@@ -125,14 +126,15 @@ class Reducer:
         self._arrivals += 1
         slot.arrival = self._arrivals
         if bucket is not None and self._due and not slot.repeats:
-            bucket.note_stream(parameter)
+            if parameter.is_cuda:
+                bucket.note_stream(parameter)
             bucket.awaited -= 1
             if bucket.awaited == 0 and not any(member.repeats for member in bucket.slots):
                 call_after_hooks(parameter, lambda: self._on_filled(bucket))
 
     def _on_filled(self, bucket: Bucket) -> None:
         self._latest_filling = next(_fillings)
-        if bucket is not self._closing_bucket():
+        if bucket not in self._exchange.buckets[-1:] or bucket is not self._closing_bucket():
             self._start(bucket)
 
     def _closing_bucket(self) -> Bucket | None:
