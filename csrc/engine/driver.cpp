@@ -76,21 +76,23 @@ void Driver::publish(std::vector<OperationPtr>& submitted) {
 }
 
 bool Driver::can_try_at_once(const AllreduceCall& call) const {
-  const Reduction reduction =
-      reduction_for(call.options, call.input.dtype, context_.topology.size());
-  return executor_.fits_header(call.input.bytes(), reduction) && call.is_plain() && !busy() &&
-         !peers_wait() && !wants_tuning_ && !observer_.listening();
+  return call.is_plain() && !busy() && !peers_wait() && !wants_tuning_ && !observer_.listening();
 }
 
 bool Driver::try_at_once(const AllreduceCall& call, std::uint64_t key) {
   const auto& [input, output, options] = call;
   const std::uint64_t signature =
       signature_of(key, AllreduceCall::kDescriptor, options, {&input, 1}, false);
-  const std::size_t bytes = input.bytes();
+  const Payload payload{reduction_for(options, input.dtype, context_.topology.size()),
+                        input.count()};
+  const std::size_t bytes = payload.bytes();
+  if (!executor_.fits_header(bytes, payload.reduction)) {
+    rounds_.publish({key, signature});  // It travels while the `Operation` is made.
+    return false;
+  }
   const auto* own = static_cast<const std::byte*>(input.data);
   copy_bytes(rounds_.next_payload(bytes), own, bytes);
-  rounds_.publish({key, signature},
-                  {reduction_for(options, input.dtype, context_.topology.size()), input.count()});
+  rounds_.publish({key, signature}, payload);
   if (!rounds_.try_conclude_unanimously()) return false;
   rounds_.reduce_payloads(own, static_cast<std::byte*>(output.data));
   finished_round_ = rounds_.number();

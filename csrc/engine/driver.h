@@ -40,8 +40,9 @@ class Driver {
 
   // Whether `try_at_once` may be given this call, provided that nothing else is submitted.
   [[nodiscard]] bool can_try_at_once(const AllreduceCall& call) const;
-  // Publishes the call just as `publish` would its operation. If the peers do the same within a few
-  // microseconds, finishes it and returns true. Otherwise `adopt` must follow, with that operation.
+  // Publishes the call just as `publish` would its operation. If it travels with the digest, and
+  // the peers do the same within a few microseconds, finishes it and returns true. Otherwise
+  // `adopt` must follow, with that operation.
   bool try_at_once(const AllreduceCall& call, std::uint64_t key);
   void adopt(std::vector<OperationPtr>& submitted);
 

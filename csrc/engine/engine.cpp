@@ -91,10 +91,11 @@ void Engine::submit(const OperationPtr& operation) {
   wake_progress_thread_if_useful(lock);
 }
 
-// Only if nothing else could come into its round, since that might be a long transfer.
+// Only a launch, and only if nothing else could come into its round: that might be a long transfer.
 bool Engine::can_publish_at_once(const Operation& operation) {
-  return operation.urgent && !operation.needs_vote && !has_progress_owner_ && !leaving_ &&
-         submitted_.size() == 1 && submitted_[0].get() == &operation && !driver_->busy() &&
+  return operation.urgent && operation.gpu != kHost && !operation.needs_vote &&
+         !has_progress_owner_ && !leaving_ && submitted_.size() == 1 &&
+         submitted_[0].get() == &operation && !driver_->busy() &&
          services_->gpus.watchdog().has_room();
 }
 
@@ -145,7 +146,7 @@ void Engine::allreduce(const AllreduceCall& call) {
   operation->claim = std::move(claim);  // What is published can no longer be refused.
   enqueue(lock, operation);
   if (published) {
-    has_submitted_ = false;
+    has_submitted_.store(false, std::memory_order_relaxed);
     driver_->adopt(submitted_);
   }
   wait_without_handle(*operation, [&] { wait(lock, *operation); });
@@ -195,7 +196,11 @@ void Engine::enqueue(Lock& lock, const OperationPtr& operation) {
   } else {
     ++count;
   }
-  if (operation->gpu != kHost) gpu_.admit(*operation);
+  if (operation->gpu != kHost) {
+    gpu_.admit(*operation);
+  } else {
+    operation->urgent = operation->options.bucket && group_.topology.host_count() > 1;
+  }
   operation->sign();
   observer_->on_submit(operation);
   if (pending_.add(*operation)) stall_watch_.wake();
@@ -347,7 +352,7 @@ void Engine::drive(Lock& lock, const std::function<bool()>& stop, TimePoint dead
     fail_everything();
   }
   lock.lock();
-  driver_wants_submissions_ = false;
+  driver_wants_submissions_.store(false, std::memory_order_relaxed);
   has_progress_owner_ = false;
   if (waiters_ > 0 || leaving_) changed_.notify_all();
 }
@@ -366,7 +371,8 @@ void Engine::drive_rounds(const std::function<bool()>& stop, TimePoint deadline)
       {
         const Lock lock(mutex_);
         publishing_.swap(submitted_);
-        has_submitted_ = polled_ = submitted_for_gpu_ = false;
+        has_submitted_.store(false, std::memory_order_relaxed);
+        polled_ = submitted_for_gpu_ = false;
       }
       control_.wake_dozers();
       driver_->publish(publishing_);
@@ -390,7 +396,7 @@ void Engine::complete(const OperationPtr& operation) {
   if (operation->urgent) --urgent_operations_;
   // The ranks that joined early have submitted fewer.
   if (operation->kind == Kind::kJoin) unnamed_counts_ = {};
-  operation->done = true;
+  operation->done.store(true, std::memory_order_release);
   completions_.store(completions_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
   if (waiters_ > 0) changed_.notify_all();
 }

@@ -88,7 +88,7 @@ void Engine::run_progress_thread() {
     }
     if (!is_recalled()) hold_back(lock);
     if (!useful()) continue;
-    host_.waiter().serve_background();
+    host_.waiter().serve_background(waiters_);
     const std::uint64_t first_round = driver_->finished_round();
     const auto stop = [&] {
       const bool caught_up = driver_->finished_round() > first_round && !driver_->busy();

@@ -70,26 +70,26 @@ Waiter::Waiter(const Health& health, WaitSlot& wait_slot, std::atomic<int>& slee
       quick_spins_(crowded ? 1 : kQuickSpins) {}
 
 void Waiter::serve_program(Interrupter* interrupter) {
-  background_ = false;
+  waiters_ = nullptr;
   interrupter_ = interrupter;
 }
 
-void Waiter::serve_background() {
-  background_ = true;
+void Waiter::serve_background(const std::atomic<int>& waiters) {
+  waiters_ = &waiters;
   interrupter_ = nullptr;
 }
 
 Duration Waiter::slack_for(const Awaited& awaited) const {
-  return background_ ? awaited.slack : Duration();
+  return competes() ? awaited.slack : Duration();
 }
 
 Duration Waiter::spin_for(const Awaited& awaited, TimePoint start) const {
   if (slack_for(awaited) > kBackgroundSpin) return {};
-  const bool peer_is_waking = !background_ && start - woke_peer_at_ < kTransferSpin;
+  const bool peer_is_waking = !competes() && start - woke_peer_at_ < kTransferSpin;
   if (awaited.is_outside() || (awaited.between_transfers && !peer_is_waking)) {
-    return background_ ? kBackgroundSpin : kSpin;
+    return competes() ? kBackgroundSpin : kSpin;
   }
-  return background_ || crowded_ ? kSpin : kTransferSpin;
+  return competes() || crowded_ ? kSpin : kTransferSpin;
 }
 
 bool Waiter::keep_waiting(const std::function<bool()>& ready, const Awaited& awaited) {
@@ -100,8 +100,7 @@ bool Waiter::keep_waiting(const std::function<bool()>& ready, const Awaited& awa
   const Duration spin = spin_for(awaited, start);
   for (; now < std::min(start + spin, awaited.deadline); now = Clock::now()) {
     if (ready()) return true;
-    if (crowded_ ||
-        (!background_ && (awaited.is_outside() || now - start > kSpinWithoutYielding))) {
+    if (crowded_ || (!competes() && (awaited.is_outside() || now - start > kSpinWithoutYielding))) {
       sched_yield();
     } else {
       relax();

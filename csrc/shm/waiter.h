@@ -63,9 +63,10 @@ class Waiter {
     slot_.bell.ring();
   }
 
-  // Says which thread waits from now on: the program's, or the one that competes with it.
+  // Says which thread waits from now on: the program's, or the one that competes with it. That
+  // one has the core to itself while any of the program's threads are among the `waiters`.
   void serve_program(Interrupter* interrupter);
-  void serve_background();
+  void serve_background(const std::atomic<int>& waiters);
 
   // While one exists, waits for local ranks poll the network too. A transport moves only when it is
   // called, and a local rank may be held up, through another host, by a message of this one's.
@@ -124,6 +125,7 @@ class Waiter {
 #endif
   }
 
+  [[nodiscard]] bool competes() const { return waiters_ != nullptr && *waiters_ == 0; }
   [[nodiscard]] Duration slack_for(const Awaited& awaited) const;
   [[nodiscard]] Duration spin_for(const Awaited& awaited, TimePoint start) const;
   bool keep_waiting(const std::function<bool()>& ready, const Awaited& awaited);
@@ -137,7 +139,7 @@ class Waiter {
   std::atomic<int>& sleepers_;
   bool crowded_;
   int quick_spins_;
-  bool background_ = false;
+  const std::atomic<int>* waiters_ = nullptr;  // Only while it serves the progress thread.
   Interrupter* interrupter_ = nullptr;
   Alarm* alarm_ = nullptr;
   std::function<void()> on_doze_;

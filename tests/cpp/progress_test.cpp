@@ -165,6 +165,19 @@ TEST_P(Progress, ABarrierHoldsEveryRankUntilTheLastComes) {
 INSTANTIATE_TEST_SUITE_P(, Progress, testing::ValuesIn(every_route()),
                          testing::PrintToStringParamName());
 
+TEST(Buckets, StartAtOnceBetweenHosts) {
+  Job job = host_each(2);
+  job.settings.hold_back = 1h;
+  job.run([](Communicator& communicator) {
+    std::vector<float> values(100'000, float(2 * communicator.rank()));
+    const Handle handle =
+        communicator.allreduce_async(view(values), view(values), {.name = "x", .bucket = true});
+    while (!handle.ready()) std::this_thread::yield();
+    handle.wait();
+    EXPECT_THAT(values, testing::Each(1));
+  });
+}
+
 TEST(Waiter, RunsItsErrandWhileItWaitsForALocalRank) {
   const Health health;
   Waiter waiter(health, nullptr);
@@ -191,6 +204,29 @@ TEST(Waiter, PollsForWhatItsAlarmDoesNotTellOf) {
   EXPECT_TRUE(
       waiter.until([&] { return Clock::now() > spun && ++looks == 60; },
                    {.network = true, .polls = true, .deadline = spun + std::chrono::seconds(10)}));
+}
+
+TEST(Waiter, TheProgressThreadUsesItsSlackOnlyWhileTheProgramWorks) {
+  struct Counted final : Alarm {
+    void add(Doorbell& /*bell*/) override { ++times_set; }
+    void remove(Doorbell& /*bell*/) noexcept override {}
+    int times_set = 0;
+  } alarm;
+  const Health health;
+  std::atomic<int> waiters = 0;
+  Waiter waiter(health, nullptr);
+  waiter.listen_to(&alarm);
+  waiter.serve_background(waiters);
+  int looks = 0;
+  EXPECT_TRUE(waiter.until(
+      [&] {
+        if (++looks == 4) {
+          EXPECT_EQ(alarm.times_set, 0);
+          ++waiters;
+        }
+        return alarm.times_set > 0;
+      },
+      {.network = true, .slack = 1h, .deadline = Clock::now() + 10s}));
 }
 
 TEST(Waiter, SaysThatItDozesAndStopsWhenItIsRoused) {
