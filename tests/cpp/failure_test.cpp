@@ -2,7 +2,6 @@
 #include <gmock/gmock.h>
 #include <sys/mman.h>
 
-#include <atomic>
 #include <barrier>
 #include <latch>
 #include <thread>
@@ -10,6 +9,7 @@
 #include "core/text.h"
 #include "support/hooked_transport.h"
 #include "support/job.h"
+#include "support/keyboard.h"
 
 namespace ringfuse::test {
 namespace {
@@ -27,17 +27,6 @@ Job with_hook(Job job, int rank, const std::function<void()>& before_send) {
   };
   return job;
 }
-
-struct Interrupted {};
-
-struct Keyboard final : Interrupter {
-  void handle_signals() override {
-    if (pressed.exchange(false)) throw Interrupted();
-  }
-  bool interrupt_pending() override { return pressed; }
-
-  std::atomic<bool> pressed{false};
-};
 
 class Leaving : public testing::TestWithParam<Job> {};
 

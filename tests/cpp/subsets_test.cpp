@@ -8,6 +8,7 @@
 
 #include "core/text.h"
 #include "support/job.h"
+#include "support/keyboard.h"
 #include "support/table.h"
 
 namespace ringfuse::test {
@@ -128,20 +129,9 @@ TEST_P(Subsets, EndWithTheJob) {
   });
 }
 
-struct KeyPressed {};
-
-struct PressedKey final : Interrupter {
-  void handle_signals() override {
-    if (pressed) throw KeyPressed();
-  }
-  bool interrupt_pending() override { return false; }
-
-  std::atomic<bool> pressed{false};
-};
-
 // An interrupted `start_timeline` is a failure that a rank can bring about by itself.
 TEST_P(Subsets, AllHearOfAFailureEvenOfARankOutsideThem) {
-  const auto key = std::make_shared<PressedKey>();
+  const auto key = std::make_shared<Keyboard>();
   Job failing = GetParam();
   failing.interrupter = key;
   std::latch ready(4);
@@ -151,8 +141,7 @@ TEST_P(Subsets, AllHearOfAFailureEvenOfARankOutsideThem) {
     ready.arrive_and_wait();
     if (job.rank() == 0) {
       key->pressed = true;
-      EXPECT_THROW(job.start_timeline("/dev/null"), KeyPressed);
-      key->pressed = false;
+      EXPECT_THROW(job.start_timeline("/dev/null"), Interrupted);
     }
     for (Subset& subset : subsets) {
       EXPECT_THAT(
