@@ -26,9 +26,10 @@ def compare(rate):
 
         profile = Path(directory, "profile")
         figures = {"exact": seconds_with("--profile", profile)}
-        told = re.search(
-            r"would take about ([\d,]+) ms", output_of([*RINGFUSE, "report", profile, "--json"])
-        )
+        # On a slow processor most of the transfer is hidden, and the rule would stay silent.
+        rule = "--rule", "CommunicationBound", "threshold=0"
+        report = output_of([*RINGFUSE, "report", profile, "--json", *rule])
+        told = re.search(r"would take about ([\d,]+) ms", report)
         figures["predicted"] = int(told[1].replace(",", "")) / 1000
         figures["measured"] = seconds_with("--compression", "int8")
         print(json.dumps({"race": rate, "bytes": 0, **figures}))
