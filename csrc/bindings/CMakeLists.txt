@@ -15,9 +15,9 @@ function(ringfuse_add_extension name)
 endfunction()
 
 ringfuse_add_extension(_core
-  SOURCES arrays/arrays.cpp arrays/dlpack.cpp arrays/pins.cpp call_site.cpp collectives.cpp faults.cpp
-          interpreter.cpp joining.cpp flat_calls.cpp modules/core.cpp numbered.cpp operands.cpp
-          options.cpp pending.cpp profiling.cpp refusals.cpp)
+  SOURCES arrays/arrays.cpp arrays/digests.cpp arrays/dlpack.cpp arrays/pins.cpp call_site.cpp
+          collectives.cpp faults.cpp interpreter.cpp joining.cpp flat_calls.cpp modules/core.cpp
+          numbered.cpp operands.cpp options.cpp pending.cpp profiling.cpp refusals.cpp)
 set_target_properties(_core PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 target_compile_definitions(_core PRIVATE RINGFUSE_VERSION="${PROJECT_VERSION}")
 ringfuse_add_extension(_xla SOURCES modules/xla.cpp xla/call.cpp)

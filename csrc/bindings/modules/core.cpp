@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "bindings/arrays/arrays.h"
+#include "bindings/arrays/digests.h"
 #include "bindings/arrays/dlpack.h"
 #include "bindings/collectives.h"
 #include "bindings/faults.h"
@@ -15,7 +16,6 @@
 #include "bindings/pending.h"
 #include "bindings/profiling.h"
 #include "bindings/refusals.h"
-#include "core/hash.h"
 #include "cuda/api.h"
 #include "kernels/statistics.h"
 
@@ -48,30 +48,6 @@ void bind_gpu_status(py::module_& module) {
   });
 }
 
-// Of the element at `index` in row-major order.
-std::string_view bytes_at(const TensorView& tensor, std::int64_t index) {
-  const std::size_t element = size_of(tensor.dtype);
-  std::int64_t offset = tensor.strides.empty() ? index * std::int64_t(element) : 0;
-  for (std::size_t d = tensor.strides.size(); d-- > 0; index /= tensor.shape[d]) {
-    offset += index % tensor.shape[d] * tensor.strides[d];
-  }
-  return {static_cast<const char*>(tensor.data) + offset, element};
-}
-
-// A hash of a few elements of each tensor on the host, spread over it.
-std::uint32_t sample_digest(const py::iterable& arrays, const py::function& export_one) {
-  constexpr std::int64_t kSamples = 16;
-  Hash hash;
-  for (const py::handle array : arrays) {
-    std::optional<TensorView> direct = import_directly(array, false);
-    const TensorView tensor = direct ? *std::move(direct) : import_array(export_one(array), false);
-    const auto count = std::int64_t(tensor.gpu == kHost ? tensor.count() : 0);
-    const std::int64_t step = (count / kSamples) | 1;  // Odd, so as not to stay in one column.
-    for (std::int64_t at = 0; at < count; at += step) hash.add(bytes_at(tensor, at));
-  }
-  return std::uint32_t(hash.value());
-}
-
 // These keep the GIL: most tensors take microseconds, and taking it back may take milliseconds.
 void bind_statistics(py::module_& module) {
   module.def("statistics", [](py::handle array) {
@@ -80,9 +56,6 @@ void bind_statistics(py::module_& module) {
   });
   module.def("first_non_finite", [](py::handle array) {
     return then_release([&] { return first_non_finite(import_array(array, false)); });
-  });
-  module.def("sample_digest", [](const py::iterable& arrays, const py::function& export_one) {
-    return then_release([&] { return sample_digest(arrays, export_one); });
   });
   // False also where a tensor needs exporting, or is not of real floats.
   module.def("known_to_be_finite", [](const py::iterable& arrays) {
@@ -142,6 +115,7 @@ PYBIND11_MODULE(_core, module) {
   bind_numbered(module);
   bind_gpu_status(module);
   bind_statistics(module);
+  bind_digests(module);
   CommunicatorClass communicator(module, "Communicator");
   bind_joining(module, communicator);
   bind_lifecycle(communicator);

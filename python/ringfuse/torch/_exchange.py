@@ -20,9 +20,11 @@ from numpy.typing import NDArray
 import ringfuse as rf
 
 from .._adapter.gradients import Reduction
+from .._comm.arrays import library_of
+from .._core import whole_digest
 from ._buckets import DENSE, MISSING, Bucket, Slot, fill_buckets
 from ._history import LENGTH, History
-from ._layout import is_channels_last, layout_of
+from ._layout import in_memory_order, is_channels_last, layout_of
 from ._sparse import no_entries, sparse_allreduce_async
 from ._step_state import StepState
 
@@ -47,6 +49,16 @@ def _remembered(memory: dict[K, V], key: K, agree: Callable[[], V]) -> V:
     if len(memory) > LENGTH:
         del memory[next(iter(memory))]
     return value
+
+
+def _bounds_of_digest(slot: Slot) -> tuple[int, int]:
+    """It and its negative, whose maxima over the ranks cancel only if all have the same."""
+    gradient = slot.parameter.grad
+    if gradient is None or gradient.is_sparse:
+        return 1, 0
+    values = in_memory_order(gradient.detach(), slot.layout).contiguous().view(-1)
+    digest = whole_digest(library_of(values).export(values)) >> 1
+    return digest, -digest
 
 
 class Exchange:
@@ -150,7 +162,17 @@ class Exchange:
             compression=rf.Compression.none,
         )
         self._compare_kinds(state)
-        self._reduce([slot for slot in self.slots if slot.kind != MISSING], mean)
+        present = [slot for slot in self.slots if slot.kind != MISSING]
+        equal = self._found_equal([s for s in present if s.kind == DENSE and s.parameter.is_cpu])
+        self._reduce([slot for slot in present if slot not in equal], mean)
+
+    def _found_equal(self, slots: list[Slot]) -> set[Slot]:
+        """Clipping keeps gradients equal, and reading one costs less than sending it."""
+        if not slots:
+            return set()
+        bounds = np.array(list(map(_bounds_of_digest, slots)), np.int64)
+        agreed = zip(slots, self._maxima(bounds, "digests").tolist())
+        return {slot for slot, (highest, minus_lowest) in agreed if highest == -minus_lowest}
 
     def _maxima(self, values: NDArray[np.integer], what: str) -> NDArray[np.integer]:
         name = f"{self.scope}.{what}"

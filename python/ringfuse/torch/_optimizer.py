@@ -199,7 +199,7 @@ class _Distributed(Optimizer):
 _NOT_COPIED = ("step", "_distribution")
 _SYNCHRONIZED_TWICE = (
     "optimizer.step() called without optimizer.skip_synchronize() after optimizer.synchronize(), "
-    "so edited gradients are averaged again. "
+    "so edited gradients may be averaged again. "
     "Call step() within `with optimizer.skip_synchronize():`."
 )
 

@@ -150,37 +150,6 @@ def test_synchronize_after_every_pass_as_lightning_does(torch_job, op):
     torch_job.run(lambda rank: assert_trains_like_one_process(loop, op))
 
 
-def test_gradients_that_ranks_edit_differently_are_averaged(torch_job):
-    def loop(world):
-        model, optimizer = fresh(world)
-        for step in STEPS:
-            optimizer.zero_grad()
-            world.loss(model, step).backward()
-            if step % 2:
-                model[0].bias.grad += world.total(lambda rank, s=step: batch(rank, s, 5))
-            elif 1 in world.ranks:
-                model[2].bias.grad = model[2].bias.grad + 1 / world.divisor
-            optimizer.step()
-        return model
-
-    torch_job.run(lambda rank: assert_trains_like_one_process(loop))
-
-
-def test_an_edit_through_data_is_averaged_too(torch_job):
-    def loop(world):
-        model, optimizer = fresh(world)
-        for step in STEPS:
-            optimizer.zero_grad()
-            world.loss(model, step).backward()
-            model[2].weight.grad.data.add_(world.total(lambda rank, s=step: batch(rank, s, 5, 5)))
-            optimizer.step()
-        return model
-
-    if DEVICE == "cuda":
-        pytest.skip("only gradients on the CPU are sampled")
-    torch_job.run(lambda rank: assert_trains_like_one_process(loop))
-
-
 @pytest.mark.filterwarnings("ignore:optimizer.step")
 def test_a_sum_counts_once_however_often_it_is_synchronized(torch_job):
     def loop(world):

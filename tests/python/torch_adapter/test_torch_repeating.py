@@ -16,6 +16,7 @@ from adapter_support import small_buckets
 from jobs import Job, on_ranks
 from ringfuse.torch import _buckets
 from torch_support import (
+    DEVICE,
     OneRank,
     assert_same_on_all_ranks,
     assert_trains_like_one_process,
@@ -143,7 +144,7 @@ def test_only_step_waits_for_an_exchange(rank, loop):
 
 @pytest.mark.parametrize("depths", [(5,), (1, 5), (3, 3, 5), (1, 3, 5, 3)])
 @on_ranks("torch_pair")
-def test_steps_that_take_turns_and_clip_send_only_their_gradients_and_one_exchange(rank, depths):
+def test_steps_that_take_turns_and_clip_send_their_gradients_only_once(rank, depths):
     def loop(world):
         model, optimizer = fresh(world)
         for step in range(5 * len(depths)):
@@ -160,10 +161,11 @@ def test_steps_that_take_turns_and_clip_send_only_their_gradients_and_one_exchan
                 nn.utils.clip_grad_norm_(model.parameters(), 0.2)
                 optimizer.step()
             if isinstance(world, OneRank) and step >= 4 * len(depths):
+                assert DEVICE == "cuda" or sent.call_count == len(transfers)
                 assert all(".bucket." in name for _, _, name in transfers)
                 elements = sum(each.numel() for _, tensors, _ in transfers for each in tensors)
                 assert elements == sum(each.numel() for each in forward.parameters())
-                assert blocking.call_count == 1
+                assert blocking.call_count == (1 if DEVICE == "cuda" else 2)
         return model
 
     assert_trains_like_one_process(loop)
