@@ -87,7 +87,7 @@ bool Driver::try_at_once(const AllreduceCall& call, std::uint64_t key) {
                         input.count()};
   const std::size_t bytes = payload.bytes();
   if (!executor_.fits_header(bytes, payload.reduction)) {
-    rounds_.publish({key, signature});  // It travels while the `Operation` is made.
+    rounds_.publish({key, signature});  // Local ranks read it while the `Operation` is made.
     return false;
   }
   const auto* own = static_cast<const std::byte*>(input.data);

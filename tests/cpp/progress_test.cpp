@@ -172,7 +172,9 @@ TEST(Buckets, StartAtOnceBetweenHosts) {
     std::vector<float> values(100'000, float(2 * communicator.rank()));
     const Handle handle =
         communicator.allreduce_async(view(values), view(values), {.name = "x", .bucket = true});
-    while (!handle.ready()) std::this_thread::yield();
+    const TimePoint deadline = Clock::now() + 20s;
+    while (!handle.ready() && Clock::now() < deadline) std::this_thread::yield();
+    EXPECT_TRUE(handle.ready());
     handle.wait();
     EXPECT_THAT(values, testing::Each(1));
   });
@@ -217,14 +219,15 @@ TEST(Waiter, TheProgressThreadUsesItsSlackOnlyWhileTheProgramWorks) {
   Waiter waiter(health, nullptr);
   waiter.listen_to(&alarm);
   waiter.serve_background(waiters);
-  int looks = 0;
+  const TimePoint past_any_spin = Clock::now() + 5ms;
+  int later_looks = 0;
   EXPECT_TRUE(waiter.until(
       [&] {
-        if (++looks == 4) {
+        if (Clock::now() > past_any_spin && ++later_looks == 3) {
           EXPECT_EQ(alarm.times_set, 0);
           ++waiters;
         }
-        return alarm.times_set > 0;
+        return waiters > 0 && alarm.times_set > 0;
       },
       {.network = true, .slack = 1h, .deadline = Clock::now() + 10s}));
 }

@@ -37,11 +37,13 @@ def test_only_gradients_that_differ_after_an_edit_are_sent_again(rank):
     weights = {name: nn.Parameter(torch.ones(shape)) for name, shape in shapes.items()}
     weights["strided"].data = weights["strided"].data.to(memory_format=torch.channels_last)
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(weights.values(), 0), weights.items())
+    distinct = torch.arange(24.0).view(shapes["strided"])
     for places in [[i] for i in range(37)] + [[i, i + 16] for i in range(16)]:
         optimizer.zero_grad()
         sum(weight.sum() for weight in weights.values()).backward()
         for weight in weights.values():
             weight.grad.mul_(6)
+        weights["strided"].grad += distinct
         if rank == 1:
             weights["edited"].grad[places] *= -1
             weights["strided"].grad = weights["strided"].grad.contiguous()
@@ -51,6 +53,7 @@ def test_only_gradients_that_differ_after_an_edit_are_sent_again(rank):
         assert sorted(len(t) for call in sent.call_args_list for t in call.args[1]) == [3, 37]
         wanted = {name: torch.full(shape, 6.0) for name, shape in shapes.items()}
         wanted["edited"][places] -= 12 / hvd.size()
+        wanted["strided"] += distinct
         wanted["dropped"] -= 6 / hvd.size()
         torch.testing.assert_close({name: w.grad for name, w in weights.items()}, wanted)
 
