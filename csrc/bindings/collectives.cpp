@@ -102,7 +102,7 @@ py::tuple reduce_group(Communicator& self, const py::list& sources, const py::li
 
 py::object grouped_allreduce_in_place(Arguments arguments) {
   auto& self = communicator_in(arguments[0]);
-  const py::tuple arrays = py::reinterpret_borrow<py::object>(arguments[1]);
+  py::tuple arrays = py::reinterpret_borrow<py::object>(arguments[1]);
   ReduceOptions options = unpack(arguments[3]);
   Operands operands(self, options.name);
   operands.inputs.reserve(arrays.size());
