@@ -190,7 +190,7 @@ def test_a_failure_of_mpirun_itself_is_reported():
 @pytest.mark.alternate
 @pytest.mark.quick_only("15---gloo", "9---mpi")
 @both
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=format)
 def test_the_ranks_end_with_the_launcher(controller, number):
     script = "trap 'echo heard; exit' TERM; sleep 600 & echo $$ $PPID $!; wait"
     command = launch(controller, 2, "sh", "-c", script)

@@ -66,6 +66,7 @@ def started(controller, *words, **variables):
         ("--mpi", "shell", signal.SIGUSR1),
         ("--gloo", "pipeline with a trap", signal.SIGTERM),
     ],
+    ids=format,  # Before Python 3.11, `str` gives a signal's name.
 )
 def test_a_signal_reaches_the_script_and_not_its_workers(controller, wrapper, number):
     with started(controller, *WRAPPERS[wrapper]) as launcher:
