@@ -108,7 +108,8 @@ py::object grouped_allreduce_in_place(Arguments arguments) {
   operands.inputs.reserve(arrays.size());
   for (const py::handle each : arrays) {
     auto array = py::reinterpret_borrow<py::object>(each);
-    operands.note(array, operands.inputs.emplace_back(import_or_export(array, true, arguments[4])));
+    operands.inputs.push_back(import_or_export(array, true, arguments[4]));
+    operands.note(array, operands.inputs.back());
   }
   operands.outputs = operands.inputs;
   const auto submit = [&] {
