@@ -211,6 +211,13 @@ void watch_for_silence(const FileDescriptor& socket) {
              1000 * (kIdleSeconds + kProbes * kProbeSeconds));
 }
 
+bool uses_bbr(const FileDescriptor& socket) {
+  std::array<char, 16> name{};  // TCP_CA_NAME_MAX
+  socklen_t length = name.size();
+  getsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, name.data(), &length);
+  return std::string_view(name.data(), name.size()).starts_with("bbr");
+}
+
 std::string describe(const TcpEndpoint& endpoint) {
   std::string text;
   for (const IpAddress& address : endpoint.addresses) {

@@ -33,6 +33,9 @@ FileDescriptor call_over_tcp(const TcpEndpoint& endpoint, bool over_loopback, co
 // always read: a full buffer counts as silence.
 void watch_for_silence(const FileDescriptor& socket);
 
+// Whether its congestion control is a version of BBR, which spaces out packets with a timer.
+bool uses_bbr(const FileDescriptor& socket);
+
 // "10.0.0.1:4000, 10.1.0.1:4000"
 std::string describe(const TcpEndpoint& endpoint);
 

@@ -68,6 +68,9 @@ class SubsetTransport final : public Transport {
   }
   bool probe(int peer, int tag) override { return whole_->probe(ranks_[peer], first_tag_ + tag); }
 
+  [[nodiscard]] bool favors_long_messages() const override {
+    return whole_->favors_long_messages();
+  }
   [[nodiscard]] Alarm* alarm() override { return whole_->alarm(); }
   [[nodiscard]] bool allows_background_thread() const override {
     return whole_->allows_background_thread();

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "core/text.h"
+#include "net/tcp_socket.h"
 #include "ringfuse/errors.h"
 #include "transport/socket_alarm.h"
 #include "transport/tcp_stream.h"
@@ -124,6 +125,7 @@ class TcpTransport final : public Transport {
       link.socket = std::move(socket);
       link.alarm = &alarm_;
       link.readable = link.writable = true;
+      uses_bbr_ = uses_bbr_ || uses_bbr(link.socket);
     }
   }
 
@@ -140,6 +142,8 @@ class TcpTransport final : public Transport {
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return int(links_.size()); }
   [[nodiscard]] std::string_view name() const override { return "tcp"; }
+  // Under BBR a long write waits for a timer between packets, which halves a fast link's rate.
+  [[nodiscard]] bool favors_long_messages() const override { return !uses_bbr_; }
 
   Request send(int peer, int tag, std::span<const std::byte> message) override {
     auto request = make_request(true, peer, tag, message);
@@ -265,6 +269,7 @@ class TcpTransport final : public Transport {
   SocketAlarm alarm_;
   std::vector<Link*> busy_;
   std::vector<pollfd> watched_;
+  bool uses_bbr_ = false;
   std::atomic<bool> failed_{false};
 };
 

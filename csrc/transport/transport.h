@@ -35,6 +35,9 @@ class Transport {
   // Whether a message waits that no receive has asked for.
   virtual bool probe(int peer, int tag) = 0;
 
+  // Whether a long message is known to cost less than its bytes do in short ones.
+  [[nodiscard]] virtual bool favors_long_messages() const { return false; }
+
   // What wakes a thread that waits for a message. With none, that thread has to poll.
   [[nodiscard]] virtual Alarm* alarm() { return nullptr; }
 

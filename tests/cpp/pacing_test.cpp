@@ -6,6 +6,8 @@
 #include <cmath>
 
 #include "benchmarks/native/counting_transport.h"
+#include "collectives/network/link_meter.h"
+#include "support/hooked_transport.h"
 #include "support/table.h"
 #include "support/trace.h"
 
@@ -21,13 +23,38 @@ TEST(Pacing, KeepsALongLinkFullAndAFastOneCheap) {
   const auto in_flight = [](Pacing pacing) { return double(pacing.message_bytes * pacing.lanes); };
   for (const double rate : {1.0, 25.0, 125.0, 1250.0, 1e5}) {
     for (const double delay : {1.0, 50.0, 1e3, 2e4, 1e7}) {
-      const Pacing pacing = pacing_for(rate, delay);
-      EXPECT_LE(pacing.lanes, kMostLanes);
-      EXPECT_GE(in_flight(pacing), std::min(2 * rate * delay, 16e6)) << rate << ' ' << delay;
+      for (const bool favors_long_messages : {false, true}) {
+        const Pacing pacing = pacing_for(rate, delay, favors_long_messages);
+        EXPECT_LE(pacing.lanes, kMostLanes);
+        EXPECT_GE(in_flight(pacing), std::min(2 * rate * delay, 16e6)) << rate << ' ' << delay;
+      }
     }
   }
-  EXPECT_LT(pacing_for(125, 50).message_bytes, 64 << 10);
-  EXPECT_LT(pacing_for(3000, 20).message_bytes, 64 << 10);
+  EXPECT_LT(pacing_for(125, 50, true).message_bytes, 64 << 10);
+  EXPECT_LT(pacing_for(3000, 20, false).message_bytes, 64 << 10);
+  EXPECT_GT(pacing_for(3000, 20, true).message_bytes, 64 << 10);
+}
+
+// Ranks that cut a transfer differently would receive each other's messages in the wrong places.
+TEST(Pacing, IsTheSameOnRanksThatSeeDifferentLinks) {
+  constexpr std::size_t kBytes = std::size_t{1} << 20;
+  Job job = host_each(3);
+  std::array<Pacing, 3> pacings;
+  job.before_start = [&](GroupContext& group) {
+    const int rank = group.job_rank();
+    hook_transport(group).likes_long_messages = rank != 1;
+    const Health health;
+    HostGroup host(group.segment, 0, 1, health, true);
+    Context context{*group.transport, group.topology, host, group.job_ranks, false, HeapView(), {}};
+    LinkMeter().note(context, kBytes, {kBytes, kBytes}, std::chrono::microseconds(1024 >> rank));
+    pacings.at(rank) = context.pacing;
+  };
+  job.run([](Communicator& /*communicator*/) {});
+  for (const Pacing pacing : pacings) {
+    EXPECT_DOUBLE_EQ(pacing.rate, 1024);
+    EXPECT_EQ(pacing.message_bytes, pacings[0].message_bytes);
+    EXPECT_EQ(pacing.lanes, pacings[0].lanes);
+  }
 }
 
 TEST(Pacing, DoesNotChangeTheBitsOfASum) {

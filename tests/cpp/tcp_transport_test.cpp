@@ -1,6 +1,8 @@
 #include "transport/tcp_transport.h"
 
 #include <gmock/gmock.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 
 #include <barrier>
 #include <future>
@@ -87,6 +89,20 @@ void exchange_with_all(Transport& transport, int tag) {
     }
   }
   for (const Transport::Request send : sends) finish(transport, send);
+}
+
+TEST(TcpTransport, FavorsLongMessagesUnlessASocketUsesBbr) {
+  for (const std::string_view first : {"reno", "bbr"}) {
+    std::map<int, FileDescriptor> sockets = std::move(mesh(3)[0]);
+    for (const auto& [peer, socket] : sockets) {
+      const std::string_view name = peer == 1 ? first : "reno";
+      if (setsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, name.data(), name.size()) != 0) {
+        GTEST_SKIP() << "the kernel does not offer " << name;
+      }
+    }
+    EXPECT_EQ(make_tcp_transport(0, std::move(sockets), {})->favors_long_messages(),
+              first == "reno");
+  }
 }
 
 TEST(TcpTransport, RanksMeetAndTheirThreadsExchangeInOrderOnAnyTag) {

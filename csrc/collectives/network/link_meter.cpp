@@ -30,10 +30,12 @@ void LinkMeter::agree(Context& context) {
   least_of_all();
   const auto steps = double(std::bit_width(unsigned(context.topology.host_count() - 1)));
   shared_ = {rate_ > 0 ? std::exchange(rate_, 0) : kUnknown,
-             -microseconds_in(Clock::now() - start) / steps};
+             -microseconds_in(Clock::now() - start) / steps,
+             context.transport.favors_long_messages() ? 1.0 : 0.0};
   least_of_all();
-  delay_ = std::min(delay_, -shared_[1]);
-  if (shared_[0] != kUnknown) context.pacing = pacing_for(shared_[0], delay_);
+  const auto [rate, minus_delay, all_favor_long] = shared_;
+  delay_ = std::min(delay_, -minus_delay);
+  if (rate != kUnknown) context.pacing = pacing_for(rate, delay_, all_favor_long > 0);
 }
 
 }  // namespace ringfuse

@@ -24,7 +24,7 @@ class LinkMeter {
   // A busy rank makes a link seem slower, but never faster, so these are the best that were seen.
   double rate_ = 0;  // Since the ranks last agreed.
   double delay_ = kUnknown;
-  std::array<double, 2> shared_{};
+  std::array<double, 3> shared_{};
 };
 
 }  // namespace ringfuse

@@ -32,6 +32,6 @@ struct Pacing {
 };
 
 // For a link of `rate` bytes a microsecond, over which a short message takes `delay` microseconds.
-Pacing pacing_for(double rate, double delay);
+Pacing pacing_for(double rate, double delay, bool favors_long_messages);
 
 }  // namespace ringfuse

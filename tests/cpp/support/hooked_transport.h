@@ -26,10 +26,12 @@ class HookedTransport final : public Transport {
   void cancel(Request request) noexcept override { inner_->cancel(request); }
   bool probe(int peer, int tag) override { return inner_->probe(peer, tag); }
   [[nodiscard]] bool allows_background_thread() const override { return !has_one_thread; }
+  [[nodiscard]] bool favors_long_messages() const override { return likes_long_messages; }
 
   std::function<void(int tag)> before_send;
   std::atomic<bool> stands_still{false};  // No request is seen to end.
   bool has_one_thread = false;
+  bool likes_long_messages = false;
 
  private:
   std::shared_ptr<Transport> inner_;

@@ -1,13 +1,14 @@
 """Hosts as clusters have them: with container bridges, only IPv6, and an operator's settings."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
 
 from clusters import SUM, told
 from job_support import MPI, Jobs, reporting, write_files
-from jobs import MPIRUN, RINGFUSE, needs_root, run, succeed
+from jobs import MPIRUN, RINGFUSE, SCRIPTS, needs_root, run, succeed
 from namespaces import NAME, TESTHOSTS, add_docker_bridge, configure, made_hosts, stand_in_for_ssh
 from ringfuse._cli.doctor.cluster import find_odd_hosts
 from ringfuse._launch.interfaces import connecting_interfaces
@@ -71,6 +72,16 @@ def test_a_training_job_runs_beside_such_a_bridge(docker, tmp_path):
     script = reporting("import ringfuse as rf; rf.init(); report([rf.size(), rf.mpi_enabled()])")
     jobs.run(script, 2, distribution=MPI)
     assert jobs.reports() == [[2, True]] * 2
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_collectives_are_right_where_tcp_takes_long_messages(ssh, count):
+    hosts = [f"host{number + 1}" for number in range(count)]
+    for host in hosts:  # Every kernel has Reno.
+        configure(host, "ip route change 10.77.0.0/24 dev eth0 congctl reno")
+    launch = RINGFUSE, "run", "--gloo", "-np", count, "-H", ",".join(f"{each}:1" for each in hosts)
+    script = sys.executable, SCRIPTS / "large_transfers.py"
+    assert succeed(TESTHOSTS, "host1", *launch, *script, **ssh).count("checked") == count
 
 
 def test_a_bare_mpirun_that_cannot_connect_ends_and_says_why(ssh):
