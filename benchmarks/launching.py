@@ -142,6 +142,18 @@ def test_hosts(count, *rate):
         output_of([TESTHOSTS, "down"])
 
 
+def congestion_controls():
+    """The common ones that the kernel has. Open MPI's speed on a fast link depends on them."""
+    available = Path("/proc/sys/net/ipv4/tcp_available_congestion_control").read_text().split()
+    return [name for name in ("bbr", "cubic") if name in available]
+
+
+def use_congestion_control(hosts, name):
+    route = f"ip route change 10.77.0.0/24 dev eth0 congctl {name}"
+    for host in range(1, hosts + 1):
+        output_of([TESTHOSTS, f"host{host}", route])
+
+
 def on_hosts(ranks_on_hosts, *command, **variables):
     slots = ",".join(f"host{i + 1}:{ranks}" for i, ranks in enumerate(ranks_on_hosts))
     options = ["--mca", "plm_rsh_agent", TESTHOSTS, "-H", slots, "-np", sum(ranks_on_hosts)]

@@ -106,11 +106,14 @@ def network(mpis, **_):
                 yield f"capped/{len(layout)}x{layout[0]}/{way}", records
         yield "late", on_hosts((1, 1, 1, 1), sys.executable, HERE / "late_rank.py")
         yield "overlap", on_two_hosts("training_steps.py", "overlap")
-    sizes = 8, 256, 8 * KIB, 128 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB
-    with test_hosts(2):
-        for way in ("mpi", "tcp"):
-            requests = (f"allreduce:{size}" for size in sizes)
-            yield f"uncapped/{way}", on_hosts((1, 1), program, way, *requests)
+    requests = ["allreduce:8", "allreduce:256", f"allreduce:{8 * KIB}"]
+    requests += sweep("allreduce", 128 * KIB, MIB, 2) + sweep("allreduce", 4 * MIB, 64 * MIB)
+    for congestion_control in launching.congestion_controls():
+        with test_hosts(2):
+            launching.use_congestion_control(2, congestion_control)
+            for way in ("mpi", "tcp"):
+                records = on_hosts((1, 1), program, way, *requests)
+                yield f"uncapped/{congestion_control}/{way}", records
     with test_hosts(2, "200mbit"):
         launching.output_of([launching.TESTHOSTS, "delay", "host2", 20])
         for way in ("mpi", "tcp"):

@@ -103,8 +103,9 @@ TARGETS = [
     *(Target(f"1 Gbit/s: speedup from {name}", bound,
              "capped/.x1/.*", "compressed", over("ringfuse", name))
       for name, bound in (("int8", 3.6), ("int4", 6.5))),
-    *(Target(f"Uncapped, {title}, {way}: speedup over Open MPI", bound,
-             f"uncapped/{way}", "allreduce", over("mpi"), sizes)
+    *(Target(f"Uncapped, {title}, {way}, {control}: speedup over Open MPI", bound,
+             f"uncapped/{control}/{way}", "allreduce", over("mpi"), sizes)
+      for control in ("bbr", "cubic")
       for way, small in (("mpi", 0.95), ("tcp", 1))
       for title, bound, sizes in (("to 8 KiB", small, (8, 8 * KIB)),
                                   ("to 16 MiB", 1.2, (128 * KIB, 16 * MIB)),
