@@ -10,6 +10,7 @@
 #include "support/hooked_transport.h"
 #include "support/table.h"
 #include "support/trace.h"
+#include "transport/subset_transport.h"
 
 namespace ringfuse::test {
 namespace {
@@ -19,41 +20,63 @@ Scalars inexact_on(int rank, std::size_t count) {
   return generate(count, [&](std::size_t i) { return 100 * std::sin(Scalar(i * 17 + rank)); });
 }
 
-TEST(Pacing, KeepsALongLinkFullAndAFastOneCheap) {
-  const auto in_flight = [](Pacing pacing) { return double(pacing.message_bytes * pacing.lanes); };
+TEST(Pacing, KeepsALongLinkFull) {
   for (const double rate : {1.0, 25.0, 125.0, 1250.0, 1e5}) {
     for (const double delay : {1.0, 50.0, 1e3, 2e4, 1e7}) {
-      for (const bool favors_long_messages : {false, true}) {
-        const Pacing pacing = pacing_for(rate, delay, favors_long_messages);
-        EXPECT_LE(pacing.lanes, kMostLanes);
-        EXPECT_GE(in_flight(pacing), std::min(2 * rate * delay, 16e6)) << rate << ' ' << delay;
+      for (const int hosts : {2, 3, 8, 32}) {
+        for (const bool favors_long_messages : {false, true}) {
+          const Pacing pacing = pacing_for({rate, delay, favors_long_messages}, hosts);
+          EXPECT_LE(pacing.lanes, kMostLanes);
+          // As far as the lanes' memory allows, in a ring too.
+          EXPECT_GE(double(pacing.message_for(hosts) * pacing.lanes),
+                    std::min(2 * rate * delay, 32e6 / hosts))
+              << rate << ' ' << delay << ' ' << hosts;
+        }
       }
     }
   }
-  EXPECT_LT(pacing_for(125, 50, true).message_bytes, 64 << 10);
-  EXPECT_LT(pacing_for(3000, 20, false).message_bytes, 64 << 10);
-  EXPECT_GT(pacing_for(3000, 20, true).message_bytes, 64 << 10);
 }
 
-// Ranks that cut a transfer differently would receive each other's messages in the wrong places.
-TEST(Pacing, IsTheSameOnRanksThatSeeDifferentLinks) {
+TEST(Pacing, SendsLongMessagesOnlyOnAFastLinkThatFavorsThem) {
+  EXPECT_EQ(pacing_for({3000, 20, true}, 2).message_bytes, kLongMessageBytes);
+  EXPECT_EQ(pacing_for({3000, 20, false}, 2).message_bytes, kMessageBytes);
+  EXPECT_EQ(pacing_for({125, 50, true}, 2).message_bytes, kMessageBytes);
+}
+
+// What each of three ranks makes of a first transfer. The lowest rank sees the slowest link.
+std::array<Pacing, 3> agreed_pacings(std::array<bool, 3> favors_long_messages) {
   constexpr std::size_t kBytes = std::size_t{1} << 20;
   Job job = host_each(3);
   std::array<Pacing, 3> pacings;
   job.before_start = [&](GroupContext& group) {
     const int rank = group.job_rank();
-    hook_transport(group).likes_long_messages = rank != 1;
+    hook_transport(group).likes_long_messages = favors_long_messages.at(rank);
+    SubsetTransport transport(group.transport, group.job_ranks, 1);
     const Health health;
     HostGroup host(group.segment, 0, 1, health, true);
-    Context context{*group.transport, group.topology, host, group.job_ranks, false, HeapView(), {}};
-    LinkMeter().note(context, kBytes, {kBytes, kBytes}, std::chrono::microseconds(1024 >> rank));
+    Context context{transport, group.topology, host, group.job_ranks, false, HeapView(), {}};
+    // It keeps the least delay, so a busy machine's does not count.
+    LinkMeter meter;
+    for (int transfer = 0; transfer < 256; ++transfer) {
+      meter.note(context, kBytes, {kBytes, kBytes}, std::chrono::microseconds(1024 >> rank));
+    }
     pacings.at(rank) = context.pacing;
   };
   job.run([](Communicator& /*communicator*/) {});
-  for (const Pacing pacing : pacings) {
-    EXPECT_DOUBLE_EQ(pacing.rate, 1024);
-    EXPECT_EQ(pacing.message_bytes, pacings[0].message_bytes);
-    EXPECT_EQ(pacing.lanes, pacings[0].lanes);
+  return pacings;
+}
+
+// Ranks that cut a transfer differently would receive each other's messages in the wrong places.
+TEST(Pacing, IsTheSameOnRanksThatSeeDifferentLinks) {
+  for (const bool all_favor : {false, true}) {
+    const std::array pacings = agreed_pacings({true, all_favor, true});
+    for (const Pacing pacing : pacings) {
+      EXPECT_DOUBLE_EQ(pacing.rate, 1024);
+      EXPECT_EQ(pacing.message_bytes, pacings[0].message_bytes);
+      EXPECT_EQ(pacing.lanes, pacings[0].lanes);
+    }
+    // A machine so busy that its link seems long gives neither size.
+    EXPECT_NE(pacings[0].message_bytes, all_favor ? kMessageBytes : kLongMessageBytes);
   }
 }
 

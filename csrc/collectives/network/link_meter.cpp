@@ -35,7 +35,8 @@ void LinkMeter::agree(Context& context) {
   least_of_all();
   const auto [rate, minus_delay, all_favor_long] = shared_;
   delay_ = std::min(delay_, -minus_delay);
-  if (rate != kUnknown) context.pacing = pacing_for(rate, delay_, all_favor_long > 0);
+  if (rate == kUnknown) return;
+  context.pacing = pacing_for({rate, delay_, all_favor_long > 0}, context.topology.host_count());
 }
 
 }  // namespace ringfuse

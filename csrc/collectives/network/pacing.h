@@ -8,6 +8,7 @@ namespace ringfuse {
 // Under the 64 KiB up to which Open MPI sends over TCP without first asking the receiver. On a full
 // link, that question waits behind the data.
 inline constexpr std::size_t kMessageBytes = std::size_t{60} << 10;
+inline constexpr std::size_t kLongMessageBytes = std::size_t{256} << 10;
 inline constexpr std::size_t kLargestChunkBytes = std::size_t{1} << 20;
 inline constexpr std::size_t kLanes = 8;
 inline constexpr std::size_t kMostLanes = 48;
@@ -31,7 +32,12 @@ struct Pacing {
   }
 };
 
-// For a link of `rate` bytes a microsecond, over which a short message takes `delay` microseconds.
-Pacing pacing_for(double rate, double delay, bool favors_long_messages);
+struct MeasuredLink {
+  double rate;   // Bytes a microsecond.
+  double delay;  // Microseconds that a short message takes.
+  bool favors_long_messages;
+};
+
+Pacing pacing_for(const MeasuredLink& link, int hosts);
 
 }  // namespace ringfuse

@@ -9,7 +9,7 @@ rank, size = rf.rank(), rf.size()
 inputs = [np.random.default_rng(each).integers(100, size=(size, 700_001)) for each in range(size)]
 inputs = [each.astype(np.float32) for each in inputs]
 mine, total = inputs[rank], sum(inputs)
-for _ in range(2):
+for _ in range(4):
     assert np.array_equal(rf.allreduce(mine, op=rf.Sum), total)
     assert np.array_equal(rf.reducescatter(mine, op=rf.Sum)[0], total[rank])
     assert np.array_equal(rf.broadcast(mine, 1), inputs[1])
