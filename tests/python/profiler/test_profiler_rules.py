@@ -154,6 +154,14 @@ def test_a_job_on_gpus_is_told_of_the_slower_of_its_hosts_and_nccl(tmp_path, del
     assert words in found["message"]
 
 
+@pytest.mark.parametrize(("compressible", "words"), [(1e8, "--compression int8"), (0, "int4")])
+def test_a_job_that_waits_for_a_link_hears_of_the_next_compression(tmp_path, compressible, words):
+    on_a_slow_link = {"backward": 0.4, "transfer": 0.6, "transferring": 0.6}
+    run = generated_profile(tmp_path, compressible_bytes=compressible, **on_a_slow_link)
+    [found] = findings(run, "--rule", "CommunicationBound")
+    assert words in found["message"]
+
+
 def test_gpus_whose_waits_are_not_measured_are_not_called_clear(tmp_path):
     run = generated_profile(tmp_path, (0, 0), 0.5, (1, 1))
     verdicts = {each["rule"]: each for each in json.loads(report(run, "--json"))}

@@ -165,12 +165,11 @@ class CommunicationBound(OfCollectives):
         size = sums["bytes"] / (rank.steps or rank.seconds) / 1e6
         if sums["compressible_bytes"] > sums["bytes"] / 2:
             compression = self._advise_compression(rank, lost, transferring / rank.seconds, on_gpus)
+        elif is_network:
+            narrower = " If it is compressed, int8 halves fp16's bytes, and int4 halves int8's."
+            compression = "Little of it is uncompressed float32 sums." + narrower * (not on_gpus)
         else:
-            compression = "Compression would not help, since " + (
-                "little of it is uncompressed float32 sums."
-                if is_network
-                else "the ranks share memory."
-            )
+            compression = "Compression would not help, since the ranks share memory."
         if on_gpus:
             link, hint = (
                 "NCCL",
