@@ -2,9 +2,9 @@
 
 # DDP checks a hook's annotations, so they must not be strings.
 
+import functools
 import inspect
 import warnings
-import weakref
 from typing import Any, Callable
 
 import torch
@@ -22,6 +22,7 @@ Hook = Callable[[Any, Any], Future[Tensor]]
 
 # Nothing hides the last bucket's transfer, and DDP's 25 MiB take 55 ms as int8 at 1 Gbit/s.
 QUANTIZED_BUCKET_MIB = 2
+_HOOK_NAME = "ringfuse_compression_hook"
 
 
 def compression_hook(compression: Compressor) -> Hook:
@@ -34,6 +35,7 @@ def compression_hook(compression: Compressor) -> Hook:
     wire = wire_of(for_gradients(compression))
     if wire is None:
         raise ValueError("compression_hook takes only Ringfuse's own kinds of compression")
+    _guard_joins()
 
     def ringfuse_compression_hook(group: Any, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
         buffer = bucket.buffer()
@@ -45,6 +47,32 @@ def compression_hook(compression: Compressor) -> Hook:
         return work.get_future().then(lambda done: done.value()[0])
 
     return ringfuse_compression_hook
+
+
+def _hook_of(model: DistributedDataParallel) -> str:
+    """Its name, or an empty one."""
+    return str(model._get_ddp_logging_data().get("comm_hook", ""))  # type: ignore[no-untyped-call]
+
+
+def _is_asked() -> bool:
+    return asked_compression() not in ("", "none")
+
+
+def _checked_join(original: Any, model: DistributedDataParallel, **options: Any) -> Any:
+    hook = _hook_of(model)
+    is_compressed = hook.endswith(_HOOK_NAME) if hook else _is_asked()
+    if is_compressed and not options.get("divide_by_initial_world_size", True):
+        raise NotImplementedError(
+            f"compression_hook and {COMPRESSION_VARIABLE} cannot serve "
+            "join(divide_by_initial_world_size=False), since DDP does not tell a hook how many "
+            "ranks are left"
+        )
+    return original(model, **options)
+
+
+@functools.cache
+def _guard_joins() -> None:
+    wrap(DistributedDataParallel, "join_hook", _checked_join)
 
 
 def _with_small_buckets(original: Any, *args: Any, **kwargs: Any) -> None:
@@ -62,25 +90,15 @@ def _before_first_pass(original: Any, model: DistributedDataParallel) -> None:
     if not torch.is_grad_enabled():
         return
     original(model)
-    if own := model._get_ddp_logging_data().get("comm_hook"):  # type: ignore[no-untyped-call]
-        if not own.endswith("ringfuse_compression_hook"):
+    if own := _hook_of(model):
+        if not own.endswith(_HOOK_NAME):
             warnings.warn(
                 f"DDP keeps its hook {own}, despite {COMPRESSION_VARIABLE}. "
                 "Unset that, since int8 and int4 also change the default size of DDP's buckets",
                 stacklevel=1,
             )
         return
-    compress, weak_model = compression_hook(Compression.none), weakref.proxy(model)
-
-    def ringfuse_compression_hook(group: Any, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
-        if not getattr(weak_model, "_divide_by_initial_world_size", True):
-            raise NotImplementedError(
-                f"{COMPRESSION_VARIABLE} cannot serve join(divide_by_initial_world_size=False), "
-                "since DDP does not tell a hook how many ranks are left"
-            )
-        return compress(group, bucket)
-
-    model.register_comm_hook(model.process_group, ringfuse_compression_hook)
+    model.register_comm_hook(model.process_group, compression_hook(Compression.none))
     getattr(model, "_comm_hooks", []).clear()  # With it there, the model could not be saved.
 
 
@@ -90,7 +108,8 @@ def _after_copy(original: Any, model: DistributedDataParallel, state: dict[str, 
 
 
 def compress_if_asked() -> None:
-    if asked_compression() not in ("", "none"):
+    if _is_asked():
+        _guard_joins()
         wrap(DistributedDataParallel, "_lazy_init", _before_first_pass)
         wrap(DistributedDataParallel, "__setstate__", _after_copy)
     if quantizes(for_gradients(Compression.none)):

@@ -83,6 +83,13 @@ def misspelt():
         return {"misspelt": str(error)}
 
 
+def join():
+    try:
+        DistributedDataParallel(layer()).join(divide_by_initial_world_size=False)
+    except NotImplementedError as error:
+        return {"join": str(error)}
+
+
 def horovod():
     import horovod.torch as hvd
 

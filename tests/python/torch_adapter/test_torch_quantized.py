@@ -1,7 +1,9 @@
 """int8 and int4 gradients in torch. tests/cpp/quantized_test.cpp has the sums' own properties."""
 
 import json
+import queue
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from torch.testing import assert_close
 
 import ringfuse.torch as rf
 from jobs import RINGFUSE, SCRIPTS, on_ranks, run, succeed
+from ringfuse.torch._distributed import joining
 from torch_support import DEVICE
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="quantized sums are for the CPU")
@@ -71,6 +74,37 @@ def test_the_hook_serves_ranks_with_uneven_inputs(rank):
 
 
 @on_ranks("torchrun_pair")
+def test_the_hook_refuses_to_average_over_the_ranks_that_are_left(rank):
+    hook = rf.compression_hook(rf.Compression.int8)
+    ddp = DistributedDataParallel(nn.Linear(1, 1))
+    ddp.join(divide_by_initial_world_size=False)
+    ddp.register_comm_hook(None, hook)
+    with pytest.raises(NotImplementedError, match="how many ranks are left"):
+        ddp.join(divide_by_initial_world_size=False)
+
+
+@on_ranks("torchrun_pair")
+def test_a_rank_says_that_it_waits_for_one_that_does_not_compress(rank):
+    group, said = dist.new_group(backend="gloo"), queue.Queue()
+    ddp = DistributedDataParallel(nn.Linear(1, 1), process_group=group)
+    ddp.register_comm_hook(group, rf.compression_hook(rf.Compression.int8))
+    loss = ddp(torch.ones(1))
+
+    def release_the_other(line):
+        said.put(line)
+        dist.barrier()
+
+    if rank == 0:
+        with mock.patch.multiple(joining, _PATIENCE_SECONDS=0, _say=release_the_other):
+            loss.backward()
+        assert "All need the same RINGFUSE_COMPRESSION" in said.get_nowait()
+    else:
+        dist.barrier()
+        loss.backward()
+    dist.destroy_process_group(group)
+
+
+@on_ranks("torchrun_pair")
 def test_the_hook_averages_complex_gradients_exactly(rank):
     model = nn.Linear(4, 1, bias=False, dtype=torch.cfloat)
     ddp = DistributedDataParallel(model)
@@ -91,7 +125,8 @@ def errors_of(*command, **variables):
 
 def test_the_flag_compresses_ddps_gradients_and_nothing_else():
     launcher = RINGFUSE, "run", "--gloo", "-np", 2, "--compression", "INT8"
-    errors = errors_of(*launcher, *APART, *SCRIPT, "ddp", "buckets", "misspelt")
+    errors = errors_of(*launcher, *APART, *SCRIPT, "ddp", "buckets", "misspelt", "join")
+    assert "how many ranks are left" in errors.pop("join")
     assert "__init__() got an unexpected keyword" in errors.pop("misspelt")
     assert max(errors.pop("default_buckets")) == 2
     assert max(errors.pop("own_buckets")) >= 7  # Older torch starts with one of 1 MiB.

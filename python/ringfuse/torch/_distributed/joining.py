@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import threading
 import weakref
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
@@ -17,6 +18,7 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.rendezvous import _rendezvous_handlers
 
 from ..._base.environment import (
+    COMPRESSION_VARIABLE,
     LAUNCHERS_MASTER,
     LAUNCHERS_VARIABLES,
     TORCHRUNS_VARIABLES,
@@ -32,6 +34,7 @@ from .stores import absent_store, launchers_store
 
 Meeting = tuple[Store, int, int]  # With the rank and the size.
 
+_PATIENCE_SECONDS = 60.0
 _RANKS_GIVEN = {"rank", "world_size", "RANK", "WORLD_SIZE"}
 _SET_BY_LAUNCHERS = {
     *("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK", "SLURM_STEP_NUM_TASKS"),
@@ -96,7 +99,15 @@ def calls_among(group: dist.ProcessGroup, device: torch.device) -> Calls:
         )
     if group not in _companions:
         store = PrefixStore("companion", dist.distributed_c10d._world.pg_map[group][1])
-        members = join_members(None, list(range(group.size())), store, group.rank())
+        line = (
+            f"rank {dist.get_rank()} is waiting for its group's other ranks to compress their "
+            f"gradients too. All need the same {COMPRESSION_VARIABLE}, or compression_hook"
+        )
+        (reminder := threading.Timer(_PATIENCE_SECONDS, _say, [line])).start()
+        try:
+            members = join_members(None, list(range(group.size())), store, group.rank())
+        finally:
+            reminder.cancel()
         _companions[group] = Calls(members, "ringfuse", dist.default_pg_timeout)
     return _companions[group]
 
