@@ -8,7 +8,6 @@ namespace ringfuse {
 // Under the 64 KiB up to which Open MPI sends over TCP without first asking the receiver. On a full
 // link, that question waits behind the data.
 inline constexpr std::size_t kMessageBytes = std::size_t{60} << 10;
-inline constexpr std::size_t kLongMessageBytes = std::size_t{256} << 10;
 inline constexpr std::size_t kLargestChunkBytes = std::size_t{1} << 20;
 inline constexpr std::size_t kLanes = 8;
 inline constexpr std::size_t kMostLanes = 48;
