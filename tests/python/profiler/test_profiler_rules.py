@@ -1,18 +1,22 @@
 """The rules on the hosts, on samples in the recorded format, and those on steps and threads."""
 
+import itertools
 import json
 import shutil
 import sys
 import textwrap
+import threading
 
 import numpy as np
 import pytest
 
 from jobs import DATA
 from profiler_support import START, findings, profile, report, write_samples
+from ringfuse import _core
 from ringfuse.profiler import SystemMetricsReader
-from ringfuse.profiler._format import SLICE, append_rows, read_rows
+from ringfuse.profiler._format import SLICE, Kind, append_rows, read_rows
 from ringfuse.profiler._profile import Profile
+from ringfuse.profiler._record.journal import Journal
 from ringfuse.profiler._record.sampler import HostFiles
 from ringfuse.profiler._samples import Reading
 
@@ -114,6 +118,15 @@ def test_threads_are_blamed_only_for_queuing_that_they_could_cause(
         append_rows(table, slices)
     [found] = findings(run, "--rule", "CoreOversubscription")
     assert (found["rank"], advice in found["message"]) == (rank, True), found
+
+
+def test_the_profilers_own_thread_is_not_among_a_ranks_busy_ones(tmp_path, monkeypatch):
+    seconds = itertools.count(0, 1000)
+    threads = "1", str(threading.get_native_id())
+    monkeypatch.setattr(_core, "thread_times", lambda: dict.fromkeys(threads, (next(seconds), 0)))
+    about = {}
+    Journal(tmp_path, _core.PhaseTimer(), about)._add_thread_times({Kind.TRAIN})
+    assert about["busy_threads"] == 1
 
 
 def generated_profile(tmp_path, delays=(0, 0), on_gpus=0, sizes=(1, 1), **of_a_step):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import os
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -135,6 +136,7 @@ class Journal:
 
     def _add_thread_times(self, kinds: set[Kind]) -> None:
         earlier, self._threads = self._threads, _core.thread_times()
+        self._threads.pop(str(threading.get_native_id()), None)  # The profiler's is not the job's.
         since, self._threads_read = self._threads_read, time.monotonic()
         if not (kinds == {Kind.UNDIVIDED} or kinds <= self._durations.keys()):
             return
