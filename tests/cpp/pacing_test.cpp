@@ -38,12 +38,14 @@ TEST(Pacing, KeepsALongLinkFull) {
 }
 
 TEST(Pacing, SendsLongMessagesOnlyOnAFastLinkThatFavorsThem) {
-  EXPECT_GT(pacing_for({3000, 20, true}, 2).message_bytes, kMessageBytes);
+  EXPECT_GT(pacing_for({3000, 20, true}, 2).message_bytes, 64 << 10);
+  EXPECT_LT(pacing_for({3000, 20, false}, 2).message_bytes, 64 << 10);
+  EXPECT_LT(pacing_for({125, 50, true}, 2).message_bytes, 64 << 10);
   EXPECT_EQ(pacing_for({3000, 20, false}, 2).message_bytes, kMessageBytes);
   EXPECT_EQ(pacing_for({125, 50, true}, 2).message_bytes, kMessageBytes);
 }
 
-// What each of three ranks makes of a first transfer. The lowest rank sees the slowest link.
+// What each of three ranks makes of its transfers. The lowest rank sees the slowest link.
 std::array<Pacing, 3> agreed_pacings(std::array<bool, 3> favors_long_messages) {
   constexpr std::size_t kBytes = std::size_t{1} << 20;
   Job job = host_each(3);
@@ -55,7 +57,7 @@ std::array<Pacing, 3> agreed_pacings(std::array<bool, 3> favors_long_messages) {
     const Health health;
     HostGroup host(group.segment, 0, 1, health, true);
     Context context{transport, group.topology, host, group.job_ranks, false, HeapView(), {}};
-    // It keeps the least delay, so a busy machine's does not count.
+    // It keeps the least delay, so many transfers make a busy machine's less likely to count.
     LinkMeter meter;
     for (int transfer = 0; transfer < 256; ++transfer) {
       meter.note(context, kBytes, {kBytes, kBytes}, std::chrono::microseconds(1024 >> rank));
